@@ -1,0 +1,1 @@
+# The pass from a camera frame to a model's input.

@@ -1,0 +1,1 @@
+"""Bindings of our C libraries. Private to tensord."""

@@ -1,0 +1,1 @@
+"""What the client and the daemon share: errors, tensor specs, sealed memory and wire formats."""

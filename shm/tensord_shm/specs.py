@@ -1,0 +1,193 @@
+"""Descriptions of tensors and models."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from tensord_shm.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+Shape = tuple[int, ...]
+
+DYNAMIC = -1
+MAX_RANK = 10
+MAX_PORTS = 200
+"""Inputs of one signature, and outputs of one signature."""
+ALIGNMENT = 64
+"""A tensor in shared memory starts at a multiple of this many bytes."""
+
+ITEM_SIZES = {
+    "bool": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "float16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex64": 8,
+    "complex128": 16,
+}
+"""The dtypes that a port can have, by numpy's names."""
+
+
+class QuantParams(msgspec.Struct, frozen=True):
+    """How integers stand for reals: `real = scale * (q - zero_point)`.
+
+    There is one scale and zero point for the tensor, or one for each index along `axis`.
+    The integers have `num_bits` bits, and are unsigned unless `signed`.
+    """
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    num_bits: int = 8
+    axis: int | None = None
+    signed: bool = True
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "scales", tuple(map(float, self.scales)))
+        msgspec.structs.force_setattr(self, "zero_points", tuple(map(int, self.zero_points)))
+        if not self.scales or len(self.scales) != len(self.zero_points):
+            raise InvalidArgumentError(
+                f"quantization needs one zero point for each scale, and at least one; "
+                f"got {len(self.scales)} scales and {len(self.zero_points)} zero points"
+            )
+        for scale in self.scales:
+            if not 0 < scale < math.inf:
+                raise InvalidArgumentError(f"a quantization scale must be positive and finite, not {scale}")
+        if len(self.scales) > 1 and self.axis is None:
+            raise InvalidArgumentError(f"{len(self.scales)} scales need the axis that they run along")
+        if not 2 <= self.num_bits <= 64:
+            raise InvalidArgumentError(f"num_bits must be from 2 to 64, not {self.num_bits}")
+
+    # The supervisor handles these records but no tensors, so numpy is imported only where it is used.
+
+    def quantize(self, x: ArrayLike) -> NDArray[Any]:
+        """Round reals to the nearest integers, ties away from zero, and saturate."""
+        import numpy as np
+
+        reals = np.asarray(x, np.float64)
+        scales, zero_points = self._along_axis(reals)
+        steps = reals / scales
+        rounded = np.copysign(np.floor(np.abs(steps) + 0.5), steps) + zero_points
+        low = -(2 ** (self.num_bits - 1)) if self.signed else 0
+        high = low + 2**self.num_bits - 1
+        dtype = np.min_scalar_type(low if self.signed else high)
+        # Above 53 bits the nearest double to `high` lies beyond it.
+        ceiling = high if float(high) == high else math.nextafter(high, 0)
+        return np.asarray(np.clip(rounded, low, ceiling), dtype)
+
+    def dequantize(self, q: ArrayLike) -> NDArray[Any]:
+        """The float32 values that these integers stand for."""
+        import numpy as np
+
+        integers = np.asarray(q, np.float64)
+        scales, zero_points = self._along_axis(integers)
+        return np.asarray((integers - zero_points) * scales, np.float32)
+
+    def _along_axis(self, tensor: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        import numpy as np
+
+        shape = [1] * tensor.ndim
+        if self.axis is not None and len(self.scales) > 1:
+            if not -tensor.ndim <= self.axis < tensor.ndim or tensor.shape[self.axis] != len(self.scales):
+                raise InvalidArgumentError(
+                    f"{len(self.scales)} scales along axis {self.axis} do not fit the shape {tensor.shape}"
+                )
+            shape[self.axis] = -1
+        return np.reshape(self.scales, shape), np.reshape(self.zero_points, shape)
+
+
+class PortSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """An input or output of a model."""
+
+    name: str
+    dtype: str
+    """A key of ITEM_SIZES."""
+    shape: Shape
+    """DYNAMIC where the caller, or for an output the run, decides. Such an output may also change its rank."""
+    default_shape: Shape
+    """An input's shape until it is resized, or the best guess at the output's shape for those inputs."""
+    quantization: QuantParams | None = None
+    zero_copy: bool = False
+    """Whether the runtime itself reads or writes the shared memory."""
+    any_rank: bool = False
+    """The model does not state this input's rank, so `shape` does not bind the caller."""
+
+    @property
+    def dynamic(self) -> bool:
+        return self.any_rank or DYNAMIC in self.shape
+
+    def nbytes(self, shape: Shape) -> int:
+        return math.prod(shape) * ITEM_SIZES[self.dtype]
+
+    def check_shape(self, shape: Shape) -> None:
+        """Raise unless this input can take the shape."""
+        fits = self.any_rank or (
+            len(shape) == len(self.shape)
+            and all(wanted in (DYNAMIC, given) for wanted, given in zip(self.shape, shape, strict=True))
+        )
+        if not fits or len(shape) > MAX_RANK or not all(0 <= size < 2**31 for size in shape):
+            hint = " (-1 is any size)" if self.dynamic else ""
+            raise InvalidArgumentError(f"input {self.name!r} takes the shape {self.shape}{hint}, not {shape}")
+
+
+class Signature(msgspec.Struct, frozen=True, kw_only=True):
+    """One entry point of a model. Formats without signatures have one, named ""."""
+
+    name: str = ""
+    inputs: tuple[PortSpec, ...]
+    outputs: tuple[PortSpec, ...]
+
+
+class Metadata(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known about a model beyond its ports. An image input wants `(pixel - mean) * scale`."""
+
+    labels: tuple[str, ...] = ()
+    mean: tuple[float, ...] | None = None
+    """One value, or one per channel, for pixels from 0 to 255."""
+    scale: tuple[float, ...] | None = None
+    channel_order: Literal["rgb", "bgr"] | None = None
+
+
+class Cost(msgspec.Struct, frozen=True, kw_only=True):
+    """What one run takes, at given input shapes."""
+
+    flops: int
+    """Two for each multiply-add."""
+    working_bytes: int
+    """Activations and scratch memory of one instance, without weights."""
+
+
+CompileMode = Literal["none", "default", "reduce_overhead", "max_autotune"]
+
+
+class CompileOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The options that change what a driver builds. Clients share a model only if these match."""
+
+    threads: int = 1
+    """Threads that one run may keep busy, the calling one included."""
+    mixed_precision: bool = False
+    compile_mode: CompileMode = "none"
+    optimization_level: int | None = None
+    """From 0 to 3, or None for the runtime's default."""
+
+
+class DeviceSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """What the administrator's configuration tells a driver. The default is the driver on the CPU."""
+
+    target: str | None = None
+    """A delegate library, an execution provider, or the runtime's own name for a device."""
+    options: dict[str, str | int | float | bool] = {}
+    """Handed to the target."""
+    cpu_fallback: bool = False
+    """Whether a model may run on the CPU when the target is absent or refuses it."""

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that a failure comes back, and without deadlines, so that a busy machine fails nothing.
+settings.register_profile(
+    "tensord", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("tensord")
+
+
+def forbid_skip(report):
+    """CI installs everything, so there a skip means that something went untested by accident."""
+    if report.skipped and os.environ.get("TENSORD_FORBID_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, which TENSORD_FORBID_SKIPS forbids: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip((yield))
