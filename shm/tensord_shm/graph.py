@@ -22,6 +22,8 @@ class Tensor(msgspec.Struct, kw_only=True):
     """The sizes that a file gives for a dynamic shape."""
     variable: bool = False
     """Keeps its value from run to run."""
+    sparse: bool = False
+    """`data` holds only some of the elements, in a layout that this form does not describe."""
 
 
 class Operation(msgspec.Struct, kw_only=True):
@@ -29,6 +31,8 @@ class Operation(msgspec.Struct, kw_only=True):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     attributes: dict[str, Any] = {}
+    intermediates: tuple[int, ...] = ()
+    """Tensors that only carry the quantization of values inside the operation, as an integer LSTM has."""
 
 
 class GraphForm(msgspec.Struct, kw_only=True):

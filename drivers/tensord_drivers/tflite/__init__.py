@@ -1,0 +1,1 @@
+"""The TFLite file format: reading, writing, metadata and cost. Needs no runtime."""

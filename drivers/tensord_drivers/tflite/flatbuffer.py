@@ -1,0 +1,112 @@
+"""Reading FlatBuffers that nobody has verified.
+
+Generated accessors check no bounds, and a small file whose offsets all point at one large vector can keep
+them busy for hours. Here every access is checked, and paid for from an allowance set by the file's size.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from tensord_shm.errors import InvalidModelError
+
+MAX_TABLES = 1_000_000
+
+
+class Flatbuffer:
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+        # Writers may share equal vectors and strings, so an honest file can decode to more than its size.
+        self._allowance = 4 * len(data) + 65536
+        self._tables_left = min(MAX_TABLES, len(data))
+
+    def root(self) -> Table:
+        return self.table_at(self.follow(0))
+
+    def table_at(self, position: int) -> Table:
+        self._tables_left -= 1
+        if self._tables_left < 0:
+            raise InvalidModelError(f"it has more tables than bytes, or more than {MAX_TABLES:,}")
+        return Table(self, position)
+
+    def follow(self, position: int) -> int:
+        """Where the offset stored at `position` points."""
+        distance: int = self.unpack("<I", position)[0]
+        return position + distance
+
+    def unpack(self, layout: str, position: int) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.slice(position, struct.calcsize(layout)))
+
+    def slice(self, start: int, length: int) -> memoryview:
+        if start < 0 or start + length > len(self.data):
+            raise InvalidModelError(
+                f"it refers to bytes {start} to {start + length}, but has only {len(self.data)}"
+            )
+        return self.data[start : start + length]
+
+    def spend(self, nbytes: int) -> None:
+        """Account for bytes that are about to become Python objects."""
+        self._allowance -= nbytes
+        if self._allowance < 0:
+            raise InvalidModelError("it describes far more than it has room for")
+
+
+class Table:
+    """Fields are named by their slot, and types by `struct`'s codes."""
+
+    __slots__ = ("_file", "_offsets", "_position")
+
+    _MAX_SLOTS = 32
+
+    def __init__(self, file: Flatbuffer, position: int) -> None:
+        self._file = file
+        self._position = position
+        vtable = position - file.unpack("<i", position)[0]
+        size = file.unpack("<H", vtable)[0]
+        if size < 4:
+            raise InvalidModelError(f"the table at byte {position} has no layout")
+        self._offsets = file.unpack(f"<{min(size // 2 - 2, self._MAX_SLOTS)}H", vtable + 4)
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self._offsets) and self._offsets[slot] != 0
+
+    def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
+        if not self.has(slot):
+            return default
+        return self._file.unpack("<" + code, self._position + self._offsets[slot])[0]
+
+    def table(self, slot: int) -> Table | None:
+        return self._file.table_at(self._target(slot)) if self.has(slot) else None
+
+    def tables(self, slot: int) -> list[Table]:
+        start, _ = self._extent(slot)
+        distances = self.vector(slot, "I")
+        return [self._file.table_at(start + 4 * i + distance) for i, distance in enumerate(distances)]
+
+    def vector(self, slot: int, code: str) -> tuple[Any, ...]:
+        start, count = self._extent(slot)
+        if not count:
+            return ()
+        elements = self._file.slice(start, count * struct.calcsize("<" + code))
+        self._file.spend(len(elements))
+        return struct.unpack(f"<{count}{code}", elements)
+
+    def blob(self, slot: int) -> memoryview:
+        """A vector of bytes, without a copy."""
+        return self._file.slice(*self._extent(slot))
+
+    def string(self, slot: int) -> str:
+        encoded = self.blob(slot)
+        self._file.spend(len(encoded))
+        return str(encoded, "utf-8", "replace")
+
+    def _target(self, slot: int) -> int:
+        return self._file.follow(self._position + self._offsets[slot])
+
+    def _extent(self, slot: int) -> tuple[int, int]:
+        """Where a vector's elements start, and their number. An absent vector is empty."""
+        if not self.has(slot):
+            return 0, 0
+        position = self._target(slot)
+        return position + 4, self._file.unpack("<I", position)[0]
