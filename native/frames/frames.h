@@ -1,0 +1,27 @@
+// One pass from a camera frame to a model's input: crop, resize, convert colour, normalise, quantize.
+// docs/cameras.md describes the conversion record.
+#ifndef TENSORD_FRAMES_H
+#define TENSORD_FRAMES_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TENSORD_FRAMES_API __attribute__((visibility("default")))
+
+// Owns scratch memory, which grows to what the largest conversion needs. For one thread at a time.
+typedef struct tensord_converter tensord_converter;
+
+// The name of the index-th instruction set that this CPU runs, fastest first, or NULL past the last.
+TENSORD_FRAMES_API const char *tensord_frames_instruction_set(size_t index);
+
+// NULL if there is no such instruction set, or no memory.
+TENSORD_FRAMES_API tensord_converter *tensord_converter_create(size_t instruction_set);
+TENSORD_FRAMES_API void tensord_converter_destroy(tensord_converter *converter);
+
+// Returns NULL, or why nothing was done; that text lasts until the converter's next run.
+// The record is untrusted, and the frame may change meanwhile. No address needs any alignment.
+TENSORD_FRAMES_API const char *tensord_converter_run(tensord_converter *converter, const void *record,
+                                                     size_t record_size, uintptr_t source, size_t source_size,
+                                                     uintptr_t target, size_t target_size);
+
+#endif

@@ -1,0 +1,64 @@
+"""The pass from a camera frame to a model's input: the binding of native/frames/frames.h."""
+
+import functools
+from importlib import resources
+from typing import Any
+
+import cffi
+
+_DECLARATIONS = """
+typedef struct tensord_converter tensord_converter;
+const char *tensord_frames_instruction_set(size_t index);
+tensord_converter *tensord_converter_create(size_t instruction_set);
+void tensord_converter_destroy(tensord_converter *converter);
+const char *tensord_converter_run(tensord_converter *converter, const char *record, size_t record_size,
+                                  uintptr_t source, size_t source_size, uintptr_t target, size_t target_size);
+"""
+
+
+@functools.cache
+def _load() -> tuple[cffi.FFI, Any]:
+    ffi = cffi.FFI()
+    ffi.cdef(_DECLARATIONS)
+    return ffi, ffi.dlopen(str(resources.files("tensord_native") / "libtensord_frames.so"))
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this CPU runs, fastest first. All give the same bytes."""
+    ffi, library = _load()
+    names: list[str] = []
+    while name := library.tensord_frames_instruction_set(len(names)):
+        names.append(_text(ffi, name))
+    return tuple(names)
+
+
+class Converter:
+    """Carries out conversion records. It keeps scratch memory, so each thread needs its own."""
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self._ffi, library = _load()
+        index = 0 if instruction_set is None else instruction_sets().index(instruction_set)
+        handle = library.tensord_converter_create(index)
+        if not handle:
+            raise MemoryError("no memory for a frame converter")
+        self._handle = self._ffi.gc(handle, library.tensord_converter_destroy)
+        self._run = library.tensord_converter_run
+
+    def convert(
+        self, record: bytes, source_address: int, source_nbytes: int, target_address: int, target_nbytes: int
+    ) -> None:
+        """Fill the target from the frame, without the GIL. The record need not be trustworthy.
+
+        Raises ValueError, with the target untouched, if the record is unsound or does not fit the memory.
+        """
+        refusal = self._run(
+            self._handle, record, len(record), source_address, source_nbytes, target_address, target_nbytes
+        )
+        if refusal:
+            raise ValueError(_text(self._ffi, refusal))
+
+
+def _text(ffi: cffi.FFI, string: Any) -> str:
+    data = ffi.string(string)
+    assert isinstance(data, bytes)
+    return data.decode()
