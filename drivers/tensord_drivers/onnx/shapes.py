@@ -1,0 +1,142 @@
+"""What can be known about an ONNX model's tensors without running it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from tensord_shm.specs import DYNAMIC, Shape
+
+_LARGEST_SHAPE_CONSTANT = 128
+"""Elements. A larger constant is a weight, whose values decide no shape."""
+
+_FIRST_SIZING_INPUT = {
+    **dict.fromkeys(
+        (
+            *(
+                "BlackmanWindow",
+                "ConstantOfShape",
+                "HammingWindow",
+                "HannWindow",
+                "If",
+                "ImageDecoder",
+                "Loop",
+            ),
+            *("MelWeightMatrix", "NonMaxSuppression", "NonZero", "Range", "Unique"),
+        ),
+        0,
+    ),
+    **dict.fromkeys(
+        (
+            *(
+                "AffineGrid",
+                "CenterCropPad",
+                "Col2Im",
+                "Compress",
+                "DFT",
+                "Expand",
+                "OneHot",
+                "Pad",
+                "Reshape",
+            ),
+            *("Resize", "STFT", "Slice", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"),
+        ),
+        1,
+    ),
+}
+"""The operators whose output shapes depend on the values of their inputs, from this input on."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str
+    """By numpy's name where there is one."""
+    shape: Shape | None
+    """None if not even the rank is known."""
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> "TensorType":
+        if not value.type.HasField("tensor_type"):
+            return cls(str(value.type.WhichOneof("value")).removesuffix("_type"), None)
+        tensor = value.type.tensor_type
+        sizes = (dim.dim_value if dim.HasField("dim_value") else DYNAMIC for dim in tensor.shape.dim)
+        shape = tuple(max(size, DYNAMIC) for size in sizes) if tensor.HasField("shape") else None
+        return cls(_dtype(tensor.elem_type), shape)
+
+
+def _dtype(element_type: int) -> str:
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        return "unknown"
+    if element_type == onnx.TensorProto.STRING:
+        return "string"
+    return str(onnx.helper.tensor_dtype_to_np_dtype(element_type).name)
+
+
+def real_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without its weights, which become inputs after the real ones, or its claims about shapes."""
+    graph = model.graph
+    inputs, constants = real_inputs(graph), []
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) > _LARGEST_SHAPE_CONSTANT:
+            inputs.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        else:
+            constants.append(tensor)
+    nodes = []
+    for node in graph.node:
+        value = node.attribute[0].t if node.op_type == "Constant" and node.attribute and node.output else None
+        if value is not None and math.prod(value.dims) > _LARGEST_SHAPE_CONSTANT:
+            inputs.append(onnx.helper.make_tensor_value_info(node.output[0], value.data_type, value.dims))
+        else:
+            nodes.append(node)
+    outputs = [onnx.ValueInfoProto(name=value.name) for value in graph.output]
+    return onnx.ModelProto(
+        ir_version=max(model.ir_version, 4),
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=onnx.helper.make_graph(
+            nodes, "skeleton", inputs, outputs, constants, sparse_initializer=graph.sparse_initializer
+        ),
+    )
+
+
+def inferred(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with as many types and shapes filled in as the standard's own rules give."""
+    try:
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return model
+
+
+def tensor_types(graph: onnx.GraphProto) -> Mapping[str, TensorType]:
+    values = (*graph.output, *graph.value_info, *graph.input)
+    types = {value.name: TensorType.of(value) for value in values if value.HasField("type")}
+    return types | {t.name: TensorType(_dtype(t.data_type), tuple(t.dims)) for t in graph.initializer}
+
+
+def shaped_by_values(graph: onnx.GraphProto) -> set[str]:
+    """The tensors whose shapes can differ between two runs on inputs of the same shapes."""
+    varying_value = {value.name for value in real_inputs(graph)}
+    varying_shape: set[str] = set()
+    for node in graph.node:
+        first = _FIRST_SIZING_INPUT.get(node.op_type, 1 if node.op_type.startswith("Reduce") else None)
+        sized_by_value = first is not None and not varying_value.isdisjoint(node.input[first:])
+        outputs = [name for name in node.output if name]
+        if sized_by_value or not varying_shape.isdisjoint(node.input):
+            varying_shape.update(outputs)
+            varying_value.update(outputs)
+        elif subgraphs(node) or (
+            node.op_type not in ("Shape", "Size") and not varying_value.isdisjoint(node.input)
+        ):
+            varying_value.update(outputs)
+    return varying_shape

@@ -1,0 +1,22 @@
+"""What the driver knows about a model beyond its session. It travels inside the exported model."""
+
+import msgspec
+
+from tensord_shm.specs import Cost, Signature
+
+METADATA_KEY = "tensord.description"
+
+InputAxis = tuple[int, int]
+"""The size of an input, by its index, along an axis."""
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    signature: Signature
+    formulas: tuple[tuple[int | InputAxis, ...] | None, ...]
+    """Each output's shape in terms of the inputs' shapes, where the model claims to know it."""
+    shaped_by_values: frozenset[int]
+    """The outputs whose shapes depend on more than the inputs' shapes."""
+    default_cost: Cost
+    weight_bytes: int
+    skeleton: bytes
+    """The model without its weights, from which the cost at other shapes is worked out."""

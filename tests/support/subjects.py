@@ -1,0 +1,107 @@
+"""One small model, a dense layer with a ReLU, in the format of each driver, and numpy's answer for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+from tensord_drivers.tflite.writer import write_model
+from tensord_shm.graph import GraphForm, Operation, Tensor
+from tensord_shm.specs import QuantParams
+
+DEPTH, UNITS = 48, 20
+_rng = np.random.default_rng(3)
+WEIGHTS = _rng.integers(-2, 3, (UNITS, DEPTH)).astype(np.float32)
+BIAS = _rng.integers(-4, 5, UNITS).astype(np.float32)
+
+
+def sample(seed, dtype, batch=1):
+    """Small integers, on which every arithmetic from int8 to float32 is exact."""
+    return np.random.default_rng(seed).integers(-1, 2, (batch, DEPTH)).astype(dtype)
+
+
+def dense(x):
+    return np.maximum(x.astype(np.float32) @ WEIGHTS.T + BIAS, 0).astype(x.dtype)
+
+
+def tflite_model(tensors, operations, inputs, outputs):
+    """`operations` are tuples of a name, inputs, outputs and perhaps attributes."""
+    steps = [
+        Operation(op=op, inputs=tuple(ins), outputs=tuple(outs), attributes=rest[0] if rest else {})
+        for op, ins, outs, *rest in operations
+    ]
+    return write_model(GraphForm(tensors=tensors, operations=steps, inputs=inputs, outputs=outputs))
+
+
+def constant(array, quantization=None):
+    return Tensor(dtype=array.dtype.name, shape=array.shape, data=array.tobytes(), quantization=quantization)
+
+
+def tflite_dense(dtype="float32", batch=-1, then=None):
+    """`then` names a further operator."""
+    unit = QuantParams((1.0,), (0,)) if dtype == "int8" else None
+    tensors = [
+        Tensor(name="x", dtype=dtype, shape=(batch, DEPTH), quantization=unit),
+        constant(WEIGHTS.astype(dtype), unit),
+        constant(BIAS.astype(np.int32), QuantParams((1.0,), (0,), 32)) if unit else constant(BIAS),
+        Tensor(name="y", dtype=dtype, shape=(batch, UNITS), quantization=unit),
+    ]
+    operations = [("FULLY_CONNECTED", [0, 1, 2], [3], {"fused_activation_function": "RELU"})]
+    if then:
+        tensors.append(Tensor(name="z", dtype=dtype, shape=(batch, UNITS), quantization=unit))
+        operations.append((then, [3], [4]))
+    return tflite_model(tensors, operations, (0,), (len(tensors) - 1,))
+
+
+def onnx_model(text, **weights):
+    """A model from a graph in ONNX's textual syntax."""
+    onnx = pytest.importorskip("onnx")
+    header = '<ir_version: 9, opset_import: ["" : 18, "example" : 1, "com.microsoft" : 1]>'
+    model = onnx.parser.parse_model(f"{header} graph {text}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+    return model
+
+
+def onnx_dense(batch="N", last="Relu"):
+    text = f"""(float[{batch}, {DEPTH}] x) => (float[{batch}, {UNITS}] y) {{
+        h = Gemm <transB = 1> (x, w, b)
+        y = {last}(h)
+    }}"""
+    return onnx_model(text, w=WEIGHTS, b=BIAS).SerializeToString()
+
+
+@dataclass(frozen=True)
+class Subject:
+    device: str
+    format: str
+    build: Callable[[], bytes]
+    """The model, with a dynamic batch."""
+    build_unsupported: Callable[[], bytes] | None = None
+    """The model with one more operator, the last, that nobody knows."""
+    dtype: str = "float32"
+    zero_copy: bool = True
+
+    def __str__(self):
+        return f"{self.device}-{self.format}-{self.dtype}"
+
+    @property
+    def model(self):
+        return _built(self.build)
+
+
+@cache
+def _built(build):
+    return build()
+
+
+_TFLITE_FLOAT = ("tflite", tflite_dense, partial(tflite_dense, then="CUSTOM:Unheard"))
+_TFLITE_INT8 = ("tflite", partial(tflite_dense, "int8"), partial(tflite_dense, "int8", then="CUSTOM:Unheard"))
+_ONNX = ("onnx", onnx_dense, partial(onnx_dense, last="example.Unheard"))
+
+SUBJECTS = [
+    Subject("litert", *_TFLITE_FLOAT),
+    Subject("litert", *_TFLITE_INT8, dtype="int8"),
+    Subject("onnxruntime", *_ONNX),
+]
