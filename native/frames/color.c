@@ -13,7 +13,8 @@ static const double LUMA_SHARES[MATRIX_COUNT][3] = {
 static Mix to_fixed_point(double first, double second, double third, double offset) {
   double one = 1 << COEFFICIENT_BITS;
   return (Mix){
-      .coefficients = {(int16_t)lrint(first * one), (int16_t)lrint(second * one), (int16_t)lrint(third * one)},
+      .coefficients = {(int16_t)lrint(first * one), (int16_t)lrint(second * one),
+                       (int16_t)lrint(third * one)},
       .offset = (int16_t)lrint(offset * (1 << LEVEL_BITS)),
   };
 }
@@ -21,7 +22,8 @@ static Mix to_fixed_point(double first, double second, double third, double offs
 // U and V are B - Y and R - Y, scaled to the range of Y. Limited range has Y in 16..235 and them in 16..240.
 static Mix from_yuv(const double shares[3], bool full_range, size_t wanted) {
   double blue_per_u = 2 * (1 - shares[BLUE]), red_per_v = 2 * (1 - shares[RED]);
-  const double per_u[] = {[GREEN] = -blue_per_u * shares[BLUE] / shares[GREEN], [BLUE] = blue_per_u, [LUMA] = 0};
+  const double per_u[] = {
+      [GREEN] = -blue_per_u * shares[BLUE] / shares[GREEN], [BLUE] = blue_per_u, [LUMA] = 0};
   const double per_v[] = {[RED] = red_per_v, [GREEN] = -red_per_v * shares[RED] / shares[GREEN], [LUMA] = 0};
   double y = full_range ? 1 : 255.0 / 219, chroma = full_range ? 1 : 255.0 / 224, black = full_range ? 0 : 16;
   double u = chroma * per_u[wanted], v = chroma * per_v[wanted];

@@ -10,8 +10,6 @@
 #include "rows.h"
 #include "taps.h"
 
-enum { CACHE_LINE = 64 };
-
 struct tensord_converter {
   const RowKernels *kernels;
   uint8_t *scratch;
@@ -33,9 +31,9 @@ typedef struct {
   const RowKernels *kernels;
   const Record *record;
   size_t channels, element_size;
-  size_t planes;  // Of the tensor.
+  size_t planes;      // Of the tensor.
   size_t pixel_size;  // Bytes, in one plane of the tensor.
-  size_t count;  // The box's width, rounded up to whole blocks.
+  size_t count;       // The box's width, rounded up to whole blocks.
   size_t resizer_count;
   Resizer resizers[3];
   Mix mixes[3];
@@ -84,7 +82,8 @@ static Plan plan_conversion(const RowKernels *kernels, const Record *record, con
   for (size_t i = 0; i < plan.resizer_count; i++) {
     plan.resizers[i] = plan_resizer(record, &format->grids[i], source);
   }
-  for (size_t channel = 0; channel < plan.channels; channel++) plan.mixes[channel] = color_mix(record, channel);
+  for (size_t channel = 0; channel < plan.channels; channel++)
+    plan.mixes[channel] = color_mix(record, channel);
   return plan;
 }
 
@@ -151,20 +150,26 @@ static void plan_columns(const Plan *plan, const Resizer *resizer) {
   }
 }
 
-// From the frame to plan->bytes.
-static void blend_rows(const Plan *plan, const Resizer *resizer, uint32_t row) {
-  Taps taps = axis_taps(&resizer->y, row, plan->weights);
+static RowPair outer_rows(const Resizer *resizer, Taps taps) {
   const uint8_t *first = resizer->origin + taps.first * resizer->stride;
+  return (RowPair){first, first + (taps.count - 1) * resizer->stride};
+}
+
+// From the frame to plan->bytes.
+static void blend_rows(const Plan *plan, const Resizer *resizer, uint32_t output) {
+  uint32_t following = output + 1 < resizer->y.outputs ? output + 1 : output;
+  RowPair next = outer_rows(resizer, axis_taps(&resizer->y, following, plan->weights));
+  Taps taps = axis_taps(&resizer->y, output, plan->weights);
+  RowPair rows = outer_rows(resizer, taps);
   if (taps.count > 2) {
-    plan->kernels->blend_many(first, resizer->stride, plan->weights, taps.count, resizer->size, plan->bytes);
+    plan->kernels->blend_many(rows.a, resizer->stride, plan->weights, taps.count, resizer->size, plan->bytes);
     return;
   }
-  int weight = taps.count == 1 ? 0 : (plan->weights[1] * BLEND_ONE + WEIGHT_ONE / 2) / WEIGHT_ONE;
-  if (weight == 0 || weight == BLEND_ONE) {
-    memcpy(plan->bytes, weight ? first + resizer->stride : first, resizer->size);
-  } else {
-    plan->kernels->blend_two(first, first + resizer->stride, weight, resizer->size, plan->bytes);
-  }
+  // Where one row has all the weight, it is blended with itself.
+  int weight = (plan->weights[taps.count - 1] * BLEND_ONE + WEIGHT_ONE / 2) / WEIGHT_ONE;
+  if (weight == 0) rows.b = rows.a;
+  if (weight == BLEND_ONE) rows.a = rows.b;
+  plan->kernels->blend_two(rows, next, rows.a == rows.b ? BLEND_ONE / 2 : weight, resizer->size, plan->bytes);
 }
 
 // From plan->levels to plan->elements.
@@ -212,7 +217,8 @@ static void make_padding(const Plan *plan) {
   size_t row_size = plan->record->tensor_width * plan->pixel_size, block_size = ROW_BLOCK * plan->pixel_size;
   for (size_t plane = 0; plane < plan->planes; plane++) {
     for (size_t at = 0; at < row_size; at += block_size) {
-      memcpy(plan->padding[plane] + at, blocks[plane], row_size - at < block_size ? row_size - at : block_size);
+      memcpy(plan->padding[plane] + at, blocks[plane],
+             row_size - at < block_size ? row_size - at : block_size);
     }
   }
 }
@@ -232,7 +238,8 @@ static void fill_tensor(const Plan *plan, uint8_t *target) {
 }
 
 const char *tensord_converter_run(tensord_converter *converter, const void *record_bytes, size_t record_size,
-                                  uintptr_t source, size_t source_size, uintptr_t target, size_t target_size) {
+                                  uintptr_t source, size_t source_size, uintptr_t target,
+                                  size_t target_size) {
   Record record;
   if (record_size != sizeof record) return "the conversion record has the wrong length";
   memcpy(&record, record_bytes, sizeof record);

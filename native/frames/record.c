@@ -25,9 +25,12 @@ static bool check_choices(const Record *record, char *why, size_t why_size) {
     const char *name;
     unsigned value, count;
   } choices[] = {
-      {"format", record->format, FORMAT_COUNT},      {"matrix", record->matrix, MATRIX_COUNT},
-      {"range", record->full_range, 2},              {"filter", record->filter, FILTER_COUNT},
-      {"channel order", record->order, ORDER_COUNT}, {"layout", record->layout, LAYOUT_COUNT},
+      {"format", record->format, FORMAT_COUNT},
+      {"matrix", record->matrix, MATRIX_COUNT},
+      {"range", record->full_range, 2},
+      {"filter", record->filter, FILTER_COUNT},
+      {"channel order", record->order, ORDER_COUNT},
+      {"layout", record->layout, LAYOUT_COUNT},
       {"dtype", record->dtype, DTYPE_COUNT},
   };
   for (size_t i = 0; i < sizeof choices / sizeof *choices; i++) {
@@ -38,14 +41,15 @@ static bool check_choices(const Record *record, char *why, size_t why_size) {
   return true;
 }
 
-static bool check_box(const char *name, Box box, uint32_t width, uint32_t height, char *why, size_t why_size) {
+static bool check_box(const char *name, Box box, uint32_t width, uint32_t height, char *why,
+                      size_t why_size) {
   if (width > MAX_SIDE || height > MAX_SIDE) {
     return REFUSE("the %s is %" PRIu32 "x%" PRIu32 ", and a side may have %d pixels at most", name, width,
                   height, MAX_SIDE);
   }
   if (box.x0 >= box.x1 || box.x1 > width || box.y0 >= box.y1 || box.y1 > height) {
-    return REFUSE("the box (%" PRIu32 ", %" PRIu32 ", %" PRIu32 ", %" PRIu32 ") is empty or outside the %" PRIu32
-                  "x%" PRIu32 " %s",
+    return REFUSE("the box (%" PRIu32 ", %" PRIu32 ", %" PRIu32 ", %" PRIu32
+                  ") is empty or outside the %" PRIu32 "x%" PRIu32 " %s",
                   box.x0, box.y0, box.x1, box.y1, width, height, name);
   }
   return true;

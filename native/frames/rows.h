@@ -16,6 +16,7 @@
 
 enum {
   ROW_BLOCK = 32,
+  CACHE_LINE = 64,
   // Fraction bits of each kind of number. Samples and levels are pixel values from 0 to 255.
   WEIGHT_BITS = 14,
   BLEND_BITS = 7,
@@ -27,6 +28,17 @@ enum {
   BLEND_ONE = 1 << BLEND_BITS,
   LEVEL_MAX = 255 << LEVEL_BITS,
 };
+
+// Two rows of the frame, which may be the same.
+typedef struct {
+  const uint8_t *a, *b;
+} RowPair;
+
+// A frame fresh from a camera is in no cache, and the CPU does not foresee a walk that skips rows. So while
+// the blends read their rows, they ask for those of the next output. This is a hint: it cannot fault.
+static inline void prefetch(const uint8_t *row, size_t offset) {
+  __builtin_prefetch((const void *)((uintptr_t)row + offset), 0, 2);
+}
 
 // The horizontal taps of a grid. They come in pairs, and zero weights fill up what an output lacks.
 typedef struct {
@@ -50,7 +62,7 @@ typedef struct {
   const char *name;
 
   // round((a * (BLEND_ONE - weight) + b * weight) / BLEND_ONE), for a weight strictly between the ends.
-  void (*blend_two)(const uint8_t *a, const uint8_t *b, int weight, size_t size, uint8_t *bytes);
+  void (*blend_two)(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes);
   // round(sum(row * weight) / WEIGHT_ONE) over `rows` rows, `stride` bytes apart.
   void (*blend_many)(const uint8_t *first, size_t stride, const int16_t *weights, size_t rows, size_t size,
                      uint8_t *bytes);

@@ -27,15 +27,18 @@ INLINE __m256i blend_two_vectors(__m256i a, __m256i b, __m256i weights) {
 }
 
 // In both blends the last vector overlaps the one before it, so as to end where the row ends.
-static void blend_two(const uint8_t *a, const uint8_t *b, int weight, size_t size, uint8_t *bytes) {
+static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes) {
   if (size < 32) {
-    ROWS_PLAIN.blend_two(a, b, weight, size, bytes);
+    ROWS_PLAIN.blend_two(rows, next, weight, size, bytes);
     return;
   }
   __m256i weights = _mm256_set1_epi16((int16_t)(weight << 8 | (BLEND_ONE - weight)));
   size_t last = size - 32;
-  for (size_t i = 0; i < last; i += 32) store(bytes + i, blend_two_vectors(load(a + i), load(b + i), weights));
-  store(bytes + last, blend_two_vectors(load(a + last), load(b + last), weights));
+  for (size_t i = 0; i < last; i += 32) {
+    if (i % CACHE_LINE == 0) prefetch(next.a, i), prefetch(next.b, i);
+    store(bytes + i, blend_two_vectors(load(rows.a + i), load(rows.b + i), weights));
+  }
+  store(bytes + last, blend_two_vectors(load(rows.a + last), load(rows.b + last), weights));
 }
 
 INLINE void add_two_rows(__m256i a, __m256i b, __m256i weights, __m256i sums[4]) {
@@ -57,9 +60,14 @@ INLINE __m256i blend_many_vectors(const uint8_t *first, size_t stride, const int
   __m256i zero = _mm256_setzero_si256(), sums[4] = {zero, zero, zero, zero};
   size_t row = 0;
   for (; row + 1 < rows; row += 2) {
-    add_two_rows(load(first + row * stride), load(first + (row + 1) * stride), broadcast32(weights + row), sums);
+    const uint8_t *a = first + row * stride, *b = a + stride;
+    prefetch(a, rows * stride), prefetch(b, rows * stride);
+    add_two_rows(load(a), load(b), broadcast32(weights + row), sums);
   }
-  if (row < rows) add_two_rows(load(first + row * stride), zero, _mm256_set1_epi16(weights[row]), sums);
+  if (row < rows) {
+    prefetch(first + row * stride, rows * stride);
+    add_two_rows(load(first + row * stride), zero, _mm256_set1_epi16(weights[row]), sums);
+  }
   for (size_t k = 0; k < 4; k++) sums[k] = round_shift32(sums[k], WEIGHT_BITS);
   return _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]), _mm256_packs_epi32(sums[2], sums[3]));
 }
@@ -71,7 +79,8 @@ static void blend_many(const uint8_t *first, size_t stride, const int16_t *weigh
     return;
   }
   size_t last = size - 32;
-  for (size_t i = 0; i < last; i += 32) store(bytes + i, blend_many_vectors(first + i, stride, weights, rows));
+  for (size_t i = 0; i < last; i += 32)
+    store(bytes + i, blend_many_vectors(first + i, stride, weights, rows));
   store(bytes + last, blend_many_vectors(first + last, stride, weights, rows));
 }
 
@@ -174,7 +183,8 @@ static void encode_pixels(const int16_t *levels, uint8_t flip, size_t count, uin
   }
 }
 
-static void encode_bytes(const int16_t *levels, Scaling scaling, uint8_t flip, size_t count, uint8_t *elements) {
+static void encode_bytes(const int16_t *levels, Scaling scaling, uint8_t flip, size_t count,
+                         uint8_t *elements) {
   // Only the top needs a clamp. What is far too low converts to INT32_MIN, which the packs saturate.
   __m256 ceiling = _mm256_set1_ps(255);
   for (size_t i = 0; i < count; i += 32) {
@@ -203,14 +213,16 @@ static void encode_floats(const int16_t *levels, Scaling scaling, size_t count, 
 // to channel (j / size) % 3 of pixel j / size / 3.
 #define FROM(size, k, j) ((j) / (size) % 3 == (k) ? (j) / (size) / 3 * (size) + (j) % (size) : NO_BYTE)
 #define FROM4(size, k, j) FROM(size, k, j), FROM(size, k, j + 1), FROM(size, k, j + 2), FROM(size, k, j + 3)
-#define FROM16(size, k, j) {FROM4(size, k, j), FROM4(size, k, j + 4), FROM4(size, k, j + 8), FROM4(size, k, j + 12)}
+#define FROM16(size, k, j) \
+  {FROM4(size, k, j), FROM4(size, k, j + 4), FROM4(size, k, j + 8), FROM4(size, k, j + 12)}
 #define THIRD(size, j) {FROM16(size, 0, j), FROM16(size, 1, j), FROM16(size, 2, j)}
 #define SHUFFLES(size) {THIRD(size, 0), THIRD(size, 16), THIRD(size, 32)}
 
 // [element size / 2][third of the 48 bytes][channel]
 static const uint8_t INTERLEAVE[3][3][3][16] = {SHUFFLES(1), SHUFFLES(2), SHUFFLES(4)};
 
-static void interleave(uint8_t *const *channels, size_t element_size, size_t count, uint8_t *restrict pixels) {
+static void interleave(uint8_t *const *channels, size_t element_size, size_t count,
+                       uint8_t *restrict pixels) {
   for (size_t i = 0; i < count * element_size; i += 32) {
     __m256i thirds[3] = {0};
     for (size_t third = 0; third < 3; third++) {

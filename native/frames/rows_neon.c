@@ -14,20 +14,23 @@ INLINE uint8x16_t blend_two_vectors(uint8x16_t a, uint8x16_t b, uint8x16_t weigh
 }
 
 // In both blends the last vector overlaps the one before it, so as to end where the row ends.
-static void blend_two(const uint8_t *a, const uint8_t *b, int weight, size_t size, uint8_t *bytes) {
+static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes) {
   if (size < 16) {
-    ROWS_PLAIN.blend_two(a, b, weight, size, bytes);
+    ROWS_PLAIN.blend_two(rows, next, weight, size, bytes);
     return;
   }
   uint8x16_t weight_a = vdupq_n_u8((uint8_t)(BLEND_ONE - weight)), weight_b = vdupq_n_u8((uint8_t)weight);
+  const uint8_t *a = rows.a, *b = rows.b;
   size_t last = size - 16;
   for (size_t i = 0; i < last; i += 16) {
+    if (i % CACHE_LINE == 0) prefetch(next.a, i), prefetch(next.b, i);
     vst1q_u8(bytes + i, blend_two_vectors(vld1q_u8(a + i), vld1q_u8(b + i), weight_a, weight_b));
   }
   vst1q_u8(bytes + last, blend_two_vectors(vld1q_u8(a + last), vld1q_u8(b + last), weight_a, weight_b));
 }
 
-INLINE uint8x16_t blend_many_vectors(const uint8_t *first, size_t stride, const int16_t *weights, size_t rows) {
+INLINE uint8x16_t blend_many_vectors(const uint8_t *first, size_t stride, const int16_t *weights,
+                                     size_t rows) {
   uint32x4_t zero = vdupq_n_u32(0), sums[4] = {zero, zero, zero, zero};
   for (size_t row = 0; row < rows; row++) {
     uint8x16_t bytes = vld1q_u8(first + row * stride);
@@ -51,6 +54,9 @@ static void blend_many(const uint8_t *first, size_t stride, const int16_t *weigh
   }
   size_t last = size - 16;
   for (size_t i = 0; i < last; i += 16) {
+    if (i % CACHE_LINE == 0) {
+      for (size_t row = rows; row < 2 * rows; row++) prefetch(first, row * stride + i);
+    }
     vst1q_u8(bytes + i, blend_many_vectors(first + i, stride, weights, rows));
   }
   vst1q_u8(bytes + last, blend_many_vectors(first + last, stride, weights, rows));
@@ -157,7 +163,8 @@ static void encode_pixels(const int16_t *levels, uint8_t flip, size_t count, uin
   }
 }
 
-static void encode_bytes(const int16_t *levels, Scaling scaling, uint8_t flip, size_t count, uint8_t *elements) {
+static void encode_bytes(const int16_t *levels, Scaling scaling, uint8_t flip, size_t count,
+                         uint8_t *elements) {
   for (size_t i = 0; i < count; i += 8) {
     int16x4_t low = vqmovn_s32(vcvtnq_s32_f32(scale(levels + i, scaling)));
     int16x8_t words = vqmovn_high_s32(low, vcvtnq_s32_f32(scale(levels + i + 4, scaling)));
@@ -175,7 +182,8 @@ static void encode_floats(const int16_t *levels, Scaling scaling, size_t count, 
   for (size_t i = 0; i < count; i += 4) vst1q_f32(elements + i, scale(levels + i, scaling));
 }
 
-static void interleave(uint8_t *const *channels, size_t element_size, size_t count, uint8_t *restrict pixels) {
+static void interleave(uint8_t *const *channels, size_t element_size, size_t count,
+                       uint8_t *restrict pixels) {
   for (size_t i = 0; i < count * element_size; i += 16) {
     uint8x16_t a = vld1q_u8(channels[0] + i), b = vld1q_u8(channels[1] + i), c = vld1q_u8(channels[2] + i);
     void *destination = pixels + 3 * i;

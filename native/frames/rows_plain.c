@@ -6,9 +6,10 @@
 
 static inline int32_t round_shift(int32_t value, int bits) { return (value + (1 << (bits - 1))) >> bits; }
 
-static void blend_two(const uint8_t *a, const uint8_t *b, int weight, size_t size, uint8_t *bytes) {
+static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes) {
+  (void)next;
   for (size_t i = 0; i < size; i++) {
-    bytes[i] = (uint8_t)round_shift(a[i] * (BLEND_ONE - weight) + b[i] * weight, BLEND_BITS);
+    bytes[i] = (uint8_t)round_shift(rows.a[i] * (BLEND_ONE - weight) + rows.b[i] * weight, BLEND_BITS);
   }
 }
 
@@ -51,7 +52,8 @@ static void encode_pixels(const int16_t *levels, uint8_t flip, size_t count, uin
   for (size_t i = 0; i < count; i++) elements[i] = (uint8_t)round_shift(levels[i], LEVEL_BITS) ^ flip;
 }
 
-static void encode_bytes(const int16_t *levels, Scaling scaling, uint8_t flip, size_t count, uint8_t *elements) {
+static void encode_bytes(const int16_t *levels, Scaling scaling, uint8_t flip, size_t count,
+                         uint8_t *elements) {
   float low = -flip, high = 255 - flip;
   for (size_t i = 0; i < count; i++) {
     float element = scale(levels[i], scaling);

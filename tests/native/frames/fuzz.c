@@ -77,7 +77,8 @@ static Record random_record(size_t *source_size) {
 }
 
 static void damage(Record *record) {
-  static const uint32_t extremes[] = {0, 1, MAX_SIDE, MAX_SIDE + 1, INT32_MAX, 1u << 31, 0x7F800000, UINT32_MAX};
+  static const uint32_t extremes[] = {0,         1,        MAX_SIDE,   MAX_SIDE + 1,
+                                      INT32_MAX, 1u << 31, 0x7F800000, UINT32_MAX};
   uint32_t words[sizeof *record / 4];
   memcpy(words, record, sizeof words);
   uint32_t *word = &words[below(sizeof words / 4)];
@@ -125,7 +126,8 @@ int main(int argc, char **argv) {
       for (size_t i = 0; i < target_size; i++) {
         if (target[i] != expected[i]) {
           return printf("round %lu: byte %zu is %d with %s and %d with %s\n", round, i, expected[i],
-                        tensord_frames_instruction_set(0), target[i], tensord_frames_instruction_set(set)), 1;
+                        tensord_frames_instruction_set(0), target[i], tensord_frames_instruction_set(set)),
+                 1;
         }
         if (set == 0) digest = (digest ^ target[i]) * 0x100000001B3;
       }
