@@ -1,0 +1,91 @@
+/* Dispatch: from a CPU to its kernels, and from a step to its operator. */
+#include <time.h>
+
+#include "task.h"
+
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+static const struct td_kernels *const KERNELS[] = {
+    [TD_PORTABLE] = &td_portable_kernels,
+#if defined(__x86_64__)
+    [TD_AVX2] = &td_avx2_kernels,
+    [TD_AVX512] = &td_avx512_kernels,
+#elif defined(__aarch64__)
+    [TD_NEON] = &td_neon_kernels,
+    [TD_NEONDOT] = &td_neondot_kernels,
+#endif
+};
+
+int td_supports(uint32_t instruction_set) {
+    switch (instruction_set) {
+    case TD_PORTABLE: return 1;
+#if defined(__x86_64__)
+    case TD_AVX2: return __builtin_cpu_supports("avx2") != 0;
+    case TD_AVX512:
+        return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+               __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__)
+    case TD_NEON: return 1;
+    case TD_NEONDOT: return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#endif
+    default: return 0;
+    }
+}
+
+static void run_task(const struct td_step *step, const struct td_task *task) {
+    switch ((enum td_kind)step->kind) {
+    case TD_CONVOLUTION: td_convolution(&step->convolution, task); break;
+    case TD_DEPTHWISE: td_depthwise(&step->depthwise, task); break;
+    case TD_COPY: td_copy(&step->copy, task); break;
+    case TD_LOOKUP: td_lookup(&step->lookup, task); break;
+    case TD_PAIR_LOOKUP: td_pair_lookup(&step->pair_lookup, task); break;
+    case TD_LINEAR: td_linear(&step->linear, task); break;
+    case TD_ARITHMETIC: td_arithmetic(&step->arithmetic, task); break;
+    case TD_QUANTIZE: td_quantize(&step->quantize, task); break;
+    case TD_RESCALE: td_rescale(&step->rescale, task); break;
+    case TD_POOL: td_pool(&step->pool, task); break;
+    case TD_SUM: td_sum(&step->sum, task); break;
+    case TD_ARG_EXTREME: td_arg_extreme(&step->arg_extreme, task); break;
+    case TD_SOFTMAX: td_softmax(&step->softmax, task); break;
+    case TD_RESIZE: td_resize(&step->resize, task); break;
+    case TD_DETECTION: td_detection(&step->detection, task); break;
+    }
+}
+
+void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t begin, uint32_t end,
+                  uint32_t thread) {
+    struct td_task task = {
+        .count = step->tasks,
+        .buffers = job->buffers,
+        .scratch = job->scratch[thread],
+        .kernels = KERNELS[job->instruction_set],
+    };
+    for (task.index = begin; task.index < end; task.index++) run_task(step, &task);
+}
+
+double td_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void td_time_step(const struct td_job *job, uint32_t step, double *since) {
+    if (!job->seconds) return;
+    double now = td_now();
+    job->seconds[step] = now - *since;
+    *since = now;
+}
+
+void td_run(const struct td_job *job) {
+    if (job->team) {
+        td_team_run(job);
+        return;
+    }
+    double since = job->seconds ? td_now() : 0;
+    for (uint32_t index = 0; index < job->step_count; index++) {
+        td_run_tasks(job, &job->steps[index], 0, job->steps[index].tasks, 0);
+        td_time_step(job, index, &since);
+    }
+}

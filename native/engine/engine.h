@@ -1,0 +1,286 @@
+/* The engine's interface: a list of steps, and a function that runs it.
+ *
+ * The planner has validated the model, packed its weights and sized every buffer, so the engine checks
+ * nothing and allocates nothing. It trusts the steps and the constants. It does not trust tensors: their
+ * bytes may change during a run, and never decide an address. Steps hold no pointers, so a plan made on one
+ * machine runs on another.
+ *
+ * cffi parses this file without its preprocessor lines: keep to plain declarations.
+ */
+#ifndef TENSORD_ENGINE_H
+#define TENSORD_ENGINE_H
+
+#include <stdint.h>
+
+enum td_instruction_set { TD_PORTABLE, TD_AVX2, TD_AVX512, TD_NEON, TD_NEONDOT };
+
+enum td_type { TD_UINT8, TD_INT8, TD_INT16 };
+
+/* A byte offset into one of the job's buffers. */
+struct td_address {
+    uint32_t buffer, offset;
+};
+
+/* A window that slides over NHWC images. */
+struct td_window {
+    int32_t batch, height, width, channels;
+    int32_t output_height, output_width;
+    int32_t kernel_height, kernel_width;
+    int32_t stride_y, stride_x;
+    int32_t dilation_y, dilation_x;
+    int32_t pad_top, pad_left;
+};
+
+/* How a band of input rows is laid out in scratch memory: padded, and in the kernel's operand type. A row is
+ * `phases` planes of `plane_width` pixels; padded column x is pixel x / phases of plane x % phases. */
+struct td_staging {
+    int32_t phases; /* 0 if the kernel reads the input where it lies. */
+    int32_t plane_width;
+    int32_t operand_bytes; /* 2 widens each byte, as unsigned. */
+    uint32_t row_bytes;
+    uint8_t flip;    /* XORed into each byte: 0x80 moves it between signed and unsigned. */
+    uint8_t padding; /* The zero point, already flipped. */
+};
+
+enum td_narrowing_mode {
+    TD_RAW,       /* Store the int32 accumulators. */
+    TD_RECTIFIED, /* All scales are below 1/2 and negative results are clamped, so their ties do not matter. */
+    TD_GENERAL
+};
+
+/* The last stage of an 8-bit result: clamp(scaled + zero_point, low, high) ^ flip. */
+struct td_narrowing {
+    uint8_t mode, zero_point, low, high, flip;
+};
+
+/* A convolution as a matrix product. A pixel's patch is `segment_count` runs of the band's bytes.
+ * A task is one band of output rows for one slice of the output channels. */
+struct td_convolution {
+    struct td_address input, output;
+    struct td_address weights, scales; /* Packed for the instruction set. */
+    struct td_address pixels;          /* uint32: where each patch of a band starts. */
+    struct td_address segments;        /* uint32: where each run starts within a patch. */
+    struct td_window window;
+    struct td_staging staging;
+    struct td_narrowing narrowing;
+    int32_t output_channels, slice_channels, band_rows;
+    uint32_t segment_count;
+    uint32_t segment_bytes; /* Including the tail that meets only zero weights. */
+    uint32_t summed_bytes;  /* Without that tail. */
+    uint32_t panel_bytes;
+    int32_t weight_offset; /* Still to be added to every weight. */
+    uint32_t terms_offset; /* Where in scratch memory each pixel's share of weight_offset goes. */
+    uint8_t full_range;    /* Whether a weight is -128. */
+};
+
+/* A depthwise convolution over rows taken as flat vectors. A task is one band of output rows. */
+struct td_depthwise {
+    struct td_address input, output;
+    struct td_address weights, scales; /* Packed in strips, which repeat after `period` of them. */
+    struct td_address taps;            /* uint32: each tap's offset in the staged band. */
+    struct td_window window;
+    struct td_staging staging;
+    struct td_narrowing narrowing;
+    int32_t band_rows;
+    uint32_t tap_count, period;
+    uint32_t parts; /* A weight is the sum of this many packed ones. */
+};
+
+/* Nested loops, outermost first, with strides in bytes. Tasks share the elements evenly. */
+struct td_loops {
+    int32_t sizes[6];
+    int32_t first[6], second[6], output[6];
+};
+
+struct td_copy {
+    struct td_address first, output;
+    struct td_loops loops;
+    int32_t element_bytes;
+    uint8_t flip;
+};
+
+/* output = table[input], for any function of one 8-bit or 16-bit value. */
+struct td_lookup {
+    struct td_address input, output, table;
+    int32_t count, input_bytes, output_bytes;
+};
+
+/* Any function of two bytes, as table[256 * first + second]. */
+struct td_pair_lookup {
+    struct td_address first, second, output, table;
+    struct td_loops loops;
+};
+
+/* narrow((first * first_factor + second * second_factor + bias) >> shift), of bytes made unsigned by their
+ * flips. Both factors are below 2^22 in magnitude, and the innermost strides are 1. */
+struct td_linear {
+    struct td_address first, second, output;
+    struct td_loops loops;
+    int32_t first_factor, second_factor, bias, shift;
+    uint8_t first_flip, second_flip;
+    struct td_narrowing narrowing;
+};
+
+/* The real number multiplier * 2^(shift - 31). */
+struct td_scale {
+    int32_t multiplier, shift;
+};
+
+enum td_arithmetic_operation { TD_ADD, TD_SUBTRACT, TD_MULTIPLY };
+
+/* Arithmetic on int16. Sums first shift their operands left by `headroom` and scale each. */
+struct td_arithmetic {
+    struct td_address first, second, output;
+    struct td_loops loops;
+    int32_t operation, headroom;
+    struct td_scale first_scale, second_scale, output_scale;
+    int32_t low, high;
+};
+
+/* From here on, a result is clamped to [low, high] and stored in `output_bytes` bytes. */
+struct td_range {
+    int32_t zero_point, low, high, output_bytes;
+};
+
+struct td_quantize {
+    struct td_address input, output;
+    int32_t count;
+    float scale;
+    struct td_range range;
+};
+
+enum td_rounding { TD_ROUND_TWICE, TD_ROUND_WIDE, TD_ROUND_REAL };
+
+struct td_channel {
+    int64_t bias;
+    double real;
+    struct td_scale scale;
+};
+
+/* Scale the accumulators `input + 256 * upper + bias`. */
+struct td_rescale {
+    struct td_address input, upper, output;
+    struct td_address channels; /* struct td_channel */
+    int32_t rows, channel_count, rounding;
+    uint8_t has_upper;
+    struct td_range range;
+};
+
+/* Pooling. A task is one output row. An average rounds as if `offset` were added to each element. */
+struct td_pool {
+    struct td_address input, output;
+    struct td_window window;
+    int32_t type, offset;
+    uint8_t average;
+    struct td_range range;
+};
+
+/* Reduce the middle axis: to int32 sums, or to the index of the first extreme. */
+struct td_reduce {
+    struct td_address input, output;
+    int32_t outer, size, inner, type;
+    int32_t output_bytes;
+    uint8_t smallest;
+};
+
+struct td_softmax {
+    struct td_address input, output;
+    struct td_address exponentials; /* int32[256] by distance from the maximum, or for int16 input int16[513]. */
+    struct td_address reciprocals;  /* int16[513], for int16 input. */
+    int32_t rows, size, type;
+    struct td_scale input_scale; /* For int16 input. */
+    struct td_range range;
+};
+
+enum td_interpolation { TD_NEAREST, TD_BILINEAR_FLOAT, TD_BILINEAR_FIXED };
+
+/* Where an output row or column comes from. `upper` weighs `fraction`, or `fixed` / 1024. */
+struct td_sample {
+    int32_t lower, upper, fixed;
+    float fraction;
+};
+
+/* A task is one output row. Interpolation rounds as if `offset` were added to each element. */
+struct td_resize {
+    struct td_address input, output;
+    struct td_address rows, columns; /* struct td_sample */
+    int32_t height, width, channels, output_height, output_width;
+    int32_t interpolation, type, offset;
+};
+
+/* SSD's box decoding and non-maximum suppression, on floats in the engine's own memory. */
+struct td_detection {
+    struct td_address encodings, scores, anchors;
+    struct td_address output_boxes, output_classes, output_scores, output_count;
+    int32_t box_count, encoding_size, score_count, class_count;
+    int32_t max_detections, classes_per_detection, detections_per_class;
+    float score_threshold, overlap_threshold;
+    float divisors[4]; /* y, x, height, width */
+    uint8_t per_class;
+};
+
+enum td_kind {
+    TD_CONVOLUTION,
+    TD_DEPTHWISE,
+    TD_COPY,
+    TD_LOOKUP,
+    TD_PAIR_LOOKUP,
+    TD_LINEAR,
+    TD_ARITHMETIC,
+    TD_QUANTIZE,
+    TD_RESCALE,
+    TD_POOL,
+    TD_SUM,
+    TD_ARG_EXTREME,
+    TD_SOFTMAX,
+    TD_RESIZE,
+    TD_DETECTION
+};
+
+/* A step's tasks write disjoint bytes, so any threads may run them in any order. */
+struct td_step {
+    uint32_t kind, tasks;
+    union {
+        struct td_convolution convolution;
+        struct td_depthwise depthwise;
+        struct td_copy copy;
+        struct td_lookup lookup;
+        struct td_pair_lookup pair_lookup;
+        struct td_linear linear;
+        struct td_arithmetic arithmetic;
+        struct td_quantize quantize;
+        struct td_rescale rescale;
+        struct td_pool pool;
+        struct td_reduce sum, arg_extreme;
+        struct td_softmax softmax;
+        struct td_resize resize;
+        struct td_detection detection;
+    };
+};
+
+/* Threads that help the caller of td_run, one job at a time. They sleep between jobs. */
+struct td_team;
+
+struct td_job {
+    const struct td_step *steps;
+    uint32_t step_count, instruction_set;
+    void *const *buffers; /* Each starts at a multiple of 64. */
+    void *const *scratch; /* One for each thread. */
+    struct td_team *team; /* Or null. */
+    double *seconds;      /* Receives each step's time, unless null. */
+};
+
+#pragma GCC visibility push(default)
+
+/* Whether this build and this CPU have the instruction set. */
+int td_supports(uint32_t instruction_set);
+
+/* `threads` counts the caller. Returns null, with errno set, if the system refuses a thread. */
+struct td_team *td_team_create(uint32_t threads);
+void td_team_destroy(struct td_team *team);
+
+void td_run(const struct td_job *job);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,382 @@
+/* AVX-512 with VNNI and VBMI: Zen 4, Ice Lake and later.
+ *
+ * VPDPBUSD adds four products of an unsigned operand and a signed weight to each 32-bit lane, without
+ * saturating.
+ */
+#include <immintrin.h>
+#include <string.h>
+
+#include "kernels.h"
+
+enum { LANES = 16, STRIP = 64 };
+
+/* For one panel. VPMULDQ takes the even lanes only, hence the second form of what the odd ones need. */
+struct scales {
+    __m512i bias, multiplier, odd_multiplier, rounding, odd_rounding, right, left, ties;
+};
+
+struct limits {
+    __m512i zero_point, low, high, flip;
+};
+
+TD_INLINE struct limits spread(struct td_narrowing narrowing) {
+    return (struct limits){_mm512_set1_epi16(narrowing.zero_point), _mm512_set1_epi8((char)narrowing.low),
+                           _mm512_set1_epi8((char)narrowing.high), _mm512_set1_epi8((char)narrowing.flip)};
+}
+
+TD_INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX; }
+
+/* With the intrinsic, GCC copies every accumulator to another register and back in each iteration. */
+TD_INLINE __m512i dot(__m512i sum, __m512i operands, __m512i weights) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(operands), "vm"(weights));
+    return sum;
+}
+
+/* scale_twice, as one 64-bit multiply-add and one shift. */
+TD_INLINE __m512i scale(__m512i sum, const struct scales *scales, const bool general) {
+    if (general) sum = _mm512_sllv_epi32(sum, scales->left);
+    __m512i even = _mm512_mul_epi32(sum, scales->multiplier);
+    __m512i odd = _mm512_mul_epi32(_mm512_shuffle_epi32(sum, _MM_PERM_DDBB), scales->odd_multiplier);
+    even = _mm512_add_epi64(even, scales->rounding);
+    odd = _mm512_add_epi64(odd, scales->odd_rounding);
+    if (general) {
+        __m512i signs = _mm512_and_si512(sum, scales->ties);
+        even = _mm512_sub_epi64(even, _mm512_maskz_mov_epi32(0x5555, signs));
+        odd = _mm512_sub_epi64(odd, _mm512_srli_epi64(signs, 32));
+    }
+    return _mm512_srav_epi32(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB), scales->right);
+}
+
+/* Each 128-bit quarter of the result holds that quarter of a, b, c and d. */
+TD_INLINE __m512i narrow(__m512i a, __m512i b, __m512i c, __m512i d, const struct limits *limits) {
+    __m512i bytes = _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(a, b), limits->zero_point),
+                                        _mm512_adds_epi16(_mm512_packs_epi32(c, d), limits->zero_point));
+    return _mm512_xor_si512(_mm512_min_epu8(_mm512_max_epu8(bytes, limits->low), limits->high), limits->flip);
+}
+
+TD_INLINE __m512i narrow_in_order(__m512i a, __m512i b, __m512i c, __m512i d, const struct limits *limits) {
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return _mm512_permutexvar_epi32(order, narrow(a, b, c, d, limits));
+}
+
+static void stage(const struct td_runs *runs) {
+    const struct td_runs r = *runs;
+    const __m512i flip = _mm512_set1_epi8((char)r.flip);
+    const uint8_t *input = r.input;
+    uint8_t *output = r.output;
+    if (r.length <= 32) {
+        const __mmask32 mask = (__mmask32)first_bytes(r.length);
+        for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.length) {
+            __m256i bytes = _mm256_maskz_loadu_epi8(mask, input);
+            _mm256_mask_storeu_epi8(output, mask, _mm256_xor_si256(bytes, _mm512_castsi512_si256(flip)));
+        }
+        return;
+    }
+    const size_t whole = (r.length - 1) / 64 * 64;
+    const __mmask64 mask = first_bytes(r.length - whole);
+    for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.length) {
+        for (size_t i = 0; i < whole; i += 64) {
+            _mm512_storeu_si512(output + i, _mm512_xor_si512(_mm512_loadu_si512(input + i), flip));
+        }
+        __m512i bytes = _mm512_maskz_loadu_epi8(mask, input + whole);
+        _mm512_mask_storeu_epi8(output + whole, mask, _mm512_xor_si512(bytes, flip));
+    }
+}
+
+/* The matrix product */
+
+enum { MAX_ROWS = 8, MAX_PANELS = 4 };
+
+/* Narrowing takes four vectors at a time, so narrow tiles fill it from several rows. */
+TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX_PANELS], uint8_t *output,
+                          __mmask64 mask, const int rows, const int panels) {
+    const struct limits limits = spread(p->narrowing);
+    const size_t stride = p->output_stride;
+    const int together = panels == 1 ? 4 : panels == 2 ? 2 : 1;
+    TD_UNROLL for (int row = 0; row < rows; row += together) {
+        __m512i v[4];
+        TD_UNROLL for (int i = 0; i < 4; i++) {
+            v[i] = i / panels < together && row + i / panels < rows ? sums[row + i / panels][i % panels] : v[0];
+        }
+        __m512i bytes = narrow_in_order(v[0], v[1], v[2], v[3], &limits);
+        uint8_t *line = output + row * stride;
+        if (panels > 2) {
+            _mm512_mask_storeu_epi8(line, mask, bytes);
+        } else if (panels == 2) {
+            _mm256_mask_storeu_epi8(line, (__mmask32)mask, _mm512_castsi512_si256(bytes));
+            if (row + 1 < rows) {
+                _mm256_mask_storeu_epi8(line + stride, (__mmask32)mask, _mm512_extracti64x4_epi64(bytes, 1));
+            }
+        } else {
+            const __m128i quarters[4] = {_mm512_castsi512_si128(bytes), _mm512_extracti32x4_epi32(bytes, 1),
+                                         _mm512_extracti32x4_epi32(bytes, 2), _mm512_extracti32x4_epi32(bytes, 3)};
+            TD_UNROLL for (int i = 0; i < 4; i++) {
+                if (row + i < rows) _mm_mask_storeu_epi8(line + i * stride, (__mmask16)mask, quarters[i]);
+            }
+        }
+    }
+}
+
+TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const int rows,
+                             const int panels) {
+    const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
+    const uint8_t *patches[MAX_ROWS];
+    __m512i sums[MAX_ROWS][MAX_PANELS];
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        patches[row] = p->input + p->pixels[pixel + row];
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = scales[panel].bias;
+    }
+    if (p->terms) {
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            __m512i term = _mm512_set1_epi32(p->terms[pixel + row]);
+            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+                sums[row][panel] = _mm512_add_epi32(sums[row][panel], term);
+            }
+        }
+    }
+
+    const uint8_t *weights = p->weights + channel / LANES * p->panel_bytes;
+    size_t segment = 0;
+    do {
+        size_t k = p->segments[segment];
+        const size_t end = k + p->segment_bytes;
+        do {
+            __m512i columns[MAX_PANELS];
+            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+                columns[panel] = _mm512_load_si512(weights + panel * p->panel_bytes);
+            }
+            TD_UNROLL for (int row = 0; row < rows; row++) {
+                int32_t four;
+                memcpy(&four, patches[row] + k, sizeof four);
+                __m512i operands = _mm512_set1_epi32(four);
+                TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+                    sums[row][panel] = dot(sums[row][panel], operands, columns[panel]);
+                }
+            }
+            weights += sizeof(__m512i);
+        } while ((k += 4) < end);
+    } while (++segment < p->segment_count);
+
+    const __mmask64 mask = first_bytes(p->channels - channel);
+    uint8_t *output = p->output + pixel * p->output_stride;
+    if (p->narrowing.mode == TD_RAW) {
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+                int32_t *line = (int32_t *)(output + row * p->output_stride) + channel + panel * LANES;
+                _mm512_mask_storeu_epi32(line, (__mmask16)(mask >> (panel * LANES)), sums[row][panel]);
+            }
+        }
+    } else if (p->narrowing.mode == TD_RECTIFIED) {
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+            TD_UNROLL for (int row = 0; row < rows; row++) {
+                sums[row][panel] = scale(sums[row][panel], scales + panel, false);
+            }
+        }
+        store_tile(p, sums, output + channel, mask, rows, panels);
+    } else {
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+            TD_UNROLL for (int row = 0; row < rows; row++) {
+                sums[row][panel] = scale(sums[row][panel], scales + panel, true);
+            }
+        }
+        store_tile(p, sums, output + channel, mask, rows, panels);
+    }
+}
+
+TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int rows, const int panels) {
+    size_t pixel = 0;
+    for (; pixel + rows <= p->pixel_count; pixel += rows) multiply_tile(p, pixel, channel, rows, panels);
+    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, 4, panels);
+    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, panels);
+}
+
+static void multiply(const struct td_product *product) {
+    const struct td_product p = *product;
+    for (size_t channel = 0; channel < p.channels; channel += MAX_PANELS * LANES) {
+        switch ((p.channels - channel + LANES - 1) / LANES) {
+        case 1: multiply_panels(&p, channel, 8, 1); break;
+        case 2: multiply_panels(&p, channel, 8, 2); break;
+        case 3: multiply_panels(&p, channel, 6, 3); break;
+        default: multiply_panels(&p, channel, 6, 4); break;
+        }
+    }
+}
+
+/* Four patches at a time, so that they share the work of adding across lanes. */
+static void sum_patches(const struct td_product *p, size_t length, int32_t factor, int32_t *terms) {
+    const __m512i ones = _mm512_set1_epi8(1);
+    for (size_t pixel = 0; pixel < p->pixel_count; pixel += 4) {
+        const uint8_t *patches[4];
+        __m512i sums[4];
+        TD_UNROLL for (size_t i = 0; i < 4; i++) {
+            patches[i] = p->input + p->pixels[pixel + i < p->pixel_count ? pixel + i : pixel];
+            sums[i] = _mm512_setzero_si512();
+        }
+        for (size_t k = 0; k < length; k += 64) {
+            const __mmask64 mask = first_bytes(length - k);
+            for (size_t segment = 0; segment < p->segment_count; segment++) {
+                TD_UNROLL for (size_t i = 0; i < 4; i++) {
+                    sums[i] = dot(sums[i], _mm512_maskz_loadu_epi8(mask, patches[i] + p->segments[segment] + k), ones);
+                }
+            }
+        }
+        __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(sums[0], sums[1]), _mm512_unpackhi_epi32(sums[0], sums[1]));
+        __m512i cd = _mm512_add_epi32(_mm512_unpacklo_epi32(sums[2], sums[3]), _mm512_unpackhi_epi32(sums[2], sums[3]));
+        __m512i all = _mm512_add_epi32(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
+        __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1));
+        __m128i totals = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+        _mm_storeu_si128((__m128i *)(terms + pixel), _mm_mullo_epi32(totals, _mm_set1_epi32(factor)));
+    }
+}
+
+/* Depthwise convolution */
+
+/* Put four taps of each channel side by side. `narrow` undoes the order in which this leaves the channels. */
+TD_INLINE void interleave(__m512i quads[4], __m512i a, __m512i b, __m512i c, __m512i d) {
+    __m512i ab_low = _mm512_unpacklo_epi8(a, b), ab_high = _mm512_unpackhi_epi8(a, b);
+    __m512i cd_low = _mm512_unpacklo_epi8(c, d), cd_high = _mm512_unpackhi_epi8(c, d);
+    quads[0] = _mm512_unpacklo_epi16(ab_low, cd_low);
+    quads[1] = _mm512_unpackhi_epi16(ab_low, cd_low);
+    quads[2] = _mm512_unpacklo_epi16(ab_high, cd_high);
+    quads[3] = _mm512_unpackhi_epi16(ab_high, cd_high);
+}
+
+/* One strip of a band, as the kernels below walk down it. */
+struct column {
+    const uint8_t *input;
+    const __m512i *weights;
+    const struct scales *scales;
+    uint8_t *output;
+    __mmask64 mask;
+};
+
+TD_INLINE void store_strip(const struct column *c, const __m512i sums[4], const struct limits *limits,
+                           const bool general) {
+    __m512i v[4];
+    TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(sums[i], c->scales + i, general);
+    _mm512_mask_storeu_epi8(c->output, c->mask, narrow(v[0], v[1], v[2], v[3], limits));
+}
+
+TD_INLINE void walk_any(const struct td_strips *s, struct column c, const struct limits *limits,
+                        const bool general) {
+    for (size_t row = 0; row < s->rows; row++, c.input += s->input_stride, c.output += s->length) {
+        __m512i sums[4], quads[4];
+        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = c.scales[i].bias;
+        const __m512i *weights = c.weights;
+        for (const uint32_t *taps = s->taps; taps < s->taps + s->tap_count; taps += 4) {
+            interleave(quads, _mm512_loadu_si512(c.input + taps[0]), _mm512_loadu_si512(c.input + taps[1]),
+                       _mm512_loadu_si512(c.input + taps[2]), _mm512_loadu_si512(c.input + taps[3]));
+            for (size_t part = 0; part < s->parts; part++, weights += 4) {
+                TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = dot(sums[i], quads[i], weights[i]);
+            }
+        }
+        store_strip(&c, sums, limits, general);
+    }
+}
+
+TD_INLINE void interleave_row(__m512i quads[4], const uint8_t *input, size_t second, size_t third) {
+    __m512i last = _mm512_loadu_si512(input + third);
+    interleave(quads, _mm512_loadu_si512(input), _mm512_loadu_si512(input + second), last, last);
+}
+
+TD_INLINE void add_row(__m512i sums[4], const __m512i quads[4], const __m512i *weights, const int parts) {
+    TD_UNROLL for (int i = 0; i < 4 * parts; i++) sums[i % 4] = dot(sums[i % 4], quads[i % 4], weights[i]);
+}
+
+/* 3x3: each input row is interleaved once, and serves every output row that covers it. */
+TD_INLINE void walk_3x3(const struct td_strips *s, struct column c, const struct limits *limits, const bool general,
+                        const int stride, const int parts) {
+    const size_t second = s->taps[1], third = s->taps[2], down = s->taps[4];
+    const __m512i *top = c.weights, *middle = top + 4 * parts, *bottom = middle + 4 * parts;
+    __m512i quads[4], sums[4], next[4];
+    interleave_row(quads, c.input, second, third);
+    TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = c.scales[i].bias;
+    add_row(sums, quads, top, parts);
+    if (stride == 1) interleave_row(quads, c.input += down, second, third);
+    for (size_t row = 0; row < s->rows; row++, c.output += s->length) {
+        TD_UNROLL for (int i = 0; i < 4; i++) next[i] = c.scales[i].bias;
+        if (stride == 2) interleave_row(quads, c.input += down, second, third);
+        add_row(sums, quads, middle, parts);
+        if (stride == 1) add_row(next, quads, top, parts);
+        interleave_row(quads, c.input += down, second, third);
+        add_row(sums, quads, bottom, parts);
+        if (stride == 2) add_row(next, quads, top, parts);
+        store_strip(&c, sums, limits, general);
+        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = next[i];
+    }
+}
+
+TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
+    const struct limits limits = spread(s->narrowing);
+    const int stride = s->parts <= 2 ? rolling_stride(s) : 0;
+    for (size_t phase = 0; phase < s->period; phase++) {
+        for (size_t start = phase * STRIP; start < s->length; start += s->period * STRIP) {
+            const struct column c = {
+                .input = s->input + start,
+                .weights = (const __m512i *)s->weights + phase * s->tap_count * s->parts,
+                .scales = (const struct scales *)s->scales + phase * 4,
+                .output = s->output + start,
+                .mask = first_bytes(s->length - start),
+            };
+            if (stride == 0) {
+                walk_any(s, c, &limits, general);
+            } else if (s->parts == 1) {
+                stride == 1 ? walk_3x3(s, c, &limits, general, 1, 1) : walk_3x3(s, c, &limits, general, 2, 1);
+            } else {
+                stride == 1 ? walk_3x3(s, c, &limits, general, 1, 2) : walk_3x3(s, c, &limits, general, 2, 2);
+            }
+        }
+    }
+}
+
+static void depthwise(const struct td_strips *strips) {
+    const struct td_strips s = *strips;
+    s.narrowing.mode == TD_RECTIFIED ? depthwise_strips(&s, false) : depthwise_strips(&s, true);
+}
+
+/* Elementwise */
+
+static void linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
+                   size_t count) {
+    const struct limits limits = spread(step->narrowing);
+    const __m512i flips = _mm512_set1_epi16((short)(step->first_flip | step->second_flip << 8));
+    const __m512i lower = _mm512_set1_epi32(lower_factors(step)), upper = _mm512_set1_epi32(upper_factors(step));
+    const __m512i bias = _mm512_set1_epi32(step->bias), shift = _mm512_set1_epi32(step->shift);
+    const __m512i zero = _mm512_setzero_si512();
+    for (size_t start = 0; start < count; start += 64) {
+        const __mmask64 mask = first_bytes(count - start);
+        __m512i a = _mm512_maskz_loadu_epi8(mask, first + start), b = _mm512_maskz_loadu_epi8(mask, second + start);
+        __m512i low = _mm512_xor_si512(_mm512_unpacklo_epi8(a, b), flips);
+        __m512i high = _mm512_xor_si512(_mm512_unpackhi_epi8(a, b), flips);
+        __m512i v[4] = {_mm512_unpacklo_epi8(low, zero), _mm512_unpackhi_epi8(low, zero),
+                        _mm512_unpacklo_epi8(high, zero), _mm512_unpackhi_epi8(high, zero)};
+        TD_UNROLL for (int i = 0; i < 4; i++) {
+            __m512i sum = _mm512_dpwssd_epi32(bias, v[i], lower);
+            v[i] = _mm512_srav_epi32(_mm512_dpwssd_epi32(sum, _mm512_slli_epi16(v[i], 7), upper), shift);
+        }
+        _mm512_mask_storeu_epi8(output + start, mask, narrow(v[0], v[1], v[2], v[3], &limits));
+    }
+}
+
+static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count) {
+    __m512i quarters[4];
+    TD_UNROLL for (int i = 0; i < 4; i++) quarters[i] = _mm512_load_si512(table + 64 * i);
+    for (size_t start = 0; start < count; start += 64) {
+        const __mmask64 mask = first_bytes(count - start);
+        __m512i indices = _mm512_maskz_loadu_epi8(mask, input + start);
+        __m512i low = _mm512_permutex2var_epi8(quarters[0], indices, quarters[1]);
+        __m512i high = _mm512_permutex2var_epi8(quarters[2], indices, quarters[3]);
+        _mm512_mask_storeu_epi8(output + start, mask, _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), low, high));
+    }
+}
+
+const struct td_kernels td_avx512_kernels = {
+    .panel_channels = LANES,
+    .panel_scale_bytes = sizeof(struct scales),
+    .stage = stage,
+    .multiply = multiply,
+    .sum_patches = sum_patches,
+    .depthwise = depthwise,
+    .linear = linear,
+    .lookup = lookup,
+};

@@ -1,0 +1,78 @@
+/* What the operators are given, and what they share. */
+#ifndef TENSORD_TASK_H
+#define TENSORD_TASK_H
+
+#include <stddef.h>
+
+#include "engine.h"
+#include "fixedpoint.h"
+#include "kernels/kernels.h"
+
+/* One of a step's `count` tasks, and the thread's means to run it. */
+struct td_task {
+    uint32_t index, count;
+    void *const *buffers;
+    void *scratch;
+    const struct td_kernels *kernels;
+};
+
+struct td_span {
+    size_t begin, end;
+};
+
+static inline void *locate(const struct td_task *task, struct td_address address) {
+    return (uint8_t *)task->buffers[address.buffer] + address.offset;
+}
+
+/* The task's even share of `total` items. */
+static inline struct td_span share(const struct td_task *task, size_t total) {
+    return (struct td_span){total * task->index / task->count, total * (task->index + 1) / task->count};
+}
+
+static inline size_t type_bytes(int32_t type) { return type == TD_INT16 ? 2 : 1; }
+
+/* The compiler lifts these switches out of the loops that call them. */
+TD_INLINE int32_t load_element(const void *elements, size_t index, int32_t type) {
+    if (type == TD_UINT8) return ((const uint8_t *)elements)[index];
+    if (type == TD_INT8) return ((const int8_t *)elements)[index];
+    return ((const int16_t *)elements)[index];
+}
+
+TD_INLINE void store_element(void *elements, size_t index, int32_t value, size_t bytes) {
+    if (bytes == 1) {
+        ((uint8_t *)elements)[index] = (uint8_t)value;
+    } else {
+        ((int16_t *)elements)[index] = (int16_t)value;
+    }
+}
+
+TD_INLINE void store_in_range(void *elements, size_t index, int64_t scaled, struct td_range range) {
+    int64_t value = clamp64(scaled + range.zero_point, range.low, range.high);
+    store_element(elements, index, (int32_t)value, range.output_bytes);
+}
+
+/* Run tasks [begin, end) of a step on the job's thread number `thread`. */
+void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t begin, uint32_t end,
+                  uint32_t thread);
+/* Record the time since `*since` as the step's, if the job asks for times. */
+void td_time_step(const struct td_job *job, uint32_t step, double *since);
+double td_now(void);
+void td_team_run(const struct td_job *job);
+
+void td_convolution(const struct td_convolution *step, const struct td_task *task);
+void td_depthwise(const struct td_depthwise *step, const struct td_task *task);
+void td_copy(const struct td_copy *step, const struct td_task *task);
+void td_lookup(const struct td_lookup *step, const struct td_task *task);
+void td_pair_lookup(const struct td_pair_lookup *step, const struct td_task *task);
+void td_linear(const struct td_linear *step, const struct td_task *task);
+void td_arithmetic(const struct td_arithmetic *step, const struct td_task *task);
+void td_quantize(const struct td_quantize *step, const struct td_task *task);
+void td_rescale(const struct td_rescale *step, const struct td_task *task);
+void td_pool(const struct td_pool *step, const struct td_task *task);
+void td_sum(const struct td_reduce *step, const struct td_task *task);
+void td_arg_extreme(const struct td_reduce *step, const struct td_task *task);
+void td_softmax(const struct td_softmax *step, const struct td_task *task);
+void td_resize(const struct td_resize *step, const struct td_task *task);
+void td_detection(const struct td_detection *step, const struct td_task *task);
+
+#endif
