@@ -8,6 +8,8 @@ from tensord_shm.specs import QuantParams, Shape
 
 ABSENT = -1
 """In place of an optional input's index."""
+MAGIC = b"TNSDGRPH"
+"""The first bytes of a serialised graph."""
 
 
 class Tensor(msgspec.Struct, kw_only=True):
@@ -42,3 +44,7 @@ class GraphForm(msgspec.Struct, kw_only=True):
     operations: list[Operation] = []
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
+
+
+def is_serialized_graph(data: bytes | memoryview) -> bool:
+    return bytes(data[: len(MAGIC)]) == MAGIC

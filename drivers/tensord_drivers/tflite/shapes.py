@@ -8,8 +8,10 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensord_drivers.tflite.shape_rules import MAX_TRACKED, RULES, Operands, subscripts
 from tensord_drivers.tflite.sizes import UNKNOWN, ShapeError, is_known
@@ -17,9 +19,10 @@ from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import Shape
 
+INDEX_DTYPES = ("int32", "int64")
+
 _MAX_RANK = 32
 _MAX_SIZE = 2**31 - 1
-_INDEX_DTYPES = ("int32", "int64")
 _ARITHMETIC = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul}
 _MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError)
 """What a rule raises when a file gives an operator too few operands, or options of the wrong kind."""
@@ -49,11 +52,16 @@ def infer_outputs(op: str, operands: Operands) -> list[Inferred]:
     return [Inferred(shape, elements) for shape in shapes]
 
 
-def constant_elements(tensor: Tensor) -> tuple[int, ...] | None:
-    if tensor.data is None or tensor.sparse or tensor.dtype not in _INDEX_DTYPES:
+def tracked_elements(constant: NDArray[Any]) -> tuple[int, ...] | None:
+    if constant.size > MAX_TRACKED or constant.dtype.kind != "i" or constant.itemsize < 4:
         return None
-    array = np.frombuffer(tensor.data, tensor.dtype)
-    return tuple(array.tolist()) if array.size <= MAX_TRACKED else None
+    return tuple(map(_bounded, constant.ravel().tolist()))
+
+
+def _constant_elements(tensor: Tensor) -> tuple[int, ...] | None:
+    if tensor.data is None or tensor.sparse or tensor.dtype not in INDEX_DTYPES:
+        return None
+    return tracked_elements(np.frombuffer(tensor.data, tensor.dtype))
 
 
 def stored_shape(tensor: Tensor) -> Shape:
@@ -67,7 +75,7 @@ def infer_shapes(graph: GraphForm, shapes: Mapping[int, Shape], *, strict: bool 
     raise InvalidArgumentError if `strict`; otherwise they are estimated, as for an operator without a rule.
     """
     stored = [stored_shape(tensor) for tensor in graph.tensors]
-    known = [Inferred(shape, constant_elements(t)) for shape, t in zip(stored, graph.tensors, strict=True)]
+    known = [Inferred(shape, _constant_elements(t)) for shape, t in zip(stored, graph.tensors, strict=True)]
     for index, shape in shapes.items():
         known[index] = Inferred(tuple(shape))
     for position, operation in enumerate(graph.operations):
@@ -91,11 +99,9 @@ def infer_shapes(graph: GraphForm, shapes: Mapping[int, Shape], *, strict: bool 
         for index, output in zip(
             operation.outputs, outputs or _estimate(operation, stored, inputs), strict=True
         ):
-            integer = graph.tensors[index].dtype in _INDEX_DTYPES
-            known[index] = Inferred(
-                _settled(output.shape, stored[index]), output.elements if integer else None
-            )
-    return [entry.shape for entry in known]
+            integer = graph.tensors[index].dtype in INDEX_DTYPES
+            known[index] = output if integer else Inferred(output.shape)
+    return [_settled(entry.shape, shape) for entry, shape in zip(known, stored, strict=True)]
 
 
 def _settled(shape: Shape, stored: Shape) -> Shape:
@@ -131,7 +137,7 @@ def _elements(op: str, operands: Operands) -> tuple[int, ...] | None:
         return None
     if op in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "CAST"):
         return first
-    if op in _ARITHMETIC:
+    if op in _ARITHMETIC and operands.option("fused_activation_function") in (0, "NONE"):
         second = operands.integers(1)
         count = max(len(first), len(second))
         pairs = ((first[i % len(first)], second[i % len(second)]) for i in range(count))
