@@ -1,17 +1,23 @@
 """What the drivers of other projects' runtimes have in common."""
 
+import ctypes
 import importlib
 import math
 import os
+import re
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensord_drivers.interface import Binding, Instance
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
 from tensord_shm.specs import (
     DYNAMIC,
@@ -24,6 +30,9 @@ from tensord_shm.specs import (
     Shape,
     Signature,
 )
+
+ROOMY = 64
+"""A size to try for dynamic dimensions where 1 is too small for the model's windows."""
 
 _LONGEST_REASON = 600
 
@@ -59,6 +68,12 @@ def unhonoured(options: CompileOptions, runtime: str, *fields: str) -> list[str]
     ]
 
 
+@cache
+def has_float16_arithmetic() -> bool:
+    """Without it a runtime emulates float16, more slowly than it computes in float32."""
+    return not {"asimdhp", "avx512_fp16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+
+
 def smallest(shape: Shape) -> Shape:
     return tuple(1 if size == DYNAMIC else size for size in shape)
 
@@ -84,6 +99,15 @@ def view_of(buffer: NDArray[np.uint8], dtype: str, shape: Shape) -> NDArray[Any]
     return buffer[:nbytes].view(dtype).reshape(shape) if nbytes <= buffer.nbytes else None
 
 
+def deliver(result: NDArray[Any], buffer: NDArray[np.uint8]) -> NDArray[Any]:
+    """A copy of an array that is the runtime's: in the output's buffer if it fits there."""
+    view = view_of(buffer, result.dtype.name, result.shape)
+    if view is None:
+        return result.copy()
+    view[...] = result
+    return view
+
+
 def verdicts(
     names: Sequence[str], compile_all: Callable[[], object], runs: Callable[[int], bool]
 ) -> list[tuple[str, bool]]:
@@ -98,6 +122,46 @@ def verdicts(
         answers = [runs(index) for index in range(len(names))]
         return [(name, answer and not all(answers)) for name, answer in zip(names, answers, strict=True)]
     return [(name, True) for name in names]
+
+
+def verdicts_by_message(names: Sequence[str], compile_all: Callable[[], object]) -> list[tuple[str, bool]]:
+    """`verdicts` for a runtime whose refusal names the operators that it lacks."""
+    words: set[str] = set()
+
+    def noting_words() -> None:
+        try:
+            compile_all()
+        except UnsupportedModelError as refusal:
+            words.update(re.findall(r"\w+", str(refusal.__cause__ or refusal)))
+            raise
+
+    return verdicts(names, noting_words, lambda index: names[index].rpartition(":")[2] not in words)
+
+
+class CopyingInstance(Instance):
+    """For a runtime that binds nothing ahead of a run."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> list[NDArray[Any]]:
+        """`Binding.run` on these buffers."""
+
+    def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
+        return _CopyingBinding(self, inputs, outputs)
+
+
+class _CopyingBinding(Binding):
+    def __init__(
+        self, instance: CopyingInstance, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]
+    ) -> None:
+        self._instance = instance
+        self._inputs = inputs
+        self._outputs = outputs
+
+    def run(self) -> Sequence[NDArray[Any]]:
+        return self._instance.run(self._inputs, self._outputs)
+
+    def close(self) -> None:
+        self._inputs = self._outputs = ()
 
 
 class MemoryFile:
@@ -115,8 +179,7 @@ class MemoryFile:
         return os.fstat(self.fd).st_size
 
     def read(self) -> bytes:
-        with open(self.path, "rb") as file:  # noqa: PTH123
-            return file.read()
+        return Path(self.path).read_bytes()
 
 
 @contextmanager
@@ -131,6 +194,7 @@ def captured_output(fd: int, *, noise: tuple[bytes, ...]) -> Iterator[None]:
     try:
         yield
     finally:
+        ctypes.CDLL(None).fflush(None)
         os.dup2(original, fd)
         os.close(original)
         lines = capture.read().splitlines(keepends=True)

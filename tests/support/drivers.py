@@ -46,7 +46,7 @@ def source_of(model, *, name="", companions=None):
 
 def compile_model(driver, model, *, exported=None, companions=None, **options):
     source = model if isinstance(model, ModelSource) else source_of(model, companions=companions)
-    exported = exported and source_of(exported)
+    exported = source_of(exported) if exported else None
     program = driver.compile(source, CompileOptions(**options), exported)
     program.test_sources = source, exported  # They must outlive it.
     return program

@@ -1,8 +1,14 @@
 """One small model, a dense layer with a ReLU, in the format of each driver, and numpy's answer for it."""
 
+import io
+import subprocess
+import sys
+import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +34,8 @@ def dense(x):
 
 def tflite_model(tensors, operations, inputs, outputs):
     """`operations` are tuples of a name, inputs, outputs and perhaps attributes."""
+    for index, tensor in enumerate(tensors):
+        tensor.name = tensor.name or f"tensor{index}"
     steps = [
         Operation(op=op, inputs=tuple(ins), outputs=tuple(outs), attributes=rest[0] if rest else {})
         for op, ins, outs, *rest in operations
@@ -72,6 +80,52 @@ def onnx_dense(batch="N", last="Relu"):
     return onnx_model(text, w=WEIGHTS, b=BIAS).SerializeToString()
 
 
+def to_mnn(onnx_bytes, folder, *flags):
+    """Convert with MNN's own converter, called without the wrapper that installs a logging client."""
+    pytest.importorskip("MNN")
+    source, target = Path(folder, "model.onnx"), Path(folder, "model.mnn")
+    source.write_bytes(onnx_bytes)
+    script = "import sys, _tools; _tools.mnnconvert(sys.argv)"
+    arguments = ["-f", "ONNX", "--modelFile", source, "--MNNModel", target, *flags]
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True, cwd=folder)
+    return target
+
+
+def mnn_dense():
+    with tempfile.TemporaryDirectory() as folder:
+        return to_mnn(onnx_dense(), folder).read_bytes()
+
+
+def torch_file(module, *examples, how="export", **keywords):
+    """`how` is "export", "trace" or "script"."""
+    torch = pytest.importorskip("torch")
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if how == "export":
+            torch.export.save(torch.export.export(module.eval(), examples, **keywords), file)
+        else:
+            torch.jit.save(
+                torch.jit.trace(module, examples, check_trace=False)
+                if how == "trace"
+                else torch.jit.script(module),
+                file,
+            )
+    return file.getvalue()
+
+
+def torch_dense(how="export"):
+    torch = pytest.importorskip("torch")
+
+    class Dense(torch.nn.Linear):
+        def forward(self, x):
+            return torch.relu(torch.nn.functional.linear(x, self.weight, self.bias))
+
+    module = Dense(DEPTH, UNITS)
+    module.load_state_dict({"weight": torch.tensor(WEIGHTS), "bias": torch.tensor(BIAS)})
+    return torch_file(module, torch.zeros(2, DEPTH), how=how, dynamic_shapes=[{0: torch.export.Dim("N")}])
+
+
 @dataclass(frozen=True)
 class Subject:
     device: str
@@ -82,6 +136,7 @@ class Subject:
     """The model with one more operator, the last, that nobody knows."""
     dtype: str = "float32"
     zero_copy: bool = True
+    """Of the output, whose size is dynamic."""
 
     def __str__(self):
         return f"{self.device}-{self.format}-{self.dtype}"
@@ -101,7 +156,13 @@ _TFLITE_INT8 = ("tflite", partial(tflite_dense, "int8"), partial(tflite_dense, "
 _ONNX = ("onnx", onnx_dense, partial(onnx_dense, last="example.Unheard"))
 
 SUBJECTS = [
+    Subject("native", *_TFLITE_INT8, dtype="int8"),
     Subject("litert", *_TFLITE_FLOAT),
     Subject("litert", *_TFLITE_INT8, dtype="int8"),
     Subject("onnxruntime", *_ONNX),
+    Subject("openvino", *_TFLITE_FLOAT, zero_copy=False),
+    Subject("openvino", *_ONNX, zero_copy=False),
+    Subject("mnn", "mnn", mnn_dense, zero_copy=False),
+    Subject("torch", "export", torch_dense, zero_copy=False),
+    Subject("torch", "trace", partial(torch_dense, "trace"), zero_copy=False),
 ]

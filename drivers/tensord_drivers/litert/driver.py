@@ -1,18 +1,25 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from tensord_drivers.adapters import MemoryFile, checked_signature, fall_back, unhonoured, verdicts
+from tensord_drivers.adapters import (
+    ROOMY,
+    MemoryFile,
+    checked_signature,
+    fall_back,
+    has_float16_arithmetic,
+    unhonoured,
+    verdicts,
+)
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.litert import capi, runtime, survey
 from tensord_drivers.litert.in_place import InPlaceModel
 from tensord_drivers.litert.interpreter import InterpreterInstance, load_delegate
 from tensord_drivers.litert.survey import Entry
 from tensord_drivers.tflite.cost import estimate_cost
-from tensord_drivers.tflite.flatbuffer import Flatbuffer
 from tensord_drivers.tflite.metadata import read_metadata
 from tensord_drivers.tflite.reader import TfliteModel, is_tflite, read_model
 from tensord_drivers.tflite.writer import write_model
@@ -25,10 +32,6 @@ _KERNELS = {0: "reference", 1: "builtin", 2: "xnnpack", 3: "xnnpack", None: "xnn
 _KERNEL_NAMES = {"reference": "reference kernels", "builtin": "built-in kernels", "xnnpack": "XNNPACK"}
 _FLOAT16_FLAGS = 0b111
 """XNNPACK's: its usual two, for signed and unsigned quantized operators, and the one that forces float16."""
-_EXTERNAL_BUFFER_GROUPS = 8
-"""The slot of a field of the file's root, newer than our schema, that names files for LiteRT to open."""
-_ROOMY = 64
-"""A size at which a model works whose dynamic dimensions are stored as 1, too small for its windows."""
 
 
 class LiteRtDriver(Driver):
@@ -82,12 +85,6 @@ class LiteRtDriver(Driver):
         return program
 
 
-@cache
-def has_float16_arithmetic() -> bool:
-    """Elsewhere XNNPACK would emulate it, more slowly than it computes in float32."""
-    return not {"asimdhp", "avx512_fp16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-
-
 class _TfliteProgram(Program):
     """Complete once one of the `use_` methods has returned."""
 
@@ -95,9 +92,7 @@ class _TfliteProgram(Program):
         self._source = source
         self._options = options
         self._kernels = _KERNELS[options.optimization_level]
-        self._model: TfliteModel = read_model(source.data)
-        if Flatbuffer(source.data).root().tables(_EXTERNAL_BUFFER_GROUPS):
-            raise UnsupportedModelError("the model keeps weights in other files; convert it to a single file")
+        self._model: TfliteModel = survey.read_self_contained(source.data)
         self._entries = survey.entries(self._model)
         # The ports' types are checked before any runtime sees them.
         for entry in self._entries:
@@ -142,7 +137,8 @@ class _TfliteProgram(Program):
             self._source.path,
             self._entries,
             settings + (f"flags = {_FLOAT16_FLAGS}\n" if float16 else ""),
-            share_weights=packs and not survey.reuses_quantized_weights(self._model),
+            # The cache aborts on weights that XNNPACK has converted to float16.
+            share_weights=packs and not float16 and not survey.reuses_quantized_weights(self._model),
             exported=exported,
         )
         self.signatures = [
@@ -177,7 +173,7 @@ class _TfliteProgram(Program):
             except UnsupportedModelError:
                 if not entry.resizable:
                     raise
-                instance = create(shapes := entry.shapes_with(_ROOMY))
+                instance = create(shapes := entry.shapes_with(ROOMY))
             with closing(instance):
                 signatures.append(_signature(entry, shapes, instance.output_shapes(), zero_copy=False))
                 delegated = instance.delegated

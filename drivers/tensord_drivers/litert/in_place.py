@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.adapters import MemoryFile, view_of
+from tensord_drivers.adapters import ROOMY, MemoryFile, view_of
 from tensord_drivers.interface import Binding, Instance, ModelSource
 from tensord_drivers.litert import capi
 from tensord_drivers.litert.survey import Entry
@@ -56,7 +56,7 @@ class InPlaceModel:
             output_shapes = instance.resize(entry.default_shapes)
             if entry.computes_shapes and not tried:
                 # Most such arithmetic is done before the run. Only a run at another size shows if all is.
-                shapes = entry.shapes_with(2 if _only_batches_vary(entry) else 64)
+                shapes = entry.shapes_with(2 if _only_batches_vary(entry) else ROOMY)
                 inputs = [
                     _private(t.dtype, shape) for t, shape in zip(entry.input_tensors, shapes, strict=True)
                 ]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.adapters import reason, view_of
-from tensord_drivers.interface import Binding, Instance
+from tensord_drivers.adapters import CopyingInstance, deliver, reason
 from tensord_drivers.litert.survey import Entry
 from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import Shape
@@ -35,7 +34,7 @@ def load_delegate(module: ModuleType, library: str, options: Mapping[str, object
         ) from error
 
 
-class InterpreterInstance(Instance):
+class InterpreterInstance(CopyingInstance):
     """Raises UnsupportedModelError if the runtime refuses the model at these input shapes."""
 
     def __init__(
@@ -75,10 +74,7 @@ class InterpreterInstance(Instance):
         subgraph = self._entry.subgraph
         return [tuple(self._wrapper.TensorSize(i, subgraph).tolist()) for i in self._entry.outputs.values()]
 
-    def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
-        return _CopyingBinding(self, inputs, outputs)
-
-    def run(self, inputs: Sequence[NDArray[Any]], buffers: Sequence[NDArray[np.uint8]]) -> list[NDArray[Any]]:
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> list[NDArray[Any]]:
         entry, wrapper = self._entry, self._wrapper
         try:
             if (shapes := tuple(array.shape for array in inputs)) != self._shapes:
@@ -89,14 +85,12 @@ class InterpreterInstance(Instance):
             wrapper.Invoke(entry.subgraph)
             results = []
             for index, buffer, shape in zip(
-                entry.outputs.values(), buffers, self.output_shapes(), strict=True
+                entry.outputs.values(), outputs, self.output_shapes(), strict=True
             ):
-                dtype = entry.graph.tensors[index].dtype
-                view = view_of(buffer, dtype, shape)
-                result = np.empty(shape, dtype) if view is None else view
-                if result.size:
-                    result[...] = wrapper.tensor(wrapper, index, entry.subgraph)
-                results.append(result)
+                if 0 in shape:
+                    results.append(np.empty(shape, entry.graph.tensors[index].dtype))
+                else:
+                    results.append(deliver(wrapper.tensor(wrapper, index, entry.subgraph), buffer))
         except _FAILURES as error:
             raise RunFailedError(f"LiteRT failed on these inputs: {reason(error)}") from error
         return results
@@ -131,21 +125,3 @@ class InterpreterInstance(Instance):
                     taken.add(producers[tensor])
                     pending += wrapper.NodeInputs(producers[tensor]).tolist()
         return len(taken)
-
-
-class _CopyingBinding(Binding):
-    def __init__(
-        self,
-        instance: InterpreterInstance,
-        inputs: Sequence[NDArray[Any]],
-        outputs: Sequence[NDArray[np.uint8]],
-    ) -> None:
-        self._instance = instance
-        self._inputs = inputs
-        self._outputs = outputs
-
-    def run(self) -> Sequence[NDArray[Any]]:
-        return self._instance.run(self._inputs, self._outputs)
-
-    def close(self) -> None:
-        self._inputs = self._outputs = ()

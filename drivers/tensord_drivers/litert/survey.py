@@ -4,9 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensord_drivers.tflite.reader import TfliteModel
+from tensord_drivers.tflite.flatbuffer import Flatbuffer
+from tensord_drivers.tflite.reader import TfliteModel, read_model
+from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape
+
+_EXTERNAL_BUFFER_GROUPS = 8
+"""The slot of a field of the file's root, newer than our schema, that names files for a runtime to open."""
 
 _SIZING_INPUTS = {
     **dict.fromkeys(("FILL", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"), slice(0, 1)),
@@ -102,6 +107,13 @@ class Entry:
                 shape = tensor.shape if self.computes_shapes and DYNAMIC in tensor.shape else default
             ports.append(_port(name, tensor, shape, default, zero_copy))
         return ports
+
+
+def read_self_contained(data: memoryview) -> TfliteModel:
+    model = read_model(data)
+    if Flatbuffer(data).root().tables(_EXTERNAL_BUFFER_GROUPS):
+        raise UnsupportedModelError("the model keeps weights in other files; convert it to a single file")
+    return model
 
 
 def entries(model: TfliteModel) -> list[Entry]:
@@ -206,6 +218,7 @@ def _entry(
     bindable = (
         ports == (*graph.inputs, *graph.outputs)
         and len(set(ports)) == len(ports)
+        and not any(0 in graph.tensors[index].shape for index in ports)
         and varying_value.issuperset(graph.outputs)
         and varying_shape.isdisjoint(graph.outputs)
     )

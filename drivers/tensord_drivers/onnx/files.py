@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 
 from tensord_drivers.interface import ModelSource
@@ -45,6 +46,10 @@ def load(source: ModelSource) -> onnx.ModelProto:
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
     return model
+
+
+def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
 def _find(message: Message, kind: type[_Found]) -> Iterator[_Found]:

@@ -37,7 +37,7 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
         if isinstance(size, str)
     }
 
-    outputs, formulas, shaped_by_values = [], [], set()
+    outputs, formulas, unbindable = [], [], set()
     for index, (value, argument) in enumerate(zip(model.graph.output, session.get_outputs(), strict=True)):
         declared = TensorType.of(value)
         default = default_types.get(value.name, declared).shape
@@ -50,9 +50,13 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
                 shape = proven if proven is not None else shape and (DYNAMIC,) * len(shape)
             elif default is not None and DYNAMIC not in default:
                 shape = default
-        if value.name in varying and (shape is None or DYNAMIC in shape):
-            shaped_by_values.add(index)
-        written_in_place = in_place and index not in shaped_by_values and value.name in computed
+        # The runtime lets an output be bound only in the shape that the file claims, right or wrong.
+        doubted = (
+            bool(argument.shape) and DYNAMIC not in _sizes(argument.shape) and shape != tuple(argument.shape)
+        )
+        if doubted or (value.name in varying and (shape is None or DYNAMIC in shape)):
+            unbindable.add(index)
+        written_in_place = in_place and index not in unbindable and value.name in computed
         dtype = default_types.get(value.name, declared).dtype
         port = _port(value.name, TensorType(dtype, shape), zero_copy=written_in_place, is_input=False)
         if port.dynamic and default is not None:
@@ -63,7 +67,7 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
     return Description(
         signature=checked_signature(inputs, outputs),
         formulas=tuple(formulas),
-        shaped_by_values=frozenset(shaped_by_values),
+        unbindable=frozenset(unbindable),
         default_cost=cost(at_default),
         weight_bytes=max(model.ByteSize() - skeleton.ByteSize(), 0),
         skeleton=skeleton.SerializeToString(),

@@ -26,16 +26,19 @@ class ShapePredictor:
 
     def __init__(self, description: Description) -> None:
         self._formulas = description.formulas
-        self._unpredictable = set(description.shaped_by_values)
+        self._unpredictable = set(description.unbindable)
         self._seen: dict[tuple[Shape, ...], Sequence[Shape]] = {}
         self._lock = threading.Lock()
 
     def predict(self, inputs: tuple[Shape, ...]) -> list[Shape | None]:
         shapes: Sequence[Shape | None] = self._seen.get(inputs) or [
-            None if formula is None else tuple(n if isinstance(n, int) else inputs[n[0]][n[1]] for n in formula)
-            for formula in self._formulas
+            None if sizes is None else tuple(n if isinstance(n, int) else inputs[n[0]][n[1]] for n in sizes)
+            for sizes in self._formulas
         ]
         return [None if index in self._unpredictable else shape for index, shape in enumerate(shapes)]
+
+    def give_up(self) -> None:
+        self._unpredictable.update(range(len(self._formulas)))
 
     def learn(self, inputs: tuple[Shape, ...], outputs: Sequence[Shape]) -> None:
         with self._lock:
@@ -89,7 +92,10 @@ class _SessionBinding(Binding):
             except RuntimeError:
                 if all(shape is None for shape in predicted):
                     raise
-                return self._run_into([None] * len(predicted))
+                results = self._run_into([None] * len(predicted))
+                if predicted == self._predictor.predict(self._shapes):
+                    self._predictor.give_up()  # The shapes were right, so every run would go twice.
+                return results
         except Exception as error:  # The runtime's exceptions have no base class of their own.
             raise RunFailedError(f"ONNX Runtime failed on these inputs: {reason(error)}") from error
 

@@ -14,8 +14,8 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     signature: Signature
     formulas: tuple[tuple[int | InputAxis, ...] | None, ...]
     """Each output's shape in terms of the inputs' shapes, where the model claims to know it."""
-    shaped_by_values: frozenset[int]
-    """The outputs whose shapes depend on more than the inputs' shapes."""
+    unbindable: frozenset[int]
+    """The outputs that the runtime must allocate, mostly as their shapes depend on the inputs' values."""
     default_cost: Cost
     weight_bytes: int
     skeleton: bytes

@@ -1,0 +1,59 @@
+import os
+import re
+from collections.abc import Sequence
+
+from tensord_drivers.adapters import fall_back, import_runtime, reason, verdicts_by_message
+from tensord_drivers.interface import Driver, ModelSource, Program
+from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
+from tensord_shm.specs import CompileOptions, DeviceSettings
+
+_CPU = "cpu"
+_MEMBERS = re.compile(rb"/(archive_format|constants\.pkl|data\.pkl|data/weights/|data/0)|serialized_exported")
+
+
+class TorchDriver(Driver):
+    auto_rank = 60
+    executes_code = True
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        # Read once, when OpenMP loads. Its threads would otherwise spin after every run.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        torch = import_runtime("torch", extra="torch")
+        self.version = str(torch.__version__)
+        self._settings = settings
+        self._device = settings.target or _CPU
+        self._absence: str | None = None
+        if settings.options:
+            raise DeviceUnavailableError(f"torch takes no options, but got {', '.join(settings.options)}")
+        try:
+            torch.zeros(1, device=self._device).cpu()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            message = f"PyTorch {self.version} cannot use the device {self._device} ({reason(error)})"
+            self._absence = fall_back(settings, DeviceUnavailableError(message))
+
+    @classmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        head = bytes(source.data[:4096])
+        return head.startswith(b"PK\x03\x04") and _MEMBERS.search(head) is not None
+
+    def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
+        from tensord_drivers.torch.loading import load
+
+        names = load(source, _CPU).operations
+        return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
+
+    def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        from tensord_drivers.torch.program import TorchProgram
+
+        warning = self._absence
+        if warning is None:
+            try:
+                return TorchProgram(source, options, self._device)
+            except UnsupportedModelError as refusal:
+                if self._device == _CPU:
+                    raise
+                warning = fall_back(self._settings, refusal)
+        program = TorchProgram(source, options, _CPU)
+        program.on_fallback = True
+        program.warnings = [warning, *program.warnings]
+        return program

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from tensord_drivers import DeviceUnavailableError, InvalidModelError, UnsupportedModelError
+from tests.support.drivers import assert_same, compile_model, open_driver, run_once, source_of
+from tests.support.subjects import dense, onnx_dense, onnx_model, sample, tflite_dense, to_mnn
+
+
+@pytest.fixture
+def driver():
+    return open_driver("mnn")
+
+
+def test_it_does_not_take_tflite_for_its_own(driver):
+    assert not driver.recognises(source_of(tflite_dense()))
+
+
+def test_external_weights_come_from_the_companion(driver, tmp_path):
+    model = to_mnn(onnx_dense(), tmp_path, "--saveExternalData")
+    assert driver.companions(source_of(model)) == ["model.mnn.weight"]
+    with pytest.raises(InvalidModelError, match=r"model\.mnn\.weight"):
+        compile_model(driver, model)
+    program = compile_model(
+        driver, model, companions={"model.mnn.weight": (tmp_path / "model.mnn.weight").read_bytes()}
+    )
+    x = sample(0, "float32")
+    assert_same(run_once(program, x), [dense(x)])
+
+
+def test_several_ports_and_dynamic_image_sizes(driver, tmp_path):
+    text = """(float[1, 3, H, W] image, int32[2] counts) => (float[1, 3, P, Q] pooled, int32[2] doubled) {
+        pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (image)
+        doubled = Add(counts, counts)
+    }"""
+    program = compile_model(driver, to_mnn(onnx_model(text).SerializeToString(), tmp_path))
+    [signature] = program.signatures
+    assert {port.name: port.shape for port in signature.inputs + signature.outputs} == {
+        "image": (1, 3, -1, -1),
+        "counts": (2,),
+        "pooled": (1, 3, -1, -1),
+        "doubled": (2,),
+    }
+    image = np.random.default_rng(0).random((1, 3, 4, 6), np.float32)
+    inputs = {"image": image, "counts": np.int32([3, 4])}
+    outputs = {"pooled": image.reshape(1, 3, 2, 2, 3, 2).max((3, 5)), "doubled": np.int32([6, 8])}
+    assert_same(
+        run_once(program, *(inputs[port.name] for port in signature.inputs)),
+        [outputs[port.name] for port in signature.outputs],
+    )
+
+
+def test_a_shape_set_by_values_is_refused(driver, tmp_path):
+    model = to_mnn(
+        onnx_model("(float[6] x) => (int64[1, N] y) { y = NonZero(x) }").SerializeToString(), tmp_path
+    )
+    with pytest.raises(UnsupportedModelError):
+        compile_model(driver, model)
+    assert not all(supported for _, supported in driver.operations(source_of(model)))
+
+
+def test_an_unknown_option_lists_the_known_ones(driver):
+    with pytest.raises(DeviceUnavailableError, match="memory, numThread, power, not colour"):
+        open_driver("mnn", options={"colour": 1})

@@ -1,0 +1,195 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tensord_drivers import DeviceUnavailableError, RunFailedError, UnsupportedModelError
+from tensord_shm.specs import ITEM_SIZES
+from tests.support.drivers import (
+    Bound,
+    assert_same,
+    compile_model,
+    open_driver,
+    random_tensor,
+    run_once,
+    source_of,
+)
+from tests.support.needs import ROOT
+from tests.support.subjects import dense, onnx_dense, onnx_model, sample
+
+IDLE_PROVIDER = "AzureExecutionProvider"
+"""In every official build. It takes no standard operator, and the runtime quietly uses the CPU."""
+
+
+@pytest.fixture
+def driver():
+    return open_driver("onnxruntime")
+
+
+@pytest.fixture
+def compile_text(driver):
+    return lambda text, **weights: compile_model(driver, onnx_model(text, **weights).SerializeToString())
+
+
+def bind(program, *arrays, room=1024):
+    return Bound(program.instantiate(0), program.signatures[0], arrays, room)
+
+
+@pytest.mark.parametrize("dtype", [name for name in ITEM_SIZES if "complex" not in name])
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_it_carries_each_dtype_and_rank_0_in_place(compile_text, dtype, shape):
+    kind = {"float32": "float", "float64": "double"}.get(dtype, dtype) + (str(list(shape)) if shape else "")
+    program = compile_text(f"({kind} x) => ({kind} y) {{ y = Identity(x) }}")
+    x = random_tensor(np.random.default_rng(0), dtype, shape)
+    bound = bind(program, x)
+    assert_same(bound.run(), [x])
+    assert bound.in_place == [True]
+    assert program.signatures[0].outputs[0].shape == shape
+
+
+def test_an_output_sized_by_values_has_its_real_shape_after_each_run(compile_text):
+    program = compile_text("(float[6] x) => (int64[1, N] y, float[6] z) { y = NonZero(x) z = Neg(x) }")
+    assert [port.zero_copy for port in program.signatures[0].outputs] == [False, True]
+    bound = bind(program, np.zeros(6, np.float32), room=3 * 8)
+    for count in (0, 1, 3, 3, 4, 0):
+        x = np.float32(np.arange(6) < count)
+        assert_same(bound.run(x), [np.array(np.nonzero(x)), -x])
+        assert bound.in_place[1]
+
+
+def test_a_size_that_no_name_gives_away_is_learnt_in_one_run(compile_text):
+    program = compile_text("(float[N] x) => (float[M] y) { y = Concat <axis = 0> (x, x) }")
+    x = np.float32([1, 2, 3])
+    bind(program, x).run()
+    bound = bind(program, x)
+    assert_same(bound.run(), [np.tile(x, 2)])
+    assert bound.in_place == [True]
+
+
+@pytest.mark.parametrize("claim", ["N", "2"])
+def test_a_file_that_is_wrong_about_its_output_still_runs(compile_text, claim):
+    program = compile_text(f"(float[N] x) => (float[{claim}] y) {{ y = Concat <axis = 0> (x, x) }}")
+    assert program.signatures[0].outputs[0].shape == (-1,)
+    bound = bind(program, np.zeros(3, np.float32))
+    for x in np.float32([[1, 2, 3], [4, 5, 6], [7, 8, 9]]):
+        assert_same(bound.run(x), [np.tile(x, 2)])
+    assert bound.in_place == [program.signatures[0].outputs[0].zero_copy] == [claim == "N"]
+
+
+def test_an_input_of_unstated_rank_takes_any(compile_text):
+    program = compile_text("(float[] x) => (float[] y) { y = Neg(x) }")
+    assert program.signatures[0].inputs[0].any_rank
+    for shape in [(), (0,), (2, 3, 4)]:
+        x = np.ones(shape, np.float32)
+        assert_same(run_once(program, x, room=256), [np.asarray(-x)])
+
+
+def test_outputs_that_no_operator_writes_follow_each_run(compile_text):
+    table = np.float32([1, 2])
+    program = compile_text("(float[2] x) => (float[2] y, float[2] x, float[2] t) { y = Add(x, t) }", t=table)
+    bound = bind(program, table)
+    for x in np.float32([[3, 4], [5, 6], [7, 8]]):
+        assert_same(bound.run(x), [x + table, x, table])
+        bound.buffers[2][:] = 0
+
+
+def test_a_failed_run_says_why_and_the_next_one_works(compile_text, capfd):
+    program = compile_text("(int64[1] i) => (float[1] y) { y = Gather(t, i) }", t=np.float32([10, 20]))
+    bound = bind(program, np.int64([0]))
+    for _ in range(2):
+        assert_same(bound.run(np.int64([1])), [np.float32([20])])
+        with pytest.raises(RunFailedError, match="out of data bounds"):
+            bound.run(np.int64([7]))
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("(string[1] x) => (string[1] y) { y = Identity(x) }", "string"),
+        ("(float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x) }", "sequence"),
+    ],
+)
+def test_a_port_that_is_no_numeric_tensor_is_refused(driver, text, kind):
+    model = onnx_model(text).SerializeToString()
+    with pytest.raises(UnsupportedModelError, match=kind):
+        compile_model(driver, model)
+    assert not any(supported for _, supported in driver.operations(source_of(model)))
+
+
+def test_an_operator_without_a_kernel_for_its_type_is_found(driver):
+    model = onnx_model("(double[2] x) => (double[2] y) { a = Neg(x) b = Atanh(a) y = Neg(b) }")
+    operations = driver.operations(source_of(model.SerializeToString()))
+    assert operations == [("Neg", True), ("Atanh", False), ("Neg", True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "multiply_adds"),
+    [
+        ("(float[2,3,4] a, float[4,5] b) => (float[] y) { y = MatMul(a, b) }", 2 * 3 * 4 * 5),
+        ("(float[4,3] a, float[4,5] b) => (float[] y) { y = Gemm <transA = 1> (a, b) }", 3 * 4 * 5),
+        (
+            '(float[2,3,4] a, float[2,4,5] b) => (float[] y){ y = Einsum <equation = "...ij,...jk"> (a, b) }',
+            120,
+        ),
+        ("(float[1,4,6,6] x, float[8,2,3,3] w) => (float[] y) { y = Conv <group = 2> (x, w) }", 8 * 16 * 18),
+        ("(float[1,4,6,6] x, float[4,2,3,3] w) => (float[] y) { y = ConvTranspose(x, w) }", 4 * 36 * 18),
+        (
+            "(float[7,2,3] x, float[1,20,3] w, float[1,20,5] r) => (float[] y)"
+            "{ y = LSTM <hidden_size = 5> (x, w, r) }",
+            7 * 2 * 20 * (3 + 5),
+        ),
+        (
+            "(bool c, float[3,3] x) => (float[] y) { y = If(c) <"
+            "then_branch = a () => (float[] p) { p = MatMul(x, x) },"
+            "else_branch = b () => (float[] q) { q = Neg(x) } > }",
+            27,
+        ),
+    ],
+)
+def test_it_counts_multiply_adds(compile_text, text, multiply_adds):
+    program = compile_text(text)
+    assert program.cost(0, [port.shape for port in program.signatures[0].inputs]).flops == 2 * multiply_adds
+
+
+def test_a_worker_that_is_handed_an_export_stays_small_quiet_and_private(driver, tmp_path):
+    (tmp_path / "model").write_bytes(onnx_dense())
+    (tmp_path / "exported").write_bytes(compile_model(driver, onnx_dense()).export())
+    script = """
+import sys
+from tests.support.drivers import *
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+folder = Path(sys.argv[1])
+threads = len(os.listdir("/proc/self/task"))
+program = compile_model(open_driver("onnxruntime"), folder / "model", exported=folder / "exported")
+run_once(program, np.zeros((2, 48), np.float32))
+program.cost(0, [(1, 48)])
+assert "onnx" not in sys.modules
+for task in os.listdir("/proc/self/task")[threads:]:
+    assert os.sched_getaffinity(int(task)) == os.sched_getaffinity(0)
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+"""
+    environment = {**os.environ, "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    del environment["ORT_DISABLE_TELEMETRY"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    # With telemetry on, the runtime stores a device identifier and a queue of events there.
+    assert {path.name for path in tmp_path.iterdir()} == {"model", "exported"}
+
+
+def test_a_missing_provider_names_its_package():
+    with pytest.raises(DeviceUnavailableError, match="install onnxruntime-gpu"):
+        open_driver("onnxruntime", target="CUDAExecutionProvider")
+
+
+def test_a_provider_that_takes_nothing_is_a_refusal_or_a_visible_fallback():
+    with pytest.raises(UnsupportedModelError, match=r"takes none.*cpu_fallback"):
+        compile_model(open_driver("onnxruntime", target=IDLE_PROVIDER), onnx_dense())
+    program = compile_model(open_driver("onnxruntime", target=IDLE_PROVIDER, cpu_fallback=True), onnx_dense())
+    assert program.on_fallback and "CPUExecutionProvider" in program.backend
+    x = sample(0, "float32")
+    assert_same(run_once(program, x), [dense(x)])
