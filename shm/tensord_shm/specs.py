@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import msgspec
 
@@ -149,6 +150,19 @@ class Signature(msgspec.Struct, frozen=True, kw_only=True):
     outputs: tuple[PortSpec, ...]
 
 
+def same_ports(first: Sequence[Signature], second: Sequence[Signature]) -> bool:
+    """Whether buffers that were made for one model suit the other, and mean the same."""
+
+    def essence(signature: Signature) -> object:
+        inputs = [msgspec.structs.replace(port, zero_copy=False) for port in signature.inputs]
+        outputs = [
+            msgspec.structs.replace(port, zero_copy=False, default_shape=()) for port in signature.outputs
+        ]
+        return signature.name, inputs, outputs
+
+    return list(map(essence, first)) == list(map(essence, second))
+
+
 class Metadata(msgspec.Struct, frozen=True, kw_only=True):
     """What is known about a model beyond its ports. An image input wants `(pixel - mean) * scale`."""
 
@@ -191,3 +205,40 @@ class DeviceSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Handed to the target."""
     cpu_fallback: bool = False
     """Whether a model may run on the CPU when the target is absent or refuses it."""
+
+
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """How to run a model: the keys of `[models.NAME]` and, but for `model_path`, the keywords of `compile`."""
+
+    model_path: str | None = None
+    device: str = "auto"
+    batch_size: int = 1
+    """Waiting runs, of any clients, that may be merged into one."""
+    num_workers: int | None = None
+    """Runs of this model that may be in progress at once. By default, as many as there are lanes."""
+    threads: int = 1
+    """Threads for one run. Each takes a lane."""
+    pin_memory: bool = False
+    mixed_precision: bool = False
+    compile_mode: CompileMode = "none"
+    optimization_level: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, low, high in (
+            ("batch_size", 1, 256),
+            ("num_workers", 1, 256),
+            ("threads", 1, 256),
+            ("optimization_level", 0, 3),
+        ):
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
+                raise InvalidArgumentError(f"{name} must be from {low} to {high}, not {value}")
+        if self.compile_mode not in get_args(CompileMode):
+            modes = ", ".join(get_args(CompileMode))
+            raise InvalidArgumentError(f"compile_mode must be one of {modes}, not {self.compile_mode!r}")
+
+    def compile_options(self) -> CompileOptions:
+        return CompileOptions(**{name: getattr(self, name) for name in CompileOptions.__struct_fields__})
+
+
+Priority = Literal["low", "medium", "high"]

@@ -1,0 +1,107 @@
+"""What the daemon reports about itself. `tensord status --json` prints these records."""
+
+from typing import Literal
+
+import msgspec
+
+
+class _Record(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Device(_Record, frozen=True):
+    """A driver on a piece of hardware."""
+
+    name: str
+    driver: str
+    hardware: str
+    available: bool
+    version: str = ""
+    """Of the runtime."""
+    reason: str = ""
+    """Why it is unavailable, and what to do."""
+
+
+class Percentiles(_Record, frozen=True):
+    """Milliseconds, over the latest runs."""
+
+    p50: float = 0.0
+    p99: float = 0.0
+
+
+class Activity(_Record, frozen=True):
+    """A model's counts begin when its worker loads it; a client's cover its present executors."""
+
+    runs: int = 0
+    failed: int = 0
+    dropped: int = 0
+    """Runs that expired or were cancelled before they started, and frames that streams dropped."""
+    copies: int = 0
+    """Tensors that the worker copied to or from shared memory."""
+    busy_seconds: float = 0.0
+    rate: float = 0.0
+    """Runs per second, lately."""
+    queue_ms: Percentiles = Percentiles()
+    run_ms: Percentiles = Percentiles()
+
+
+class WorkerStatus(_Record, frozen=True):
+    name: str
+    pid: int | None
+    """None between lives."""
+    lanes: int
+    restarts: int
+    last_death: str
+
+
+class DeviceStatus(_Record, frozen=True):
+    name: str
+    busy: float
+    """The share of its worker's lanes that this device kept busy lately, from 0 to 1."""
+
+
+class ModelStatus(_Record, frozen=True):
+    name: str
+    """A served model's name, or the name of the file."""
+    served: bool
+    state: Literal["loading", "ready", "failed", "set_aside"]
+    reason: str = ""
+    """Why it failed or was set aside, or why its latest reload did."""
+    digest: str = ""
+    device: str = ""
+    backend: str = ""
+    """What really runs it."""
+    on_fallback: bool = False
+    worker: str = ""
+    memory_bytes: int = 0
+    executors: int = 0
+    activity: Activity = Activity()
+
+
+class ClientStatus(_Record, frozen=True):
+    """One connection."""
+
+    name: str
+    pid: int
+    uid: int
+    shared_memory_bytes: int
+    executors: int
+    activity: Activity
+
+
+class Usage(_Record, frozen=True):
+    used: int
+    limit: int
+
+
+class Status(_Record, frozen=True):
+    version: str
+    pid: int
+    uptime_seconds: float
+    config_error: str
+    """Why the latest reload was refused."""
+    budgets: dict[str, Usage]
+    workers: tuple[WorkerStatus, ...]
+    devices: tuple[DeviceStatus, ...]
+    models: tuple[ModelStatus, ...]
+    clients: tuple[ClientStatus, ...]
