@@ -1,0 +1,57 @@
+"""The `tensord` command.
+
+A command is a module or package here, listed in COMMANDS, with `add_arguments(parser)` and
+`main(arguments) -> int`. Only the chosen one is imported, so that the supervisor stays small. It reports a
+failure by raising one of tensord's errors. `tensord_daemon.cli.common` has what commands share.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from tensord_daemon import __version__
+from tensord_shm.errors import Error
+from tensord_shm.text import printable
+
+COMMANDS = {
+    "serve": "run the daemon in the foreground",
+    "devices": "list the devices, and say why any is unavailable",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="tensord", description="The inference service for Linux edge boards."
+    )
+    parser.add_argument("--version", action="version", version=f"tensord {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:
+            command = importlib.import_module(f"{__name__}.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(main=command.main)
+    arguments = parser.parse_args(words or ["--help"])
+    warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+    try:
+        status: int = arguments.main(arguments)
+        sys.stdout.flush()
+    except Error as error:
+        _complain(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As with `| head`. Python would complain once more when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _complain(text: str) -> None:
+    # Our own messages indent their further lines. Any other line break came from a user's text.
+    print("tensord: " + "\n  ".join(map(printable, text.split("\n  "))), file=sys.stderr)

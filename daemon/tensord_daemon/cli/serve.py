@@ -1,0 +1,61 @@
+"""`tensord serve`."""
+
+import argparse
+import asyncio
+import shutil
+import socket
+from pathlib import Path
+
+from tensord_daemon import logs
+from tensord_daemon.supervisor.main import Supervisor
+from tensord_shm import framing
+from tensord_shm.control import Done, Failure, runtime_dirs
+from tensord_shm.errors import Error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runtime-dir",
+        type=Path,
+        metavar="DIR",
+        help="where the sockets go (default: $TENSORD_RUNTIME_DIR, $XDG_RUNTIME_DIR/tensord, /run/tensord)",
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML configuration; SIGHUP reloads it")
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="default: info",
+    )
+    # For tensord.launch(): a socket that hears how the start went, and whose closing ends the daemon.
+    parser.add_argument("--launcher", type=int, help=argparse.SUPPRESS)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    logs.configure(arguments.log_level)
+    runtime_dir = runtime_dirs(arguments.runtime_dir)[0]
+    if arguments.launcher is None:
+        asyncio.run(_serve(runtime_dir, arguments.config))
+        return 0
+    with socket.socket(fileno=arguments.launcher) as launcher:
+        launcher.set_inheritable(False)
+        try:
+            asyncio.run(_serve(runtime_dir, arguments.config, launcher))
+        except Error as error:
+            framing.send(launcher, 0, Failure.of(error))
+            return 1
+        finally:
+            shutil.rmtree(runtime_dir, ignore_errors=True)
+    return 0
+
+
+async def _serve(runtime_dir: Path, config: Path | None, launcher: socket.socket | None = None) -> None:
+    supervisor = Supervisor(runtime_dir, config)
+
+    def on_ready() -> None:
+        if launcher:
+            framing.send(launcher, 0, Done())
+            asyncio.get_running_loop().add_reader(launcher, supervisor.stopping.set)
+
+    await supervisor.run(on_ready)

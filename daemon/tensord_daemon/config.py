@@ -1,0 +1,184 @@
+"""The TOML configuration. docs/configuration.md describes every key."""
+
+import math
+import os
+import re
+import types
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from tensord_shm.errors import ConfigError
+from tensord_shm.specs import DeviceSettings, ModelConfig
+from tensord_shm.text import choices
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+
+_RAM = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+
+Count = Annotated[int, Meta(ge=1, le=10**6)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+PerChannel = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=4)]
+
+
+class Bytes(int):
+    """Written as a number of bytes, or as text such as "64MiB"."""
+
+
+class _Table(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Service(_Table, frozen=True):
+    threads: Annotated[int, Meta(ge=1, le=256)] | None = None
+    run_timeout: Seconds = 30
+    load_timeout: Seconds = 900
+    priority_floor: Annotated[float, Meta(ge=0, le=0.3)] = 0.05
+    batch_delay_ms: Annotated[float, Meta(ge=0, le=1000)] = 2
+    trust_unsealed_memory: bool = False
+    cache_size: Bytes = Bytes(512 << 20)
+
+
+class ClientLimits(_Table, frozen=True):
+    shared_memory: Bytes = Bytes(_RAM // 8)
+    model_memory: Bytes = Bytes(_RAM // 3)
+    buffers: Count = 512
+    models: Count = 32
+    executors: Count = 128
+    connections: Count = 32
+
+
+class Limits(ClientLimits, frozen=True):
+    shared_memory: Bytes = Bytes(_RAM // 4)
+    model_memory: Bytes = Bytes(_RAM // 2)
+    buffers: Count = 2048
+    models: Count = 128
+    executors: Count = 1024
+    connections: Count = 512
+    client: ClientLimits = ClientLimits()
+
+
+class Metrics(_Table, frozen=True):
+    port: Annotated[int, Meta(ge=1, le=65535)] = 9464
+    address: str = "127.0.0.1"
+
+
+class Device(DeviceSettings, frozen=True, kw_only=True):
+    driver: str
+    hardware: str | None = None
+    exclusive: bool = True
+
+
+class ServedModel(ModelConfig, frozen=True, kw_only=True):
+    isolate: bool = False
+    labels: str | None = None
+    mean: PerChannel | None = None
+    scale: PerChannel | None = None
+    channel_order: Literal["rgb", "bgr"] | None = None
+
+
+class Config(_Table, frozen=True):
+    version: int = VERSION
+    service: Service = Service()
+    limits: Limits = Limits()
+    metrics: Metrics | None = None
+    devices: dict[str, Device] = {}
+    models: dict[str, ServedModel] = {}
+
+
+def load(path: Path | None) -> Config:
+    """Read and check a file. The paths in the result are absolute."""
+    if path is None:
+        return Config()
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"the file is over the limit of {MAX_BYTES} bytes")
+        return _parse(data.decode("utf-8-sig"), path.absolute().parent)
+    except OSError as error:
+        raise ConfigError(f"cannot read the configuration {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _parse(text: str, folder: Path) -> Config:
+    document = msgspec.toml.decode(text)
+    if (version := document.get("version", VERSION)) != VERSION:
+        raise ConfigError(
+            f"version: the file has version {version!r}, and this tensord reads version {VERSION}"
+        )
+    config: Config = _convert(document, Config, "")
+    models = {}
+    for name, model in config.models.items():
+        if not model.model_path:
+            raise ConfigError(f"models.{name}: model_path is missing")
+        models[name] = msgspec.structs.replace(
+            model,
+            model_path=str(folder / os.path.expanduser(model.model_path)),  # noqa: PTH111
+            labels=model.labels and str(folder / os.path.expanduser(model.labels)),  # noqa: PTH111
+        )
+    return msgspec.structs.replace(config, models=models)
+
+
+def _convert(value: Any, kind: Any, key: str) -> Any:
+    """As msgspec.convert, but an error names the key as the file spells it, and the nearest valid one."""
+    table = _table_type(kind)
+    if isinstance(value, dict) and table:
+        fields = {field.name: field.type for field in msgspec.structs.fields(table)}
+        prefix = f"{key}." if key else ""
+        for name in value.keys() - fields.keys():
+            raise ConfigError(f"unknown key {prefix}{name}; {choices(name, fields)}")
+        converted = {name: _convert(item, fields[name], prefix + name) for name, item in value.items()}
+        try:
+            return table(**converted)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{key}: {error}") from None
+    if isinstance(value, dict) and typing.get_origin(kind) is dict and _table_type(typing.get_args(kind)[1]):
+        for name in value:
+            if not _NAME.fullmatch(name):
+                raise ConfigError(f"{key}.{name!r}: a name has up to 64 letters, digits, '_', '.' and '-'")
+        return {
+            name: _convert(item, typing.get_args(kind)[1], f"{key}.{name}") for name, item in value.items()
+        }
+    if kind is Bytes:
+        return _bytes(value, key)
+    if isinstance(value, str) and (words := _literals(kind)):
+        if value.lower() not in words:
+            raise ConfigError(f"{key}: {value!r} is not valid; {choices(value, words)}")
+        return value.lower()
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ConfigError(f"{key}: {value} is not a finite number")
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{key}: {str(error).replace('`object`', 'a table')}") from None
+
+
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _table_type(kind: Any) -> type[msgspec.Struct] | None:
+    return next((item for item in _alternatives(kind) if hasattr(item, "__struct_fields__")), None)
+
+
+def _literals(kind: Any) -> list[str]:
+    literals = [item for item in _alternatives(kind) if typing.get_origin(item) is Literal]
+    return [word for literal in literals for word in typing.get_args(literal)]
+
+
+def _bytes(value: object, key: str) -> Bytes:
+    if match := re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([kmg]i?|)b?\s*", str(value).lower()):
+        return Bytes(float(match[1]) * _UNITS[match[2]])
+    raise ConfigError(f'{key}: {value!r} is not a size; write a number of bytes, or text such as "64MiB"')

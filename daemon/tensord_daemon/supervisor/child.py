@@ -1,0 +1,127 @@
+"""A process that the supervisor starts and gives orders: a worker, or a throwaway."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensord_daemon import orders
+from tensord_daemon.supervisor.link import Link
+from tensord_daemon.supervisor.tasks import spawn
+from tensord_shm import framing
+from tensord_shm.control import Failure
+from tensord_shm.errors import WorkerLostError
+from tensord_shm.framing import Message
+from tensord_shm.memory import Descriptor
+
+# When memory runs out, the kernel takes a throwaway first, then a worker, and the supervisor last.
+THROWAWAY_OOM_SCORE = 1000
+WORKER_OOM_SCORE = 800
+
+# Idle pools in numpy's BLAS and in OpenMP would start a thread per core, and spin.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "MALLOC_ARENA_MAX": "2"}
+
+
+class Answered(NamedTuple):
+    message: Message
+    descriptors: list[Descriptor]
+
+
+class Pending(NamedTuple):
+    order: Message
+    since: float
+    answer: asyncio.Future[Answered]
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, sock: socket.socket) -> None:
+        self.pid = process.pid
+        self.pending: dict[int, Pending] = {}
+        """Orders without an answer. After the death, those that never got one."""
+        self.death = ""
+        """How the process ended, as the end of a sentence. Empty while it lives."""
+        self._process = process
+        self._ids = itertools.count(1)
+        self._link = Link(sock, framing.MAX_REPLY_BYTES, self.kill)
+        self._why_killed = ""
+        self.ended = spawn(self._watch())
+        """Gives the exit status once the process is gone."""
+
+    @classmethod
+    async def start(cls, oom_score: int, inherited: Sequence[Descriptor] = ()) -> "Child":
+        ours, theirs = socket.socketpair()
+        fds = [descriptor.fileno() for descriptor in inherited]
+        level = logging.getLevelName(logging.getLogger().level)
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "tensord_daemon.worker", str(os.getpid()), str(oom_score), level),
+                *map(str, fds),
+                stdin=theirs.fileno(),
+                stdout=sys.stderr,
+                pass_fds=fds,
+                cwd="/",
+                env=_ENVIRONMENT | os.environ,
+                start_new_session=True,  # Ctrl-C is for the supervisor.
+            )
+        return cls(process, ours)
+
+    def tell(self, order: Message, descriptors: Sequence[Descriptor] = ()) -> asyncio.Future[Answered]:
+        """Send an order now. The future raises the answer's error, or WorkerLostError."""
+        answer: asyncio.Future[Answered] = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody has to listen.
+        if self.death:
+            answer.set_exception(WorkerLostError(f"the worker {self.death}"))
+        else:
+            order_id = next(self._ids) % 2**32
+            self.pending[order_id] = Pending(order, time.monotonic(), answer)
+            self._link.send(order_id, order, descriptors)
+        return answer
+
+    async def ask(self, order: Message, descriptors: Sequence[Descriptor] = ()) -> Answered:
+        return await asyncio.shield(self.tell(order, descriptors))
+
+    def kill(self, why: str = "") -> None:
+        self._why_killed = self._why_killed or why
+        if self._process.returncode is None:
+            # Not Process.kill, which can reap the process behind asyncio's back and lose its status.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    @property
+    def was_put_down(self) -> bool:
+        return bool(self._why_killed)
+
+    async def _watch(self) -> int:
+        reading = spawn(self._read())
+        try:
+            status = await self._process.wait()
+        finally:
+            self._link.close()
+        await reading
+        if self._why_killed:
+            self.death = f"was killed because {self._why_killed}"
+        elif status < 0:
+            self.death = f"died of signal {-status} ({signal.strsignal(-status)})"
+        else:
+            self.death = f"exited with status {status}"
+        for pending in self.pending.values():
+            pending.answer.set_exception(WorkerLostError(f"the worker {self.death}"))
+        return status
+
+    async def _read(self) -> None:
+        while envelope := await self._link.receive():
+            answer = self.pending.pop(envelope.id).answer
+            try:
+                message = envelope.open(orders.ANSWERS)
+                if isinstance(message, Failure):
+                    raise message.error()
+                answer.set_result(Answered(message, envelope.descriptors))
+            except Exception as error:
+                answer.set_exception(error.with_traceback(None))

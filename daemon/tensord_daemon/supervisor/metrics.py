@@ -1,0 +1,87 @@
+"""The status, as Prometheus metrics."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensord_daemon.config import Metrics
+from tensord_shm.errors import ConfigError
+from tensord_shm.status import Status
+from tensord_shm.text import printable
+
+
+def serve(settings: Metrics, status: Callable[[], Status]) -> None:
+    """Answer scrapes on threads of their own, which call `status`."""
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(status))
+    try:
+        start_http_server(settings.port, settings.address, registry)
+    except OSError as error:
+        raise ConfigError(
+            f"metrics: cannot listen on {settings.address}:{settings.port}: {error.strerror}"
+        ) from None
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        yield GaugeMetricFamily("tensord_clients", "Open connections.", len(status.clients))
+        for side in ("used", "limit"):
+            budgets = {(name,): getattr(usage, side) for name, usage in status.budgets.items()}
+            yield _family(GaugeMetricFamily, f"budget_{side}", "In bytes or items.", ["resource"], budgets)
+        restarts = {(worker.name,): worker.restarts for worker in status.workers}
+        yield _family(
+            CounterMetricFamily, "worker_restarts", "Deaths of the worker's process.", ["worker"], restarts
+        )
+        busy = {(device.name,): device.busy for device in status.devices}
+        yield _family(GaugeMetricFamily, "device_busy_ratio", "Share of the lanes in use.", ["device"], busy)
+
+        # Models can share a name, a device and even their content, and a series must appear once.
+        columns: dict[str, dict[tuple[str, ...], float]] = defaultdict(lambda: defaultdict(float))
+        for model in status.models:
+            labels = (printable(model.name), model.device, model.digest[:12])
+            columns["ready"][labels] = model.state == "ready"
+            columns["memory"][labels] += model.memory_bytes
+            for name in ("runs", "failed", "dropped", "copies", "busy_seconds"):
+                columns[name][labels] += getattr(model.activity, name)
+            for name, times in (("queue", model.activity.queue_ms), ("run", model.activity.run_ms)):
+                columns[name][(*labels, "0.5")] = times.p50 / 1e3
+                columns[name][(*labels, "0.99")] = times.p99 / 1e3
+        names = ["model", "device", "digest"]
+        yield _family(GaugeMetricFamily, "model_ready", "1 if the model can run.", names, columns["ready"])
+        yield _family(
+            GaugeMetricFamily, "model_memory_bytes", "Files, weights and instances.", names, columns["memory"]
+        )
+        for name, meaning in (
+            ("runs", "Runs that succeeded."),
+            ("failed", "Runs that the driver failed."),
+            ("dropped", "Runs and frames that were never executed."),
+            ("copies", "Tensors that the worker copied."),
+            ("busy_seconds", "Lane time."),
+        ):
+            yield _family(CounterMetricFamily, f"model_{name}", meaning, names, columns[name])
+        for name in ("queue", "run"):
+            meaning = f"Time in the {name}, over the latest runs."
+            yield _family(
+                GaugeMetricFamily, f"model_{name}_seconds", meaning, [*names, "quantile"], columns[name]
+            )
+
+
+def _family(
+    kind: type[GaugeMetricFamily] | type[CounterMetricFamily],
+    name: str,
+    meaning: str,
+    labels: list[str],
+    values: Mapping[Any, float],
+) -> Metric:
+    family = kind(f"tensord_{name}", meaning, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family

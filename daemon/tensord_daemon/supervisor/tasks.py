@@ -1,0 +1,31 @@
+"""Work that goes on in the background."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    """Start a task that nobody need wait for: the loop itself would let it be collected, and its error be lost."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_finished)
+    return task
+
+
+def _finished(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        log.error("a background task failed: %r", error, exc_info=error)
+
+
+async def succeeded(future: asyncio.Future[Any]) -> bool:
+    """Wait for the outcome, without raising its error and without cancelling it when cancelled."""
+    await asyncio.wait([future])
+    return not future.cancelled() and future.exception() is None

@@ -1,0 +1,110 @@
+"""The process that the supervisor starts, with its link as standard input.
+
+It is a throwaway process that examines models, until an order to Serve makes it a worker.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensord_daemon import logs, orders
+from tensord_daemon.worker.examine import Response, examine
+from tensord_shm import framing
+from tensord_shm.control import Done, Failure
+from tensord_shm.errors import BudgetExceededError, Error
+from tensord_shm.memory import Descriptor
+
+if TYPE_CHECKING:
+    from tensord_daemon.worker.service import Service
+
+log = logging.getLogger("tensord_daemon.worker")
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Link:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._sending = threading.Lock()
+        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
+        self._service: Service | None = None
+
+    def obey_next(self) -> None:
+        while (envelope := self._reader.pop()) is None:
+            self._reader.receive(self._socket)
+        self._answer(envelope.id, lambda: self._obey(envelope.open(orders.ORDERS), envelope.descriptors))
+
+    def _obey(self, order: orders.Order, descriptors: list[Descriptor]) -> Response | Callable[[], Response]:
+        if isinstance(order, orders.Examination):
+            gate = (self._service and self._service.gate) or contextlib.nullcontext()
+
+            def later() -> Response:
+                with gate:
+                    return examine(order, descriptors)
+
+            return later
+        if isinstance(order, orders.Serve):
+            from tensord_daemon.worker.service import Service
+
+            self._service = Service(order, descriptors[0])
+            return Done(), ()
+        assert self._service is not None
+        result = self._service.obey(order, descriptors)
+        return (lambda: (result(), ())) if callable(result) else (result, ())
+
+    def _answer(self, order_id: int, work: Callable[[], Response | Callable[[], Response]]) -> None:
+        try:
+            result = work()
+        except Error as error:
+            result = Failure.of(error), ()
+        except MemoryError:
+            result = Failure.of(BudgetExceededError("the worker ran out of memory")), ()
+        except Exception as error:
+            log.exception("an order failed")
+            result = Failure.of(Error(f"the driver failed: {error!r}")), ()
+        if callable(result):
+            threading.Thread(target=self._answer, args=(order_id, result), daemon=True).start()
+        else:
+            with self._sending, contextlib.suppress(ConnectionError):
+                framing.send(self._socket, order_id, *result)
+
+
+def _abort(failure: threading.ExceptHookArgs) -> None:
+    """A worker that lacks a thread would be wrong in silence. A dead one is rebuilt."""
+    log.critical("a thread of the worker failed", exc_info=failure.exc_value)
+    os._exit(70)
+
+
+def main() -> None:
+    supervisor, oom_score_adj, log_level, *inherited = sys.argv[1:]
+    # The kernel delivers this even when a runtime hangs with the GIL held.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(supervisor):
+        return
+    for fd in inherited:  # Held until this process ends, and not by any that a runtime starts.
+        os.set_inheritable(int(fd), False)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text(oom_score_adj)
+    logs.configure(log_level)
+    faulthandler.enable(all_threads=False)
+    threading.excepthook = _abort
+
+    link = _Link(socket.socket(fileno=os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            link.obey_next()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

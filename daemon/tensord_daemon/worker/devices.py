@@ -1,0 +1,75 @@
+"""Opens drivers, and hands them models."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+from importlib import metadata
+
+from tensord_daemon.orders import DeviceRecipe, Recipe
+from tensord_drivers import Driver, ModelSource
+from tensord_shm.errors import DeviceUnavailableError, PermissionDeniedError
+from tensord_shm.memory import Descriptor
+from tensord_shm.model_files import ModelFiles
+
+_opened: list[tuple[DeviceRecipe, Driver]] = []
+_opening = threading.Lock()
+
+
+@functools.cache
+def driver_class(name: str) -> type[Driver]:
+    try:
+        loaded: type[Driver] = metadata.entry_points(group="tensord.drivers")[name].load()
+    except Exception as error:
+        raise DeviceUnavailableError(f"the driver {name!r} cannot be loaded: {error!r}") from error
+    return loaded
+
+
+def driver_classes() -> dict[str, type[Driver]]:
+    """All that can be loaded. One broken driver must not stop the others."""
+    found = {}
+    for name in sorted(metadata.entry_points(group="tensord.drivers").names):
+        with contextlib.suppress(DeviceUnavailableError):
+            found[name] = driver_class(name)
+    return found
+
+
+def open_device(device: DeviceRecipe) -> Driver:
+    """Each device is opened once. A failure is not remembered: the hardware may be there next time."""
+    with _opening:
+        for recipe, driver in _opened:
+            if (recipe.driver, recipe.settings) == (device.driver, device.settings):
+                return driver
+        driver = driver_class(device.driver)(device.settings)
+        _opened.append((device, driver))
+        return driver
+
+
+def open_for(recipe: Recipe) -> Driver:
+    if driver_class(recipe.device.driver).executes_code and not recipe.trusted:
+        raise PermissionDeniedError(
+            f"models for {recipe.device.name!r} can execute code, so they come only from the daemon's "
+            "configuration: name the file under [models.NAME] and use runtime.open(NAME)"
+        )
+    return open_device(recipe.device)
+
+
+class _Source(ModelSource):
+    """Keeps open the descriptor that `path` names."""
+
+    file: Descriptor
+
+
+def source_of(files: ModelFiles) -> ModelSource:
+    view = files.file.view()
+    data, *others = (view[part.offset : part.offset + part.nbytes] for part in files.parts)
+    companions = {part.name: other for part, other in zip(files.parts[1:], others, strict=True)}
+    source = _Source(files.name, data, f"/proc/self/fd/{files.file.fileno()}", companions)
+    source.file = files.file
+    return source
+
+
+def sources_of(recipe: Recipe, descriptors: Sequence[Descriptor]) -> tuple[ModelSource, ModelSource | None]:
+    """The model, and the exported program if the order brought one."""
+    exported = source_of(ModelFiles.whole(descriptors[1])) if len(descriptors) > 1 else None
+    return source_of(ModelFiles(descriptors[0], recipe.parts)), exported

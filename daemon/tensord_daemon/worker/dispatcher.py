@@ -1,0 +1,296 @@
+"""The worker's run path: receives run records, schedules them, and replies.
+
+No thread hands work to another. All idle threads wait on one epoll; the one that wakes takes the lock,
+reads what has arrived, runs what the scheduler picks, and sends the reply itself. There is one thread more
+than lanes, so that records are read and deadlines kept while every lane is busy.
+"""
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import threading
+from time import monotonic_ns
+from typing import Any
+
+import zmq
+
+from tensord_daemon import orders
+from tensord_daemon.board import Board
+from tensord_daemon.worker.instances import Outcome
+from tensord_daemon.worker.lane import Lane, failed
+from tensord_daemon.worker.scheduler import NEVER, Scheduler
+from tensord_daemon.worker.seat import Seat
+from tensord_shm import runs
+from tensord_shm.errors import (
+    BusyError,
+    DeadlineExceededError,
+    Error,
+    InvalidStateError,
+    NotFoundError,
+    ProtocolError,
+    RunCancelledError,
+)
+from tensord_shm.runs import REPLY, REQUEST
+
+log = logging.getLogger(__name__)
+
+# pyzmq's constants are enums and its Socket wraps these calls in Python; both cost microseconds a run.
+_EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
+_NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE | zmq.NOBLOCK)
+_BURST_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_HEADER_BYTES = REQUEST.size
+_RECORDS_PER_TURN = 256
+"""A flood of records cannot keep a thread from running what it has read."""
+_EXPIRED = failed(DeadlineExceededError("the deadline passed while the run was waiting; it was not executed"))
+_CANCELLED = failed(RunCancelledError("the run was cancelled before it started"))
+
+
+class Dispatcher:
+    def __init__(self, order: orders.Serve, board: Board) -> None:
+        self.lock = threading.Lock()
+        """Guards the sockets, the scheduler and the seats."""
+        self.seats: dict[bytes, Seat] = {}
+        self._scheduler: Scheduler[Seat] = Scheduler(order.max_lanes, 0, 0)
+        self._bursts: dict[int, Seat] = {}
+        self._next: list[Seat] | None = None
+        """Started while it was being read, for the reading thread to run."""
+        self._alarm = NEVER
+        """When some idle thread will wake by itself."""
+
+        router: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        router.setsockopt(zmq.LINGER, 0)
+        router.setsockopt(zmq.MAXMSGSIZE, 2 * runs.MAX_RECORD_BYTES)
+        router.setsockopt(zmq.RCVHWM, 16)
+        router.setsockopt(zmq.SNDHWM, 64)
+        router.setsockopt(zmq.BACKLOG, 1024)
+        router.bind(f"ipc://{order.endpoint}")
+        self._router = router
+        bare: Any = super(zmq.Socket, router)
+        self._get, self._recv, self._send = bare.get, bare.recv, bare.send
+        self._router_fd = router.fileno()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._epoll = select.epoll()
+        for fd in (self._router_fd, self._bell):
+            self._epoll.register(fd, select.EPOLLIN | select.EPOLLET)
+        for row in range(order.max_lanes + 1):
+            threading.Thread(
+                target=self._serve, args=(Lane(board.row(row)),), name=f"lane-{row}", daemon=True
+            ).start()
+        self._ring()
+
+    # The control path. Its callers hold the lock.
+
+    def tune(self, order: orders.Tune) -> None:
+        self._scheduler.configure(order.lanes, order.priority_floor, int(order.batch_delay_ms * 1e6))
+        self._ring()
+
+    def add(self, seat: Seat) -> None:
+        self.seats[seat.token] = seat
+        if seat.socket:
+            self._bursts[seat.socket.fileno()] = seat
+            self._epoll.register(seat.socket, select.EPOLLIN | select.EPOLLET)
+
+    def remove(self, seat: Seat) -> None:
+        del self.seats[seat.token]
+        self._drop(seat, _CANCELLED)
+        if seat.socket:
+            del self._bursts[seat.socket.fileno()]
+            self._epoll.unregister(seat.socket)
+            seat.socket.close()
+        self._ring()  # A reply may have swallowed the ROUTER's edge.
+
+    def _ring(self) -> None:
+        """Wake one idle thread. The count is never read: each write is an edge."""
+        os.eventfd_write(self._bell, 1)
+
+    # The run path.
+
+    def _serve(self, lane: Lane) -> None:
+        poll, lock, scheduler = self._epoll.poll, self.lock, self._scheduler
+        timeout = -1.0
+        while True:
+            events = poll(timeout, 16)
+            with lock:
+                if timeout >= 0:
+                    self._alarm = NEVER
+                check_router = False
+                for fd, _ in events:
+                    if seat := self._bursts.get(fd):
+                        self._read_burst(seat)
+                    else:
+                        check_router = True
+                batch = self._turn(check_router)
+                timeout = self._hand_over(batch) if scheduler.waiting else -1.0
+            while batch:
+                started = monotonic_ns()
+                outcomes = [lane.run(batch[0])] if len(batch) == 1 else lane.run_merged(batch)
+                finished = monotonic_ns()
+                with lock:
+                    check_router = False
+                    for seat, outcome in zip(batch, outcomes, strict=True):
+                        check_router |= self._answer(seat, outcome, started, finished)
+                    scheduler.finish(batch, finished - started)
+                    if lane.device_lost:
+                        self._give_up(lane.device_lost)
+                    batch = self._turn(check_router)
+                    timeout = self._hand_over(batch) if scheduler.waiting else -1.0
+
+    def _turn(self, check_router: bool) -> list[Seat] | None:
+        """Read what has arrived, and take what this thread should run."""
+        scheduler = self._scheduler
+        if check_router:
+            self._read_router()
+        if scheduler.waiting:
+            now = monotonic_ns()
+            for seat in scheduler.expire(now):
+                self._ring()  # For the ROUTER's edge.
+                seat.tally.dropped += 1
+                self._reply(seat, _EXPIRED, now, now)
+            if not self._next:
+                return scheduler.start(now)
+        batch, self._next = self._next, None
+        return batch
+
+    def _hand_over(self, batch: list[Seat] | None) -> float:
+        """See that the runs still waiting are looked after. Returns how long this thread may sleep."""
+        now = monotonic_ns()
+        due = self._scheduler.next_event(now)
+        if batch:
+            if due < self._alarm or self._scheduler.can_start(now):
+                self._ring()
+        elif due < self._alarm:
+            self._alarm = due
+            return min(max(due - now, 0) / 1e9, 3600.0)
+        return -1.0
+
+    def _read_router(self) -> None:
+        # The descriptor signals only changes, and any call on the socket can swallow one. So whoever has
+        # used the socket reads until it says that there is nothing more.
+        get, recv = self._get, self._recv
+        for _ in range(_RECORDS_PER_TURN):
+            if not get(_EVENTS) & _POLLIN:
+                return
+            route = recv(_NOBLOCK)
+            record = recv(_NOBLOCK)
+            while get(_RCVMORE):
+                recv(_NOBLOCK)
+                record = b""
+            self._accept(record, route)
+        self._ring()
+
+    def _read_burst(self, seat: Seat) -> None:
+        assert seat.socket is not None
+        for _ in range(_RECORDS_PER_TURN):
+            try:
+                record = seat.socket.recv(runs.MAX_RECORD_BYTES + 1, _BURST_FLAGS)
+            except OSError:
+                return
+            if not record:
+                return
+            self._accept(record, seat.socket)
+        self._epoll.modify(seat.socket, select.EPOLLIN | select.EPOLLET)  # Comes back for the rest.
+
+    def _accept(self, record: bytes, route: bytes | socket.socket) -> None:
+        token, sequence = bytes(runs.TOKEN_BYTES), 0
+        try:
+            if len(record) < _HEADER_BYTES:
+                raise ProtocolError(f"a run record is one message part of at least {_HEADER_BYTES} bytes")
+            version, kind, frames, dropped, token, sequence, deadline = REQUEST.unpack_from(record)
+            if version != runs.VERSION:
+                raise ProtocolError(
+                    f"the run record has version {version}; this daemon speaks {runs.VERSION}"
+                )
+            seat = self.seats.get(token)
+            if seat is None:
+                raise NotFoundError("no executor has this token")
+            if kind == runs.CANCEL:
+                if not seat.in_flight:
+                    raise RunCancelledError("no run is in flight")
+                if sequence == seat.sequence:
+                    self._drop(seat, _CANCELLED)
+                return
+            if seat.in_flight:
+                raise BusyError("the executor already has a run in flight")
+            if kind == runs.RUN:
+                seat.held = None
+            elif kind != runs.COLLECT:
+                raise ProtocolError(f"there is no kind of run record with the number {kind}")
+            elif seat.held is None:
+                raise InvalidStateError("no outputs are waiting to be collected")
+            split = _HEADER_BYTES + frames * runs.FRAME.size
+            if not split <= len(record) <= runs.MAX_RECORD_BYTES:
+                raise ProtocolError(f"the run record is cut short, or over {runs.MAX_RECORD_BYTES} bytes")
+            ports = record[split:]
+            plan = seat.plans.get(ports) or seat.add_plan(ports)
+            seat.frames = seat.read_frames(record[_HEADER_BYTES:split], plan) if frames else None
+        except Error as error:
+            now = monotonic_ns()
+            self._transmit(
+                route,
+                REPLY.pack(runs.VERSION, runs.FAILED, token, sequence, now, now, now) + failed(error).tail,
+            )
+            return
+
+        pool = seat.run_pool = seat.pool
+        seat.in_flight = True
+        seat.route = route
+        seat.sequence = sequence
+        seat.collecting = kind == runs.COLLECT
+        seat.plan = plan
+        seat.group = pool.model.group
+        seat.batch_key = None if kind else plan.batch_key
+        seat.deadline = deadline
+        seat.queued = now = monotonic_ns()
+        seat.tally.dropped += dropped
+        if not self._next and now < deadline and self._scheduler.start_alone(seat):
+            self._next = [seat]
+        else:
+            self._scheduler.submit(seat)
+
+    def _drop(self, seat: Seat, outcome: Outcome) -> None:
+        if seat.in_flight and self._scheduler.cancel(seat):
+            seat.tally.dropped += 1
+            now = monotonic_ns()
+            self._reply(seat, outcome, now, now)
+
+    def _answer(self, seat: Seat, outcome: Outcome, started: int, finished: int) -> bool:
+        """Reply to a run that was executed. Returns whether that used the ROUTER."""
+        self._reply(seat, outcome, started, finished)
+        seat.held = outcome.held
+        tally = seat.tally
+        tally.copies += outcome.copies
+        if outcome.status == runs.FAILED:
+            tally.failed += 1
+        elif not seat.collecting:
+            tally.runs += 1
+            tally.recent.append((seat.queued, started, finished))
+        tally.busy += finished - started
+        return type(seat.route) is bytes
+
+    def _reply(self, seat: Seat, outcome: Outcome, started: int, finished: int) -> None:
+        header = REPLY.pack(
+            runs.VERSION, outcome.status, seat.token, seat.sequence, seat.queued, started, finished
+        )
+        self._transmit(seat.route, header + outcome.tail)
+        seat.in_flight = False
+        seat.plan = seat.frames = None
+        while seat.waiters:
+            seat.waiters.pop().set()
+
+    def _transmit(self, route: bytes | socket.socket, reply: bytes) -> None:
+        """Never blocks: a client that is gone, or does not read, loses its replies."""
+        if isinstance(route, bytes):
+            self._send(route, _SNDMORE)
+            self._send(reply, _NOBLOCK)
+        else:
+            with contextlib.suppress(OSError):
+                route.send(reply, _BURST_FLAGS)
+
+    def _give_up(self, error: Error) -> None:
+        """Only a new process can be trusted to open the device again."""
+        log.error("the device was lost: %s", error)
+        self._router.close(linger=200)
+        zmq.Context.instance().term()
+        os._exit(orders.DEVICE_LOST_EXIT_CODE)

@@ -1,0 +1,133 @@
+"""What a thread does with a run, outside the dispatcher's lock: preprocess, call the driver, deliver."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from time import monotonic_ns
+
+import msgspec
+import numpy as np
+
+from tensord_daemon.worker.instances import Outcome, Slot, deliver
+from tensord_daemon.worker.plan import Plan, private_plan
+from tensord_daemon.worker.seat import Seat
+from tensord_native.frames import Converter
+from tensord_shm import runs
+from tensord_shm.control import Failure
+from tensord_shm.errors import DeviceUnavailableError, Error, InvalidArgumentError, RunFailedError
+
+log = logging.getLogger(__name__)
+
+_STAGING_PLANS = 16
+
+
+def failed(error: Error) -> Outcome:
+    return Outcome(runs.FAILED, msgspec.json.encode(Failure.of(error)))
+
+
+class Lane:
+    """Belongs to one thread."""
+
+    def __init__(self, board_row: memoryview) -> None:
+        self.device_lost: DeviceUnavailableError | None = None
+        self._row = board_row
+        self._converter = Converter()
+
+    def run(self, seat: Seat) -> Outcome:
+        plan, pool = seat.plan, seat.run_pool
+        assert plan is not None
+        try:
+            if seat.collecting:
+                assert seat.held is not None
+                return deliver(seat.held, plan, pool.signature)
+            if seat.frames or plan.dma_bufs or pool.model.gated:
+                with self._prepared(seat), pool.model.gate:
+                    return self._call(seat, plan)
+            return self._call(seat, plan)
+        except Exception as error:
+            return self._failure(error)
+
+    def run_merged(self, batch: list[Seat]) -> list[Outcome]:
+        """Run all as one. If that fails, run each alone, so that nobody fails for another's input."""
+        pool = batch[0].run_pool
+        try:
+            with contextlib.ExitStack() as stack:
+                for seat in batch:
+                    stack.enter_context(self._prepared(seat))
+                stack.enter_context(pool.model.gate)
+                slot = pool.idle.pop()
+                stack.callback(pool.idle.append, slot)
+                self._row[0] = pool.model.id
+                self._row[1] = monotonic_ns()
+                stack.callback(self._row.__setitem__, 1, 0)
+                return _merge(slot, [seat.plan for seat in batch if seat.plan])
+        except Exception as error:
+            log.warning("runs could not be merged and go one by one: %s", error)
+            return [self.run(seat) for seat in batch]
+
+    def _call(self, seat: Seat, plan: Plan) -> Outcome:
+        pool, row = seat.run_pool, self._row
+        slot = pool.idle.pop()
+        row[0] = pool.model.id
+        row[1] = monotonic_ns()
+        try:
+            return slot.run(plan)
+        finally:
+            row[1] = 0
+            pool.idle.append(slot)
+
+    @contextlib.contextmanager
+    def _prepared(self, seat: Seat) -> Iterator[None]:
+        """The inputs hold the frames, and the CPU owns any dma-buf."""
+        assert seat.plan is not None
+        frames = seat.frames or ()
+        dma_bufs = {*seat.plan.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
+        for mapping in dma_bufs:
+            mapping.sync(end=False)
+        try:
+            for record, source, target in frames:
+                try:
+                    self._converter.convert(
+                        record, source.address, source.nbytes, target.ctypes.data, target.nbytes
+                    )
+                except ValueError as error:
+                    raise InvalidArgumentError(f"cannot convert the frame: {error}") from None
+            yield
+        finally:
+            for mapping in dma_bufs:
+                mapping.sync(end=True)
+
+    def _failure(self, error: Exception) -> Outcome:
+        if isinstance(error, DeviceUnavailableError):
+            self.device_lost = error
+        if isinstance(error, Error):
+            return failed(error)
+        log.warning("a driver raised %r", error, exc_info=error)
+        return failed(RunFailedError(f"the run failed in the driver: {error!r}"))
+
+
+def _merge(slot: Slot, plans: list[Plan]) -> list[Outcome]:
+    signature = slot.signature
+    rows = [plan.inputs[0].shape[0] for plan in plans]
+    total = sum(rows)
+    shapes = tuple((total, *array.shape[1:]) for array in plans[0].inputs)
+    if shapes not in slot.staging:
+        if len(slot.staging) >= _STAGING_PLANS:
+            slot.forget([slot.staging.pop(next(iter(slot.staging)))])
+        room = [sum(plan.outputs[index].nbytes for plan in plans) for index in range(len(signature.outputs))]
+        slot.staging[shapes] = private_plan(signature, shapes, room)
+    staging = slot.staging[shapes]
+    for index, merged in enumerate(staging.inputs):
+        np.concatenate([plan.inputs[index] for plan in plans], out=merged)
+
+    with slot.results(staging) as results:
+        if any(result.shape[:1] != (total,) for result in results):
+            raise RunFailedError("an output does not have one row for each row of the inputs")
+        outcomes = []
+        start = 0
+        for plan, count in zip(plans, rows, strict=True):
+            outcome = deliver([result[start : start + count] for result in results], plan, signature)
+            outcome.copies += len(plan.inputs)
+            outcomes.append(outcome)
+            start += count
+        return outcomes

@@ -1,0 +1,97 @@
+"""An executor as the worker sees it. It has at most one run, so it is also that run's ticket."""
+
+import socket
+import threading
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from tensord_daemon import orders
+from tensord_daemon.worker.activity import Tally
+from tensord_daemon.worker.instances import Pool
+from tensord_daemon.worker.mapping import Mapping
+from tensord_daemon.worker.plan import Plan, find_mapping, make_plan
+from tensord_daemon.worker.scheduler import PRIORITIES, Account, Ticket
+from tensord_shm import runs
+from tensord_shm.errors import ProtocolError
+
+_PLANS = 64
+"""Sets of buffers that stay bound. An executor that rotates through more pays for a bind on every run."""
+
+
+class FrameJob(NamedTuple):
+    record: bytes
+    source: Mapping
+    target: NDArray[Any]
+
+
+class Seat(Ticket):
+    """Guarded by the dispatcher's lock. While a run is in progress, its lane reads that run's fields."""
+
+    __slots__ = (
+        *("token", "client", "memories", "socket", "input_bytes", "pool", "tally", "plans", "held"),
+        *("in_flight", "waiters", "route", "sequence", "collecting", "run_pool", "plan", "frames"),
+    )
+
+    def __init__(
+        self,
+        order: orders.Attach,
+        account: Account,
+        pool: Pool,
+        memories: dict[int, Mapping],
+        burst: socket.socket | None,
+    ) -> None:
+        super().__init__(account, PRIORITIES.index(order.priority), pool.model.group)
+        self.token = order.token
+        self.client = order.client
+        self.memories = memories
+        """All of its connection's, by handle."""
+        self.socket = burst
+        self.input_bytes = order.input_bytes
+        self.pool = pool
+        self.tally = Tally()
+        self.plans: dict[bytes, Plan] = {}
+        self.held: list[NDArray[Any]] | None = None
+
+        self.in_flight = False
+        self.waiters: list[threading.Event] = []
+        self.route: bytes | socket.socket = b""
+        self.sequence = 0
+        self.collecting = False
+        self.run_pool = pool
+        """A reload can change `pool` under a run."""
+        self.plan: Plan | None = None
+        self.frames: list[FrameJob] | None = None
+
+    def add_plan(self, ports: bytes) -> Plan:
+        signature, model = self.pool.signature, self.pool.model
+        plan = make_plan(ports, signature, self.memories, self.input_bytes)
+        if model.pin_memory:
+            for mapping in plan.mappings:
+                mapping.pin()
+        if model.group.batch_size > 1 and len({array.shape[0] for array in plan.inputs}) == 1:
+            plan.batch_key = (self.pool.index, *(array.shape[1:] for array in plan.inputs))
+        if len(self.plans) >= _PLANS:
+            self.pool.forget([self.plans.pop(next(iter(self.plans)))])
+        self.plans[ports] = plan
+        return plan
+
+    def read_frames(self, entries: bytes, plan: Plan) -> list[FrameJob]:
+        jobs = []
+        for port, handle, record in runs.FRAME.iter_unpack(entries):
+            if port >= len(plan.inputs) or not plan.mappings[port].writable:
+                raise ProtocolError(f"a frame is meant for input {port}, which is missing or read-only")
+            source = find_mapping(self.memories, handle)
+            if self.pool.model.pin_memory:
+                source.pin()
+            jobs.append(FrameJob(record, source, plan.inputs[port]))
+        return jobs
+
+    def when_idle(self) -> threading.Event:
+        """Set once the run that is now in flight, if any, has ended."""
+        event = threading.Event()
+        if self.in_flight:
+            self.waiters.append(event)
+        else:
+            event.set()
+        return event
