@@ -3,6 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.daemon"]
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For the tests that import ONNX Runtime as their oracle.
+
 # Seeded, so that a failure comes back, and without deadlines, so that a busy machine fails nothing.
 settings.register_profile(
     "tensord", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,0 +1,448 @@
+"""One set of inputs and outputs of a model, and its runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from concurrent.futures import InvalidStateError as FutureStateError
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tensord import _memory, _preprocess
+from tensord._background import Background
+from tensord._memory import Frame, Memory, whole_number
+from tensord._owner import Owner
+from tensord._ports import Binding, Key, Port, as_tensor, bind_defaults, find, ports_of
+from tensord._preprocess import ChannelOrder, Filter, Fit, PerChannel, Placement
+from tensord._result import Answers, Evidence
+from tensord._runner import NO_DEADLINE, Runner
+from tensord._session import Session
+from tensord_shm import runs
+from tensord_shm.errors import BusyError, InvalidArgumentError, InvalidStateError, ProtocolError
+from tensord_shm.specs import Priority, Shape
+
+if TYPE_CHECKING:
+    from tensord._model import ModelHandle
+
+DEFAULT_TIMEOUT = 60.0
+_REPLY_BYTES = runs.REPLY.size
+_EXPIRY_NOTICE_NS = 5_000_000
+
+
+def deadline_after(timeout: float | None) -> int:
+    if timeout is None:
+        return NO_DEADLINE
+    try:
+        if timeout >= 0:
+            return monotonic_ns() + int(min(timeout, 1e9) * 1e9)
+    except TypeError:
+        pass
+    raise InvalidArgumentError(
+        f"timeout is a number of seconds from 0, or None for no limit, not {timeout!r}"
+    )
+
+
+class Executor(Owner, Answers):
+    """Runs a model on shared memory. Any thread may use it, for one run at a time."""
+
+    def __init__(
+        self, session: Session, model: ModelHandle, signature: int, priority: Priority, burst: bool
+    ) -> None:
+        if priority not in get_args(Priority):
+            raise InvalidArgumentError(f"priority is 'low', 'medium' or 'high', not {priority!r}")
+        ports = model.compiled.signatures[signature]
+        self.inputs: tuple[Port, ...] = ports_of(ports.inputs)
+        self.outputs: tuple[Port, ...] = ports_of(ports.outputs)
+        self._session = session
+        self._model = model
+        self._signature = signature
+        self._input_names = [port.name for port in ports.inputs]
+        self._output_names = [port.name for port in ports.outputs]
+        self._inputs, self._outputs = bind_defaults(session, ports)
+        self._runner = Runner(session, model, signature, priority, burst)
+        self._guard = self._runner.guard
+        self._background: Background | None = None
+        self._closed = False
+        self._has_run = False
+        self._ports = b""
+        """The port entries of the next run, or empty if a binding has changed."""
+        self._plain = True
+        """Only the executor's own memory is bound, so a run is nothing but its record."""
+        self._shapes = b""
+        """Of the outputs, as the latest reply gave them."""
+        self._image: tuple[int, Shape, Placement | None] | None = None
+        """The input that held a frame in the latest run."""
+        session.adopt(self)
+
+    def get_input(self, key: Key = None) -> NDArray[Any]:
+        """The input's shared memory, to write into."""
+        return self._input(key).view()
+
+    def get_output(self, key: Key = None) -> NDArray[Any]:
+        """The output's shared memory. The next run overwrites it."""
+        binding = self._output(key)
+        if not self._has_run:
+            raise InvalidStateError(
+                "there is no output: the executor has not run, is running, or its last run failed"
+            )
+        return binding.view()
+
+    def set_input(self, key: Key, array: ArrayLike) -> None:
+        """Copy an array into the executor's own memory. A dynamic input takes the array's shape."""
+        binding = self._input(key)
+        tensor = as_tensor(binding.spec, array)
+        with self._changing():
+            self._resize(binding, tensor.shape, None)
+            binding.frame = None
+            binding.view()[...] = tensor
+
+    def set_output(self, key: Key, array: NDArray[Any] | None) -> None:
+        """Copy the output into this array after each run, or with None stop doing so."""
+        binding = self._output(key)
+        spec = binding.spec
+        if array is not None and not (
+            isinstance(array, np.ndarray) and array.flags.writeable and array.dtype == spec.dtype
+            and (spec.dynamic or array.shape == spec.shape)
+        ):  # fmt: skip
+            raise InvalidArgumentError(
+                f"output {spec.name!r} needs a writable {spec.dtype} array of shape {spec.shape}"
+            )
+        with self._changing():
+            binding.destination = array
+
+    def allocate_input_memory(self, key: Key, length: int | None = None) -> Memory:
+        """Memory for an input, by default of its present size. Bind it with `set_input_with_memory`."""
+        return self._allocate("input", self._input(key), length)
+
+    def allocate_output_memory(self, key: Key, length: int | None = None) -> Memory:
+        """Memory for an output, by default of its present size. Bind it with `set_output_with_memory`."""
+        return self._allocate("output", self._output(key), length)
+
+    def set_input_with_memory(self, key: Key, memory: Memory, shape: Sequence[int] | None = None) -> None:
+        """Read the input from this memory from now on."""
+        binding = self._input(key)
+        self._check_ours(memory, Memory)
+        with self._changing():
+            self._resize(binding, binding.shape if shape is None else _as_shape(shape), memory)
+            binding.frame = None
+
+    def set_output_with_memory(self, key: Key, memory: Memory) -> None:
+        """Write the output to this memory from now on."""
+        binding = self._output(key)
+        self._check_ours(memory, Memory)
+        if not memory.array.flags.writeable:
+            raise InvalidArgumentError(f"output {binding.spec.name!r} cannot go to read-only memory")
+        if not binding.spec.dynamic:
+            binding.check_room("output", binding.spec.shape, memory.nbytes)
+        with self._changing():
+            if binding.given is not memory:
+                binding.given = memory
+                self._ports = b""
+                self._has_run = False
+
+    def set_input_frame(
+        self,
+        frame: Frame,
+        key: Key = None,
+        *,
+        crop: Sequence[int] | None = None,
+        fit: Fit = "stretch",
+        filter: Filter = "bilinear",
+        mean: PerChannel | None = None,
+        scale: PerChannel | None = None,
+        channel_order: ChannelOrder | None = None,
+        pad: int = 0,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        """Have each run fill the input from this frame, as it is then: cropped, resized, converted, normalised."""
+        binding = self._input(key)
+        self._check_ours(frame, Frame)
+        tensor_shape = binding.shape if shape is None else _as_shape(shape)
+        conversion = _preprocess.plan(
+            *(frame._layout, binding.spec, tensor_shape, self._model.compiled.metadata),
+            crop=crop, fit=fit, filter=filter, mean=mean, scale=scale, channel_order=channel_order, pad=pad,
+        )  # fmt: skip
+        with self._changing():
+            self._resize(binding, tensor_shape, None, for_frame=True)
+            binding.frame = (frame, conversion)
+
+    def run(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """Run once. The timeout, in seconds, covers waiting, queueing and running."""
+        deadline = deadline_after(timeout)
+        self._begin()
+        try:
+            self._run(deadline)
+        finally:
+            self._guard.release()
+
+    def submit(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Future[None]:
+        """Start a run and return at once. Cancelling the future cancels the run."""
+        deadline = deadline_after(timeout)
+        future: Future[None] = Future()
+        runner = self._runner
+        running = True
+
+        def work() -> None:
+            nonlocal running
+            error = None
+            try:
+                self._run(deadline)
+            except BaseException as failure:
+                error = failure
+            running = False
+            self._guard.release()
+            with contextlib.suppress(FutureStateError):
+                future.set_exception(error) if error else future.set_result(None)
+            if future.cancelled():
+                future.set_running_or_notify_cancel()  # Wakes concurrent.futures.wait.
+
+        def on_done(_: Future[None]) -> None:
+            if future.cancelled() and running:
+                runner.cancel()
+
+        future.add_done_callback(on_done)
+        self._background = self._background or Background()
+        self._begin()
+        self._background.put(work)
+        return future
+
+    async def run_async(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """`run` for asyncio. Cancelling the task cancels the run."""
+        future = self.submit(timeout=timeout)
+        try:
+            await asyncio.wrap_future(future)
+        finally:
+            future.cancel()
+
+    def cancel(self) -> None:
+        """From another thread: make the run in flight raise RunCancelledError. If it has not started, it never will."""
+        if not self._closed and self._guard.locked():
+            self._runner.cancel()
+
+    def reset_state(self) -> None:
+        """Put a model with state back to how it began."""
+        with self._changing():
+            if self._model.stateful:
+                self._runner.reset_state(deadline_after(DEFAULT_TIMEOUT))
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the outputs hold the result of a run."""
+        return self._has_run
+
+    @property
+    def flops(self) -> int:
+        """Of one run at the present input shapes, two for each multiply-add."""
+        self._check_open()
+        return self._model.cost(self._signature, self._input_shapes()).flops
+
+    @property
+    def memory_usage(self) -> int:
+        """Bytes of weights, working memory and tensors, at the present input shapes."""
+        self._check_open()
+        working = self._model.cost(self._signature, self._input_shapes()).working_bytes
+        tensors = sum(binding.spec.nbytes(binding.shape) for binding in (*self._inputs, *self._outputs))
+        return self._model.compiled.weight_bytes + working + tensors
+
+    def close(self) -> None:
+        """Cancel any run. Arrays that were handed out stay valid."""
+        if self._closed or self._session.forked:
+            return
+        self._closed = True
+        self._runner.cancel()
+        with self._guard:
+            self._runner.close()
+            self._has_run = False
+            self._background = None
+            self._inputs, self._outputs = [], []
+            del self._runner, self._model
+
+    def _report_dropped(self, frames: int) -> None:
+        with self._changing():
+            self._runner.dropped = min(self._runner.dropped + frames, 2**32 - 1)
+
+    def _is_stuck(self) -> bool:
+        """Whether the run that timed out is really still going, and was not merely dropped from the queue."""
+        with self._changing():
+            return not self._runner.settles_within(_EXPIRY_NOTICE_NS)
+
+    def _begin(self) -> None:
+        """Take the guard, for a run."""
+        self._acquire()
+        self._runner.cancelled = self._closed
+        self._has_run = False
+
+    def _acquire(self) -> None:
+        if self._closed or self._session.why_closed:
+            self._check_open()
+        if not self._guard.acquire(False):
+            # Without a run in flight, the guard is held only for a moment: by a cancelled run on its way
+            # out, or by another executor that looks after an abandoned one.
+            leaving = self._closed or self._runner.cancelled
+            with self._session.claiming:
+                acquired = self._guard.acquire(False)
+            if not acquired and not (leaving and self._guard.acquire(timeout=self._session.patience)):
+                raise BusyError("the executor has a run in flight; wait for it, or create another executor")
+        if self._closed:
+            self._guard.release()
+            self._check_open()
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._acquire()
+        try:
+            yield
+        finally:
+            bindings = self._inputs + self._outputs
+            self._plain = not any(
+                each.given or each.frame or each.destination is not None for each in bindings
+            )
+            self._guard.release()
+
+    def _run(self, deadline: int) -> None:
+        runner = self._runner
+        runner.prepare(deadline)
+        if not self._ports:
+            self._encode_ports()
+        if self._plain:
+            self._image = None
+            self._complete(runner.exchange(runs.RUN, 0, self._ports, deadline), deadline)
+        else:
+            try:
+                self._run_on_shared_memory(deadline)
+            finally:
+                if not runner.pending:
+                    runner.claims = {}
+        self._has_run = True
+
+    def _run_on_shared_memory(self, deadline: int) -> None:
+        frames = []
+        reads = [
+            (binding.given, binding.spec.nbytes(binding.shape)) for binding in self._inputs if binding.given
+        ]
+        self._image = None
+        for index, binding in reversed(list(enumerate(self._inputs))):
+            if binding.frame:
+                frame, conversion = binding.frame
+                memory = frame._open()
+                reads.append((memory, frame.nbytes))
+                frames.append(runs.FRAME.pack(index, memory._open().handle.number, conversion.record))
+                self._image = (index, binding.shape, conversion.placement)
+        writes = [(binding.given, True) for binding in self._outputs if binding.given]
+        self._runner.claim([*((memory, False) for memory, _ in reads), *writes])
+        for memory, nbytes in reads:
+            memory._before_reading(nbytes)
+
+        self._complete(
+            self._runner.exchange(runs.RUN, len(frames), b"".join(frames) + self._ports, deadline), deadline
+        )
+
+        for binding in self._outputs:
+            if binding.given:
+                binding.given._after_writing(binding.spec.nbytes(binding.shape))
+            if (destination := binding.destination) is not None:
+                if destination.shape != binding.shape:
+                    raise InvalidArgumentError(
+                        f"output {binding.spec.name!r} has the shape {binding.shape}, "
+                        f"but set_output was given an array of {destination.shape}"
+                    )
+                destination[...] = binding.view()
+
+    def _complete(self, reply: bytes, deadline: int) -> None:
+        if (shapes := reply[_REPLY_BYTES:]) != self._shapes:
+            decoded = runs.decode_shapes(shapes)
+            if len(decoded) != len(self._outputs):
+                raise ProtocolError(f"the worker reported {len(decoded)} outputs, not {len(self._outputs)}")
+            for binding, shape in zip(self._outputs, decoded, strict=True):
+                binding.shape = shape
+            self._shapes = shapes
+        if reply[1] == runs.TOO_SMALL:
+            self._ports = b""
+            for binding in self._outputs:
+                if binding.given:
+                    binding.check_room("output", binding.shape, binding.given.nbytes)
+                elif (needed := binding.spec.nbytes(binding.shape)) > binding.own_bytes:
+                    binding.grow(self._session, needed, deadline / 1e9)
+            self._encode_ports()
+            if self._runner.exchange(runs.COLLECT, 0, self._ports, deadline)[1] != runs.OK:
+                raise ProtocolError("the worker asked twice for larger outputs")
+
+    def _encode_ports(self) -> None:
+        entries = [binding.entry(binding.shape) for binding in self._inputs]
+        self._ports = runs.encode_ports(entries + [binding.entry(()) for binding in self._outputs])
+
+    def _resize(
+        self, binding: Binding, shape: Shape, memory: Memory | None, *, for_frame: bool = False
+    ) -> None:
+        """Give an input a shape and its memory, or change nothing."""
+        spec = binding.spec
+        if shape != binding.shape:
+            spec.check_shape(shape)
+        if memory:
+            binding.check_room("input", shape, memory.nbytes)
+        if shape != binding.shape:
+            shapes = tuple(shape if other is binding else other.shape for other in self._inputs)
+            self._runner.admit(
+                shapes, sum(other.spec.nbytes(size) for other, size in zip(self._inputs, shapes, strict=True))
+            )
+        # An abandoned run may yet convert its frame into this memory, over what the caller is about to write.
+        endangered = binding.frame and not for_frame and self._runner.pending
+        if endangered or (not memory and spec.nbytes(shape) > binding.own_bytes):
+            binding.grow(self._session, 0 if memory else spec.nbytes(shape))
+            self._ports = b""
+        if shape != binding.shape or memory is not binding.given:
+            binding.shape, binding.given = shape, memory
+            self._ports = b""
+
+    def _allocate(self, side: str, binding: Binding, length: int | None) -> Memory:
+        if length is None:
+            length = max(binding.spec.nbytes(binding.shape), 1)
+        elif not binding.spec.dynamic:
+            binding.check_room(side, binding.spec.shape, whole_number("length", length))
+        return _memory.allocate(self._session, length)
+
+    def _evidence(self) -> Evidence:
+        outputs = [(binding.spec, self.get_output(index)) for index, binding in enumerate(self._outputs)]
+        self._check_open()
+        labels = self._model.compiled.metadata.labels
+        if self._image:
+            index, shape, placement = self._image
+            return Evidence(outputs, labels, (self._inputs[index].spec, shape), placement)
+        return Evidence(
+            outputs, labels, next(((first.spec, first.shape) for first in self._inputs), None), None
+        )
+
+    def _input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(binding.shape for binding in self._inputs)
+
+    def _input(self, key: Key) -> Binding:
+        self._check_open()
+        return self._inputs[find(self._input_names, key, "input")]
+
+    def _output(self, key: Key) -> Binding:
+        self._check_open()
+        return self._outputs[find(self._output_names, key, "output")]
+
+    def _check_ours(self, value: Memory | Frame, kind: type) -> None:
+        if not isinstance(value, kind):
+            raise InvalidArgumentError(f"expected a tensord.{kind.__name__}, not {type(value).__name__}")
+        memory = value._open() if isinstance(value, Frame) else value
+        memory._open()
+        if memory._session is not self._session:
+            raise InvalidArgumentError(f"this {kind.__name__} belongs to another Runtime")
+
+    def _check_open(self) -> None:
+        self._session.check_open()
+        if self._closed:
+            raise InvalidStateError("the executor is closed")
+
+
+def _as_shape(shape: Sequence[int]) -> Shape:
+    if not isinstance(shape, Sequence | np.ndarray):
+        raise InvalidArgumentError(f"a shape is a sequence of sizes, not {shape!r}")
+    return tuple(whole_number("a size in a shape", size) for size in shape)

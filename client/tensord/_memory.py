@@ -1,0 +1,253 @@
+"""Memory that the application and the worker both map."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import operator
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import posix_ipc
+from numpy.typing import NDArray
+
+from tensord._owner import Owner
+from tensord._preprocess import frame_array
+from tensord._session import Connection, Handle, Session
+from tensord_shm import control, memory
+from tensord_shm.errors import (
+    BudgetExceededError,
+    BufferTooSmallError,
+    InvalidArgumentError,
+    InvalidStateError,
+    NotFoundError,
+    PermissionDeniedError,
+)
+from tensord_shm.frames import FrameLayout
+from tensord_shm.memory import Descriptor
+from tensord_shm.specs import ALIGNMENT
+
+if TYPE_CHECKING:
+    from tensord._runner import Runner
+
+
+def whole_number(name: str, value: Any, low: int = 0) -> int:
+    with contextlib.suppress(TypeError):
+        if low <= (number := operator.index(value)) < 2**62:
+            return number
+    raise InvalidArgumentError(f"{name} must be a whole number from {low} to 2**62, not {value!r}")
+
+
+class Region:
+    """Memory that the daemon knows. A run holds on to it, so that closing its Memory cannot overtake the run."""
+
+    def __init__(self, session: Session, handle: Handle, file: Descriptor, offset: int, nbytes: int) -> None:
+        self.handle = handle
+        self.array = _map(file, offset, nbytes)
+        self._file = file
+        self._offset = offset
+        session.memories[handle.number] = self
+
+    @classmethod
+    def allocate(cls, session: Session, nbytes: int, deadline: float = float("inf")) -> Region:
+        def work(connection: Connection) -> Region:
+            handle = Handle(session)
+            _, files = connection.call(control.Allocate(memory=handle.number, nbytes=nbytes), control.Done)
+            handle.known_to = connection
+            return cls(session, handle, files[0], 0, nbytes)
+
+        return session.call(work, deadline)
+
+    def restore(self, connection: Connection) -> None:
+        if self.handle.known_to is not connection:
+            number = self.handle.number
+            connection.release(number)  # An earlier try may have been interrupted after it got through.
+            request = control.ImportMemory(memory=number, nbytes=self.array.nbytes, offset=self._offset)
+            connection.call(request, control.Done, [self._file])
+            self.handle.known_to = connection
+
+
+class _Foreign:
+    """Memory that the worker must not map. Copies go through its descriptor, which cannot raise SIGBUS."""
+
+    def __init__(self, file: Descriptor, offset: int, nbytes: int) -> None:
+        self.array = _map(file, offset, nbytes)
+        self._file = file
+        self._offset = offset
+        self._copy_by_mapping = memory.cannot_vanish(file)
+
+    def read_into(self, shadow: NDArray[np.uint8]) -> None:
+        if self._copy_by_mapping:
+            shadow[...] = self.array[: shadow.nbytes]
+        elif os.preadv(self._file.fileno(), [shadow.data], self._offset) < shadow.nbytes:
+            raise BufferTooSmallError("imported memory has shrunk since it was imported")
+
+    def write_from(self, shadow: NDArray[np.uint8]) -> None:
+        if self._copy_by_mapping:
+            self.array[: shadow.nbytes] = shadow
+        elif os.pwrite(self._file.fileno(), shadow.data, self._offset) < shadow.nbytes:
+            raise BudgetExceededError("there is no room left to write an output to imported memory")
+
+
+class Memory(Owner):
+    """Bytes that the worker reads and writes in place. Runtime and Executor make it."""
+
+    def __init__(self, session: Session, region: Region, foreign: _Foreign | None = None) -> None:
+        self._session = session
+        self._region: Region | None = region
+        self._foreign = foreign
+        self._nbytes = region.array.nbytes
+        self._zero_copy = foreign is None
+        self._users: set[Runner] = set()
+        """Those that may have a run in flight on it."""
+
+    @property
+    def array(self) -> NDArray[np.uint8]:
+        """The bytes, flat. An array stays valid after `close`."""
+        region = self._open()
+        return (self._foreign or region).array
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def zero_copy(self) -> bool:
+        """False for imported memory that has to be copied for each run."""
+        return self._zero_copy
+
+    def close(self) -> None:
+        """Give the memory back, once no run is using it."""
+        self._region = self._foreign = None
+        self._users = set()
+
+    def __repr__(self) -> str:
+        return f"<tensord.Memory of {self._nbytes} bytes{'' if self._region else ', closed'}>"
+
+    def _before_reading(self, nbytes: int) -> None:
+        if foreign := self._foreign:
+            foreign.read_into(self._open().array[:nbytes])
+
+    def _after_writing(self, nbytes: int) -> None:
+        if foreign := self._foreign:
+            foreign.write_from(self._open().array[:nbytes])
+
+    def _open(self) -> Region:
+        if (region := self._region) is None:
+            raise InvalidStateError("the memory is closed; bind other memory in its place")
+        return region
+
+
+class Frame(Owner):
+    """A picture in shared memory, as a camera or a decoder delivers it."""
+
+    def __init__(self, memory: Memory, layout: FrameLayout, *, owns_memory: bool) -> None:
+        frame_array(layout, memory.array)  # Refuses memory that is too small.
+        self._memory: Memory | None = memory
+        self._layout = layout
+        self._owns_memory = owns_memory
+        self._zero_copy = memory.zero_copy
+
+    @property
+    def array(self) -> NDArray[np.uint8]:
+        """(height, width, channels) for a packed format, and (height * 3 / 2, stride) for nv12 and its kin."""
+        return frame_array(self._layout, self._open().array)
+
+    @property
+    def width(self) -> int:
+        return self._layout.width
+
+    @property
+    def height(self) -> int:
+        return self._layout.height
+
+    @property
+    def format(self) -> str:
+        return self._layout.format
+
+    @property
+    def stride(self) -> int:
+        """Bytes from one row to the next, in the first plane."""
+        return self._layout.strides[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    @property
+    def zero_copy(self) -> bool:
+        return self._zero_copy
+
+    def close(self) -> None:
+        """Memory that was passed to `import_frame` stays open."""
+        memory, self._memory = self._memory, None
+        if memory and self._owns_memory:
+            memory.close()
+
+    def __repr__(self) -> str:
+        return f"<tensord.Frame {self.width}x{self.height} {self.format}>"
+
+    def _open(self) -> Memory:
+        if (memory := self._memory) is None:
+            raise InvalidStateError("the frame is closed; set another in its place")
+        return memory
+
+
+def allocate(session: Session, nbytes: int) -> Memory:
+    shared = Memory(session, Region.allocate(session, whole_number("nbytes", nbytes, 1)))
+    session.adopt(shared)
+    return shared
+
+
+def import_memory(session: Session, fd_or_name: int | str, nbytes: int, offset: int) -> Memory:
+    nbytes, offset = whole_number("nbytes", nbytes, 1), whole_number("offset", offset)
+    file = _open_segment(fd_or_name) if isinstance(fd_or_name, str) else _duplicate(fd_or_name)
+    memory.check_window(file, offset, nbytes)
+    if offset % ALIGNMENT or not (memory.cannot_vanish(file) or session.trusts_unsealed_memory):
+        shared = Memory(session, Region.allocate(session, nbytes), _Foreign(file, offset, nbytes))
+    else:
+        region = Region(session, Handle(session), file, offset, nbytes)
+        try:
+            session.call(region.restore)
+        except BaseException:
+            del session.memories[region.handle.number]  # The traceback keeps it alive.
+            raise
+        shared = Memory(session, region)
+    session.adopt(shared)
+    return shared
+
+
+def _duplicate(fd: int) -> Descriptor:
+    try:
+        return Descriptor(os.dup(whole_number("a descriptor", fd)))
+    except (OSError, OverflowError):
+        raise InvalidArgumentError(f"{fd} is not an open descriptor") from None
+
+
+def _open_segment(name: str) -> Descriptor:
+    path = "/" + name.removeprefix("/")
+    try:
+        try:
+            return Descriptor(posix_ipc.SharedMemory(path).fd)
+        except posix_ipc.PermissionsError:
+            return Descriptor(posix_ipc.SharedMemory(path, read_only=True).fd)
+    except posix_ipc.ExistentialError:
+        raise NotFoundError(f"there is no shared memory segment named {name!r}") from None
+    except posix_ipc.PermissionsError:
+        raise PermissionDeniedError(f"no permission to read the shared memory segment {name!r}") from None
+    except (ValueError, OSError) as error:
+        raise InvalidArgumentError(f"cannot open the shared memory segment {name!r}: {error}") from None
+
+
+def _map(file: Descriptor, offset: int, nbytes: int) -> NDArray[np.uint8]:
+    lead = offset % mmap.PAGESIZE
+    access = mmap.ACCESS_WRITE if memory.is_writable(file) else mmap.ACCESS_READ
+    try:
+        mapping = mmap.mmap(file.fileno(), lead + nbytes, access=access, offset=offset - lead)
+    except PermissionError:
+        raise PermissionDeniedError("the descriptor is not open for reading") from None
+    except OSError as error:
+        raise BudgetExceededError(f"cannot map {nbytes} bytes: {error.strerror}") from None
+    # Unlike ndarray(buffer=), frombuffer keeps the mapping open for as long as any view lives.
+    return np.frombuffer(mapping, np.uint8, offset=lead)

@@ -1,0 +1,255 @@
+"""The application's connection to the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tensord import _memory
+from tensord._graph import Graph
+from tensord._launch import PrivateDaemon
+from tensord._memory import Frame, Memory
+from tensord._model import CompiledModel, ModelHandle
+from tensord._owner import Owner
+from tensord._session import Connection, Handle, LostError, Session
+from tensord_shm import control, memory
+from tensord_shm.errors import DaemonUnavailableError, InvalidArgumentError, InvalidModelError
+from tensord_shm.frames import FrameLayout
+from tensord_shm.framing import Message
+from tensord_shm.memory import Descriptor
+from tensord_shm.model_files import ModelFiles
+from tensord_shm.specs import ModelConfig
+from tensord_shm.status import Device, Status
+from tensord_shm.text import choices
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
+
+DEFAULT_PATIENCE = 10.0
+_OPTIONS = [name for name in ModelConfig.__struct_fields__ if name != "model_path"]
+
+_T = TypeVar("_T")
+
+
+def connect(
+    runtime_dir: str | os.PathLike[str] | None = None, *, timeout: float = DEFAULT_PATIENCE
+) -> Runtime:
+    """Connect to the daemon in `runtime_dir`, $TENSORD_RUNTIME_DIR, $XDG_RUNTIME_DIR/tensord or /run/tensord.
+
+    `timeout` is how many seconds any later call bears with a daemon that is silent or restarting.
+    """
+    if not isinstance(timeout, int | float) or not 2 * control.KEEPALIVE_SECONDS <= timeout < math.inf:
+        raise InvalidArgumentError(
+            f"timeout must be at least {2 * control.KEEPALIVE_SECONDS} seconds, not {timeout!r}"
+        )
+    absences = []
+    for folder in control.runtime_dirs(runtime_dir):
+        try:
+            return Runtime(Session(folder, timeout))
+        except LostError as error:
+            absences.append(str(error))
+    raise DaemonUnavailableError(
+        f"{'; '.join(absences)}. Start one with `tensord serve`, or use tensord.launch() for a private one"
+    )
+
+
+def launch(*, config: str | os.PathLike[str] | None = None) -> Runtime:
+    """Start a private daemon, which ends when the runtime is closed or this process dies."""
+    daemon = PrivateDaemon(config)
+    try:
+        return Runtime(Session(daemon.runtime_dir, DEFAULT_PATIENCE), daemon)
+    except BaseException:
+        daemon.close()
+        raise
+
+
+class Runtime(Owner):
+    """Made by `connect` or `launch`. Any thread may use it; a forked child must make its own."""
+
+    def __init__(self, session: Session, daemon: PrivateDaemon | None = None) -> None:
+        self.runtime_dir: Path = session.runtime_dir
+        """What other processes pass to `connect`, to share this daemon."""
+        self._session = session
+        session.private_daemon = daemon
+
+    def devices(self) -> list[Device]:
+        """Every device, also those that are unavailable, with the reason."""
+        return list(self._session.request(control.ListDevices(), control.Devices)[0].devices)
+
+    def status(self) -> Status:
+        """The daemon's workers, models, clients and budgets, as `tensord status --json` prints them."""
+        return self._session.request(control.GetStatus(), control.StatusReport)[0].status
+
+    def compile(self, source: Source, *, device: str = "auto", **config: Any) -> CompiledModel:
+        """Compile a model file, its bytes or a Graph. The keywords are the fields of ModelConfig."""
+        options = _model_config(device=device, **config)
+        if isinstance(source, Graph):
+            source = self.lower(source)
+
+        def attempt(files: ModelFiles) -> CompiledModel | control.NeedFiles:
+            return self._load(
+                lambda number: control.Compile(model=number, parts=files.parts, config=options), files.file
+            )
+
+        return _warn(_with_companions(source, attempt))
+
+    def open(self, name: str) -> CompiledModel:
+        """A model that the daemon's configuration serves."""
+        return _warn(self._load_whole(lambda number: control.Open(model=number, name=_text("name", name))))
+
+    def import_model(
+        self, blob: bytes | bytearray | memoryview, *, device: str | None = None
+    ) -> CompiledModel:
+        """Restore what `CompiledModel.export` returned: by default on the device it had, if that is here."""
+        if not isinstance(blob, bytes | bytearray | memoryview):
+            raise InvalidArgumentError(
+                f"import_model takes the bytes that export returned, not {type(blob).__name__}"
+            )
+        device = None if device is None else _text("device", device)
+        file = memory.immutable([memoryview(blob)])
+        return _warn(self._load_whole(lambda number: control.ImportModel(model=number, device=device), file))
+
+    def lower(self, graph: Graph) -> bytes:
+        """The graph as a TFLite file."""
+        if not isinstance(graph, Graph):
+            raise InvalidArgumentError(f"lower takes a Graph, not {type(graph).__name__}")
+        _, files = self._session.request(
+            control.Lower(), control.Done, memory.immutable([graph._serialize()])
+        )
+        return bytes(files[0].view())
+
+    def available_operations(self, source: Source, device: str) -> list[bool]:
+        """Whether the device runs each operation of a graph or model file. It compiles if all are true."""
+        return list(self._operations(source, device).supported)
+
+    def allocate_memory(self, nbytes: int) -> Memory:
+        return _memory.allocate(self._session, nbytes)
+
+    def import_memory(self, fd_or_name: int | str, nbytes: int, *, offset: int = 0) -> Memory:
+        """Use a memfd, a dma-buf or a POSIX segment. A descriptor stays the caller's to close."""
+        return _memory.import_memory(self._session, fd_or_name, nbytes, offset)
+
+    def allocate_frame(
+        self,
+        width: int,
+        height: int,
+        format: str,
+        *,
+        stride: int | None = None,
+        matrix: str = "bt601",
+        full_range: bool = False,
+    ) -> Frame:
+        layout = FrameLayout.create(
+            width, height, format, stride=stride, matrix=matrix, full_range=full_range
+        )
+        return Frame(self.allocate_memory(layout.nbytes), layout, owns_memory=True)
+
+    def import_frame(
+        self,
+        memory: Memory,
+        width: int,
+        height: int,
+        format: str,
+        *,
+        strides: Sequence[int] | None = None,
+        offsets: Sequence[int] | None = None,
+        matrix: str = "bt601",
+        full_range: bool = False,
+    ) -> Frame:
+        """Read memory as a frame. `strides` and `offsets` are in bytes, one for each plane."""
+        if not isinstance(memory, Memory):
+            raise InvalidArgumentError(
+                f"import_frame takes a Memory, from import_memory, not {type(memory).__name__}"
+            )
+        layout = FrameLayout.create(
+            width, height, format, strides=strides, offsets=offsets, matrix=matrix, full_range=full_range
+        )
+        return Frame(memory, layout, owns_memory=False)
+
+    def close(self) -> None:
+        """Close everything that came from this runtime. Arrays that were handed out stay valid."""
+        self._session.close()
+
+    def _operations(self, source: Source, device: str) -> control.Operations:
+        def attempt(files: ModelFiles) -> Any:
+            request = control.ListOperations(parts=files.parts, device=_text("device", device))
+            expected = (control.Operations, control.NeedFiles)
+            return self._session.call(lambda connection: connection.call(request, expected, [files.file]))[0]
+
+        model = source._serialize() if isinstance(source, Graph) else source
+        found: control.Operations = _with_companions(model, attempt)
+        return found
+
+    def _load(
+        self, request_for: Callable[[int], Message], *files: Descriptor
+    ) -> CompiledModel | control.NeedFiles:
+        def work(connection: Connection) -> CompiledModel | control.NeedFiles:
+            handle = Handle(self._session)
+            expected: tuple[type[Any], ...] = (control.Compiled, control.NeedFiles)
+            try:
+                request = request_for(handle.number)
+                reply, copies = connection.call(request, expected, files)
+            except BaseException:
+                handle.release()
+                raise
+            if isinstance(reply, control.NeedFiles):
+                return reply
+            handle.known_to = connection
+            origin = request.name if isinstance(request, control.Open) else copies[0]
+            return CompiledModel(self._session, ModelHandle(self._session, handle, reply, origin))
+
+        return self._session.call(work)
+
+    def _load_whole(self, request_for: Callable[[int], Message], *files: Descriptor) -> CompiledModel:
+        model = self._load(request_for, *files)
+        if isinstance(model, control.NeedFiles):
+            raise InvalidModelError(
+                f"the model lacks files that it refers to: {', '.join(map(repr, model.names))}"
+            )
+        return model
+
+
+def _with_companions(source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]) -> _T:
+    """Send a model, and again with the further files that the daemon asks for."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        answer = attempt(ModelFiles.from_bytes(memoryview(source)))
+        if isinstance(answer, control.NeedFiles):
+            raise InvalidModelError(
+                f"the model refers to other files, such as {answer.names[0]!r}; pass its path"
+            )
+        return answer
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidArgumentError(f"a model is a path, bytes or a Graph, not {type(source).__name__}")
+    names: tuple[str, ...] = ()
+    while isinstance(answer := attempt(ModelFiles.from_path(Path(source), names)), control.NeedFiles):
+        names = answer.added_to(names)
+    return answer
+
+
+def _model_config(**options: Any) -> ModelConfig:
+    for name in options.keys() - set(_OPTIONS):
+        raise InvalidArgumentError(f"compile has no option {name!r}; {choices(name, _OPTIONS)}")
+    with contextlib.suppress(TypeError):
+        ModelConfig(**options)  # Its own errors name the valid values; msgspec's name the wrong type.
+    try:
+        return msgspec.convert(options, ModelConfig)
+    except msgspec.ValidationError as error:
+        raise InvalidArgumentError(f"cannot compile with these options: {error}") from None
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or len(value) > 1024:
+        raise InvalidArgumentError(f"{name} must be a short line of text, not {value!r:.100}")
+    return value
+
+
+def _warn(model: CompiledModel) -> CompiledModel:
+    for warning in model._open().compiled.warnings:
+        warnings.warn(warning, RuntimeWarning, stacklevel=3)
+    return model

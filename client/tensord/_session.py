@@ -1,0 +1,292 @@
+"""The control connection, and making it again after the daemon has restarted."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from tensord_shm import control, framing
+from tensord_shm.errors import (
+    DaemonUnavailableError,
+    DeadlineExceededError,
+    InvalidStateError,
+    PermissionDeniedError,
+    ProtocolError,
+)
+from tensord_shm.framing import Message
+from tensord_shm.memory import Descriptor
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.005, 0.1
+_FOREVER = float("inf")
+_FORKED = "this runtime belongs to the parent process; call tensord.connect() again after fork"
+
+_T = TypeVar("_T")
+_M = TypeVar("_M", bound=Message)
+
+
+class LostError(DaemonUnavailableError):
+    """The daemon is not there. It may be restarting, so this is worth another try."""
+
+
+class Connection:
+    """One socket to one life of the daemon. Only the holder of the session's lock uses it."""
+
+    def __init__(self, path: Path, patience: float) -> None:
+        self.closed = False
+        self.deadline = _FOREVER
+        self._path = path
+        self._patience = patience
+        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
+        self._ids = itertools.count()
+        self._socket = socket.socket(socket.AF_UNIX)
+        weakref.finalize(self, self._socket.close)
+        self._socket.settimeout(patience)
+        try:
+            self._socket.connect(str(path))
+        except OSError as error:
+            self.close()
+            if isinstance(error, PermissionError):
+                raise PermissionDeniedError(
+                    f"no permission to open {path}; join the group that owns it "
+                    "(sudo usermod -aG tensord $USER) and log in again"
+                ) from None
+            raise LostError(f"no daemon listens at {path} ({error.strerror or error})") from None
+
+    def call(
+        self,
+        request: Message,
+        expected: type[_M] | tuple[type[_M], ...],
+        descriptors: Sequence[Descriptor] = (),
+    ) -> tuple[_M, list[Descriptor]]:
+        request_id = next(self._ids) % (2**32 - 1) + 1
+        self._send(request_id, request, descriptors)
+        while True:
+            envelope = self._receive()
+            if envelope.id not in (0, request_id):
+                continue  # The answer to a call that was interrupted.
+            reply = envelope.open(control.REPLIES)
+            if isinstance(reply, control.Failure):
+                if not envelope.id:
+                    self.close()
+                raise reply.error()
+            if isinstance(reply, expected):
+                return reply, envelope.descriptors
+            if not isinstance(reply, control.Working):
+                raise ProtocolError(
+                    f"the daemon answered {type(request).__name__} with {type(reply).__name__}"
+                )
+
+    def release(self, handle: int) -> bool:
+        """Send without waiting. False if the socket is full; a message this short goes whole or not at all."""
+        self._socket.setblocking(False)
+        try:
+            framing.send(self._socket, 0, control.Release(handle=handle))
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def interrupt(self) -> None:
+        """End the connection, from any thread. A call that is waiting on it returns."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.closed = True
+        self._socket.close()
+
+    def _send(self, request_id: int, request: Message, descriptors: Sequence[Descriptor]) -> None:
+        self._socket.settimeout(self._patience)
+        try:
+            framing.send(self._socket, request_id, request, descriptors)
+        except ConnectionError:
+            pass  # The daemon may have said why it hung up.
+        except BaseException as error:
+            self.close()  # Half a message may be out.
+            if isinstance(error, TimeoutError):
+                raise self._silence() from None
+            raise
+
+    def _receive(self) -> framing.Envelope:
+        try:
+            while (envelope := self._reader.pop()) is None:
+                remaining = self.deadline - time.monotonic()
+                if remaining <= 0:
+                    raise DeadlineExceededError("the timeout passed while the daemon was preparing the run")
+                self._socket.settimeout(min(self._patience, remaining))
+                try:
+                    self._reader.receive(self._socket)
+                except TimeoutError:
+                    if remaining > self._patience:
+                        raise self._silence() from None
+        except ProtocolError:
+            self.close()
+            raise
+        except ConnectionError:
+            self.close()
+            raise LostError(f"the daemon at {self._path} closed the connection") from None
+        return envelope
+
+    def _silence(self) -> DaemonUnavailableError:
+        return DaemonUnavailableError(
+            f"the daemon at {self._path} has not answered for {self._patience:g} s; it may be stopped or overloaded"
+        )
+
+
+class Handle:
+    """A number that names something in the daemon, and frees it when the last reference goes."""
+
+    def __init__(self, session: Session) -> None:
+        self.number = next(session.numbers)
+        self.known_to: Connection | None = None
+        """The connection on which the daemon knows it."""
+        self.release = weakref.finalize(self, session.release, self.number)
+        self.release.atexit = False
+
+
+class Restorable(Protocol):
+    def restore(self, connection: Connection) -> None:
+        """Register with this connection, unless that is done."""
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Session:
+    def __init__(self, runtime_dir: Path, patience: float) -> None:
+        self.runtime_dir = runtime_dir
+        self.patience = patience
+        self.numbers = itertools.count(1)
+        self.why_closed = ""
+        self.trusts_unsealed_memory = False
+        self.private_daemon: Closable | None = None
+        """Lives as long as anything uses the session."""
+        self.memories: weakref.WeakValueDictionary[int, Restorable] = weakref.WeakValueDictionary()
+        self.claiming = threading.Lock()
+        """Held while a run checks that no other is using its memory."""
+        self._dependents: weakref.WeakValueDictionary[int, Closable] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+        self._released: deque[int] = deque()
+        self._connection = self._connect(_FOREVER)
+        _sessions.add(self)
+
+    @property
+    def forked(self) -> bool:
+        return self.why_closed is _FORKED
+
+    def adopt(self, dependent: Closable) -> None:
+        """Close it with the session."""
+        self._dependents[next(self.numbers)] = dependent
+
+    def call(self, work: Callable[[Connection], _T], deadline: float = _FOREVER) -> _T:
+        """Do something on a live connection, and again from the start if the daemon restarts meanwhile."""
+        self.check_open()
+        if not self._lock.acquire(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
+            raise DeadlineExceededError("the timeout passed while another thread was talking to the daemon")
+        try:
+            return self._call(work, deadline)
+        finally:
+            self._lock.release()
+            self._flush()
+
+    def request(
+        self, request: Message, expected: type[_M], *descriptors: Descriptor
+    ) -> tuple[_M, list[Descriptor]]:
+        return self.call(lambda connection: connection.call(request, expected, descriptors))
+
+    def release(self, handle: int) -> None:
+        """Never blocks, since the garbage collector calls it from any thread, even one that holds the lock."""
+        if not self.why_closed:
+            self._released.append(handle)
+            self._flush()
+
+    def check_open(self) -> None:
+        if self.why_closed:
+            raise InvalidStateError(self.why_closed)
+
+    def close(self) -> None:
+        if self.why_closed:
+            return
+        self.why_closed = "the runtime is closed"
+        self._connection.interrupt()
+        for reference in reversed(self._dependents.valuerefs()):
+            if dependent := reference():
+                dependent.close()
+        with self._lock:
+            self._connection.close()
+        if self.private_daemon:
+            self.private_daemon.close()
+
+    def _call(self, work: Callable[[Connection], _T], deadline: float) -> _T:
+        give_up, pause = _FOREVER, _FIRST_RETRY
+        while True:
+            self.check_open()
+            try:
+                if self._connection.closed:
+                    self._connection = self._connect(deadline)
+                self._connection.deadline = deadline
+                self._send_releases()
+                return work(self._connection)
+            except LostError as error:
+                self.check_open()
+                now = time.monotonic()
+                give_up = min(give_up, deadline, now + self.patience)
+                if now >= give_up:
+                    raise DaemonUnavailableError(f"{error}, and it has not come back") from None
+            time.sleep(min(pause, give_up - now))
+            pause = min(2 * pause, _LONGEST_RETRY)
+
+    def _connect(self, deadline: float) -> Connection:
+        connection = Connection(self.runtime_dir / control.SOCKET_NAME, self.patience)
+        connection.deadline = deadline
+        name = os.fsencode(Path(sys.argv[0] if sys.argv else "").name).decode(errors="replace")
+        try:
+            welcome, _ = connection.call(control.Hello(name=name[:256]), control.Welcome)
+        except BaseException:
+            connection.close()
+            raise
+        self.trusts_unsealed_memory = welcome.trusts_unsealed_memory
+        return connection
+
+    def _flush(self) -> None:
+        while self._released and self._lock.acquire(blocking=False):
+            try:
+                if not self._send_releases():
+                    return
+            finally:
+                self._lock.release()
+
+    def _send_releases(self) -> bool:
+        while self._released:
+            if not self._connection.closed and not self._connection.release(self._released[0]):
+                return False
+            self._released.popleft()
+        return True
+
+    def _disown(self) -> None:
+        """In a forked child: let go of the parent's connection without a word on it. No lock can be trusted."""
+        self.why_closed = _FORKED
+        self._connection.close()
+        if self.private_daemon:
+            self.private_daemon.close()
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

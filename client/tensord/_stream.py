@@ -1,0 +1,239 @@
+"""The usual camera loop: frames go in at the camera's pace, and the freshest answers come out."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tensord import _memory
+from tensord._executor import Executor, deadline_after
+from tensord._memory import Frame
+from tensord._owner import Owner
+from tensord._result import Answers, Evidence
+from tensord._session import Session
+from tensord_shm.errors import DeadlineExceededError, Error, InvalidArgumentError, InvalidStateError
+from tensord_shm.frames import FrameLayout
+from tensord_shm.specs import Priority
+
+if TYPE_CHECKING:
+    from tensord._model import ModelHandle
+
+_POOL = 3
+"""One frame is being written, one waits and one runs."""
+
+
+class Result(Answers):
+    """What the model made of one frame. It owns its arrays, and never changes."""
+
+    def __init__(self, sequence: int, captured: float, evidence: Evidence) -> None:
+        self.sequence: int = sequence
+        """The number that `submit` or `put` returned for the frame."""
+        self.captured: float = captured
+        self._held = evidence._replace(outputs=[(spec, np.array(array)) for spec, array in evidence.outputs])
+        self.outputs: tuple[NDArray[Any], ...] = tuple(array for _, array in self._held.outputs)
+
+    def _evidence(self) -> Evidence:
+        return self._held
+
+
+class _Shot(NamedTuple):
+    frame: Frame
+    sequence: int
+    captured: float
+
+
+class Stream(Owner):
+    """The newest frame wins, and so does the newest result. One thread may feed it while another reads.
+
+    A frame is `done` when `get` has returned its result. One that was overtaken, timed out or failed is `dropped`.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        model: ModelHandle,
+        layout: FrameLayout,
+        priority: Priority,
+        timeout: float | None,
+        conversion: dict[str, Any],
+    ) -> None:
+        deadline_after(timeout)
+        self.submitted = 0
+        self.done = 0
+        self.dropped = 0
+        self._session = session
+        self._model: ModelHandle | None = model
+        self._layout = layout
+        self._priority = priority
+        self._timeout = timeout
+        self._conversion = conversion
+        self._frames: list[Frame] = []
+        self._free = [self._new_frame() for _ in range(_POOL)]
+        self._lent: set[Frame] = set()
+        self._executor = Executor(session, model, 0, priority, burst=False)
+        try:
+            self._executor.set_input_frame(self._free[0], **conversion)
+        except TypeError as error:
+            raise InvalidArgumentError(f"cannot create the stream: {error}") from None
+        self._changed = threading.Condition()
+        self._waiting: _Shot | None = None
+        self._running = False
+        self._outcome: Result | Error | None = None
+        self._unreported = 0
+        self._finished = False
+        self._thread = threading.Thread(target=self._work, name="tensord-stream", daemon=True)
+        self._thread.start()
+        session.adopt(self)
+
+    def acquire(self) -> Frame:
+        """A frame to write the next picture into, and then to `submit`. It never waits for the model."""
+        self._check_accepting()
+        with self._changed:
+            frame = self._free.pop() if self._free else None
+        frame = frame or self._new_frame()
+        self._lent.add(frame)
+        return frame
+
+    def submit(self, frame: Frame, *, captured: float | None = None) -> int:
+        """Hand an acquired frame back to be run. `captured` is by default now, by `time.monotonic`."""
+        self._check_accepting()
+        with self._changed:
+            if frame not in self._lent:
+                raise InvalidArgumentError("submit takes a frame from this stream's acquire, once")
+            self._lent.remove(frame)
+            if self._waiting:
+                self._free.append(self._waiting.frame)
+                self._drop()
+            self._waiting = _Shot(frame, self.submitted, time.monotonic() if captured is None else captured)
+            self.submitted += 1
+            self._changed.notify_all()
+            return self._waiting.sequence
+
+    def put(self, picture: ArrayLike, *, captured: float | None = None) -> int:
+        """`acquire`, copy the picture in, and `submit`."""
+        pixels = np.asarray(picture)
+        frame = self.acquire()
+        target = frame.array
+        if pixels.dtype != np.uint8 or target.shape not in (pixels.shape, (*pixels.shape, 1)):
+            with self._changed:
+                self._lent.remove(frame)
+                self._free.append(frame)
+            raise InvalidArgumentError(
+                f"this stream takes uint8 {target.shape}, not {pixels.dtype} {pixels.shape}"
+            )
+        target[...] = pixels.reshape(target.shape)
+        return self.submit(frame, captured=captured)
+
+    def get(self, *, timeout: float | None = None) -> Result | None:
+        """The newest result, or None if the timeout passes or the stream has ended.
+
+        It raises the error of a frame that failed. The stream goes on after that.
+        """
+        deadline_after(timeout)
+        if self._session.forked:
+            self._session.check_open()
+        with self._changed:
+            self._changed.wait_for(lambda: self._outcome or self._ended(), timeout)
+            outcome, self._outcome = self._outcome, None
+            if isinstance(outcome, Error):
+                raise outcome
+            self.done += outcome is not None
+            return outcome
+
+    def __iter__(self) -> Iterator[Result]:
+        """Results, until the stream is finished or closed."""
+        while result := self.get():
+            yield result
+
+    def finish(self) -> None:
+        """No more frames will come. Iteration ends after the last result."""
+        with self._changed:
+            self._finished = True
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        if self._session.forked:
+            return
+        with self._changed:
+            self._finished = True
+            self._model = None
+            self._changed.notify_all()
+        self._executor.close()
+        self._thread.join()
+        with self._changed:
+            self.dropped = self.submitted - self.done
+            self._waiting = self._outcome = None
+            self._changed.notify_all()
+        for frame in self._frames:
+            frame.close()
+
+    def _work(self) -> None:
+        while shot := self._next():
+            outcome: Result | Error
+            try:
+                outcome = self._run(shot)
+            except Error as error:
+                outcome = error.with_traceback(None)
+            with self._changed:
+                self._free.append(shot.frame)
+                self._running = False
+                if isinstance(outcome, Error):
+                    self._drop()
+                if isinstance(self._outcome, Result):
+                    self._drop()
+                    self._outcome = None
+                if self._model:
+                    self._outcome = outcome
+                self._changed.notify_all()
+            if isinstance(outcome, DeadlineExceededError):
+                self._leave_abandoned_run()
+        self._executor.close()
+
+    def _next(self) -> _Shot | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._finished)
+            shot, self._waiting = self._waiting if self._model else None, None
+            self._running = shot is not None
+            return shot
+
+    def _run(self, shot: _Shot) -> Result:
+        executor = self._executor
+        executor.set_input_frame(shot.frame, **self._conversion)
+        with self._changed:
+            unreported, self._unreported = self._unreported, 0
+        executor._report_dropped(unreported)
+        executor.run(timeout=self._timeout)
+        with executor._changing():  # Against `close`, from another thread.
+            return Result(shot.sequence, shot.captured, executor._evidence())
+
+    def _leave_abandoned_run(self) -> None:
+        """Go on with another executor, unless this one has state to lose or is free again."""
+        model, old = self._model, self._executor
+        try:
+            if model and not model.stateful and old._is_stuck():
+                self._executor = Executor(self._session, model, 0, self._priority, burst=False)
+                old.close()
+        except Error:
+            pass  # The old one still works, once its run has ended.
+
+    def _drop(self) -> None:
+        self.dropped += 1
+        self._unreported += 1
+
+    def _ended(self) -> bool:
+        return self._finished and not (self._waiting or self._running)
+
+    def _new_frame(self) -> Frame:
+        frame = Frame(_memory.allocate(self._session, self._layout.nbytes), self._layout, owns_memory=True)
+        self._frames.append(frame)
+        return frame
+
+    def _check_accepting(self) -> None:
+        self._session.check_open()
+        if self._finished:
+            raise InvalidStateError("the stream is finished, and takes no more frames")
