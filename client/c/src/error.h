@@ -1,0 +1,38 @@
+// Statuses, and the calling thread's last error.
+#ifndef TENSORD_ERROR_H
+#define TENSORD_ERROR_H
+
+#include "tensord.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+
+// Passes a failure up. Only for functions that hold nothing at that point.
+#define TRY(call)                          \
+  do {                                     \
+    tensord_status tried = (call);         \
+    if (tried != TENSORD_OK) return tried; \
+  } while (0)
+
+// Refuses a null argument by its name.
+#define REQUIRE(pointer)                                                                             \
+  do {                                                                                               \
+    if (!(pointer)) return FAIL(TENSORD_INVALID_ARGUMENT, "%s: %s is NULL", __func__, #pointer); \
+  } while (0)
+
+// Records the message and evaluates to the status. An argument may be tensord_last_error() itself.
+#define FAIL(status, ...) (error_record(__VA_ARGS__), (status))
+
+// For a system call that failed for want of memory or descriptors. `action` follows "cannot".
+#define FAIL_SYSTEM(action) FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %m", action)
+#define FAIL_NO_MEMORY() FAIL(TENSORD_BUDGET_EXCEEDED, "this process is out of memory")
+
+void error_record(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
+
+// The status of a code on the wire. It is never TENSORD_OK or TENSORD_PENDING.
+tensord_status status_from_code(const char *code);
+
+// Copies a struct that begins with `struct_size`, from any release's header, and zeroes what that release lacked.
+// A NULL `given` is all zeros.
+tensord_status copy_extensible(void *ours, size_t size, const void *given, const char *type);
+
+#endif
