@@ -18,7 +18,7 @@ DTYPES = (
 REQUIRED: Any = object()
 """In place of a default."""
 
-_INT32 = 2**31
+_INT16, _INT32 = 2**15, 2**31
 _FLOAT32_MAX = 3.4028235e38
 
 
@@ -45,7 +45,8 @@ class OperationType:
 
 def _flattened(value: Any, depth: int = 2) -> list[Any]:
     """Scalars, lists, lists of pairs and numpy's forms of them all become flat lists."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
     if not isinstance(value, list | tuple | range):
         return [value]
     if not depth or len(value) > MAX_PORTS:
@@ -58,9 +59,9 @@ def _scalar(value: Any) -> Any:
     return scalar
 
 
-def _bounded(value: Any, least: int) -> int:
+def _bounded(value: Any, least: int, most: int = _INT32 - 1) -> int:
     number = operator.index(value)
-    if not least <= number < _INT32:
+    if not least <= number <= most:
         raise ValueError
     return number
 
@@ -84,6 +85,15 @@ def _integers(default: Any = REQUIRED, *, count: int | None = None, least: int =
         return (number,) * count
 
     return Attribute(parse, f"{f'1 or {count} ' if count else ''}integers{_at_least(least)}", default)
+
+
+def _window(default: Any) -> Attribute:
+    """A height and a width, which TFLite's kernels keep in 16 bits."""
+    pair = _integers(count=2).parse
+    wanted = f"1 or 2 integers from 1 to {_INT16 - 1}"
+    return Attribute(
+        lambda value: tuple(_bounded(size, 1, _INT16 - 1) for size in pair(value)), wanted, default
+    )
 
 
 def _real(default: Any = REQUIRED, *, least: float = -math.inf, finite: bool = True) -> Attribute:
@@ -136,12 +146,12 @@ _MANY = range(1, MAX_PORTS + 1)
 _WITH_BIAS = range(2, 4)
 _ACTIVATION = _choice(("none", "relu", "relu6"), "none")
 _DTYPE = _choice(DTYPES, None, first=1)
-_ONES = _integers((1, 1), count=2, least=1)
+_ONES = _window((1, 1))
 _PADDING = {"pad_mode": _choice(("same", "valid"), None), "pad": _integers(None, count=4, least=0)}
 _CONVOLUTION = {"strides": _ONES, "dilation": _ONES, **_PADDING, "activation_type": _ACTIVATION}
 _POOL = _type(
     1,
-    kernel_size=_integers(None, count=2, least=1),
+    kernel_size=_window(None),
     stride=_ONES,
     **_PADDING,
     round_mode=_choice(("floor", "ceil"), "floor"),

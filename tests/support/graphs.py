@@ -69,3 +69,34 @@ def symmetric(weights, axis=None):
     others = tuple(i for i in range(weights.ndim) if i != axis)
     scales = np.atleast_1d(np.abs(weights).max(axis=others) / 127 + 1e-9).astype(np.float32)
     return QuantParams(scales, [0] * len(scales), axis=axis)
+
+
+def quantized_network(dtype, seed):
+    """A small classifier with random weights, and an image for it. It gives features, then probabilities."""
+    rng, sketch = np.random.default_rng(seed), Sketch()
+
+    def spanning(bound):
+        return covering([-rng.uniform(0.2, 1) * bound, bound], dtype)
+
+    def step(op, inputs, rank=4, bound=3, **attributes):
+        return sketch.op(op, inputs, [-1] * rank, dtype, quantization=spanning(bound), **attributes)
+
+    def layer(op, x, shape, **attributes):
+        weights = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        q = symmetric(weights, 0) if dtype == "int8" else covering(weights, dtype)
+        bias = sketch.constant(rng.integers(-2000, 2000, shape[0]), "int32")
+        return step(
+            op, [x, sketch.constant(q.quantize(weights), quantization=q), bias], len(shape), **attributes
+        )
+
+    q = spanning(2)
+    x = sketch.input([1, 20, 18, 3], dtype, quantization=q)
+    x = layer("CONV2D", x, (8, 3, 3, 3), strides=2, pad=1, activation_type="relu6")
+    branch = layer("DEPTHWISE_CONV2D_NATIVE", x, (16, 3, 3, 1), pad_mode="same", dilation=[1, 2])
+    branch = layer("CONV2D", step("HSWISH", [branch]), (8, 1, 1, 16))
+    x = step("MUL", [step("ADD", [x, branch], activationtype="relu"), step("SIGMOID", [branch], bound=1)])
+    pools = [step(op, [x], kernel_size=3, stride=2, pad_mode="same") for op in ("MAX_POOL", "AVG_POOL")]
+    features = step("MAX_POOL", [step("CONCAT", pools, axis=3)], kernel_size=2, pad=1)
+    logits = layer("FULL_CONNECTION", step("AVG_POOL", [features], global_=True), (10, 16))
+    graph = sketch.finish(features, step("SOFTMAX", [logits], 2, bound=1))
+    return graph, q.quantize(rng.uniform(-2, 2, (1, 20, 18, 3)))

@@ -17,6 +17,8 @@ from tensord_shm.graph_recorder import MAX_TENSOR_BYTES
 from tensord_shm.specs import ITEM_SIZES, QuantParams, Shape
 
 MAX_OPERATORS = 100_000
+_MAX_KERNEL_RANK = 6
+"""Beyond it, many of TFLite's kernels fail or abort. Those that pad stop one sooner."""
 
 
 class NoLoweringError(Exception):
@@ -143,6 +145,9 @@ class Builder:
                 raise ShapeError(f"a result of the shape {inferred.shape} takes 4 GiB or more")
             elements = inferred.elements if encoding.dtype in INDEX_DTYPES else None
             outputs.append(Value(encoding, inferred.shape, elements=elements))
+        most = _MAX_KERNEL_RANK - op.startswith("PAD")
+        if any(value and value.rank > most for value in (*inputs, *outputs)):
+            raise NoLoweringError(f"TFLite's {op} takes at most {most} dimensions")
         self.operators.append(Operator(op, inputs, outputs, attributes))
         return outputs
 

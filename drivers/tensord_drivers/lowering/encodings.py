@@ -64,6 +64,8 @@ def cast(b: Builder, x: Value, to: Encoding) -> Value:
         return x
     if (array := x.array) is not None:
         return b.derive((x, "cast", to), array.size, lambda: constant(array, to))
+    if "uint64" in (x.dtype, to.dtype):
+        raise NoLoweringError("TFLite cannot convert from or to uint64")
     return b.emit("CAST", x, to=to)
 
 
@@ -201,7 +203,7 @@ def scalar_like(x: Value, number: float) -> Value:
 
 def _refuse_wide(x: Value) -> None:
     if x.dtype in ("float64", "uint64"):
-        raise NoLoweringError(f"TFLite does not compute in {x.dtype}; CAST the tensor first")
+        raise NoLoweringError(f"TFLite does not compute in {x.dtype}; use float32 or int64")
 
 
 def _along_axis(q: QuantParams, rank: int) -> tuple[Value, Value]:

@@ -33,6 +33,8 @@ _FIXED_OUTPUTS = {
     "TANH": quantized("int8", (1 / 128,), (0,)),
 }
 """What these operators' 8-bit kernels write, whatever the output tensor says."""
+_MIN_BOUNDED_SCALE = 2**-24
+"""Of their input. SOFTMAX aborts a little below it."""
 
 # Abramowitz and Stegun, formula 7.1.26. The error is at most 1.5e-7.
 _ERF_P = 0.3275911
@@ -50,9 +52,10 @@ def stays_quantized(target: Encoding, *operands: Value, dtypes: tuple[str, ...] 
 
 
 def bounded_activation(b: Builder, op: str, x: Value, target: Encoding, **options: Any) -> Value:
-    """An operator of _FIXED_OUTPUTS. A target that is finer than its kernel's steps is served in float32."""
+    """An operator of _FIXED_OUTPUTS. A target much finer than its kernel's steps is served in float32."""
     fixed = with_sign_of(_FIXED_OUTPUTS[op], x.dtype)
-    if has_kernels(x.encoding, EIGHT_BITS) and has_kernels(target) and scale_of(target) >= scale_of(fixed):
+    in_range = has_kernels(x.encoding, EIGHT_BITS) and scale_of(x.encoding) > _MIN_BOUNDED_SCALE
+    if in_range and has_kernels(target) and 2 * scale_of(target) > scale_of(fixed):
         return b.emit(op, x, to=fixed, **options)
     return b.emit(op, to_float(b, x), **options)
 
@@ -74,15 +77,18 @@ def check_per_channel(x: Value, axis: int, parameter: Value, what: str) -> None:
         raise ShapeError(f"{what} has {length} values, but there are {x.shape[axis]} channels")
 
 
+def _broadcasting(b: Builder, op: str, operands: list[Value], **options: Any) -> Value:
+    """XNNPACK may take a constant with one element for a scalar, and so lose the axes that it adds."""
+    rank = max((x.rank for x in operands if x.array is not None and x.array.size == 1), default=0)
+    return b.emit(op, *(layout.with_new_axes(b, x, range(rank - x.rank)) for x in operands), **options)
+
+
 def _arithmetic(b: Builder, op: str, x: Value, y: Value, target: Encoding, activation: str = "NONE") -> Value:
     options: dict[str, Any] = {"pot_scale_int16": False} if op in ("ADD", "SUB") else {}
     if op == "DIV" or not stays_quantized(target, x, y):
         x, y = promote(b, x, y)
         target = x.encoding
-    # XNNPACK may take a constant with one element for a scalar, and so lose the axes that it adds.
-    rank = max((v.rank for v in (x, y) if v.array is not None and v.array.size == 1), default=0)
-    x, y = (layout.with_new_axes(b, v, range(rank - v.rank)) for v in (x, y))
-    return b.emit(op, x, y, to=target, fused_activation_function=activation, **options)
+    return _broadcasting(b, op, [x, y], to=target, fused_activation_function=activation, **options)
 
 
 def _binary(op: str, b: Builder, node: Node) -> Value:
@@ -91,7 +97,7 @@ def _binary(op: str, b: Builder, node: Node) -> Value:
 
 
 def _extreme(op: str, b: Builder, node: Node) -> Value:
-    return b.emit(op, *alike(b, list(node.inputs), node.target))
+    return _broadcasting(b, op, alike(b, list(node.inputs), node.target))
 
 
 def _eltwise(b: Builder, node: Node) -> Value:
@@ -120,7 +126,7 @@ def _scale(b: Builder, node: Node) -> Value:
 
 def _pow(b: Builder, node: Node) -> Value:
     x, exponent = promote(b, *node.inputs)
-    return b.emit("POW", affine(b, x, node["scale"], node["shift"]), exponent)
+    return _broadcasting(b, "POW", [affine(b, x, node["scale"], node["shift"]), exponent])
 
 
 def _exp(b: Builder, node: Node) -> Value:
@@ -163,7 +169,7 @@ def _square(b: Builder, node: Node) -> Value:
 def _squared_difference(b: Builder, node: Node) -> Value:
     x, y = promote(b, *node.inputs)
     if x.encoding.is_real:
-        return b.emit("SQUARED_DIFFERENCE", x, y)
+        return _broadcasting(b, "SQUARED_DIFFERENCE", [x, y])
     difference = b.emit("SUB", x, y)
     return b.emit("MUL", difference, difference)
 

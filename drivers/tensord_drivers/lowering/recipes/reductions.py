@@ -169,7 +169,8 @@ def _arg_max(b: Builder, node: Node) -> Value:
         kept = _largest(b, x, axis, 1)[1]
         indices = kept if node["keepdims"] else b.emit("SQUEEZE", kept, squeeze_dims=[axis])
     else:
-        indices = b.emit("ARG_MAX", x, integers(axis), to=INT32, output_type="INT32")
+        encoding = node.target if node.target == Encoding("int64") else INT32
+        indices = b.emit("ARG_MAX", x, integers(axis), to=encoding, output_type=encoding.dtype.upper())
         indices = layout.with_new_axes(b, indices, [axis] if node["keepdims"] else [])
     return as_indices(b, indices, node.target)
 
