@@ -93,6 +93,16 @@ def test_a_shape_computed_from_shapes_stays_zero_copy(driver):
         assert bound.in_place == [True]
 
 
+def test_an_output_that_the_file_wrongly_calls_static_is_dynamic(driver):
+    model = tflite_model(
+        [floats(-1, 2), floats(1, 2), floats(3), floats(3)],
+        [("ABS", [0], [1]), ("ABS", [2], [3])],
+        (0, 2),
+        (1, 3),
+    )
+    assert [port.dynamic for port in compile_model(driver, model).signatures[0].outputs] == [True, False]
+
+
 def test_outputs_that_no_operator_writes_are_right(driver):
     table = np.float32([1, 2, 3])
     tensors = [floats(3), constant(table), floats(3)]

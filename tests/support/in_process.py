@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.support.drivers import random_tensor
+from tests.support.drivers import assert_same, random_tensor
 from tests.support.needs import corpus, corpus_names
 
 REFUSED_BY_LITERT = "tflite/person_detect_int8.tflite"
@@ -47,6 +47,17 @@ def recorded_runs(name):
         return {"": _onnx_runs(name, rng)}
     keys = list(interpreter(corpus(name)).get_signature_list()) or [""]
     return {key: _tflite_runs(name, key, rng) for key in keys}
+
+
+def assert_replays(model, name, compare=assert_same):
+    """A model compiled by the daemon gives the recorded outputs."""
+    for signature, runs in recorded_runs(name).items():
+        with model.create_executor(signature=signature) as executor:
+            for inputs, outputs in runs:
+                for port, array in inputs.items():
+                    executor.set_input(port, array)
+                executor.run()
+                compare([executor.get_output(port) for port in outputs], list(outputs.values()))
 
 
 def _onnx_runs(name, rng):

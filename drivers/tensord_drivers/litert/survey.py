@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensord_drivers.adapters import ROOMY
 from tensord_drivers.tflite.flatbuffer import Flatbuffer
 from tensord_drivers.tflite.reader import TfliteModel, read_model
+from tensord_drivers.tflite.shapes import infer_shapes
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape
@@ -103,10 +105,19 @@ class Entry:
                 shape = tensor.shape if DYNAMIC in tensor.shape else (DYNAMIC,) * max(len(default), 1)
             elif self.resizable:
                 shape = tensor.shape if stated else (DYNAMIC,) * max(len(default), 1)
+                if DYNAMIC not in shape and self._grows(index):  # As after an edit made an input dynamic.
+                    shape = (DYNAMIC,) * len(shape)
             else:
                 shape = tensor.shape if self.computes_shapes and DYNAMIC in tensor.shape else default
             ports.append(_port(name, tensor, shape, default, zero_copy))
         return ports
+
+    def _grows(self, tensor: int) -> bool:
+        small, large = (
+            infer_shapes(self.graph, dict(zip(self.inputs.values(), shapes, strict=True)), strict=False)
+            for shapes in (self.shapes_with(ROOMY), self.shapes_with(2 * ROOMY))
+        )
+        return small[tensor] != large[tensor]
 
 
 def read_self_contained(data: memoryview) -> TfliteModel:

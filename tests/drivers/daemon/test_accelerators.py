@@ -1,0 +1,104 @@
+"""Devices made by the configuration, on the stand-in accelerator."""
+
+import re
+
+import numpy as np
+import pytest
+from tests.support.waiting import wait_until
+
+import tensord
+from tests.support.delegates import build_delegate, negation
+from tests.support.drivers import open_driver
+from tests.support.needs import ROOT
+from tests.support.subjects import dense, sample, tflite_dense
+
+CLIENT = """
+import sys
+import numpy as np
+import tensord
+from tests.support.delegates import negation
+from tests.support.subjects import dense, sample, tflite_dense
+
+number = int(sys.argv[1])
+model, before = (negation(48), np.ravel) if number % 2 else (tflite_dense(batch=1, then="NEG"), dense)
+with tensord.connect() as runtime:
+    compiled = runtime.compile(model, device="stick")
+    print("ready", flush=True)
+    input()
+    for step in range(200):
+        x = sample(1000 * number + step, "float32")
+        assert np.array_equal(compiled(x.reshape(compiled.input().shape))[0], 0.5 - before(x))
+"""
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """The accelerator is plugged in while the file "device" exists."""
+    open_driver("litert")
+
+    def configuration(more="", aborts=False):
+        return f"""
+            [devices.stick]
+            driver = "litert"
+            target = "{build_delegate(tmp_path, aborts=aborts)}"
+            options = {{ device = "{tmp_path / "device"}", offset = 0.5 }}
+            {more}
+        """
+
+    return configuration
+
+
+def stick(runtime):
+    return next(device for device in runtime.devices() if device.name == "stick")
+
+
+def test_four_processes_with_two_models_share_an_accelerator_that_admits_one(
+    start_daemon, configure, tmp_path
+):
+    (tmp_path / "device").touch()
+    daemon = start_daemon(configure())
+    clients = [daemon.python(CLIENT, number) for number in range(4)]
+    assert [client.stdout.readline() for client in clients] == ["ready\n"] * 4
+    assert len(daemon.status().models) == 2
+    for client in clients:
+        print(file=client.stdin, flush=True)
+    for client in clients:
+        client.communicate(timeout=100)
+    assert [client.returncode for client in clients] == [0] * 4
+    assert (tmp_path / "device").read_text().split() == [str(daemon.worker("stick").pid)]
+
+
+def test_an_unplugged_accelerator_is_reported_and_picked_up_when_it_returns(
+    start_daemon, configure, tmp_path
+):
+    runtime = start_daemon(configure()).connect()
+    with pytest.raises(tensord.DeviceUnavailableError, match="no accelerator is plugged in"):
+        runtime.compile(negation(2), device="stick")
+    (tmp_path / "device").touch()
+    wait_until(lambda: stick(runtime).available)
+    assert runtime.compile(negation(2), device="stick")(np.float32([1, 2]))[0].tolist() == [-0.5, -1.5]
+
+
+def test_a_fallback_to_the_cpu_is_a_warning_and_shows_in_the_status(start_daemon, configure):
+    runtime = start_daemon(configure("cpu_fallback = true")).connect()
+    with pytest.warns(match="running on the CPU.*no accelerator is plugged in"):
+        model = runtime.compile(negation(2), device="stick")
+    assert model(np.float32([1, 2]))[0].tolist() == [-1, -2]
+    assert [status.on_fallback for status in runtime.status().models] == [True]
+
+
+def test_a_delegate_that_aborts_on_load_harms_no_other_device(start_daemon, configure):
+    runtime = start_daemon(configure(aborts=True)).connect()
+    model = runtime.compile(tflite_dense(), device="litert")
+    with pytest.raises(tensord.DeviceUnavailableError, match="SIGABRT"):
+        runtime.compile(negation(2), device="stick")
+    x = sample(0, "float32")
+    assert np.array_equal(model(x)[0], dense(x))
+
+
+def test_the_documented_boards_are_a_valid_configuration(start_daemon):
+    [boards] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.DOTALL)
+    open_driver("litert")
+    runtime = start_daemon(boards).connect()
+    with pytest.raises(tensord.DeviceUnavailableError, match=r"libedgetpu\.so\.1"):
+        runtime.compile(negation(2), device="coral")
