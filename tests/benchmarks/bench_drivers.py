@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from tests.support.daemon import Daemon
 
 from tensord_drivers.openvino import import_openvino
 from tests.benchmarks.measure import interleave, table
+from tests.support.daemon import Daemon
 from tests.support.in_process import interpreter, onnx_session
 from tests.support.needs import corpus
 from tests.support.subjects import onnx_model, to_mnn, torch_file

@@ -79,18 +79,25 @@ def test_an_output_sized_by_values_has_its_real_shape_after_each_run(driver):
         assert_same(bound.run(mask), [np.argwhere(mask)])
 
 
-def test_a_shape_computed_from_shapes_stays_zero_copy(driver):
+def test_a_shape_computed_from_shapes_follows_each_resize(driver):
     sizes = Tensor(dtype="int32", shape=(2,))
     tensors = [floats(-1, 4), floats(-1, 2, 2), sizes, floats(-1, 4), floats(-1, 4)]
     operations = [("SHAPE", [0], [2], {"out_type": "INT32"}), ("RESHAPE", [1, 2], [3]), ("ADD", [0, 3], [4])]
     program = compile_model(driver, tflite_model(tensors, operations, (0, 1), (4,)))
-    assert program.signatures[0].outputs[0].zero_copy
+    assert not program.signatures[0].outputs[0].zero_copy
     instance = program.instantiate(0)
     for batch in (3, 1, 5):
         x = np.arange(4 * batch, dtype=np.float32).reshape(batch, 4)
         bound = Bound(instance, program.signatures[0], [x, x.reshape(-1, 2, 2)], room=256)
         assert_same(bound.run(), [2 * x])
-        assert bound.in_place == [True]
+
+
+def test_a_slice_of_a_dynamic_batch_runs(driver):
+    tensors = [floats(-1, 4), constant(np.int32([0, 1])), constant(np.int32([-1, 2])), floats(-1, 2)]
+    program = compile_model(driver, tflite_model(tensors, [("SLICE", [0, 1, 2], [3])], (0,), (3,)))
+    for batch in (1, 3):
+        x = np.arange(4 * batch, dtype=np.float32).reshape(batch, 4)
+        assert_same(run_once(program, x), [x[:, 1:3]])
 
 
 def test_an_output_that_the_file_wrongly_calls_static_is_dynamic(driver):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.adapters import ROOMY, MemoryFile, view_of
+from tensord_drivers.adapters import MemoryFile, view_of
 from tensord_drivers.interface import Binding, Instance, ModelSource
 from tensord_drivers.litert import capi
 from tensord_drivers.litert.survey import Entry
@@ -40,7 +40,7 @@ class InPlaceModel:
         if share_weights:
             self.weights = exported or MemoryFile("xnnpack-weights")
             self._cpu_options += f'weight_cache_file_path = "{self.weights.path}"\n'
-        self.output_shapes = [self._try(index, tried=exported is not None) for index in range(len(entries))]
+        self.output_shapes = [self._allocate(index) for index in range(len(entries))]
         """Of each entry, for its default inputs."""
         if isinstance(self.weights, MemoryFile):
             # XNNPACK starts a cache afresh if it dislikes it, which would pull it from under other instances.
@@ -50,27 +50,13 @@ class InPlaceModel:
         compiled = self.library.compile(self._model, self._cpu_options)
         return _InPlaceInstance(self, compiled, signature, self._entries[signature])
 
-    def _try(self, signature: int, *, tried: bool) -> list[Shape]:
-        entry = self._entries[signature]
+    def _allocate(self, signature: int) -> list[Shape]:
         with closing(self.instantiate(signature)) as instance:
-            output_shapes = instance.resize(entry.default_shapes)
-            if entry.computes_shapes and not tried:
-                # Most such arithmetic is done before the run. Only a run at another size shows if all is.
-                shapes = entry.shapes_with(2 if _only_batches_vary(entry) else ROOMY)
-                inputs = [
-                    _private(t.dtype, shape) for t, shape in zip(entry.input_tensors, shapes, strict=True)
-                ]
-                with closing(instance.bind(inputs, [np.empty(0, np.uint8)] * len(entry.outputs))) as binding:
-                    binding.run()
-        return output_shapes
-
-
-def _only_batches_vary(entry: Entry) -> bool:
-    return all(min(tensor.shape[1:], default=0) >= 0 for tensor in entry.input_tensors)
+            return instance.resize(self._entries[signature].default_shapes)
 
 
 def _private(dtype: str, shape: Shape) -> NDArray[Any]:
-    """A tensor of zeros, aligned and with the slack that XNNPACK reads into."""
+    """A tensor outside the bound buffers, aligned and with the slack that XNNPACK reads into."""
     nbytes = math.prod(shape) * ITEM_SIZES[dtype]
     memory = np.zeros(nbytes + 3 * ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT

@@ -68,8 +68,9 @@ class Entry:
     outputs: dict[str, int]
     shaped_by_values: frozenset[int]
     """The tensors whose shapes can differ between two runs on inputs of the same shapes."""
-    computes_shapes: bool
-    """Whether some shape is worked out by operators, so that the runtime may learn it only during a run."""
+    sized_late: bool
+    """Whether the runtime may learn some tensor's shape only during a run. It then takes an output out of the
+    buffer that it was given, or writes past that buffer's end."""
     bindable: bool
     """Whether each port is a tensor of its own that a run reads or writes, of a size known beforehand."""
 
@@ -108,7 +109,7 @@ class Entry:
                 if DYNAMIC not in shape and self._grows(index):  # As after an edit made an input dynamic.
                     shape = (DYNAMIC,) * len(shape)
             else:
-                shape = tensor.shape if self.computes_shapes and DYNAMIC in tensor.shape else default
+                shape = tensor.shape if self.sized_late and DYNAMIC in tensor.shape else default
             ports.append(_port(name, tensor, shape, default, zero_copy))
         return ports
 
@@ -203,12 +204,20 @@ def _sizing_inputs(operation: Operation) -> tuple[int, ...] | None:
     return operation.inputs[_SIZING_INPUTS.get(operation.op, slice(0))]
 
 
+def _sizes_late(graph: GraphForm, operation: Operation) -> bool:
+    sizing = _sizing_inputs(operation)
+    if sizing is None or any(index != ABSENT and graph.tensors[index].data is None for index in sizing):
+        return True
+    if operation.op in ("SLICE", "TOPK_V2"):  # Their kernels wait for the run if any size could change.
+        return any(DYNAMIC in graph.tensors[index].shape for index in operation.inputs[:1])
+    return operation.op == "READ_VARIABLE" and not all(graph.tensors[i].shape for i in operation.outputs)
+
+
 def _entry(
     name: str, subgraph: int, graph: GraphForm, inputs: dict[str, int], outputs: dict[str, int]
 ) -> Entry:
     varying_value = set(graph.inputs)
     varying_shape: set[int] = set()
-    computes_shapes = False
     for operation in graph.operations:
         sizing = _sizing_inputs(operation)
         if (
@@ -218,19 +227,17 @@ def _entry(
         ):
             varying_shape.update(operation.outputs)
             varying_value.update(operation.outputs)
-        elif operation.op == "READ_VARIABLE":
-            computes_shapes = True
+        elif operation.op == "READ_VARIABLE" or (
+            operation.op not in ("SHAPE", "RANK") and not varying_value.isdisjoint(operation.inputs)
+        ):
             varying_value.update(operation.outputs)
-        else:
-            computes_shapes |= any(i != ABSENT and graph.tensors[i].data is None for i in sizing)
-            if operation.op not in ("SHAPE", "RANK") and not varying_value.isdisjoint(operation.inputs):
-                varying_value.update(operation.outputs)
+    sized_late = any(_sizes_late(graph, operation) for operation in graph.operations)
     ports = (*inputs.values(), *outputs.values())
     bindable = (
         ports == (*graph.inputs, *graph.outputs)
         and len(set(ports)) == len(ports)
         and not any(0 in graph.tensors[index].shape for index in ports)
         and varying_value.issuperset(graph.outputs)
-        and varying_shape.isdisjoint(graph.outputs)
+        and not sized_late
     )
-    return Entry(name, subgraph, graph, inputs, outputs, frozenset(varying_shape), computes_shapes, bindable)
+    return Entry(name, subgraph, graph, inputs, outputs, frozenset(varying_shape), sized_late, bindable)

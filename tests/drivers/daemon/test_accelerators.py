@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 import pytest
-from tests.support.waiting import wait_until
 
 import tensord
 from tests.support.delegates import build_delegate, negation
 from tests.support.drivers import open_driver
 from tests.support.needs import ROOT
 from tests.support.subjects import dense, sample, tflite_dense
+from tests.support.waiting import wait_until
 
 CLIENT = """
 import sys
@@ -90,7 +90,7 @@ def test_a_fallback_to_the_cpu_is_a_warning_and_shows_in_the_status(start_daemon
 def test_a_delegate_that_aborts_on_load_harms_no_other_device(start_daemon, configure):
     runtime = start_daemon(configure(aborts=True)).connect()
     model = runtime.compile(tflite_dense(), device="litert")
-    with pytest.raises(tensord.DeviceUnavailableError, match="SIGABRT"):
+    with pytest.raises(tensord.DeviceUnavailableError, match=r"libaborting.*signal 6"):
         runtime.compile(negation(2), device="stick")
     x = sample(0, "float32")
     assert np.array_equal(model(x)[0], dense(x))

@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from tests.support.daemon import Daemon
 
 import tensord
+from tests.support.daemon import Daemon
 from tests.support.delegates import build_delegate, negation
 from tests.support.in_process import assert_replays
 from tests.support.needs import ROOT, corpus
