@@ -13,7 +13,7 @@ from tensord_drivers.native.window import Axis, Window
 from tensord_native import engine, packing
 from tensord_native.packing import Array, Layout, round_up
 
-_BAND_BYTES = 24 << 10
+BAND_BYTES = 24 << 10
 """What a band should take, so that it stays in the first-level cache while the weights stream by."""
 _MIN_BAND_PIXELS = 48
 """Each band reads all the weights again."""
@@ -137,7 +137,7 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
     by_channel = pixels < min(taps.channels, 2 * threads * _MIN_BAND_PIXELS)
     slices = min(threads, -(-taps.channels // _SLICE_CHANNELS)) if by_channel else 1
     slice_channels = round_up(-(-taps.channels // slices), _SLICE_CHANNELS // 4)
-    wanted = _BAND_BYTES // (down.stride * row_bytes + across.output * taps.channels)
+    wanted = BAND_BYTES // (down.stride * row_bytes + across.output * taps.channels)
     wanted = max(wanted, -(-_MIN_BAND_PIXELS // across.output))
     multiple = _TILE_PIXELS if pointwise else 1
     rows, bands = _even_bands(window, wanted, 1 if slices > 1 else threads, multiple)
@@ -199,7 +199,7 @@ def _depthwise(
     # With one plane for each phase of the stride, every tap meets a row of outputs as one flat vector.
     staging = _staging(layout, x, window, phases=across.stride)
     row_bytes, pixel_bytes = staging["row_bytes"], window.channels * layout.operand_bytes
-    wanted = max(_BAND_BYTES // (down.stride * row_bytes), _MIN_DEPTHWISE_ROWS)
+    wanted = max(BAND_BYTES // (down.stride * row_bytes), _MIN_DEPTHWISE_ROWS)
     rows, bands = _even_bands(window, wanted, builder.threads_for(output.size))
     check_size(down.span(rows) * row_bytes, "a padded band of its input")
     period = packing.strip_period(isa, window.channels)

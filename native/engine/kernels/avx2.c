@@ -156,6 +156,8 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
             weights += sizeof(__m256i);
         } while ((k += 4) < end);
     } while (++segment < p->segment_count);
+    /* Without this, GCC carries a second copy of each accumulator through the loop, in another vector type. */
+    TD_UNROLL for (int i = 0; i < rows * panels; i++) __asm__("" : "+x"(sums[i / panels][i % panels]));
 
     if (p->narrowing.mode == TD_RECTIFIED) {
         store_tile(p, sums, pixel, channel, limits, rows, panels, false);
@@ -206,6 +208,7 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
             sums[i][1] = dot(sums[i][1], _mm256_unpackhi_epi16(a, b), weights[tap + 1]);
         }
     } while ((tap += 2) < s->tap_count);
+    TD_UNROLL for (int i = 0; i < 2 * rows; i++) __asm__("" : "+x"(sums[i / 2][i % 2]));
 
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) {
         sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales + i / rows, general);

@@ -1,0 +1,274 @@
+/* NEON as in ARMv8.0: Cortex-A53, A72 and their kin.
+ *
+ * The matrix product multiplies bytes, eight to an instruction. Two products of signed bytes fit an int16
+ * unless both are -128 * -128, so SMULL and SMLAL share one widening SADALP wherever no weight is -128.
+ */
+#include "neon.h"
+
+TD_INLINE void stage16(uint8_t *output, const uint8_t *input, size_t at, uint8x16_t flip, const bool widen) {
+    uint8x16_t bytes = veorq_u8(vld1q_u8(input + at), flip);
+    if (widen) {
+        vst1q_u16((uint16_t *)output + at, vmovl_u8(vget_low_u8(bytes)));
+        vst1q_u16((uint16_t *)output + at + 8, vmovl_high_u8(bytes));
+    } else {
+        vst1q_u8(output + at, bytes);
+    }
+}
+
+TD_INLINE void stage8(uint8_t *output, const uint8_t *input, size_t at, uint8x16_t flip, const bool widen) {
+    uint8x8_t bytes = veor_u8(vld1_u8(input + at), vget_low_u8(flip));
+    widen ? vst1q_u16((uint16_t *)output + at, vmovl_u8(bytes)) : vst1_u8(output + at, bytes);
+}
+
+/* A run's last vector overlaps the one before it. */
+TD_INLINE void stage_runs(struct td_runs r, const bool widen) {
+    const uint8x16_t flip = vdupq_n_u8(r.flip);
+    for (size_t run = 0; run < r.count; run++, r.input += r.stride, r.output += r.length << widen) {
+        if (r.length >= 16) {
+            _Pragma("GCC unroll 2") for (size_t i = 0; i < r.length - 16; i += 16) {
+                stage16(r.output, r.input, i, flip, widen);
+            }
+            stage16(r.output, r.input, r.length - 16, flip, widen);
+        } else if (r.length >= 8) {
+            stage8(r.output, r.input, 0, flip, widen);
+            if (r.length > 8) stage8(r.output, r.input, r.length - 8, flip, widen);
+        } else if (widen) {
+            for (size_t i = 0; i < r.length; i++) ((uint16_t *)r.output)[i] = r.input[i] ^ r.flip;
+        } else {
+            for (size_t i = 0; i < r.length; i++) r.output[i] = r.input[i] ^ r.flip;
+        }
+    }
+}
+
+void td_neon_stage(const struct td_runs *runs) { runs->widen ? stage_runs(*runs, true) : stage_runs(*runs, false); }
+
+/* The matrix product */
+
+TD_INLINE int8x16_t load_four(const uint8_t *address) {
+    int8x16_t four;
+    __asm__ volatile("ldr %s0, %1" : "=w"(four) : "m"(*(const uint8_t(*)[4])address));
+    return four;
+}
+
+/* The first or the second two of four elements, in every lane. */
+TD_INLINE int8x16_t spread_pair(int8x16_t four, const bool second) {
+    int8x16_t pair;
+    if (second) {
+        __asm__ volatile("dup %0.8h, %1.h[1]" : "=w"(pair) : "w"(four));
+    } else {
+        __asm__ volatile("dup %0.8h, %1.h[0]" : "=w"(pair) : "w"(four));
+    }
+    return pair;
+}
+
+TD_INLINE void start_products(int16x8_t products[4], int8x16_t pair, const int8x16_t weights[2], const int vectors) {
+    TD_UNROLL for (int i = 0; i < vectors; i += 2) {
+        __asm__ volatile("smull %0.8h, %2.8b, %3.8b\n\tsmull2 %1.8h, %2.16b, %3.16b"
+                         : "=&w"(products[i]), "=w"(products[i + 1])
+                         : "w"(pair), "w"(weights[i / 2]));
+    }
+}
+
+TD_INLINE void add_products(int16x8_t products[4], int8x16_t pair, const int8x16_t weights[2], const int vectors) {
+    TD_UNROLL for (int i = 0; i < vectors; i += 2) {
+        __asm__ volatile("smlal %0.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b"
+                         : "+&w"(products[i]), "+w"(products[i + 1])
+                         : "w"(pair), "w"(weights[i / 2]));
+    }
+}
+
+TD_INLINE void widen_products(int32x4_t sums[4], const int16x8_t products[4], const int vectors) {
+    TD_UNROLL for (int i = 0; i < vectors; i++) {
+        __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sums[i]) : "w"(products[i]));
+    }
+}
+
+/* Elements k to k + 3 of each patch. A row's products are widened while the next row's are under way. */
+TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int vectors, const bool full_range) {
+    int8x16_t four = load_four(tile->patches[0] + k), weights[2][2];
+    TD_UNROLL for (int pair = 0; pair < 2; pair++) {
+        TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) {
+            weights[pair][panel] = load_now(tile->weights[panel] + 16 * pair);
+        }
+    }
+    int8x16_t first = spread_pair(four, false);
+    int16x8_t products[MAX_ROWS][4];
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        const int8x16_t second = spread_pair(four, true);
+        if (row + 1 < rows) four = load_four(tile->patches[row + 1] + k);
+        start_products(products[row], first, weights[0], vectors);
+        if (row + 1 < rows) first = spread_pair(four, false);
+        if (row > 0) widen_products(tile->sums[row - 1], products[row - 1], vectors);
+        if (full_range) {
+            int16x8_t earlier[4];
+            TD_UNROLL for (int i = 0; i < vectors; i++) earlier[i] = products[row][i];
+            start_products(products[row], second, weights[1], vectors);
+            widen_products(tile->sums[row], earlier, vectors);
+        } else {
+            add_products(products[row], second, weights[1], vectors);
+        }
+    }
+    widen_products(tile->sums[rows - 1], products[rows - 1], vectors);
+    TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) tile->weights[panel] += 32;
+}
+
+TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const int rows,
+                             const int vectors, const bool full_range) {
+    struct tile tile;
+    begin_tile(&tile, p, pixel, channel, rows, vectors);
+    size_t segment = 0;
+    do {
+        begin_segment(&tile, p, pixel, segment, rows);
+        size_t k = 0;
+        do {
+            add_four(&tile, k, rows, vectors, full_range);
+        } while ((k += 4) < p->segment_bytes);
+    } while (++segment < p->segment_count);
+    end_tile(&tile, p, pixel, channel, rows, vectors);
+}
+
+TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors,
+                               const bool full_range) {
+    size_t pixel = 0;
+    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, 4, vectors, full_range);
+    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, vectors, full_range);
+}
+
+TD_INLINE void multiply_all(const struct td_product *p, const bool full_range) {
+    size_t channel = 0;
+    for (; channel + LANES < p->channels; channel += 2 * LANES) multiply_panels(p, channel, 4, full_range);
+    if (channel < p->channels) multiply_panels(p, channel, 2, full_range);
+}
+
+static void multiply(const struct td_product *product) {
+    const struct td_product p = *product;
+    p.full_range ? multiply_all(&p, true) : multiply_all(&p, false);
+}
+
+/* Four patches at a time, so that they share the work of adding across lanes. A segment can be read in fours. */
+void td_neon_sum_patches(const struct td_product *p, size_t length, int32_t factor, int32_t *terms) {
+    const int8x16_t last = vreinterpretq_s8_u32(vdupq_n_u32(UINT32_MAX >> (8 * (-length % 4))));
+    for (size_t pixel = 0; pixel < p->pixel_count; pixel += 4) {
+        int32x4_t sums[4] = {0}, totals = vdupq_n_s32(0);
+        for (size_t segment = 0; segment < p->segment_count; segment++) {
+            const int8_t *patches[4];
+            TD_UNROLL for (size_t i = 0; i < 4; i++) {
+                size_t which = pixel + i < p->pixel_count ? pixel + i : pixel;
+                patches[i] = (const int8_t *)p->input + p->pixels[which] + p->segments[segment];
+            }
+            size_t k = 0;
+            for (; k + 16 <= length; k += 16) {
+                TD_UNROLL for (int i = 0; i < 4; i++) {
+                    sums[i] = vpadalq_s16(sums[i], vpaddlq_s8(vld1q_s8(patches[i] + k)));
+                }
+            }
+            for (; k < length; k += 4) {
+                int32_t fours[4];
+                TD_UNROLL for (int i = 0; i < 4; i++) memcpy(&fours[i], patches[i] + k, sizeof *fours);
+                int8x16_t bytes = vreinterpretq_s8_s32((int32x4_t){fours[0], fours[1], fours[2], fours[3]});
+                totals = vpadalq_s16(totals, vpaddlq_s8(k + 4 > length ? vandq_s8(bytes, last) : bytes));
+            }
+        }
+        int32x4_t wide = vpaddq_s32(vpaddq_s32(sums[0], sums[1]), vpaddq_s32(sums[2], sums[3]));
+        uint32x4_t all = vaddq_u32(vreinterpretq_u32_s32(totals), vreinterpretq_u32_s32(wide));
+        vst1q_u32((uint32_t *)terms + pixel, vmulq_n_u32(all, (uint32_t)factor));
+    }
+}
+
+/* Depthwise convolution, on operands widened while they were staged. */
+
+/* One strip of several rows, which share the loads of weights and scales. */
+TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t start, size_t phase, const int rows) {
+    const struct scales *scales = (const struct scales *)s->scales + 2 * phase;
+    const int16_t *weights = (const int16_t *)s->weights + phase * s->tap_count * STRIP;
+    const uint8_t *input = s->input + row * s->input_stride + start * sizeof(int16_t);
+    int32x4_t sums[MAX_ROWS][4];
+    load_biases(sums, scales, rows, 4);
+    const uint32_t *tap = s->taps;
+    do {
+        const int16x8_t w[2] = {vld1q_s16(weights), vld1q_s16(weights + 8)};
+        weights += STRIP;
+        TD_UNROLL for (int i = 0; i < 2 * rows; i++) {
+            int16x8_t x = vld1q_s16((const int16_t *)(input + *tap + i / 2 * s->input_stride) + 8 * (i % 2));
+            int32x4_t *pair = sums[i / 2] + 2 * (i % 2);
+            pair[0] = vmlal_s16(pair[0], vget_low_s16(x), vget_low_s16(w[i % 2]));
+            pair[1] = vmlal_high_s16(pair[1], x, w[i % 2]);
+        }
+    } while (++tap < s->taps + s->tap_count);
+    store_rows(sums, scales, s->narrowing, s->output + row * s->length + start, s->length, s->length - start, rows, 4);
+}
+
+TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const int rows) {
+    size_t phase = 0;
+    for (size_t start = 0; start < s->length; start += STRIP, phase = phase + 1 < s->period ? phase + 1 : 0) {
+        depthwise_tile(s, row, start, phase, rows);
+    }
+}
+
+static void depthwise(const struct td_strips *strips) {
+    const struct td_strips s = *strips;
+    size_t row = 0;
+    for (; row + 4 <= s.rows; row += 4) depthwise_rows(&s, row, 4);
+    switch (s.rows - row) {
+    case 3: depthwise_rows(&s, row, 3); break;
+    case 2: depthwise_rows(&s, row, 2); break;
+    case 1: depthwise_rows(&s, row, 1); break;
+    }
+}
+
+/* Elementwise */
+
+/* sums += factors[0] * bytes + factors[2] * (bytes << 7) */
+TD_INLINE void add_scaled(int32x4_t sums[4], uint8x16_t bytes, int16x4_t factors) {
+    const uint16x8_t words[4] = {vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes), vshll_n_u8(vget_low_u8(bytes), 7),
+                                 vshll_high_n_u8(bytes, 7)};
+    TD_UNROLL for (int i = 0; i < 4; i++) {
+        const int16x8_t x = vreinterpretq_s16_u16(words[i]), factor = vdupq_n_s16(factors[i & 2]);
+        int32x4_t *pair = sums + 2 * (i % 2);
+        pair[0] = vmlal_s16(pair[0], vget_low_s16(x), vget_low_s16(factor));
+        pair[1] = vmlal_high_s16(pair[1], x, factor);
+    }
+}
+
+void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
+                    size_t count) {
+    const struct limits limits = spread(step->narrowing);
+    const uint8x16_t first_flip = vdupq_n_u8(step->first_flip), second_flip = vdupq_n_u8(step->second_flip);
+    const int16x4_t factors = vreinterpret_s16_s32((int32x2_t){lower_factors(step), upper_factors(step)});
+    const int16x4_t second_factors = vext_s16(factors, factors, 1);
+    const int32x4_t bias = vdupq_n_s32(step->bias), shift = vdupq_n_s32(-step->shift);
+    size_t start = 0;
+    for (; start + 16 <= count; start += 16) {
+        int32x4_t sums[4] = {bias, bias, bias, bias};
+        add_scaled(sums, veorq_u8(vld1q_u8(first + start), first_flip), factors);
+        add_scaled(sums, veorq_u8(vld1q_u8(second + start), second_flip), second_factors);
+        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = vshlq_s32(sums[i], shift);
+        vst1q_u8(output + start, narrow(sums, &limits));
+    }
+    td_portable_kernels.linear(step, first + start, second + start, output + start, count - start);
+}
+
+/* TBL gives zero for an index beyond its 64 entries. */
+void td_neon_lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count) {
+    const uint8x16x4_t a = vld1q_u8_x4(table), b = vld1q_u8_x4(table + 64), c = vld1q_u8_x4(table + 128),
+                       d = vld1q_u8_x4(table + 192);
+    size_t start = 0;
+    for (; start + 16 <= count; start += 16) {
+        const uint8x16_t x = vld1q_u8(input + start);
+        uint8x16_t low = vorrq_u8(vqtbl4q_u8(a, x), vqtbl4q_u8(b, veorq_u8(x, vdupq_n_u8(64))));
+        uint8x16_t high = vorrq_u8(vqtbl4q_u8(c, veorq_u8(x, vdupq_n_u8(128))), vqtbl4q_u8(d, veorq_u8(x, vdupq_n_u8(192))));
+        vst1q_u8(output + start, vorrq_u8(low, high));
+    }
+    td_portable_kernels.lookup(table, input + start, output + start, count - start);
+}
+
+const struct td_kernels td_neon_kernels = {
+    .panel_channels = LANES,
+    .panel_scale_bytes = sizeof(struct scales),
+    .stage = td_neon_stage,
+    .multiply = multiply,
+    .sum_patches = td_neon_sum_patches,
+    .depthwise = depthwise,
+    .linear = td_neon_linear,
+    .lookup = td_neon_lookup,
+};

@@ -1,0 +1,146 @@
+/* What the two Arm instruction sets share. Operands are signed bytes, and a panel is two vectors. */
+#ifndef TENSORD_NEON_H
+#define TENSORD_NEON_H
+
+#include <arm_neon.h>
+
+#include "kernels.h"
+
+enum { LANES = 8, STRIP = 16, MAX_ROWS = 4 };
+
+struct scales {
+    int32x4_t bias[2], multiplier[2], left[2], right[2]; /* `right` is negative. */
+};
+
+struct limits {
+    int16x8_t zero_point;
+    uint8x16_t low, high, flip;
+};
+
+TD_INLINE struct limits spread(struct td_narrowing narrowing) {
+    return (struct limits){vdupq_n_s16(narrowing.zero_point), vdupq_n_u8(narrowing.low),
+                           vdupq_n_u8(narrowing.high), vdupq_n_u8(narrowing.flip)};
+}
+
+/* scale_twice, for vector number `index` from `scales` on. SRSHL rounds ties upwards, so a negative value that
+ * will be shifted is first made one less. */
+TD_INLINE int32x4_t scale(int32x4_t sum, const struct scales *scales, int index, const bool general) {
+    const struct scales *panel = scales + index / 2;
+    const int32x4_t right = panel->right[index % 2];
+    if (general) sum = vshlq_s32(sum, panel->left[index % 2]);
+    sum = vqrdmulhq_s32(sum, panel->multiplier[index % 2]);
+    if (general) sum = vsraq_n_s32(sum, vandq_s32(sum, right), 31);
+    return vrshlq_s32(sum, right);
+}
+
+TD_INLINE uint8x16_t narrow(const int32x4_t v[4], const struct limits *limits) {
+    int16x8_t low = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(v[0]), v[1]), limits->zero_point);
+    int16x8_t high = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(v[2]), v[3]), limits->zero_point);
+    uint8x16_t bytes = vqmovun_high_s16(vqmovun_s16(low), high);
+    return veorq_u8(vminq_u8(vmaxq_u8(bytes, limits->low), limits->high), limits->flip);
+}
+
+/* Store the first `count` bytes, or all sixteen. */
+TD_INLINE void store_bytes(uint8_t *output, uint8x16_t bytes, size_t count) {
+    if (__builtin_expect(count >= 16, 1)) {
+        vst1q_u8(output, bytes);
+        return;
+    }
+    uint8x8_t rest = vget_low_u8(bytes);
+    if (count >= 8) {
+        vst1_u8(output, rest);
+        rest = vget_high_u8(bytes);
+        output += 8;
+    }
+    store_few(output, vget_lane_u64(vreinterpret_u64_u8(rest), 0), count % 8);
+}
+
+/* Scale and store `vectors` accumulators of each row. Going down the rows first keeps the scales in registers,
+ * and gives an in-order core independent instructions. */
+TD_INLINE void store_rows(int32x4_t sums[][4], const struct scales *scales, struct td_narrowing narrowing,
+                          uint8_t *output, size_t stride, size_t count, const int rows, const int vectors) {
+    if (narrowing.mode == TD_RECTIFIED) {
+        TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
+            sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales, i / rows, false);
+        }
+    } else {
+        TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
+            sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales, i / rows, true);
+        }
+    }
+    const struct limits limits = spread(narrowing);
+    uint8x16_t bytes[MAX_ROWS];
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        const int32x4_t v[4] = {sums[row][0], sums[row][1], sums[row][vectors - 2], sums[row][vectors - 1]};
+        bytes[row] = narrow(v, &limits);
+    }
+    TD_UNROLL for (int row = 0; row < rows; row++) store_bytes(output + row * stride, bytes[row], count);
+}
+
+TD_INLINE void load_biases(int32x4_t sums[][4], const struct scales *scales, const int rows, const int vectors) {
+    TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
+        sums[i / vectors][i % vectors] = scales[i % vectors / 2].bias[i % 2];
+    }
+}
+
+/* The inner loops of the matrix product are volatile assembly, which stays in the order written. That order
+ * spaces out dependent instructions for in-order cores, and stops the compiler from hoisting loads until it
+ * runs out of registers. */
+TD_INLINE int8x16_t load_now(const int8_t *address) {
+    int8x16_t bytes;
+    __asm__ volatile("ldr %q0, %1" : "=w"(bytes) : "m"(*(const int8_t(*)[16])address));
+    return bytes;
+}
+
+/* A tile of the matrix product is `rows` pixels by `vectors` times four channels. */
+struct tile {
+    const uint8_t *patches[MAX_ROWS];
+    const int8_t *weights[2];
+    int32x4_t sums[MAX_ROWS][4];
+};
+
+TD_INLINE void begin_tile(struct tile *tile, const struct td_product *p, size_t pixel, size_t channel,
+                          const int rows, const int vectors) {
+    load_biases(tile->sums, (const struct scales *)p->scales + channel / LANES, rows, vectors);
+    tile->weights[0] = (const int8_t *)p->weights + channel / LANES * p->panel_bytes;
+    tile->weights[1] = tile->weights[0] + p->panel_bytes;
+    if (!p->terms) return;
+    TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
+        int32x4_t *sum = &tile->sums[i / vectors][i % vectors];
+        *sum = vreinterpretq_s32_u32(
+            vaddq_u32(vreinterpretq_u32_s32(*sum), vdupq_n_u32((uint32_t)p->terms[pixel + i / vectors])));
+    }
+}
+
+TD_INLINE void begin_segment(struct tile *tile, const struct td_product *p, size_t pixel, size_t segment,
+                             const int rows) {
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        tile->patches[row] = p->input + p->pixels[pixel + row] + p->segments[segment];
+    }
+}
+
+TD_INLINE void end_tile(struct tile *tile, const struct td_product *p, size_t pixel, size_t channel,
+                        const int rows, const int vectors) {
+    uint8_t *output = p->output + pixel * p->output_stride;
+    const size_t count = p->channels - channel;
+    if (p->narrowing.mode != TD_RAW) {
+        const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
+        store_rows(tile->sums, scales, p->narrowing, output + channel, p->output_stride, count, rows, vectors);
+        return;
+    }
+    TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
+        const size_t first = 4 * (i % vectors);
+        if (first >= count) continue;
+        store_bytes(output + i / vectors * p->output_stride + 4 * (channel + first),
+                    vreinterpretq_u8_s32(tile->sums[i / vectors][i % vectors]), 4 * (count - first));
+    }
+}
+
+/* The kernels that gain nothing from dot products. */
+void td_neon_stage(const struct td_runs *runs);
+void td_neon_sum_patches(const struct td_product *p, size_t length, int32_t factor, int32_t *terms);
+void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
+                    size_t count);
+void td_neon_lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count);
+
+#endif

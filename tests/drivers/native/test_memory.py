@@ -1,0 +1,30 @@
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensord_drivers.native.memory import Lifetime, place
+
+lifetimes = st.builds(
+    lambda nbytes, first, span: Lifetime(nbytes, first, first + span),
+    st.integers(1, 1000),
+    st.integers(0, 12),
+    st.integers(0, 5),
+)
+
+
+@given(st.lists(lifetimes, max_size=30))
+def test_buffers_that_are_alive_together_share_no_byte(buffers):
+    offsets, size = place(buffers)
+    assert all(at % 64 == 0 and at + each.nbytes <= size for at, each in zip(offsets, buffers, strict=True))
+    cells = [
+        cell
+        for at, each in zip(offsets, buffers, strict=True)
+        for cell in itertools.product(range(each.first, each.last + 1), range(at, at + each.nbytes, 64))
+    ]
+    assert len(cells) == len(set(cells))
+
+
+def test_a_chain_needs_only_its_largest_neighbours():
+    sizes = [640, 6400, 1280, 3200, 64]
+    assert place([Lifetime(size, step, step + 1) for step, size in enumerate(sizes)])[1] == 6400 + 1280

@@ -1,0 +1,116 @@
+"""A model file is untrusted: it gets a plan or a typed error. The system tests run such plans under ASan."""
+
+import msgspec
+import numpy as np
+import pytest
+
+from tensord_native.packing import INSTRUCTION_SETS
+from tensord_shm.errors import InvalidModelError, UnsupportedModelError
+from tensord_shm.graph import Operation
+from tensord_shm.specs import QuantParams
+from tests.support.drivers import compile_model, source_of
+from tests.support.engine.case import Case
+from tests.support.engine.makers import MAKERS, make_case
+from tests.support.engine.mutations import mutated_bytes, mutated_graph, plan_or_refusal
+
+UNIT = QuantParams((1.0,), (0,))
+X, WEIGHTS, BIAS, Y = range(4)
+
+
+@pytest.fixture
+def case():
+    """One sound convolution."""
+    case = Case(0)
+    case.graph.inputs = (case.tensor("int8", (1, 8, 8, 4), UNIT),)
+    case.constant(np.ones((6, 3, 3, 4), np.int8), UNIT)
+    case.constant(np.zeros(6, np.int32))
+    case.graph.outputs = (case.tensor("int8", (1, 8, 8, 6), UNIT),)
+    window = {"padding": "SAME", "stride_h": 1, "stride_w": 1}
+    case.graph.operations.append(
+        Operation(op="CONV_2D", inputs=(X, WEIGHTS, BIAS), outputs=(Y,), attributes=window)
+    )
+    return case
+
+
+def assert_refused(driver, case, error, reason):
+    with pytest.raises(error, match=reason):
+        compile_model(driver, case.model)
+    assert not all(supported for _, supported in driver.operations(source_of(case.model)))
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "error", "reason"),
+    [
+        (X, {"shape": (1, 8, 8, 5)}, InvalidModelError, "do not fit 5 channels"),
+        (X, {"shape": (8, 8, 4)}, InvalidModelError, "not 4 dimensions"),
+        (X, {"shape": (1, 0, 8, 4)}, UnsupportedModelError, "empty"),
+        (X, {"shape": (1, 2**16, 2**16, 4)}, UnsupportedModelError, "17,179,869,184 bytes"),
+        (X, {"quantization": None}, UnsupportedModelError, "not quantized"),
+        (X, {"quantization": QuantParams((1.0,), (128,))}, InvalidModelError, "zero point 128"),
+        (X, {"dtype": "float32"}, UnsupportedModelError, r"CONV_2D \(it takes float32\)"),
+        (WEIGHTS, {"data": None}, UnsupportedModelError, "not a constant"),
+        (WEIGHTS, {"quantization": QuantParams([1] * 4, [0] * 4, axis=3)}, UnsupportedModelError, "axis 3"),
+        (BIAS, {"shape": (5,), "data": bytes(20)}, InvalidModelError, "5 biases for 6 channels"),
+        (Y, {"quantization": QuantParams((1e-30,), (0,))}, UnsupportedModelError, "factor outside"),
+        (Y, {"data": bytes(384)}, InvalidModelError, "already has a value"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(driver, case, index, change, error, reason):
+    case.graph.tensors[index] = msgspec.structs.replace(case.graph.tensors[index], **change)
+    assert_refused(driver, case, error, reason)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "reason"),
+    [
+        ({"stride_w": 0}, InvalidModelError, "operation 0, CONV_2D .its stride_w is 0"),
+        ({"dilation_h_factor": 2**31 - 1}, UnsupportedModelError, "dilation_h_factor"),
+        ({"dilation_h_factor": 4, "padding": "VALID"}, UnsupportedModelError, "does not fit"),
+        ({"fused_activation_function": "TANH"}, UnsupportedModelError, "TANH"),
+    ],
+)
+def test_an_attribute_that_does_not_fit_is_named(driver, case, change, error, reason):
+    case.graph.operations[0].attributes |= change
+    assert_refused(driver, case, error, reason)
+
+
+def test_an_operation_cannot_read_what_is_not_yet_written(driver, case):
+    case.graph.operations[0].inputs = (Y, WEIGHTS, BIAS)
+    assert_refused(driver, case, InvalidModelError, "before anything has written it")
+
+
+def test_every_missing_operator_is_named_and_the_rest_count_as_supported(driver, case):
+    last = case.apply("SIN", [Y], final=False)
+    last = case.apply("RELU", [last], final=False)
+    case.apply("CUSTOM:Odd\x1b[2J", [last], final=False)
+    with pytest.raises(UnsupportedModelError) as caught:
+        compile_model(driver, case.model)
+    assert r"does not run SIN, 'CUSTOM:Odd\x1b[2J'." in str(caught.value)
+    assert [supported for _, supported in driver.operations(source_of(case.model))] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+
+
+def test_a_small_file_cannot_ask_for_endless_steps(driver, case):
+    last = Y
+    for _ in range(9000):
+        last = case.apply("RELU", [last], final=False)
+    assert_refused(driver, case, UnsupportedModelError, "8,192")
+
+
+def test_mutated_graphs_get_a_plan_or_a_typed_error():
+    sets = list(INSTRUCTION_SETS)
+    plans = [plan_or_refusal(mutated_graph(seed), sets[seed % len(sets)]) is not None for seed in range(2000)]
+    assert 0.2 < np.mean(plans) < 0.8
+
+
+def test_mutated_files_get_a_plan_or_a_typed_error():
+    models = [make_case(name, 0).model for name in MAKERS]
+    plans = [
+        plan_or_refusal(mutated_bytes(models[seed % len(models)], seed), "neon") is not None
+        for seed in range(2000)
+    ]
+    assert 0.05 < np.mean(plans) < 0.8

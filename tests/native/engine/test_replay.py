@@ -1,0 +1,94 @@
+"""The C engine where Python cannot watch it: under sanitizers, and on emulated CPUs."""
+
+import platform
+
+import numpy as np
+import pytest
+
+from tensord_drivers.native import banding, builder
+from tensord_drivers.native.planner import Planner
+from tests.support.drivers import assert_same
+from tests.support.engine.case import reference
+from tests.support.engine.makers import MAKERS, make_case
+from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
+from tests.support.engine.mutations import is_quick, mutated_bytes, mutated_graph, plan_or_refusal
+from tests.support.engine.replay import Replayer, build_replay
+from tests.support.needs import program
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
+
+SANITIZE = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+RELEASE = "-O3"
+
+
+def check_operators(replayer, instruction_sets, monkeypatch):
+    for name in MAKERS:
+        for seed in range(1000, 1060 if "convolution" in name else 1015):
+            case = make_case(name, seed)
+            expected = reference(case.model, case.inputs)
+            with monkeypatch.context() as patch:
+                patch.setattr(builder, "MIN_TASK_WORK", 1)
+                patch.setattr(banding, "BAND_BYTES", (256, 24 << 10)[seed % 2])
+                for instruction_set in instruction_sets:
+                    print(name, seed, instruction_set)  # The last line names a failure.
+                    threads = 1 if seed % 5 else 2
+                    assert_same(replayer.run(case.model, case.inputs, instruction_set, threads), expected)
+
+
+def check_models(replayer, instruction_set, names, threads=1):
+    for name in names:
+        inputs, expected = example(name, "photo")
+        assert_same(replayer.run(model_bytes(name), inputs, instruction_set, threads), expected)
+    for layer in SEANET_LAYERS:
+        model, inputs, golden = seanet_example(layer)
+        plan = Planner(memoryview(model), instruction_set, threads).lower(0).plan
+        assert_same([replayer.run_plan(plan, inputs)[0].ravel()], [golden])
+
+
+def check_mutations(replayer, instruction_sets, models):
+    rng, ran = np.random.default_rng(0), 0
+    for seed, model in enumerate(models):
+        plan = plan_or_refusal(model, instruction_sets[seed % len(instruction_sets)])
+        if plan is not None and is_quick(plan):
+            print("mutation", seed)
+            replayer.run_plan(plan, [rng.integers(0, 256, x.buffer.nbytes, np.uint8) for x in plan.inputs])
+            ran += 1
+    assert ran > seed / 20
+
+
+def test_no_model_makes_a_kernel_leave_its_buffers(tmp_path, monkeypatch):
+    executable, _ = build_replay(tmp_path, platform.machine(), SANITIZE)
+    with Replayer(executable) as replayer:
+        sets = replayer.instruction_sets
+        check_operators(replayer, sets, monkeypatch)
+        check_models(replayer, sets[-1], MODELS)
+        check_mutations(replayer, sets, map(mutated_graph, range(2000, 9000)))
+        for name in ("micro_speech_int8", "mlperf_kws_dscnn_int8", "derived_mlperf_resnet8_cifar10_int16x8"):
+            model = model_bytes(name)
+            check_mutations(replayer, sets, (mutated_bytes(model, seed) for seed in range(300)))
+
+
+def test_threads_do_not_race(tmp_path):
+    executable, _ = build_replay(tmp_path, platform.machine(), "-O1 -g1 -fsanitize=thread")
+    # ThreadSanitizer's shadow memory does not survive the address randomization of recent kernels.
+    with Replayer(program("setarch"), "--addr-no-randomize", executable) as replayer:
+        names = ("mlperf_vww_96_int8", "mlperf_resnet8_cifar10_int8", "ssd_slim_face_120x160_int8")
+        check_models(replayer, replayer.instruction_sets[-1], names, threads=3)
+
+
+def test_arm_boards_give_the_references_bytes(tmp_path, monkeypatch):
+    executable, root = build_replay(tmp_path, "aarch64", RELEASE)
+    for cpu, sets in (("cortex-a53", ["portable", "neon"]), ("cortex-a76", ["portable", "neon", "neondot"])):
+        with Replayer(program("qemu-aarch64"), "-cpu", cpu, "-L", root, executable) as replayer:
+            assert replayer.instruction_sets == sets
+            check_operators(replayer, sets if cpu == "cortex-a53" else sets[-1:], monkeypatch)
+            check_models(replayer, sets[-1], MODELS)
+            check_mutations(replayer, sets[-1:], map(mutated_graph, range(9000, 10_000)))
+
+
+def test_older_x86_cpus_fall_back_to_what_they_have(tmp_path):
+    executable, root = build_replay(tmp_path, "x86_64", RELEASE)
+    for cpu, sets in (("Nehalem", ["portable"]), ("Haswell", ["portable", "avx2"])):
+        with Replayer(program("qemu-x86_64"), "-cpu", cpu, "-L", root, executable) as replayer:
+            assert replayer.instruction_sets == sets
+            check_models(replayer, sets[-1], ("mlperf_resnet8_cifar10_int8", "mobilenet_v1_0.25_128_uint8"))
