@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from tensord._graph import Graph
-from tensord_shm.errors import InvalidArgumentError, InvalidStateError
+from tensord import Graph, InvalidArgumentError, InvalidStateError, QuantParams
 from tensord_shm.graph_format import deserialize
-from tensord_shm.specs import QuantParams
 
 X, Y, Z, WEIGHTS, DYNAMIC = range(5)
 

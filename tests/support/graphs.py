@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from tensord._graph import Graph
+from tensord import Graph, QuantParams
 from tensord_drivers.lowering import lower
-from tensord_shm.specs import QuantParams
 
 
 class Sketch:

@@ -48,7 +48,7 @@ class Trial:
 def trial(op, seed, reals="float32", *, dynamic=False, typical=False):
     """A graph of one operation, with its floats stored as `reals`.
 
-    It is `typical` if it has no plain integers for data and all inputs but the first two are constants.
+    A `typical` one has constant weights, no plain integers for data, and outputs that span at least -1 to 1.
     """
     draw = Draw(
         zlib.crc32(f"{op} {seed} {reals} {dynamic}".encode()), floats_only=typical or reals != "float32"
@@ -77,7 +77,10 @@ def trial(op, seed, reals="float32", *, dynamic=False, typical=False):
     expected = case.oracle(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in exact))
     expected = [np.asarray(x) for x in (expected if isinstance(expected, list | tuple) else [expected])]
     quantizations = [
-        covering(x, reals) if x.dtype.kind == "f" and reals in QUANTIZED else None for x in expected
+        covering(np.append(x, [-typical, typical]), reals)
+        if x.dtype.kind == "f" and reals in QUANTIZED
+        else None
+        for x in expected
     ]
     outputs = [
         sketch.graph.add_tensor(

@@ -215,8 +215,11 @@ def scattered(indices, updates, shape):
 def scatter_nd(draw):
     shape, rows = draw.shape(1, 3), draw.shape(1, 2)
     depth = draw.integer(1, len(shape))
-    updates = draw.numbers(rows + shape[depth:], draw.dtype())
-    return Case([Weights(positions(draw, shape[:depth], rows)), updates, sizes(shape)], scattered)
+    indices = positions(draw, shape[:depth], rows)
+    if draw.floats_only:  # Such cases run on every device, and not all add up repeated indices.
+        indices = np.unique(indices.reshape(-1, depth), axis=0)
+    updates = draw.numbers(indices.shape[:-1] + shape[depth:], draw.dtype())
+    return Case([Weights(indices), updates, sizes(shape)], scattered)
 
 
 def sparse_to_dense(draw):

@@ -47,9 +47,7 @@ def _reduce(op: str, b: Builder, node: Node) -> Value:
     x, axes, coefficient = node.inputs[0], _reduced_axes(b, node), _coefficient(node)
     if op == "MEAN" and coefficient == 1:
         return mean(b, x, axes, node.target, keep_dims=node["keep_dims"])
-    picks = op in ("REDUCE_MAX", "REDUCE_MIN") and coefficient == 1
-    x = movable(b, x) if picks else promote(b, x)[0]
-    return affine(b, b.emit(op, x, integers(axes), keep_dims=node["keep_dims"]), coefficient, 0)
+    return affine(b, b.emit(op, *promote(b, x), integers(axes), keep_dims=node["keep_dims"]), coefficient, 0)
 
 
 def _sum_of_squares(b: Builder, x: Value, axes: Sequence[int], *, keep_dims: bool) -> Value:
@@ -134,11 +132,12 @@ def _softmax(b: Builder, node: Node) -> list[Value]:
     )
 
 
-def _log_softmax(b: Builder, node: Node) -> list[Value]:
+def _log_softmax(b: Builder, node: Node) -> Value:
+    """Spelled out, since OpenVINO applies TFLite's operator to axis 1 whatever the rank."""
     x = to_float(b, node.inputs[0])
-    return layout.along_last_axis(
-        b, x, axis_of(node["axis"], x.rank), lambda rows: [b.emit("LOG_SOFTMAX", rows)]
-    )
+    axis = integers([axis_of(node["axis"], x.rank)])
+    shifted = b.emit("SUB", x, b.emit("REDUCE_MAX", x, axis, keep_dims=True))
+    return b.emit("SUB", shifted, b.emit("LOG", b.emit("SUM", b.emit("EXP", shifted), axis, keep_dims=True)))
 
 
 def _largest(b: Builder, x: Value, axis: int, k: int) -> list[Value]:
@@ -164,7 +163,7 @@ def _arg_max(b: Builder, node: Node) -> Value:
         values, indices = _largest(b, x, axis, node["top_k"])
         return values if node["out_max_value"] else as_indices(b, indices, node.target)
     if node["out_max_value"]:
-        return b.emit("REDUCE_MAX", x, integers([axis]), keep_dims=node["keepdims"])
+        return b.emit("REDUCE_MAX", *promote(b, x), integers([axis]), keep_dims=node["keepdims"])
     if x.dtype in ("int16", "int64"):  # ARG_MAX has no kernels for these.
         kept = _largest(b, x, axis, 1)[1]
         indices = kept if node["keepdims"] else b.emit("SQUEEZE", kept, squeeze_dims=[axis])

@@ -115,7 +115,9 @@ def _global_pool(op: str, b: Builder, node: Node, x: Value) -> Value:
     if op == "AVERAGE_POOL_2D":
         return activate(b, mean(b, x, (1, 2), node.target, keep_dims=True), node.activation)
     if not is_known(x.shape[1:3]):
-        return activate(b, b.emit("REDUCE_MAX", x, integers([1, 2]), keep_dims=True), node.activation)
+        return activate(
+            b, b.emit("REDUCE_MAX", to_float(b, x), integers([1, 2]), keep_dims=True), node.activation
+        )
     options = _pool_options(x.shape[1:3], (1, 1))
     return b.emit(op, x, padding="VALID", fused_activation_function=node.activation, **options)
 
@@ -173,20 +175,26 @@ def _depth_to_space(b: Builder, node: Node) -> Value:
     return b.emit("DEPTH_TO_SPACE", x, block_size=block)
 
 
-def _batch_blocks(op: str, block_tag: str, margin_tag: str, b: Builder, node: Node) -> Value:
-    return b.emit(
-        op, _image(b, node), integers(node[block_tag]), integers(np.reshape(node[margin_tag], (2, 2)))
-    )
+def _batch_to_space(b: Builder, node: Node) -> Value:
+    crops = integers(np.reshape(node["crops"], (2, 2)))
+    return b.emit("BATCH_TO_SPACE_ND", _image(b, node), integers(node["blocksize"]), crops)
+
+
+def _space_to_batch(b: Builder, node: Node) -> Value:
+    """Pads first, since OpenVINO would fill a quantized tensor with 0 instead of its zero point."""
+    top, bottom, left, right = node["paddings"]
+    x = layout.pad(b, _image(b, node), _amounts([(top, bottom), (left, right)]))
+    return b.emit("SPACE_TO_BATCH_ND", x, integers(node["block_shape"]), integers(np.zeros((2, 2))))
 
 
 RECIPES: dict[str, Recipe] = {
     "AVG_POOL": partial(_pool, "AVERAGE_POOL_2D"),
-    "BATCH_TO_SPACE_ND": partial(_batch_blocks, "BATCH_TO_SPACE_ND", "blocksize", "crops"),
+    "BATCH_TO_SPACE_ND": _batch_to_space,
     "DEPTH_TO_SPACE": _depth_to_space,
     "LRN": _lrn,
     "MAX_POOL": partial(_pool, "MAX_POOL_2D"),
     "RESIZE_BILINEAR": _resize_bilinear,
-    "SPACE_TO_BATCH_ND": partial(_batch_blocks, "SPACE_TO_BATCH_ND", "block_shape", "paddings"),
+    "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPACE_TO_DEPTH": lambda b, node: b.emit(
         "SPACE_TO_DEPTH", _image(b, node), block_size=node["block_size"]
     ),

@@ -193,7 +193,6 @@ def _conv_transpose(b: Builder, node: Node) -> Value:
         "padding": "SAME" if same else "VALID",
         "stride_h": strides[0],
         "stride_w": strides[1],
-        "fused_activation_function": node.activation,
     }
     parts = [
         layout.split(b, weights, 0, groups),
@@ -205,6 +204,7 @@ def _conv_transpose(b: Builder, node: Node) -> Value:
         for part in zip(*parts, strict=True)
     ]
     result = b.emit("CONCATENATION", *results, axis=3) if groups > 1 else results[0]
+    result = activate(b, result, node.activation)  # OpenVINO would ignore a fused one.
     top, bottom, left, right = node["pad"] or (0, 0, 0, 0)
     if not top + bottom + left + right:
         return result
@@ -214,6 +214,9 @@ def _conv_transpose(b: Builder, node: Node) -> Value:
 
 
 def _dense(b: Builder, layer: _Layer, activation: str) -> Value:
+    if layer.x.rank == 1:  # Not every runtime keeps a vector a vector.
+        row = _dense(b, layer._replace(x=layout.with_new_axes(b, layer.x, [0])), activation)
+        return layout.regroup(b, row, [[1]])
     return b.emit(
         "FULLY_CONNECTED",
         layer.x,
