@@ -5,6 +5,7 @@
 Everything runs on one thread. The peers call each runtime in its usual way, with the input already in place.
 """
 
+import contextlib
 import io
 import os
 import statistics
@@ -18,6 +19,7 @@ import numpy as np
 from tensord_drivers.openvino import import_openvino
 from tests.benchmarks.measure import interleave, table
 from tests.support.daemon import Daemon
+from tests.support.drivers import open_driver
 from tests.support.in_process import interpreter, onnx_session
 from tests.support.needs import corpus
 from tests.support.subjects import onnx_model, to_mnn, torch_file
@@ -58,6 +60,7 @@ def openvino_peer(folder):
 
 
 def mnn_peer(folder):
+    open_driver("mnn")  # Which keeps its greeting out of the table.
     import MNN
 
     path = to_mnn(convolutions(), folder)
@@ -102,10 +105,11 @@ LOADS = {
 }
 
 
+@contextlib.contextmanager
 def daemon_for(config=""):
-    daemon = Daemon(config)
-    daemon.log = lambda: ""  # It prints its log on leaving, for the tests' sake.
-    return daemon
+    """A daemon prints its log on leaving, which is no result."""
+    with contextlib.redirect_stdout(io.StringIO()), Daemon(config) as daemon:
+        yield daemon
 
 
 def runs(devices, folder):

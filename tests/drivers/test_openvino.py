@@ -98,6 +98,12 @@ def test_tensors_that_share_a_name_are_refused(driver):
         compile_model(driver, tflite_model(tensors, [("SUB", [0, 1], [2])], (0, 1), (2,)))
 
 
+def test_an_operator_that_it_gets_wrong_is_unsupported(driver):
+    tensors = [Tensor(dtype="float32", shape=(2, 2, 2)) for _ in range(3)]
+    model = tflite_model(tensors, [("ABS", [0], [1]), ("LOG_SOFTMAX", [1], [2])], (0,), (2,))
+    assert driver.operations(source_of(model)) == [("ABS", True), ("LOG_SOFTMAX", False)]
+
+
 def test_a_virtual_device_that_ends_up_on_the_cpu_is_a_refusal_or_a_visible_fallback():
     with pytest.raises(UnsupportedModelError, match=r"on the CPU.*cpu_fallback"):
         compile_model(open_driver("openvino", target="AUTO:CPU"), onnx_dense())

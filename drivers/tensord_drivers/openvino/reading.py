@@ -16,7 +16,7 @@ from tensord_drivers.litert import survey
 from tensord_drivers.onnx import looks_like_onnx
 from tensord_drivers.tflite.reader import is_tflite, read_model
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
-from tensord_shm.graph import ABSENT
+from tensord_shm.graph import ABSENT, GraphForm, Operation
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature
 
 _DTYPES = {
@@ -173,7 +173,21 @@ def _tflite_entry(source: ModelSource) -> survey.Entry:
         raise UnsupportedModelError(
             "OpenVINO would mix up the model's tensors, as some share a name; use litert"
         )
+    if wrong := {step.op for step in entry.graph.operations if _is_misread(entry.graph, step)}:
+        raise UnsupportedModelError(f"OpenVINO computes {', '.join(sorted(wrong))} wrongly here; use litert")
     return entry
+
+
+def _is_misread(graph: GraphForm, operation: Operation) -> bool:
+    if operation.op == "PRELU" and len(operation.inputs) == 2:
+        # A vector of slopes that could fit the second axis is applied along that one, not the last.
+        x, slopes = (graph.tensors[index].shape for index in operation.inputs)
+        return len(x) > 2 and len(slopes) == 1 and slopes[0] > 1 and x[1] in (slopes[0], DYNAMIC)
+    if operation.op == "LOG_SOFTMAX":  # It too is taken along the second axis.
+        return any(len(graph.tensors[index].shape) != 2 for index in operation.outputs)
+    if operation.op in ("DIV", "TRANSPOSE_CONV"):  # Their activation is dropped.
+        return bool(operation.attributes.get("fused_activation_function", "NONE") != "NONE")
+    return operation.op == "SCATTER_ND"  # Repeated indices are not added up.
 
 
 def _layer_types(source: ModelSource) -> list[str]:

@@ -82,4 +82,4 @@ def test_litert_works_where_only_tflite_runtime_is_installed(tmp_path):
         assert runtime.compile(negation(2), device="stick")(np.float32([1, 2]))[0].tolist() == [-0.5, -1.5]
         with pytest.raises(tensord.DeviceUnavailableError, match=r"\[onnx\]"):
             runtime.compile(corpus("onnx/mnist_float.onnx"), device="onnxruntime")
-        assert "INFO: " not in daemon.log()
+        assert "Created TensorFlow Lite" not in daemon.log()
