@@ -19,6 +19,8 @@ from tensord_shm.text import printable
 
 COMMANDS = {
     "serve": "run the daemon in the foreground",
+    "demo": "let several cameras share one small model, and show how they do",
+    "run": "run a model on photos, videos, cameras or .npy arrays",
     "devices": "list the devices, and say why any is unavailable",
 }
 

@@ -1,0 +1,87 @@
+"""`tensord run`: a model on photos, videos, cameras or arrays."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import tensord
+from tensord_daemon.cli.common import connect_or_launch
+from tensord_daemon.cli.run import options
+from tensord_daemon.cli.run.jobs import Jobs
+from tensord_daemon.cli.run.options import add_arguments
+from tensord_daemon.cli.run.report import Report
+from tensord_daemon.cli.run.sources import Kind, Source, find_sources
+from tensord_daemon.labels import read_labels
+
+__all__ = ["add_arguments", "main"]
+
+_CLIPS_AT_ONCE = 4
+_SIGNAL_CHECK_INTERVAL = 0.2
+
+
+def main(arguments: argparse.Namespace) -> int:
+    sources = find_sources(arguments.sources, arguments.output)
+    options.check_all_apply(arguments, {source.kind for source in sources})
+    labels = read_labels(arguments.labels) if arguments.labels else None
+    # So that `timeout` and systemd, too, leave a video that plays.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with connect_or_launch(arguments) as runtime, Report(as_json=arguments.json) as report:
+            model = _load(runtime, arguments.model, arguments.device)
+            _run_all(
+                Jobs(runtime, model, labels or model.metadata.labels, arguments, report), sources, report
+            )
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return 1 if report.failed else 0
+
+
+def _load(runtime: tensord.Runtime, name: str, device: str | None) -> tensord.CompiledModel:
+    path = Path(name)
+    if device or path.exists() or path.name != name:
+        return runtime.compile(path, device=device or "auto")
+    try:
+        return runtime.open(name)
+    except tensord.NotFoundError as error:
+        raise tensord.NotFoundError(f"there is no model file {name}, and {error}") from None
+
+
+def _run_all(jobs: Jobs, sources: list[Source], report: Report) -> None:
+    """Videos run side by side, while this thread takes the rest in order."""
+
+    def attempt(job: Callable[[Source], None], source: Source) -> None:
+        """A bad source does not stop the others. A model that cannot be read is bad for them all."""
+        try:
+            job(source)
+        except tensord.UnsupportedModelError:
+            raise
+        except tensord.Error as error:
+            report.failure(source.name, error)
+
+    cameras, clips, photos, arrays = (
+        [source for source in sources if source.kind is kind]
+        for kind in (Kind.CAMERA, Kind.CLIP, Kind.PHOTO, Kind.ARRAY)
+    )
+    if cameras or clips or photos:
+        jobs.check_takes_images()
+    pool = ThreadPoolExecutor(len(cameras) + _CLIPS_AT_ONCE)
+    try:
+        videos = {pool.submit(attempt, jobs.video, source) for source in cameras + clips}
+        with report.progress("photos", len(photos), shown=len(photos) > 1) as advance:
+            for source in photos:
+                attempt(jobs.photo, source)
+                advance()
+        for source in jobs.group_arrays(arrays):
+            attempt(jobs.arrays, source)
+        while videos:
+            # Python acts on a signal only in this thread, and a wait without end can sleep through one.
+            ended, videos = wait(videos, _SIGNAL_CHECK_INTERVAL, FIRST_COMPLETED)
+            for video in ended:
+                video.result()
+    finally:
+        jobs.stopping.set()
+        pool.shutdown(cancel_futures=True)

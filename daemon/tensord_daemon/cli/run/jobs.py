@@ -1,0 +1,264 @@
+"""Takes one source through the model."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+import tensord
+from tensord import _answers
+from tensord._preprocess import image_shape
+from tensord._result import Answers, Evidence
+from tensord_daemon.cli.run import options
+from tensord_daemon.cli.run.arrays import read_array, write_arrays
+from tensord_daemon.cli.run.drawing import draw_answers
+from tensord_daemon.cli.run.photos import read_photo, write_photo
+from tensord_daemon.cli.run.report import Findings, Report
+from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Source, readable_path
+from tensord_shm.frames import MAX_SIDE, FrameLayout
+from tensord_shm.specs import DYNAMIC
+
+if TYPE_CHECKING:
+    from tensord_daemon.cli.run.video import VideoFrame
+
+_MAX_PHOTO_PIXELS = 16_000_000
+"""A larger photo is shrunk first, so that it fits a small board's budget of shared memory."""
+_PASSING = tensord.DeadlineExceededError, tensord.WorkerLostError, tensord.DaemonUnavailableError
+"""What a camera outlives, at the cost of a frame."""
+
+
+class Jobs:
+    """`video` may run in many threads at once. Photos and arrays share one executor, and so one thread."""
+
+    def __init__(
+        self,
+        runtime: tensord.Runtime,
+        model: tensord.CompiledModel,
+        labels: Sequence[str],
+        arguments: argparse.Namespace,
+        report: Report,
+    ) -> None:
+        self.stopping = threading.Event()
+        self._runtime = runtime
+        self._model = model
+        self._labels = labels
+        self._arguments = arguments
+        self._report = report
+        self._executor = self._new_executor()
+        self._conversion = {"filter": "area", **options.given(arguments, options.CONVERSION)}
+
+    def check_takes_images(self) -> None:
+        """Call it before `photo` or `video`."""
+        inputs = self._executor.inputs
+        if len(inputs) != 1:
+            raise tensord.InvalidArgumentError(
+                f"the model takes {len(inputs)} inputs, not one picture; give each as NAME=FILE.npy"
+            )
+        (port,) = inputs
+        shape = self._executor.get_input().shape
+        channels_first = len(shape) == 4 and port.shape[1] in (1, 3) and port.shape[3] not in (1, 3)
+        rows, columns = (-2, -1) if channels_first else (-3, -2)
+        resizable = len(shape) == 4 and DYNAMIC in (port.shape[rows], port.shape[columns])
+        if self._arguments.size:
+            if not resizable:
+                raise tensord.InvalidArgumentError(f"--size cannot change the input's fixed shape {shape}")
+            sizes = list(shape)
+            sizes[columns], sizes[rows] = self._arguments.size
+            shape = self._conversion["shape"] = tuple(sizes)
+        elif resizable and 1 in (shape[rows], shape[columns]):
+            raise tensord.InvalidArgumentError(
+                "the model takes pictures of any size; choose one with --size WxH"
+            )
+        image_shape(self._executor._input(0).spec, shape)
+
+    def photo(self, source: Source) -> None:
+        picture = read_photo(readable_path(source))
+        excess = max(math.sqrt(math.prod(picture.size) / _MAX_PHOTO_PIXELS), max(picture.size) / MAX_SIDE)
+        shrink = math.ceil(excess)
+        sent = picture.reduce(shrink) if shrink > 1 else picture
+        with self._runtime.allocate_frame(*sent.size, "rgb") as frame:
+            frame.array[...] = np.asarray(sent)
+            self._executor.set_input_frame(frame, **self._conversion)
+            self._executor.reset_state()
+            self._executor.run()
+        if source.output and source.output.suffix in TENSOR_SUFFIXES:
+            self._report_tensors(source)
+            return
+        findings = _enlarged(self._findings(self._executor), shrink, picture)
+        self._report.picture(source.name, findings)
+        if source.output:
+            draw_answers(picture, findings.answers)
+            write_photo(source.output, picture)
+
+    def video(self, source: Source) -> None:
+        """Every frame of a clip, and of a camera the newest each time that the model is free."""
+        location = source.location if isinstance(source.location, str) else readable_path(source)
+        try:
+            from tensord_daemon.cli.run import video
+        except ImportError as error:
+            raise tensord.InvalidArgumentError(
+                f"it is no photo, and videos need PyAV ({error}): pip install 'tensord[video]'"
+            ) from None
+
+        with contextlib.ExitStack() as stack:
+            reader = stack.enter_context(contextlib.closing(video.VideoReader(location)))
+            frames = stack.enter_context(contextlib.closing(video.newest(reader))) if reader.live else reader
+            writer = source.output and video.VideoWriter(source.output, reader.rate)
+            if writer:
+                stack.callback(writer.close)
+            feed = stack.enter_context(contextlib.closing(_Feed(self._runtime, self._new_executor())))
+            total = min(filter(None, (reader.frame_count, self._arguments.frames)), default=None)
+            advance = stack.enter_context(self._report.progress(source.name, total))
+            stack.callback(lambda: self._report.note(f"{source.name}: {feed.summary()}"))
+
+            for frame in itertools.takewhile(lambda _: not self.stopping.is_set(), frames):
+                try:
+                    feed.run(frame, self._conversion)
+                except _PASSING as error:
+                    if not reader.live:
+                        raise
+                    self._report.failure(source.name, error)
+                    continue
+                findings = self._findings(feed.executor)
+                self._report.frame(source.name, frame.number, frame.time, findings)
+                if writer:
+                    picture = frame.to_picture()
+                    draw_answers(picture, findings.answers)
+                    writer.write(picture, frame.time)
+                advance()
+                if feed.done == self._arguments.frames:
+                    break
+
+    def group_arrays(self, sources: list[Source]) -> list[Source]:
+        """One source for each run: each array alone, or all together for a model with several inputs."""
+        names = [port.name for port in self._executor.inputs]
+        if len(names) == 1 or not sources:
+            if len(sources) > 1 and sources[0].output and sources[0].output == sources[1].output:
+                raise tensord.InvalidArgumentError(
+                    f"--output {sources[0].output} is one file, but {len(sources)} runs need a folder"
+                )
+            return sources
+        unnamed = (name for name in names if name not in {source.key for source in sources})
+        keyed = [source._replace(key=source.key or next(unnamed, "")) for source in sources]
+        if sorted(source.key or "" for source in keyed) != sorted(names):
+            raise tensord.InvalidArgumentError(
+                f"the model takes the inputs {', '.join(map(repr, names))}; "
+                f"give one .npy file for each, in that order or as NAME=FILE.npy"
+            )
+        return [keyed[0]._replace(further=tuple(keyed[1:]))]
+
+    def arrays(self, source: Source) -> None:
+        """Outputs are printed as they are, unless an option asks for answers."""
+        for each in (source, *source.further):
+            try:
+                path = readable_path(each)
+            except tensord.Error as error:
+                self._report.failure(each.name, error)
+                return
+            self._executor.set_input(each.key, read_array(path))
+        self._executor.reset_state()
+        self._executor.run()
+        if not options.given(self._arguments, ("labels", "top", *options.DETECTION)):
+            self._report_tensors(source)
+            return
+        self._report.picture(source.name, self._findings(self._executor))
+        if source.output:
+            write_arrays(source.output, self._outputs())
+
+    def _new_executor(self) -> tensord.Executor:
+        return self._model.create_executor(
+            priority=self._arguments.priority, signature=self._arguments.signature
+        )
+
+    def _outputs(self) -> dict[str, NDArray[Any]]:
+        return {port.name: self._executor.get_output(port.index) for port in self._executor.outputs}
+
+    def _report_tensors(self, source: Source) -> None:
+        if source.output:
+            write_arrays(source.output, self._outputs())
+        self._report.tensors(source.name, self._outputs())
+
+    def _findings(self, executor: tensord.Executor) -> Findings:
+        arguments = self._arguments
+        run = _Labelled(executor, self._labels)
+        wants_boxes = arguments.decoder or arguments.iou is not None
+        if not wants_boxes and _answers.is_classifier(executor._evidence().outputs):
+            classes = run.top_k(arguments.top or options.DEFAULT_TOP)
+            return Findings("classes", [each for each in classes if each.score >= (arguments.threshold or 0)])
+        try:
+            found = run.detections(**options.given(arguments, options.DETECTION))
+        except tensord.UnsupportedModelError as error:
+            raise tensord.UnsupportedModelError(
+                f"{error}\n  --output FILE.npz writes a photo's raw outputs"
+            ) from None
+        return Findings("detections", found[: arguments.top])
+
+
+class _Labelled(Answers):
+    def __init__(self, executor: tensord.Executor, labels: Sequence[str]) -> None:
+        self._held = executor._evidence()._replace(labels=tuple(labels))
+
+    def _evidence(self) -> Evidence:
+        return self._held
+
+
+class _Feed:
+    """Runs the frames of one video, whose size and format may change on the way."""
+
+    def __init__(self, runtime: tensord.Runtime, executor: tensord.Executor) -> None:
+        self.executor = executor
+        self.done = 0
+        self._runtime = runtime
+        self._seen = 0
+        self._started = time.monotonic()
+        self._shared: tuple[FrameLayout, tensord.Frame] | None = None
+
+    def run(self, frame: VideoFrame, conversion: dict[str, Any]) -> None:
+        self.executor._report_dropped(frame.number - self._seen)
+        self._seen = frame.number + 1
+        layout = frame.layout
+        if self._shared is None or self._shared[0] != layout:
+            self._release()
+            shared = self._runtime.allocate_frame(
+                layout.width, layout.height, layout.format, matrix=layout.matrix, full_range=layout.full_range
+            )
+            self._shared = layout, shared
+        frame.copy_to(self._shared[1].array)
+        self.executor.set_input_frame(self._shared[1], **conversion)
+        self.executor.run()
+        self.done += 1
+
+    def summary(self) -> str:
+        rate = self.done / (time.monotonic() - self._started)
+        return f"{self.done} frames done, {self._seen - self.done} dropped, {rate:.1f} per second"
+
+    def close(self) -> None:
+        self.executor.close()
+        self._release()
+
+    def _release(self) -> None:
+        if self._shared:
+            self._shared[1].close()
+            self._shared = None
+
+
+def _enlarged(findings: Findings, factor: int, picture: Image.Image) -> Findings:
+    """With the boxes in the pixels of the photo before it was shrunk."""
+    answers = []
+    for answer in findings.answers:
+        if isinstance(answer, tensord.Detection):
+            box = np.minimum(np.multiply(answer.box, factor), picture.size * 2)
+            answer = msgspec.structs.replace(answer, box=tuple(box.tolist()))
+        answers.append(answer)
+    return findings._replace(answers=answers)

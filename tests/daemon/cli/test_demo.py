@@ -1,0 +1,58 @@
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tensord_daemon.cli.demo import train
+from tests.support.waiting import wait_until
+
+DEMO = [sys.executable, "-m", "tensord_daemon", "demo"]
+
+
+def test_every_camera_reads_its_own_digits(shared_daemon):
+    result = shared_daemon.cli("demo", "--json", "--cameras", 3, "--seconds", 1, "--rate", 100)
+    assert (result.returncode, result.stderr) == (0, "")
+    report = json.loads(result.stdout)
+    assert report["device"] == "native"
+    assert [camera["camera"] for camera in report["cameras"]] == [1, 2, 3]
+    for camera in report["cameras"]:
+        # Another frame's answer would be right one time in ten.
+        assert camera["done"] > 0 and camera["right"] >= 0.95 * camera["done"] - 1
+        assert camera["done"] + camera["dropped"] <= 101
+        assert 0 < camera["latency_ms"] <= camera["latency_p99_ms"]
+
+
+def test_without_a_daemon_it_starts_its_own_and_prints_a_table():
+    result = subprocess.run([*DEMO, "--cameras=1", "--seconds=0.2"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "frames/s" in result.stdout and "%" in result.stdout
+
+
+def test_cameras_end_when_the_demo_is_killed(shared_daemon):
+    command = [*DEMO, "--cameras=1", "--seconds=600"]
+    with subprocess.Popen(command, env=shared_daemon.env, stdout=subprocess.PIPE) as demo:
+        demo.stdout.readline()
+        children = psutil.Process(demo.pid).children()
+        demo.kill()
+    assert children
+
+    def gone(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(gone, children)))
+
+
+@pytest.mark.system
+def test_the_training_script_makes_a_model_that_reads_new_frames(runtime, tmp_path):
+    train.main([str(tmp_path / "digits.tflite"), "--samples=3000", "--epochs=6"])
+    model = runtime.compile(tmp_path / "digits.tflite", device="native")
+    images, digits = train.draw_samples(200, seed=5)
+    assert (
+        sum(model(image[None])[0].argmax() == digit for image, digit in zip(images, digits, strict=True))
+        > 170
+    )

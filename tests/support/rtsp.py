@@ -1,0 +1,70 @@
+"""A stand-in for a network camera: H.264 over RTSP on loopback, for one client."""
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+
+import pytest
+
+RATE = 50
+SDP = (
+    "v=0\r\no=- 0 0 IN IP4 127.0.0.1\r\ns=camera\r\nc=IN IP4 127.0.0.1\r\nt=0 0\r\n"
+    "m=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=fmtp:96 packetization-mode=1\r\n"
+    f"a=framerate:{RATE}\r\na=control:video\r\n"
+)
+REPLIES = {
+    "DESCRIBE": f"Content-Type: application/sdp\r\nContent-Length: {len(SDP)}\r\n\r\n{SDP}",
+    "SETUP": "Session: 1\r\nTransport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n\r\n",
+}
+
+
+def _encode(rgb, count):
+    """The NAL units of each frame, small enough that each fits an RTP packet."""
+    av = pytest.importorskip("av")
+    codec = av.CodecContext.create("libx264", "w")
+    codec.height, codec.width = rgb.shape[:2]
+    codec.pix_fmt, codec.gop_size = "yuv420p", 10
+    codec.options = {"preset": "ultrafast", "tune": "zerolatency", "x264-params": "slice-max-size=1200"}
+    frame = av.VideoFrame.from_ndarray(rgb, format="rgb24").reformat(format="yuv420p")
+    frames = []
+    for frame.pts in range(count):
+        for packet in codec.encode(frame):
+            frames.append([unit.rstrip(b"\0") for unit in bytes(packet).split(b"\0\0\1")[1:]])
+    return frames
+
+
+def _serve(listener, frames):
+    with contextlib.suppress(OSError), listener.accept()[0] as peer, peer.makefile() as requests:
+        method = None
+        while method != "PLAY":
+            lines = list(iter(lambda: requests.readline().strip(), ""))
+            if not lines:
+                return
+            method = lines[0].split()[0]
+            counter = next(line for line in lines if line.startswith("CSeq"))
+            rest = REPLIES.get(method, "\r\n")
+            peer.sendall(f"RTSP/1.0 200 OK\r\n{counter}\r\n{rest}".encode())
+        sequence = 0
+        for number, units in enumerate(frames):
+            for index, unit in enumerate(units, 1):
+                sequence += 1
+                marker = 0x80 if index == len(units) else 0
+                packet = struct.pack(">BBHII", 0x80, marker | 96, sequence, number * 90_000 // RATE, 1) + unit
+                peer.sendall(struct.pack(">cBH", b"$", 0, len(packet)) + packet)
+            time.sleep(1 / RATE)
+        # Closing with a request unread would reset the connection, and lose the frames still on their way.
+        peer.shutdown(socket.SHUT_WR)
+        requests.read()
+
+
+@contextlib.contextmanager
+def camera(rgb, count):
+    """Shows the picture for `count` frames, then hangs up. Gives "127.0.0.1:PORT"."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=_serve, args=(listener, _encode(rgb, count)), daemon=True)
+        thread.start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        listener.shutdown(socket.SHUT_RDWR)
+        thread.join()
