@@ -64,7 +64,7 @@ def build(tmp_path_factory, *options, sanitize=""):
         session = session.parent
     folder = session / f"libtensord-{sanitize.replace(',', '-') or 'plain'}"
     folder.mkdir(exist_ok=True)
-    with open(folder / "lock", "w") as lock:
+    with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         call(
             *("cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, "-DCMAKE_INSTALL_LIBDIR=lib"),
