@@ -7,6 +7,7 @@ Everything runs on one thread. The peers call each runtime in its usual way, wit
 
 import contextlib
 import io
+import itertools
 import os
 import statistics
 import sys
@@ -98,11 +99,12 @@ PEERS = {
     "torch": torch_peer,
 }
 LOADS = {
-    "native": MOBILENET,
-    "litert": MOBILENET,
-    "onnxruntime": "onnx/derived_squeezenet_qdq_int8.onnx",
-    "openvino": MOBILENET,
+    "native": (MOBILENET, "tflite/hello_world_sine_int8.tflite"),
+    "litert": (MOBILENET, "tflite/hello_world_sine_int8.tflite"),
+    "onnxruntime": ("onnx/derived_squeezenet_qdq_int8.onnx", "onnx/mnist_float.onnx"),
+    "openvino": (MOBILENET, "onnx/mnist_float.onnx"),
 }
+"""The model to time, and another that gets the worker running."""
 
 
 @contextlib.contextmanager
@@ -125,26 +127,31 @@ def runs(devices, folder):
 
 
 def loads(devices, _):
-    """Each load is the first of a daemon that has just started: with an empty cache, then with a full one."""
+    """A daemon loads the model with an empty cache, is restarted, and loads it again.
 
-    def first_load(daemon, device):
+    A daemon's first load also starts the worker and imports the runtime, which no cache can spare it.
+    """
+
+    def load(daemon, device, first):
         runtime = daemon.connect()
-        start = time.perf_counter()
-        runtime.compile(corpus(LOADS[device]), device=device)
-        return time.perf_counter() - start
+        name, other = LOADS[device]
+        with contextlib.nullcontext() if first else runtime.compile(corpus(other), device=device):
+            start = time.perf_counter()
+            runtime.compile(corpus(name), device=device)
+            return time.perf_counter() - start
 
     rows = []
-    for device in devices or LOADS:
+    for device, first in itertools.product(devices or LOADS, (False, True)):
         pairs = []
         for _ in range(3):
             with daemon_for() as daemon:
-                cold = first_load(daemon, device)
+                cold = load(daemon, device, first)
                 daemon.restart()
-                pairs.append((cold, first_load(daemon, device)))
+                pairs.append((cold, load(daemon, device, first)))
         cold, cached = map(statistics.median, zip(*pairs, strict=True))
-        name = Path(LOADS[device]).name
-        rows.append([device, name, f"{cold * 1e3:.0f}", f"{cached * 1e3:.0f}", f"{cold / cached:.1f}"])
-    return table(["device", "model", "cold load, ms", "cached load, ms", "times faster"], rows)
+        figures = [f"{cold * 1e3:.0f}", f"{cached * 1e3:.0f}", f"{cold / cached:.1f}"]
+        rows.append([device, Path(LOADS[device][0]).name, "starting" if first else "running", *figures])
+    return table(["device", "model", "worker", "cold load, ms", "cached load, ms", "times faster"], rows)
 
 
 def main():

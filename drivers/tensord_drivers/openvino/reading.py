@@ -182,7 +182,9 @@ def _is_misread(graph: GraphForm, operation: Operation) -> bool:
     if operation.op == "PRELU" and len(operation.inputs) == 2:
         # A vector of slopes that could fit the second axis is applied along that one, not the last.
         x, slopes = (graph.tensors[index].shape for index in operation.inputs)
-        return len(x) > 2 and len(slopes) == 1 and slopes[0] > 1 and x[1] in (slopes[0], DYNAMIC)
+        if len(x) <= 2 or len(slopes) != 1 or slopes == (1,):
+            return False
+        return x[1] == slopes[0] or DYNAMIC in (x[1], slopes[0])
     if operation.op == "LOG_SOFTMAX":  # It too is taken along the second axis.
         return any(len(graph.tensors[index].shape) != 2 for index in operation.outputs)
     if operation.op in ("DIV", "TRANSPOSE_CONV"):  # Their activation is dropped.
