@@ -21,7 +21,11 @@ COMMANDS = {
     "serve": "run the daemon in the foreground",
     "demo": "let several cameras share one small model, and show how they do",
     "run": "run a model on photos, videos, cameras or .npy arrays",
+    "inspect": "show a model's ports, operators and cost, and which devices can run it",
+    "bench": "time a model on every device that can run it",
     "devices": "list the devices, and say why any is unavailable",
+    "status": "show the running daemon's workers, models and clients",
+    "top": "show the status, live",
 }
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import logging
+import os
 import shutil
 import socket
 from pathlib import Path
@@ -10,7 +12,9 @@ from tensord_daemon import logs
 from tensord_daemon.supervisor.main import Supervisor
 from tensord_shm import framing
 from tensord_shm.control import Done, Failure, runtime_dirs
-from tensord_shm.errors import Error
+from tensord_shm.errors import ConfigError, Error
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +40,11 @@ def main(arguments: argparse.Namespace) -> int:
     logs.configure(arguments.log_level)
     runtime_dir = runtime_dirs(arguments.runtime_dir)[0]
     if arguments.launcher is None:
-        asyncio.run(_serve(runtime_dir, arguments.config))
+        try:
+            asyncio.run(_serve(runtime_dir, arguments.config))
+        except ConfigError as error:
+            log.error("%s", error)
+            return os.EX_CONFIG  # The unit does not restart on this: trying again would not help.
         return 0
     with socket.socket(fileno=arguments.launcher) as launcher:
         launcher.set_inheritable(False)

@@ -1,0 +1,149 @@
+"""`tensord bench`."""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+import tensord
+from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, positive, print_json
+from tensord_daemon.cli.tables import line, show, table
+from tensord_shm.model_files import ModelFiles
+
+_ROUNDS = 10
+"""Devices take turns, so that a board that heats up slows them all."""
+
+
+class _Timing(msgspec.Struct):
+    device: str
+    runs: int
+    median_ms: float
+    p99_ms: float
+    gmacs: float
+    """Billions of multiply-adds a second."""
+
+
+class _Report(msgspec.Struct):
+    devices: list[_Timing]
+    unable: dict[str, str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model file")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--device", action="append", help="time only this device; may be repeated")
+    what.add_argument(
+        "--layers", action="store_true", help="time each layer on the native engine, in this process"
+    )
+    parser.add_argument(
+        "--threads", type=positive(int), default=1, metavar="N", help="for each run (default: 1)"
+    )
+    parser.add_argument("--seconds", type=positive(float), default=2.0, help="for each device (default: 2)")
+    add_runtime_dir(parser)
+    add_json(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.layers:
+        _profile_layers(arguments)
+        return 0
+    with connect_or_launch(arguments) as runtime:
+        report = _compare(runtime, arguments)
+    if arguments.json:
+        print_json(report)
+        return 0
+    best = report.devices[0].median_ms
+    rows = [
+        (
+            each.device,
+            f"{each.median_ms:.3f}",
+            f"{each.p99_ms:.3f}",
+            f"{each.gmacs:.1f}",
+            f"{each.median_ms / best:.2f}×",
+        )
+        for each in report.devices
+    ]
+    notes = [line(f"{device}: {reason}") for device, reason in report.unable.items()]
+    show(
+        table(("device", ">median ms", ">p99 ms", ">GMAC/s", ">time"), rows), *([""] if notes else []), *notes
+    )
+    return 0
+
+
+def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _Report:
+    executors = {}
+    unable = {}
+    for device in arguments.device or [device.name for device in runtime.devices()]:
+        try:
+            model = runtime.compile(arguments.model, device=device, threads=arguments.threads)
+            executors[device] = _warm_executor(model)
+        except (tensord.NotFoundError, tensord.InvalidArgumentError):
+            raise
+        except tensord.Error as error:
+            unable[device] = str(error)
+    if not executors:
+        reasons = dict.fromkeys(unable.values())
+        raise tensord.UnsupportedModelError("\n  ".join([f"no device can run {arguments.model}", *reasons]))
+
+    laps: dict[str, list[float]] = {device: [] for device in executors}
+    for _ in range(_ROUNDS):
+        for device, executor in executors.items():
+            end = time.perf_counter() + arguments.seconds / _ROUNDS
+            while True:
+                start = time.perf_counter()
+                executor.run()
+                laps[device].append((now := time.perf_counter()) - start)
+                if now >= end:
+                    break
+    timings = [
+        _Timing(
+            device,
+            runs=len(seconds),
+            median_ms=statistics.median(seconds) * 1e3,
+            p99_ms=float(np.percentile(seconds, 99)) * 1e3,
+            gmacs=executors[device].flops / 2e9 / statistics.median(seconds),
+        )
+        for device, seconds in laps.items()
+    ]
+    return _Report(sorted(timings, key=lambda timing: timing.median_ms), unable)
+
+
+def _warm_executor(model: tensord.CompiledModel) -> tensord.Executor:
+    executor = model.create_executor()
+    generator = np.random.default_rng(0)
+    for port in model.inputs:
+        tensor = executor.get_input(port.index)
+        if port.dtype.kind == "f":
+            tensor[...] = generator.random(tensor.shape)
+        elif port.quantization:  # Other integers may be sizes or indices, and stay zero.
+            tensor[...] = generator.integers(0, 128, tensor.shape)
+    executor.run()
+    return executor
+
+
+def _profile_layers(arguments: argparse.Namespace) -> None:
+    from tensord_daemon.worker.devices import source_of
+    from tensord_drivers.native import profile_layers
+
+    source = source_of(ModelFiles.from_path(arguments.model))
+    layers = profile_layers(source, threads=arguments.threads, seconds=arguments.seconds)
+    if arguments.json:
+        print_json({"layers": layers})
+        return
+    total = sum(layer.seconds for layer in layers)
+
+    def figures(macs: int, seconds: float) -> tuple[str, ...]:
+        return (
+            f"{seconds * 1e3:.3f}",
+            f"{seconds / (total or 1):.1%}",
+            f"{macs / seconds / 1e9:.1f}" if macs and seconds else "",
+        )
+
+    rows = [
+        (layer.index, layer.operator, layer.shape, *figures(layer.macs, layer.seconds)) for layer in layers
+    ]
+    footer = ("", "all", "", *figures(sum(layer.macs for layer in layers), total))
+    show(table((">#", "operator", "output", ">ms", ">share", ">GMAC/s"), [*rows, footer]))

@@ -1,0 +1,139 @@
+"""status, top, devices, inspect, bench and the metrics."""
+
+import json
+import socket
+import urllib.request
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import tensord
+from tests.support import fake, needs
+from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
+
+HOSTILE = 'a\x1b[2J\n[bold]"b'
+
+
+@pytest.fixture(scope="module")
+def port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def busy_daemon(port, tmp_path_factory):
+    """It has made 20 runs of 10 ms and one that failed, of a model whose name tries to steer the terminal."""
+    path = tmp_path_factory.mktemp("model") / HOSTILE
+    path.write_bytes(fake.model())
+    with Daemon(f"[metrics]\nport = {port}") as daemon:
+        executor = daemon.connect().compile(path).create_executor()
+        for _ in range(20):
+            fake.run(executor, 1, fake.SLEEP, 10)
+        with pytest.raises(tensord.RunFailedError):
+            fake.run(executor, 1, fake.FAIL)
+        yield daemon
+
+
+def test_the_status_counts_runs_by_model_and_by_client(busy_daemon):
+    status = json.loads(busy_daemon.cli("status", "--json").stdout)
+    (model,), client = status["models"], status["clients"][0]
+    assert (model["name"], model["backend"], model["state"], client["pid"]) == (
+        HOSTILE,
+        "a fake",
+        "ready",
+        psutil.Process().pid,
+    )
+    for activity in (model["activity"], client["activity"]):
+        assert (activity["runs"], activity["failed"], activity["dropped"], activity["copies"]) == (
+            20,
+            1,
+            0,
+            0,
+        )
+        assert 10 <= activity["run_ms"]["p50"] <= activity["run_ms"]["p99"] <= activity["busy_seconds"] * 1e3
+
+
+def test_the_status_shows_a_devices_busy_share_and_a_clients_rate(start_daemon):
+    daemon = start_daemon("[service]\nthreads = 1\nrun_timeout = 1")
+    runtime = daemon.connect()
+    executor = runtime.compile(fake.model()).create_executor()
+
+    def half_busy():
+        fake.run(executor, 1, fake.SLEEP, 50)
+        status = runtime.status()
+        return status.devices[0].busy > 0.5 and 0 < status.clients[0].activity.rate <= 20
+
+    wait_until(half_busy)
+
+
+@pytest.mark.parametrize(
+    "words", [["status"], ["top", "--count", "2", "--interval", "0.01"]], ids=lambda words: words[0]
+)
+def test_a_name_stays_text_in_the_terminal_and_the_log(busy_daemon, words):
+    shown = busy_daemon.cli(*words).stdout
+    assert shown.count(r'a\x1b[2J\n[bold]"b') == (2 if words[0] == "top" else 1)
+    assert "\x1b" not in shown + busy_daemon.log()
+
+
+def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, port):
+    def listening(daemon):
+        return [
+            each.laddr
+            for each in psutil.Process(daemon.process.pid).net_connections()
+            if each.status == "LISTEN"
+        ]
+
+    assert (listening(busy_daemon), listening(shared_daemon)) == ([("127.0.0.1", port)], [])
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    assert (samples["tensord_model_runs_total"].value, samples["tensord_model_failed_total"].value) == (20, 1)
+    assert samples["tensord_model_ready"].labels["model"] == r'a\x1b[2J\n[bold]"b'
+
+
+def test_without_a_daemon_status_says_so_and_inspect_starts_its_own(shared_daemon, monkeypatch, tmp_path):
+    monkeypatch.setitem(shared_daemon.env, "TENSORD_RUNTIME_DIR", str(tmp_path))
+    status = shared_daemon.cli("status")
+    assert (status.returncode, "no daemon listens" in status.stderr) == (1, True)
+    assert "is not a model" in shared_daemon.cli("inspect", __file__).stderr
+
+
+def test_devices_lists_the_unavailable_with_the_reason(start_daemon):
+    daemon = start_daemon(
+        '[devices.stick]\ndriver = "fake"\ntarget = "usb"\noptions.present = "/nonexistent"'
+    )
+    devices = {device["name"]: device for device in json.loads(daemon.cli("devices", "--json").stdout)}
+    assert (devices["native"]["available"], devices["stick"]["available"]) == (True, False)
+    assert "unavailable: the fake device is not plugged in" in daemon.cli("devices").stdout
+
+
+def test_inspect_shows_ports_operators_cost_and_devices(shared_daemon):
+    path = needs.corpus("tflite/mlperf_kws_dscnn_int8.tflite")
+    report = json.loads(shared_daemon.cli("inspect", path, "--json").stdout)
+    (signature,) = report["signatures"]
+    assert (signature["inputs"][0]["shape"], signature["inputs"][0]["quantization"]["zero_points"]) == (
+        [-1, 49, 10, 1],
+        [83],
+    )
+    assert signature["flops"] == pytest.approx(2 * 2.66e6, rel=0.02)  # MLPerf Tiny's DS-CNN.
+    assert (report["operators"]["CONV_2D"], report["devices"]["native"]) == (5, None)
+    assert "does not read the format" in report["devices"]["fake"]
+
+
+def test_inspect_takes_a_served_name(start_daemon, tmp_path):
+    (tmp_path / "model").write_bytes(fake.model())
+    daemon = start_daemon(f'[models.echo]\nmodel_path = "{tmp_path}/model"')
+    assert daemon.cli("inspect", "echo").stdout.startswith("8 FLOPs and 112 B on fake")
+
+
+def test_bench_compares_the_able_devices_and_profiles_layers(shared_daemon):
+    path = needs.corpus("tflite/mlperf_kws_dscnn_int8.tflite")
+    words = ["bench", path, "--seconds", "0.05"]
+    report = json.loads(shared_daemon.cli(*words, "--device", "native", "--device", "fake", "--json").stdout)
+    assert ([each["device"] for each in report["devices"]], list(report["unable"])) == (["native"], ["fake"])
+    assert report["devices"][0]["runs"] >= 10
+    assert "DEPTHWISE_CONV_2D" in shared_daemon.cli(*words, "--layers").stdout
