@@ -5,7 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
-C_SOURCES := CMakeLists.txt $(shell find native -type f ! -name '*.py' ! -name '*.pyc')
+C_SOURCES := CMakeLists.txt $(shell find native -type f ! -name '*.py' ! -name '*.pyc') $(wildcard packaging/systemd/*)
 
 .PHONY: demo test test-system lint dev clean
 
@@ -16,7 +16,7 @@ test: $(VENV)/.package $(VENV)/.test ## Tests that lack the corpus, a runtime or
 	$(PYTEST) -n auto --maxprocesses 4 -m 'not system'
 
 test-system: $(VENV)/.package $(VENV)/.test ## The slow tests: installs, sanitizers, emulators, containers.
-	$(PYTEST) -n 2 -m system
+	$(PYTEST) -n 2 --dist loadgroup -m system
 
 lint: dev
 	$(BIN)/ruff check

@@ -15,6 +15,8 @@ from tensord_shm.errors import DaemonUnavailableError
 
 _START_SECONDS = 60
 _STOP_SECONDS = 5
+_SERVICE_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC")
+"""An application that is a systemd service speaks for itself."""
 _LONGEST_TEMP_DIR = 60
 """A socket's whole path may have 107 bytes."""
 
@@ -46,6 +48,7 @@ class PrivateDaemon:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 cwd="/",
+                env={name: value for name, value in os.environ.items() if name not in _SERVICE_VARIABLES},
                 start_new_session=True,  # Ctrl-C is for the application, which may still want to finish a run.
             )
         self._stop = weakref.finalize(self, _stop, process, ours, folder, os.getpid())

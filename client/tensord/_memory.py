@@ -12,9 +12,10 @@ import numpy as np
 import posix_ipc
 from numpy.typing import NDArray
 
+from tensord._connection import Connection
 from tensord._owner import Owner
 from tensord._preprocess import frame_array
-from tensord._session import Connection, Handle, Session
+from tensord._session import Handle, Session
 from tensord_shm import control, memory
 from tensord_shm.errors import (
     BudgetExceededError,
@@ -62,9 +63,8 @@ class Region:
     def restore(self, connection: Connection) -> None:
         if self.handle.known_to is not connection:
             number = self.handle.number
-            connection.release(number)  # An earlier try may have been interrupted after it got through.
             request = control.ImportMemory(memory=number, nbytes=self.array.nbytes, offset=self._offset)
-            connection.call(request, control.Done, [self._file])
+            connection.call(request, control.Done, [self._file], restoring=number)
             self.handle.known_to = connection
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tensord._connection import Connection
 from tensord._executor import DEFAULT_TIMEOUT, Executor
 from tensord._owner import Owner
 from tensord._ports import Key, Port, find, ports_of
-from tensord._session import Connection, Handle, Session
+from tensord._session import Handle, Session
 from tensord._stream import Stream
 from tensord_shm import control
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
@@ -39,16 +40,19 @@ class ModelHandle:
     def restore(self, connection: Connection) -> None:
         if self._handle.known_to is connection:
             return
-        connection.release(self.number)  # An earlier try may have been interrupted after it got through.
-        old = self.compiled
+        old, number = self.compiled, self.number
         if isinstance(self._origin, str):
-            new, _ = connection.call(control.Open(model=self.number, name=self._origin), control.Compiled)
+            new, _ = connection.call(
+                control.Open(model=number, name=self._origin), control.Compiled, restoring=number
+            )
         else:
-            request = control.Compile(model=self.number, parts=old.parts, config=old.config)
-            new, (self._origin,) = connection.call(request, control.Compiled, [self._origin])
+            request = control.Compile(model=number, parts=old.parts, config=old.config)
+            new, (self._origin,) = connection.call(
+                request, control.Compiled, [self._origin], restoring=number
+            )
         changed_meaning = isinstance(self._origin, str) and new.metadata != old.metadata
         if changed_meaning or new.stateful != old.stateful or not same_ports(old.signatures, new.signatures):
-            connection.release(self.number)
+            connection.send(0, control.Release(handle=number))
             raise InvalidStateError(
                 "the daemon has restarted with another version of this model; open it again"
             )

@@ -1,6 +1,7 @@
 """Reading a run's outputs as classes or boxes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -24,16 +25,22 @@ class Answers(ABC):
     @abstractmethod
     def _evidence(self) -> Evidence: ...
 
-    def top_k(self, k: int = 5) -> list[Classification]:
-        """A classifier's best classes, best first."""
+    def top_k(self, k: int = 5, *, labels: Sequence[str] | None = None) -> list[Classification]:
+        """A classifier's best classes, best first. `labels` replace those of the model's metadata."""
         evidence = self._evidence()
-        return _answers.top_k(evidence.outputs, k, evidence.labels)
+        return _answers.top_k(evidence.outputs, k, evidence.labels if labels is None else labels)
 
     def detections(
-        self, *, threshold: float = 0.5, iou: float = 0.45, decoder: str | None = None
+        self,
+        *,
+        threshold: float = 0.5,
+        iou: float = 0.45,
+        decoder: str | None = None,
+        labels: Sequence[str] | None = None,
     ) -> list[Detection]:
         """A detector's boxes, best first: in the frame's pixels, or the input's if it was filled with an array."""
-        outputs, labels, image, placement = self._evidence()
+        outputs, known, image, placement = self._evidence()
+        labels = known if labels is None else labels
         if image is None:
             raise InvalidArgumentError("the model has no input, so it is no detector")
         size = image_shape(*image)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 from time import monotonic_ns
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tensord._channel import BurstChannel, Channel, HungUpError, ZmqChannel
-from tensord._session import Connection, Handle, Session
+from tensord._connection import Connection
+from tensord._session import Handle, Session
 from tensord_shm import control, runs
 from tensord_shm.errors import (
     BusyError,
@@ -60,7 +62,8 @@ class Runner:
         """The sequence number at which the model's state was last the initial one."""
         self._admitted: tuple[Shape, ...] = ()
         self._admitted_bytes = 0
-        self._handle, self._connection, self._channel, self._token = session.call(self._create)
+        self._handle = Handle(session)
+        self._connection, self._channel, self._token = session.call(self._create)
 
     def prepare(self, deadline: int) -> None:
         """Wait for an abandoned run, and find the worker's successor if it has died."""
@@ -77,11 +80,8 @@ class Runner:
     def attach(self, deadline: int = NO_DEADLINE) -> None:
         """Become a new executor in the daemon, with the model in its initial state."""
         self._detached = True
-        self._handle.release()
         old = self._channel
-        self._handle, self._connection, self._channel, self._token = self._session.call(
-            self._create, deadline / 1e9
-        )
+        self._connection, self._channel, self._token = self._session.call(self._create, deadline / 1e9)
         self._detached = False
         self._fresh_at = self._sequence
         old.close()
@@ -210,33 +210,33 @@ class Runner:
                 self.guard.release()
         return self.claims.get(region)
 
-    def _create(self, connection: Connection) -> tuple[Handle, Connection, Channel, bytes]:
-        session = self._session
+    def _create(self, connection: Connection) -> tuple[Connection, Channel, bytes]:
+        session, handle = self._session, self._handle
         for reference in session.memories.valuerefs():
             if memory := reference():
                 memory.restore(connection)
         self._model.restore(connection)
-        handle = Handle(session)
-        try:
-            request = control.CreateExecutor(
-                executor=handle.number,
-                model=self._model.number,
-                signature=self._signature,
-                priority=self._priority,
-                burst=self._burst,
-            )
-            attached, ends = connection.call(request, control.Attached)
-            if self._admitted:
-                connection.call(control.Resize(executor=handle.number, shapes=self._admitted), control.Done)
-            channel = (
-                BurstChannel(ends[1], ends[0], self._bell)
-                if self._burst
-                else ZmqChannel(session.runtime_dir / attached.endpoint, ends[0], self._bell)
-            )
-        except BaseException:
-            handle.release()
-            raise
-        return handle, connection, channel, bytes.fromhex(attached.token)
+        if handle.known_to is connection:
+            connection.send(0, control.Release(handle=handle.number))
+        handle.known_to = None
+        request = control.CreateExecutor(
+            executor=handle.number,
+            model=self._model.number,
+            signature=self._signature,
+            priority=self._priority,
+            burst=self._burst,
+        )
+        attached, ends = connection.call(request, control.Attached, restoring=handle.number)
+        handle.known_to = connection
+        if self._admitted:
+            connection.deadline = math.inf  # This is quick, and giving up now would waste the rest.
+            connection.call(control.Resize(executor=handle.number, shapes=self._admitted), control.Done)
+        channel = (
+            BurstChannel(ends[1], ends[0], self._bell)
+            if self._burst
+            else ZmqChannel(session.runtime_dir / attached.endpoint, ends[0], self._bell)
+        )
+        return connection, channel, bytes.fromhex(attached.token)
 
 
 def _failure(body: bytes) -> control.Failure:

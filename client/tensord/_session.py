@@ -1,145 +1,34 @@
-"""The control connection, and making it again after the daemon has restarted."""
+"""A client's standing with the daemon, which outlasts any one connection."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+import math
 import os
-import socket
 import sys
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from tensord_shm import control, framing
+from tensord._connection import Connection, LostError
+from tensord_shm import control
 from tensord_shm.errors import (
     DaemonUnavailableError,
     DeadlineExceededError,
     InvalidStateError,
-    PermissionDeniedError,
-    ProtocolError,
 )
 from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.005, 0.1
-_FOREVER = float("inf")
 _FORKED = "this runtime belongs to the parent process; call tensord.connect() again after fork"
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
-
-
-class LostError(DaemonUnavailableError):
-    """The daemon is not there. It may be restarting, so this is worth another try."""
-
-
-class Connection:
-    """One socket to one life of the daemon. Only the holder of the session's lock uses it."""
-
-    def __init__(self, path: Path, patience: float) -> None:
-        self.closed = False
-        self.deadline = _FOREVER
-        self._path = path
-        self._patience = patience
-        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
-        self._ids = itertools.count()
-        self._socket = socket.socket(socket.AF_UNIX)
-        weakref.finalize(self, self._socket.close)
-        self._socket.settimeout(patience)
-        try:
-            self._socket.connect(str(path))
-        except OSError as error:
-            self.close()
-            if isinstance(error, PermissionError):
-                raise PermissionDeniedError(
-                    f"no permission to open {path}; join the group that owns it "
-                    "(sudo usermod -aG tensord $USER) and log in again"
-                ) from None
-            raise LostError(f"no daemon listens at {path} ({error.strerror or error})") from None
-
-    def call(
-        self,
-        request: Message,
-        expected: type[_M] | tuple[type[_M], ...],
-        descriptors: Sequence[Descriptor] = (),
-    ) -> tuple[_M, list[Descriptor]]:
-        request_id = next(self._ids) % (2**32 - 1) + 1
-        self._send(request_id, request, descriptors)
-        while True:
-            envelope = self._receive()
-            if envelope.id not in (0, request_id):
-                continue  # The answer to a call that was interrupted.
-            reply = envelope.open(control.REPLIES)
-            if isinstance(reply, control.Failure):
-                if not envelope.id:
-                    self.close()
-                raise reply.error()
-            if isinstance(reply, expected):
-                return reply, envelope.descriptors
-            if not isinstance(reply, control.Working):
-                raise ProtocolError(
-                    f"the daemon answered {type(request).__name__} with {type(reply).__name__}"
-                )
-
-    def release(self, handle: int) -> bool:
-        """Send without waiting. False if the socket is full; a message this short goes whole or not at all."""
-        self._socket.setblocking(False)
-        try:
-            framing.send(self._socket, 0, control.Release(handle=handle))
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-        return True
-
-    def interrupt(self) -> None:
-        """End the connection, from any thread. A call that is waiting on it returns."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self.closed = True
-        self._socket.close()
-
-    def _send(self, request_id: int, request: Message, descriptors: Sequence[Descriptor]) -> None:
-        self._socket.settimeout(self._patience)
-        try:
-            framing.send(self._socket, request_id, request, descriptors)
-        except ConnectionError:
-            pass  # The daemon may have said why it hung up.
-        except BaseException as error:
-            self.close()  # Half a message may be out.
-            if isinstance(error, TimeoutError):
-                raise self._silence() from None
-            raise
-
-    def _receive(self) -> framing.Envelope:
-        try:
-            while (envelope := self._reader.pop()) is None:
-                remaining = self.deadline - time.monotonic()
-                if remaining <= 0:
-                    raise DeadlineExceededError("the timeout passed while the daemon was preparing the run")
-                self._socket.settimeout(min(self._patience, remaining))
-                try:
-                    self._reader.receive(self._socket)
-                except TimeoutError:
-                    if remaining > self._patience:
-                        raise self._silence() from None
-        except ProtocolError:
-            self.close()
-            raise
-        except ConnectionError:
-            self.close()
-            raise LostError(f"the daemon at {self._path} closed the connection") from None
-        return envelope
-
-    def _silence(self) -> DaemonUnavailableError:
-        return DaemonUnavailableError(
-            f"the daemon at {self._path} has not answered for {self._patience:g} s; it may be stopped or overloaded"
-        )
 
 
 class Handle:
@@ -177,7 +66,7 @@ class Session:
         self._dependents: weakref.WeakValueDictionary[int, Closable] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._released: deque[int] = deque()
-        self._connection = self._connect(_FOREVER)
+        self._connection = self._connect(math.inf)
         _sessions.add(self)
 
     @property
@@ -188,7 +77,7 @@ class Session:
         """Close it with the session."""
         self._dependents[next(self.numbers)] = dependent
 
-    def call(self, work: Callable[[Connection], _T], deadline: float = _FOREVER) -> _T:
+    def call(self, work: Callable[[Connection], _T], deadline: float = math.inf) -> _T:
         """Do something on a live connection, and again from the start if the daemon restarts meanwhile."""
         self.check_open()
         if not self._lock.acquire(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
@@ -228,7 +117,7 @@ class Session:
             self.private_daemon.close()
 
     def _call(self, work: Callable[[Connection], _T], deadline: float) -> _T:
-        give_up, pause = _FOREVER, _FIRST_RETRY
+        give_up, pause = math.inf, _FIRST_RETRY
         while True:
             self.check_open()
             try:

@@ -225,6 +225,7 @@ class Pong(Message, frozen=True):
 class Activities(Message, frozen=True):
     models: dict[int, Activity]
     clients: dict[int, Activity]
+    queued: int
 
 
 Answer = (

@@ -50,6 +50,8 @@ class WorkerStatus(_Record, frozen=True):
     pid: int | None
     """None between lives."""
     lanes: int
+    queued: int
+    """Runs that wait for a lane."""
     restarts: int
     last_death: str
 

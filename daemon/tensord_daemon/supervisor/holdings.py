@@ -132,7 +132,8 @@ class Holdings:
             return
         # Until the runtime has allocated, the best guess is that working memory grows with the inputs.
         working = model.verdict.costs[record.signature].working_bytes
-        per_input_byte = min(working / max(_default_input_bytes(signature), 1), _MOST_WORKING_PER_INPUT_BYTE)
+        basis = sum(port.nbytes(port.default_shape) for port in signature.inputs if port.dynamic)
+        per_input_byte = min(working / max(basis, 1), _MOST_WORKING_PER_INPUT_BYTE)
         instances = 1 if model.verdict.stateful else model.instances * model.batch_size
         needed = int(instances * per_input_byte * (nbytes - record.input_bytes))
         record.charge.add({"model_memory": needed})

@@ -101,9 +101,9 @@ class Supervisor:
         if not self._manager.listener:
             (self._directory.path / SOCKET_NAME).unlink(missing_ok=True)
         self.served.apply({})
+        await self.workers.stop()  # First, so that clients see a death, which they know how to recover from.
         for session in list(self.sessions):
             session.close()
-        await self.workers.stop()
 
     async def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(False)

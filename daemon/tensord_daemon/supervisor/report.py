@@ -17,11 +17,16 @@ _COUNTS = ("runs", "failed", "dropped", "copies", "busy_seconds", "rate")
 
 
 async def report(daemon: "Supervisor") -> Status:
-    asked = [worker.life.child.tell(orders.Report()) for worker in daemon.workers if worker.life]
+    asked = {worker: worker.life.child.tell(orders.Report()) for worker in daemon.workers if worker.life}
     if asked:
-        await asyncio.wait(asked, timeout=_PATIENCE)
-    answers = [answer.result().message for answer in asked if answer.done() and not answer.exception()]
-    reports = [answer for answer in answers if isinstance(answer, orders.Activities)]
+        await asyncio.wait(asked.values(), timeout=_PATIENCE)
+    answers = {
+        worker: message
+        for worker, answer in asked.items()
+        if answer.done() and not answer.exception()
+        if isinstance(message := answer.result().message, orders.Activities)
+    }
+    reports = answers.values()
     by_model = {number: activity for entry in reports for number, activity in entry.models.items()}
 
     busy: dict[str, float] = {model.config.device: 0.0 for model in daemon.models.by_id.values()}
@@ -34,7 +39,9 @@ async def report(daemon: "Supervisor") -> Status:
         uptime_seconds=time.monotonic() - daemon.started,
         config_error=daemon.config_error,
         budgets=daemon.budgets.usage(),
-        workers=tuple(worker.status() for worker in daemon.workers),
+        workers=tuple(
+            worker.status(answers[worker].queued if worker in answers else 0) for worker in daemon.workers
+        ),
         devices=tuple(DeviceStatus(name=name, busy=share) for name, share in sorted(busy.items())),
         models=tuple(_models(daemon, by_model)),
         clients=tuple(

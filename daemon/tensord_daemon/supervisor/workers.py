@@ -100,10 +100,15 @@ class Worker:
     def lanes(self) -> int:
         return 1 if self._probation else self._lanes
 
-    def status(self) -> WorkerStatus:
+    def status(self, queued: int) -> WorkerStatus:
         pid = self.life.child.pid if self.life else None
         return WorkerStatus(
-            name=self.name, pid=pid, lanes=self.lanes, restarts=self._restarts, last_death=self._last_death
+            name=self.name,
+            pid=pid,
+            lanes=self.lanes,
+            queued=queued,
+            restarts=self._restarts,
+            last_death=self._last_death,
         )
 
     async def stop(self) -> None:

@@ -82,6 +82,10 @@ class Dispatcher:
 
     # The control path. Its callers hold the lock.
 
+    @property
+    def queued(self) -> int:
+        return self._scheduler.waiting
+
     def tune(self, order: orders.Tune) -> None:
         self._scheduler.configure(order.lanes, order.priority_floor, int(order.batch_delay_ms * 1e6))
         self._ring()

@@ -197,10 +197,19 @@ class Scheduler(Generic[_T]):
         for other, queue in enumerate(self._waiting):
             if other > level and queue:
                 self._owed[level][other] += amount * self._interest
+            elif other < level and queue:
+                self._owed[other][level] -= amount
             elif other < level:
-                # A run that kept nobody waiting settles the debt, and borrows nothing.
-                owed = self._owed[other][level]
-                self._owed[other][level] = owed - amount if queue else min(owed, 0)
+                self._pass_debts_down(other)
+
+    def _pass_debts_down(self, idle: int) -> None:
+        """A level that leaves the device to those below owes nothing when it comes back: the next one does."""
+        heir = idle + 1
+        for lower in range(heir, len(PRIORITIES)):
+            if (debt := self._owed[idle][lower]) > 0:
+                self._owed[idle][lower] = 0
+                if lower > heir:
+                    self._owed[heir][lower] += debt
 
     def _remove(self, ticket: _T) -> None:
         queue = self._waiting[ticket.level]

@@ -183,8 +183,10 @@ class Service:
             for seat in self._seats.values():
                 models[seat.pool.model.id].append(seat.tally)
                 clients[seat.client].append(seat.tally)
+            queued = self._dispatcher.queued
         now = time.monotonic_ns()
         return orders.Activities(
             models={number: summarise(tallies, now) for number, tallies in models.items()},
             clients={number: summarise(tallies, now) for number, tallies in clients.items()},
+            queued=queued,
         )

@@ -150,8 +150,8 @@ class FakeDriver(Driver):
                 crash()
             case "hang":
                 hang()
-            case "wait":
-                wait_for(f"{model['journal']}.gate0")
+            case "slow":
+                time.sleep(0.2)
             case "refuse":
                 raise UnsupportedModelError("the fake device lacks ECHO")
         return FakeProgram(model, self.options)

@@ -1,0 +1,110 @@
+import threading
+
+import numpy as np
+import pytest
+
+import tensord
+from tests.support import fake
+
+SIDE = 8
+
+
+@pytest.fixture
+def stream_of(runtime, journal):
+    """Streams of gray frames into a model that echoes them. GATE is for the executor that is current."""
+
+    def create(*, timeout=60, **model):
+        source = fake.model(shape=(1, SIDE, SIDE, 1), dtype="uint8", journal=journal, **model)
+        return runtime.compile(source).create_stream(
+            2 * SIDE, 2 * SIDE, "gray", full_range=True, timeout=timeout
+        )
+
+    return create
+
+
+def picture(level):
+    return np.full((2 * SIDE, 2 * SIDE), level, np.uint8)
+
+
+def command(stream, *words):
+    stream._executor.get_input("command")[...] = words
+
+
+def test_the_newest_frame_wins_and_every_frame_is_counted(stream_of, journal, runtime):
+    stream = stream_of()
+    command(stream, fake.GATE, 0)
+    assert stream.put(picture(1), captured=10.0) == 0
+    journal.await_run(1)
+    assert [stream.put(picture(level), captured=level * 10.0) for level in (2, 3, 4)] == [1, 2, 3]
+    assert stream.get(timeout=0) is None
+    stream.finish()
+    journal.open_gate()
+    last = list(stream)[-1]
+    assert (last.sequence, last.captured, int(last.outputs[0].max()), journal.runs()) == (3, 40.0, 4, [1, 4])
+    assert stream.done + stream.dropped == stream.submitted == 4
+    assert next(model for model in reversed(runtime.status().models)).activity.dropped >= 2
+    with pytest.raises(tensord.InvalidStateError, match="finished"):
+        stream.acquire()
+
+
+def test_under_overload_each_kept_result_is_its_own_frames_and_never_changes(stream_of):
+    with stream_of(delay_ms=1) as stream:
+        kept = []
+        reader = threading.Thread(target=lambda: kept.extend(stream))
+        reader.start()
+        while len(kept) < 100:
+            frame = stream.acquire()
+            frame.array[...] = stream.submitted % 256
+            stream.submit(frame)
+        stream.finish()
+        reader.join()
+    assert all((result.outputs[0] == result.sequence % 256).all() for result in kept)
+    sequences = [result.sequence for result in kept]
+    assert sequences == sorted(set(sequences))
+    assert (stream.done, stream.dropped, sequences[-1]) == (
+        len(kept),
+        stream.submitted - len(kept),
+        stream.submitted - 1,
+    )
+
+
+def test_a_failure_is_raised_and_the_stream_goes_on(stream_of):
+    stream = stream_of(refuses_zeros=True)
+    stream.put(picture(0))
+    with pytest.raises(tensord.RunFailedError):
+        stream.get()
+    stream.put(picture(5))
+    assert (stream.get().sequence, stream.done, stream.dropped) == (1, 1, 1)
+
+
+def test_after_a_timeout_the_stream_goes_on_with_another_executor(stream_of, journal):
+    stream = stream_of(timeout=2)
+    command(stream, fake.GATE, 0)
+    stream.put(picture(1))
+    with pytest.raises(tensord.DeadlineExceededError):
+        stream.get()
+    stream.put(picture(2))
+    assert (stream.get().outputs[0] == 2).all()
+
+
+def test_closing_ends_a_run_and_a_reader(stream_of, journal):
+    stream = stream_of()
+    command(stream, fake.GATE, 0)
+    stream.put(picture(1))
+    results = []
+    reader = threading.Thread(target=lambda: results.extend(stream))
+    reader.start()
+    journal.await_run(1)
+    stream.close()
+    reader.join()
+    assert (results, stream.done, stream.dropped) == ([], 0, 1)
+
+
+def test_misuse_is_named(stream_of, runtime):
+    stream = stream_of()
+    with pytest.raises(tensord.InvalidArgumentError, match=r"takes uint8 \(16, 16, 1\), not uint8 \(3, 3\)"):
+        stream.put(np.zeros((3, 3), np.uint8))
+    with pytest.raises(tensord.InvalidArgumentError, match="acquire"):
+        stream.submit(runtime.allocate_frame(16, 16, "gray"))
+    with pytest.raises(tensord.InvalidArgumentError, match="takes no image"):
+        runtime.compile(fake.model()).create_stream(16, 16, "gray")

@@ -1,0 +1,189 @@
+"""Random kills under load. `make chaos` runs this for ten minutes."""
+
+import contextlib
+import os
+import random
+import select
+import signal
+import time
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+
+import tensord
+from tests.support import fake
+from tests.support.waiting import wait_until
+
+KILLS = 200
+SECONDS = float(os.environ.get("TENSORD_CHAOS_SECONDS", 0))
+SEED = int(os.environ.get("TENSORD_CHAOS_SEED", 1))
+
+# One process forks the clients, so that replacing a killed one does not cost an import of numpy.
+NURSERY = """
+import os, signal, sys
+from tests.daemon.test_chaos import client
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+for line in sys.stdin:
+    if not os.fork():
+        client(int(line))
+"""
+SURVIVABLE = (tensord.WorkerLostError, tensord.DeadlineExceededError, tensord.StateLostError)
+
+
+def say(text):
+    os.write(1, f"{os.getpid()} {text}\n".encode())
+
+
+def client(seed):
+    """Says "ok" after some right answers, whenever it gets SIGUSR1, and anything else when something is wrong."""
+    asked = []
+    signal.signal(signal.SIGUSR1, lambda *_: asked.append(1))
+    say("born")
+    try:
+        for _ in work(random.Random(seed)):
+            if asked:
+                asked.clear()
+                say("ok")
+    except BaseException as error:
+        traceback.print_exc()
+        say(f"failed: {error!r}")
+    os._exit(1)
+
+
+def work(generator):
+    """Yields after each right answer."""
+    while True:
+        with contextlib.suppress(tensord.DaemonUnavailableError):
+            runtime = tensord.connect(timeout=100)
+            break
+        time.sleep(0.01)
+    stateful = generator.random() < 0.25
+    own = runtime.compile(fake.model(shape=(-1,), add=3, stateful=stateful), device="fake")
+    first = own.create_executor(
+        burst=generator.random() < 0.5, priority=generator.choice(["low", "medium", "high"])
+    )
+    second = runtime.open("served").create_executor()
+    link = runtime.allocate_memory(4096)
+    first.set_output_with_memory(0, link)
+    runs = 0
+    while True:
+        data = np.arange(generator.randint(1, 1024), dtype=np.int32) + generator.randrange(2**30)
+        try:
+            first.set_input("data", data)
+            first.get_input("command")[...] = fake.SLEEP, generator.choice([0, 1, 3])
+            if not stateful and generator.random() < 0.1:
+                try:
+                    first.run(timeout=0.001)
+                except tensord.DaemonUnavailableError:
+                    continue
+            elif generator.random() < 0.3:
+                first.submit().result()
+            else:
+                first.run()
+            runs += stateful
+            assert np.array_equal(first.get_output(), data + 3 + runs)
+            second.set_input_with_memory("data", link, data.shape)
+            second.run()
+            assert np.array_equal(second.get_output(), data + 10 + runs)
+            yield
+        except tensord.StateLostError:
+            runs = 0
+        except SURVIVABLE:
+            pass
+        if generator.random() < 0.02:
+            second.close()
+            second = runtime.open("served").create_executor()
+
+
+class Clients:
+    def __init__(self, nursery, generator):
+        self.nursery = nursery
+        self.generator = generator
+        self.pids = []
+        self.heard = b""
+
+    def add(self):
+        print(self.generator.randrange(2**32), file=self.nursery.stdin, flush=True)
+        while (message := self.listen())[1] != "born":
+            pass
+        self.pids.append(message[0])
+
+    def kill(self, pid):
+        self.pids.remove(pid)
+        os.kill(pid, signal.SIGKILL)
+
+    def await_progress(self, pids):
+        waiting = set(pids)
+        for pid in waiting:
+            with contextlib.suppress(ProcessLookupError):  # Then it has said why.
+                os.kill(pid, signal.SIGUSR1)
+        while waiting:
+            waiting.discard(self.listen()[0])
+
+    def listen(self):
+        while b"\n" not in self.heard:
+            assert select.select([self.nursery.stdout], [], [], 90)[0], "a client hangs"
+            self.heard += os.read(self.nursery.stdout.fileno(), 4096)
+        line, self.heard = self.heard.split(b"\n", 1)
+        pid, text = line.decode().split(" ", 1)
+        assert text in ("born", "ok"), text
+        return int(pid), text
+
+
+def footprint(daemon):
+    """Descriptors and shared mappings, and megabytes, of the supervisor and the worker."""
+    processes = [psutil.Process(daemon.process.pid), daemon.worker()]
+    counts = [
+        (process.num_fds(), sum("memfd:tensord" in each.path for each in process.memory_maps(grouped=False)))
+        for process in processes
+    ]
+    return np.array(counts), np.array([process.memory_full_info().uss / 1e6 for process in processes])
+
+
+@pytest.mark.system
+@pytest.mark.timeout(600 + SECONDS)
+def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tmp_path):
+    (tmp_path / "served").write_bytes(fake.model(shape=(-1,), add=7))
+    daemon = start_daemon(
+        f'[service]\nthreads = 2\n[models.served]\nmodel_path = "{tmp_path}/served"\ndevice = "fake"'
+    )
+    wait_until(lambda: daemon.status().models[0].state == "ready")
+    budgets = daemon.status().budgets
+    counts, megabytes = footprint(daemon)
+    generator = random.Random(SEED)
+    end = time.monotonic() + SECONDS
+    kills = []
+
+    with daemon.python(NURSERY) as nursery:
+        clients = Clients(nursery, generator)
+        try:
+            for _ in range(4):
+                clients.add()
+            while len(kills) < KILLS or time.monotonic() < end:
+                kills += generator.choices(["client", "worker", "supervisor"], [14, 4, 2])
+                if generator.random() < 0.7:  # Otherwise this kill lands in the recovery from the last.
+                    clients.await_progress(clients.pids)
+                time.sleep(generator.random() / 50)
+                if kills[-1] == "worker":
+                    daemon.kill_worker()
+                elif kills[-1] == "supervisor":
+                    daemon.restart()
+                else:
+                    clients.kill(generator.choice(clients.pids))
+                    clients.add()
+            for _ in range(30):  # So that the last supervisor and worker have had their chance to leak.
+                clients.await_progress(clients.pids)
+                clients.kill(clients.pids[0])
+                clients.add()
+        finally:
+            for pid in list(clients.pids):
+                with contextlib.suppress(ProcessLookupError):
+                    clients.kill(pid)
+
+    print({victim: kills.count(victim) for victim in set(kills)})
+    wait_until(lambda: daemon.status().budgets == budgets)
+    wait_until(lambda: (footprint(daemon)[0] <= counts).all())
+    assert (footprint(daemon)[1] < megabytes + 10).all()
+    assert "Traceback" not in daemon.log()

@@ -1,0 +1,116 @@
+"""Export, import and the compile cache."""
+
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensord
+from tensord_daemon.supervisor.cache import Cache
+from tests.support import fake, needs
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def entries(daemon):
+    return list((daemon.folder / "cache/tensord/compiled").iterdir())
+
+
+def test_an_export_skips_the_compilation_only_on_the_daemon_that_signed_it(start_daemon, journal):
+    daemon = start_daemon()
+    with daemon.connect().compile(fake.model(add=1, journal=journal), num_workers=1) as model:
+        blob = model.export()
+    for entry in entries(daemon):
+        entry.unlink()
+    daemon.restart()
+    assert fake.run(daemon.connect().import_model(blob).create_executor(), 1) == 2
+    assert journal.lines().count("compile") == 1
+    assert (daemon.folder / "state/tensord/export.key").stat().st_mode & 0o777 == 0o600
+
+    assert fake.run(start_daemon().connect().import_model(blob).create_executor(), 1) == 2
+    assert journal.lines().count("compile") == 2
+
+
+def test_an_export_from_another_boards_device_is_rebuilt_here(start_daemon, runtime):
+    other = start_daemon('[devices.stick]\ndriver = "fake"\ntarget = "usb"').connect()
+    blob = other.compile(fake.model(add=5), device="stick").export()
+    model = runtime.import_model(blob)
+    assert (model.device, fake.run(model.create_executor(), 1)) == ("fake", 6)
+    with pytest.raises(tensord.NotFoundError):
+        runtime.import_model(blob, device="stick")
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "module"),
+    [
+        ("tflite/mlperf_kws_dscnn_int8.tflite", "native", "tensord"),
+        ("tflite/mlperf_kws_dscnn_int8.tflite", "litert", "ai_edge_litert"),
+        ("onnx/mnist_float.onnx", "onnxruntime", "onnxruntime"),
+    ],
+)
+def test_a_real_model_gives_the_same_bytes_after_the_round_trip(runtime, name, device, module):
+    pytest.importorskip(module)
+    with runtime.compile(needs.corpus(name), device=device) as model:
+        port = model.input()
+        data = np.random.default_rng(0).integers(0, 100, np.abs(port.shape)).astype(port.dtype)
+        expected, blob = model(data), model.export()
+    imported = runtime.import_model(blob)
+    assert imported.device == device
+    np.testing.assert_array_equal(imported(data), expected)
+
+
+def test_a_blob_of_format_version_1_still_opens(runtime):
+    model = runtime.import_model((FIXTURES / "export-v1.tensord").read_bytes())
+    assert model(np.array([1, 2, 3, 4], np.int8))[0].tolist() == [11, 22, 33, 44]
+
+
+def test_a_damaged_blob_is_refused_with_the_reason(runtime):
+    blob = runtime.compile(fake.model()).export()
+    cases = {
+        b"": "not a model that tensord exported",
+        fake.model(): "use compile",
+        blob[:12]: "truncated",
+        blob[:-1]: "truncated",
+        blob + b"\n": "altered",
+        blob[:100] + bytes([blob[100] ^ 1]) + blob[101:]: "checksum",
+        blob[:8] + struct.pack("<I", 2) + blob[12:]: "version 2, and this daemon reads version 1",
+    }
+    for damaged, words in cases.items():
+        with pytest.raises(tensord.InvalidModelError, match=words):
+            runtime.import_model(damaged)
+
+
+def test_the_cache_outlives_the_daemon_and_is_rebuilt_when_damaged_or_outdated(start_daemon, journal):
+    daemon = start_daemon()
+
+    def compilations():
+        with tensord.connect(daemon.runtime_dir) as runtime:
+            assert fake.run(runtime.compile(fake.model(journal=journal)).create_executor(), 1) == 1
+        daemon.restart()
+        return journal.lines().count("compile")
+
+    assert [compilations(), compilations()] == [1, 1]
+    for entry in entries(daemon):
+        entry.write_bytes(entry.read_bytes()[:-1])
+    daemon.env["FAKE_VERSION"] = "2"  # From the restart after the next compilation on.
+    assert [compilations(), compilations(), compilations()] == [2, 3, 3]
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
+    cache = Cache(tmp_path, 3500)
+    for age, key in enumerate("abc"):
+        cache.put(key, [key.encode() * 1000])
+        os.utime(tmp_path / "compiled" / key, (age, age))
+    assert cache.get("a") == b"a" * 1000
+    cache.put("d", [b"d" * 1000])
+    cache.put("huge", [bytes(4000)])
+    assert sorted(path.name for path in (tmp_path / "compiled").iterdir()) == ["a", "c", "d"]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(start_daemon):
+    daemon = start_daemon(env={"XDG_CACHE_HOME": "/proc/nowhere", "XDG_STATE_HOME": "/proc/nowhere"})
+    runtime = daemon.connect()
+    assert fake.run(runtime.import_model(runtime.compile(fake.model()).export()).create_executor(), 1) == 1
+    assert "cannot write to the cache" in daemon.log()
