@@ -68,10 +68,10 @@ def serialize(graph: GraphForm) -> bytes:
             constants.append(tensor.data)
             offset += len(tensor.data)
         tensors.append(record)
-    operations = [_Operation(o.op, o.inputs, o.outputs, o.attributes) for o in graph.operations]
-    description = msgspec.json.encode(
-        _Description(tensors, operations, graph.inputs, graph.outputs), order="deterministic"
-    )
+    operations = [
+        _Operation(o.op, o.inputs, o.outputs, dict(sorted(o.attributes.items()))) for o in graph.operations
+    ]
+    description = msgspec.json.encode(_Description(tensors, operations, graph.inputs, graph.outputs))
     return b"".join([_HEADER.pack(MAGIC, VERSION, len(description)), description, *constants])
 
 

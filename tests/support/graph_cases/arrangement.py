@@ -216,8 +216,6 @@ def scatter_nd(draw):
     shape, rows = draw.shape(1, 3), draw.shape(1, 2)
     depth = draw.integer(1, len(shape))
     indices = positions(draw, shape[:depth], rows)
-    if draw.floats_only:  # Such cases run on every device, and not all add up repeated indices.
-        indices = np.unique(indices.reshape(-1, depth), axis=0)
     updates = draw.numbers(indices.shape[:-1] + shape[depth:], draw.dtype())
     return Case([Weights(indices), updates, sizes(shape)], scattered)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tensord_drivers.lowering import layout
-from tensord_drivers.lowering.builder import BOOL, Builder, Encoding, Node, Recipe, Value, real
+from tensord_drivers.lowering.builder import BOOL, FLOAT, Builder, Encoding, Node, Recipe, Value, real
 from tensord_drivers.lowering.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -61,8 +61,13 @@ def bounded_activation(b: Builder, op: str, x: Value, target: Encoding, **option
 
 
 def activate(b: Builder, x: Value, activation: str) -> Value:
-    """For operators that cannot fuse their activation."""
-    return x if activation == "NONE" else b.emit(activation, x)
+    """For operators that cannot fuse their activation, or whose fused one some runtime drops."""
+    if activation == "NONE":
+        return x
+    if x.encoding.is_real:
+        return b.emit(activation, x)
+    x = b.emit("MAXIMUM", x, scalar_like(x, 0))
+    return b.emit("MINIMUM", x, scalar_like(x, 6)) if activation == "RELU6" else x
 
 
 def affine(b: Builder, x: Value, scale: float, shift: float) -> Value:
@@ -85,7 +90,7 @@ def _broadcasting(b: Builder, op: str, operands: list[Value], **options: Any) ->
 
 def _arithmetic(b: Builder, op: str, x: Value, y: Value, target: Encoding, activation: str = "NONE") -> Value:
     options: dict[str, Any] = {"pot_scale_int16": False} if op in ("ADD", "SUB") else {}
-    if op == "DIV" or not stays_quantized(target, x, y):
+    if not stays_quantized(target, x, y):
         x, y = promote(b, x, y)
         target = x.encoding
     return _broadcasting(b, op, [x, y], to=target, fused_activation_function=activation, **options)
@@ -199,9 +204,11 @@ def _prelu(b: Builder, node: Node) -> Value:
     x, slopes = node.inputs
     if slopes.shape != (1,):
         check_per_channel(x, -1, slopes, "the weight")
-    if stays_quantized(node.target, x, slopes, dtypes=EIGHT_BITS):
-        return b.emit("PRELU", x, slopes, to=node.target)
-    return b.emit("PRELU", to_float(b, x), to_float(b, slopes))
+    target = node.target
+    if not stays_quantized(target, x, slopes, dtypes=EIGHT_BITS):
+        x, slopes, target = to_float(b, x), to_float(b, slopes), FLOAT
+    # OpenVINO applies a vector to axis 1 if it fits there.
+    return b.emit("PRELU", x, layout.with_new_axes(b, slopes, range(x.rank - 1)), to=target)
 
 
 def _swish(b: Builder, node: Node) -> Value:
@@ -266,7 +273,7 @@ def _logical(op: str, b: Builder, node: Node) -> Value:
 _COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL")
 
 RECIPES: dict[str, Recipe] = {
-    **{op: partial(_binary, op) for op in ("ADD", "DIV", "MUL", "SUB")},
+    **{op: partial(_binary, op) for op in ("ADD", "MUL", "SUB")},
     **{op: partial(_extreme, op) for op in ("MAXIMUM", "MINIMUM")},
     **{op: partial(_comparison, op) for op in _COMPARISONS},
     **{op: partial(_logical, op) for op in ("LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR")},
@@ -276,6 +283,7 @@ RECIPES: dict[str, Recipe] = {
     "BIAS_ADD": _bias_add,
     "CAST": _cast,
     "CLIP": _clip,
+    "DIV": lambda b, node: activate(b, _broadcasting(b, "DIV", promote(b, *node.inputs)), node.activation),
     "ELTWISE": _eltwise,
     "ERF": _erf,
     "EXP": _exp,

@@ -99,7 +99,7 @@ def _pool(op: str, b: Builder, node: Node) -> Value:
         b.emit(op, layout.pad(b, image, _amounts(margins)), padding="VALID", **options)
         for image in (to_float(b, x), b.emit("FILL", shape, real(1), to=FLOAT))
     )
-    return b.emit("DIV", sums, shares, fused_activation_function=node.activation)
+    return activate(b, b.emit("DIV", sums, shares), node.activation)
 
 
 def _pool_options(kernel: Sequence[int], strides: Sequence[int]) -> dict[str, Any]:

@@ -204,7 +204,7 @@ def _conv_transpose(b: Builder, node: Node) -> Value:
         for part in zip(*parts, strict=True)
     ]
     result = b.emit("CONCATENATION", *results, axis=3) if groups > 1 else results[0]
-    result = activate(b, result, node.activation)  # OpenVINO would ignore a fused one.
+    result = activate(b, result, node.activation)
     top, bottom, left, right = node["pad"] or (0, 0, 0, 0)
     if not top + bottom + left + right:
         return result
