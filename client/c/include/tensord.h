@@ -1,20 +1,19 @@
 /* libtensord: run models in the tensord daemon from C and C++, on shared memory.
  *
- * Errors.    A call that can fail returns a tensord_status, and tensord_last_error() says why. A call that fails
- *            sets the handle that it would have made to NULL. The library never exits, prints or handles a signal,
+ * Errors.    A call that can fail returns a tensord_status, and tensord_last_error() says why. A call that
+ * fails sets the handle that it would have made to NULL. The library never exits, prints or handles a signal,
  *            and a signal that the program handles does not cut a call short.
  * Ownership. Close each handle once, in any order: a handle keeps alive whatever it needs. Closing NULL does
- *            nothing. Arguments are copied, so they need last only for the call. A const pointer that the library
- *            returns is valid until the handle that it came from is closed.
- * Threads.   Any thread may use any handle. A runtime, a model and memory take calls from several threads at once.
- *            An executor answers TENSORD_BUSY to a call that overlaps another, and a graph must not be changed while
- *            another thread uses it. No call may overlap the closing of its handle.
- * Recovery.  After a crash or a restart of the daemon, the next call registers everything again. Handles and
- *            addresses stay valid.
- * Fork.      In a child, inherited handles answer TENSORD_INVALID_STATE and closing them does nothing. Connect again.
- * Structs.   One that begins with `struct_size` is yours to fill: zero it, and set `struct_size` to its sizeof.
- *            Zero is the default of every field, and a NULL pointer to options means all defaults. Later releases
- *            append fields to these, and to those that the library returns by const pointer. The rest never change.
+ *            nothing. Arguments are copied, so they need last only for the call. A const pointer that the
+ * library returns is valid until the handle that it came from is closed. Threads.   Any thread may use any
+ * handle. A runtime, a model and memory take calls from several threads at once. An executor answers
+ * TENSORD_BUSY to a call that overlaps another, and a graph must not be changed while another thread uses it.
+ * No call may overlap the closing of its handle. Recovery.  After a crash or a restart of the daemon, the
+ * next call registers everything again. Handles and addresses stay valid. Fork.      In a child, inherited
+ * handles answer TENSORD_INVALID_STATE and closing them does nothing. Connect again. Structs.   One that
+ * begins with `struct_size` is yours to fill: zero it, and set `struct_size` to its sizeof. Zero is the
+ * default of every field, and a NULL pointer to options means all defaults. Later releases append fields to
+ * these, and to those that the library returns by const pointer. The rest never change.
  */
 #ifndef TENSORD_H
 #define TENSORD_H
@@ -59,20 +58,22 @@ typedef enum tensord_status {
   TENSORD_UNSUPPORTED_MODEL = 11,  /* The model is sound, but this device or decoder cannot take it. */
   TENSORD_MODEL_SET_ASIDE = 12,    /* The model kept killing its worker and is no longer loaded. */
   TENSORD_DEVICE_UNAVAILABLE = 13, /* The device's runtime is not installed, or its hardware is absent. */
-  TENSORD_BUDGET_EXCEEDED = 14,    /* The daemon's limits, or the system's memory or descriptors, do not allow it. */
-  TENSORD_BUFFER_TOO_SMALL = 15,   /* The memory cannot hold the tensor or frame. */
-  TENSORD_BUSY = 16,               /* A run in flight is using the executor or its memory. */
-  TENSORD_RUN_FAILED = 17,         /* The runtime returned an error for these inputs. */
-  TENSORD_DEADLINE_EXCEEDED = 18,  /* The run did not finish within its timeout. */
-  TENSORD_RUN_CANCELLED = 19,      /* The run was cancelled. */
-  TENSORD_WORKER_LOST = 20,        /* The worker or the whole daemon died during the run. Run again. */
-  TENSORD_STATE_LOST = 21          /* The model's state died with its worker. The next run starts afresh. */
+  TENSORD_BUDGET_EXCEEDED =
+      14, /* The daemon's limits, or the system's memory or descriptors, do not allow it. */
+  TENSORD_BUFFER_TOO_SMALL = 15,  /* The memory cannot hold the tensor or frame. */
+  TENSORD_BUSY = 16,              /* A run in flight is using the executor or its memory. */
+  TENSORD_RUN_FAILED = 17,        /* The runtime returned an error for these inputs. */
+  TENSORD_DEADLINE_EXCEEDED = 18, /* The run did not finish within its timeout. */
+  TENSORD_RUN_CANCELLED = 19,     /* The run was cancelled. */
+  TENSORD_WORKER_LOST = 20,       /* The worker or the whole daemon died during the run. Run again. */
+  TENSORD_STATE_LOST = 21         /* The model's state died with its worker. The next run starts afresh. */
 } tensord_status;
 
 /* The stable code of a status, such as "worker_lost", as Python's Error.code has it. Never NULL. */
 TENSORD_API const char *tensord_status_name(tensord_status status);
 
-/* What was tried, why it failed and what to do, for the latest call that failed in this thread. Never NULL. */
+/* What was tried, why it failed and what to do, for the latest call that failed in this thread. Never NULL.
+ */
 TENSORD_API const char *tensord_last_error(void);
 
 /* The library's release, such as "0.1.0". */
@@ -130,7 +131,8 @@ typedef struct tensord_tensor {
 
 typedef struct tensord_connect_options {
   size_t struct_size;
-  /* By default $TENSORD_RUNTIME_DIR if that is set, or else $XDG_RUNTIME_DIR/tensord and then /run/tensord. */
+  /* By default $TENSORD_RUNTIME_DIR if that is set, or else $XDG_RUNTIME_DIR/tensord and then /run/tensord.
+   */
   const char *runtime_dir;
   /* What `tensord status` calls this client. By default, the program's name. */
   const char *name;
@@ -145,7 +147,7 @@ TENSORD_API tensord_status tensord_connect(const tensord_connect_options *option
 TENSORD_API void tensord_runtime_close(tensord_runtime *runtime);
 
 typedef struct tensord_device {
-  const char *name;     /* What tensord_compile_options.device takes. */
+  const char *name; /* What tensord_compile_options.device takes. */
   const char *driver;
   const char *hardware; /* "cpu", or the configuration's name for an accelerator. */
   const char *version;  /* Of the device's runtime, or "". */
@@ -193,11 +195,11 @@ TENSORD_API void tensord_memory_close(tensord_memory *memory);
 /* But for `has_optimization_level`, the keys of [models.NAME] in the daemon's configuration. */
 typedef struct tensord_compile_options {
   size_t struct_size;
-  const char *device;       /* By default "auto": the first that can run the model. */
-  const char *compile_mode; /* "none", the default, "default", "reduce_overhead" or "max_autotune". */
-  uint32_t batch_size;      /* Waiting runs, of any clients, that may be merged into one. By default 1. */
-  uint32_t num_workers;     /* Runs of the model in progress at once. By default, one for each lane. */
-  uint32_t threads;         /* For one run. By default 1. */
+  const char *device;         /* By default "auto": the first that can run the model. */
+  const char *compile_mode;   /* "none", the default, "default", "reduce_overhead" or "max_autotune". */
+  uint32_t batch_size;        /* Waiting runs, of any clients, that may be merged into one. By default 1. */
+  uint32_t num_workers;       /* Runs of the model in progress at once. By default, one for each lane. */
+  uint32_t threads;           /* For one run. By default 1. */
   uint8_t optimization_level; /* From 0 to 3. */
   bool has_optimization_level;
   bool pin_memory;
@@ -206,17 +208,21 @@ typedef struct tensord_compile_options {
 
 /* Files that the model refers to, such as ONNX external data, are sent too, if they lie in its folder. */
 TENSORD_API tensord_status tensord_compile_file(tensord_runtime *runtime, const char *path,
-                                                const tensord_compile_options *options, tensord_model **model);
+                                                const tensord_compile_options *options,
+                                                tensord_model **model);
 
 TENSORD_API tensord_status tensord_compile_bytes(tensord_runtime *runtime, const void *data, size_t nbytes,
-                                                 const tensord_compile_options *options, tensord_model **model);
+                                                 const tensord_compile_options *options,
+                                                 tensord_model **model);
 
 /* A graph that is not sound gives TENSORD_INVALID_MODEL, and a message that names the tensor or operation. */
 TENSORD_API tensord_status tensord_compile_graph(tensord_runtime *runtime, const tensord_graph *graph,
-                                                 const tensord_compile_options *options, tensord_model **model);
+                                                 const tensord_compile_options *options,
+                                                 tensord_model **model);
 
 /* A model that the daemon's configuration serves. */
-TENSORD_API tensord_status tensord_open_model(tensord_runtime *runtime, const char *name, tensord_model **model);
+TENSORD_API tensord_status tensord_open_model(tensord_runtime *runtime, const char *name,
+                                              tensord_model **model);
 
 /* One blob for tensord_import_model, here or on another board. Release it with free(). */
 TENSORD_API tensord_status tensord_model_export(tensord_model *model, void **blob, size_t *nbytes);
@@ -251,7 +257,8 @@ typedef struct tensord_model_info {
   const tensord_signature *const *signatures;
   size_t label_count;
   const char *const *labels;
-  /* An image input wants (pixel - mean) * scale. A count is 0 if the model does not say, 1, or one per channel. */
+  /* An image input wants (pixel - mean) * scale. A count is 0 if the model does not say, 1, or one per
+   * channel. */
   size_t mean_count;
   const double *mean;
   size_t scale_count;
@@ -267,8 +274,10 @@ typedef struct tensord_model_info {
 TENSORD_API const tensord_model_info *tensord_model_get_info(const tensord_model *model);
 
 /* The index of the port with this name. */
-TENSORD_API tensord_status tensord_find_input(const tensord_signature *signature, const char *name, size_t *index);
-TENSORD_API tensord_status tensord_find_output(const tensord_signature *signature, const char *name, size_t *index);
+TENSORD_API tensord_status tensord_find_input(const tensord_signature *signature, const char *name,
+                                              size_t *index);
+TENSORD_API tensord_status tensord_find_output(const tensord_signature *signature, const char *name,
+                                               size_t *index);
 
 /* Executors that were created from it go on working. */
 TENSORD_API void tensord_model_close(tensord_model *model);
@@ -291,7 +300,8 @@ typedef struct tensord_executor_options {
 } tensord_executor_options;
 
 /* An executor has memory of its own for every port, and for a model with state, state of its own. */
-TENSORD_API tensord_status tensord_create_executor(tensord_model *model, const tensord_executor_options *options,
+TENSORD_API tensord_status tensord_create_executor(tensord_model *model,
+                                                   const tensord_executor_options *options,
                                                    tensord_executor **executor);
 
 /* NULL if `executor` is. */
@@ -301,53 +311,56 @@ TENSORD_API const tensord_signature *tensord_executor_get_signature(const tensor
 TENSORD_API tensord_status tensord_executor_get_input(tensord_executor *executor, size_t index,
                                                       tensord_tensor *tensor);
 
-/* The output of the latest run, with its real shape. It stays valid until the next run starts or that output is
- * set. TENSORD_INVALID_STATE if there has been no run, or the latest failed. */
+/* The output of the latest run, with its real shape. It stays valid until the next run starts or that output
+ * is set. TENSORD_INVALID_STATE if there has been no run, or the latest failed. */
 TENSORD_API tensord_status tensord_executor_get_output(tensord_executor *executor, size_t index,
                                                        tensord_tensor *tensor);
 
 /* Copy exactly the tensor's bytes into the executor's own memory. A NULL `shape` keeps the present one. */
-TENSORD_API tensord_status tensord_executor_set_input(tensord_executor *executor, size_t index, const void *data,
-                                                      size_t nbytes, const tensord_shape *shape);
+TENSORD_API tensord_status tensord_executor_set_input(tensord_executor *executor, size_t index,
+                                                      const void *data, size_t nbytes,
+                                                      const tensord_shape *shape);
 
-/* From now on, read the input from the start of `memory`, or if that is NULL from the executor's own, which grows
- * to fit. A NULL `shape` keeps the present one. With memory, this talks to the daemon only for a new largest shape. */
+/* From now on, read the input from the start of `memory`, or if that is NULL from the executor's own, which
+ * grows to fit. A NULL `shape` keeps the present one. With memory, this talks to the daemon only for a new
+ * largest shape. */
 TENSORD_API tensord_status tensord_executor_set_input_with_memory(tensord_executor *executor, size_t index,
                                                                   tensord_memory *memory,
                                                                   const tensord_shape *shape);
 
-/* From now on, write the output to the start of `memory`. If a dynamic output does not fit, the run fails with
- * TENSORD_BUFFER_TOO_SMALL. NULL goes back to the executor's own memory, which grows to fit. */
+/* From now on, write the output to the start of `memory`. If a dynamic output does not fit, the run fails
+ * with TENSORD_BUFFER_TOO_SMALL. NULL goes back to the executor's own memory, which grows to fit. */
 TENSORD_API tensord_status tensord_executor_set_output_with_memory(tensord_executor *executor, size_t index,
                                                                    tensord_memory *memory);
 
-/* Run once. The timeout covers waiting, queueing and running. A run that timed out or was cancelled holds its memory
- * until it really ends, and the executor's next run waits for that. TENSORD_BUSY if another executor's run in flight
- * writes this run's memory, or reads what this one writes. */
+/* Run once. The timeout covers waiting, queueing and running. A run that timed out or was cancelled holds its
+ * memory until it really ends, and the executor's next run waits for that. TENSORD_BUSY if another executor's
+ * run in flight writes this run's memory, or reads what this one writes. */
 TENSORD_API tensord_status tensord_executor_run(tensord_executor *executor, int timeout_ms);
 
-/* Start a run and return. If that gives TENSORD_OK, the run is in flight until tensord_executor_wait has returned its
- * outcome, and until then the executor cannot be changed. It blocks only to register again after a crash. */
+/* Start a run and return. If that gives TENSORD_OK, the run is in flight until tensord_executor_wait has
+ * returned its outcome, and until then the executor cannot be changed. It blocks only to register again after
+ * a crash. */
 TENSORD_API tensord_status tensord_executor_submit(tensord_executor *executor, int timeout_ms);
 
-/* Wait this long for the submitted run, and return what tensord_executor_run would have. TENSORD_PENDING if it is
- * still going, and TENSORD_INVALID_STATE if none is in flight. */
+/* Wait this long for the submitted run, and return what tensord_executor_run would have. TENSORD_PENDING if
+ * it is still going, and TENSORD_INVALID_STATE if none is in flight. */
 TENSORD_API tensord_status tensord_executor_wait(tensord_executor *executor, int timeout_ms);
 
 /* A descriptor for poll or an event loop: the same for the executor's life, and not yours to read or close.
- * It becomes readable when a submitted run ends, fails, times out or is cancelled, and sometimes for no reason.
- * Whenever it is, call tensord_executor_wait with a timeout of 0, which clears it. */
+ * It becomes readable when a submitted run ends, fails, times out or is cancelled, and sometimes for no
+ * reason. Whenever it is, call tensord_executor_wait with a timeout of 0, which clears it. */
 TENSORD_API tensord_status tensord_executor_get_fd(tensord_executor *executor, int *fd);
 
-/* Make the run in flight, if there is one, end with TENSORD_RUN_CANCELLED. If it has not started, it never will.
- * This may overlap any call but the close, and a signal handler may call it. */
+/* Make the run in flight, if there is one, end with TENSORD_RUN_CANCELLED. If it has not started, it never
+ * will. This may overlap any call but the close, and a signal handler may call it. */
 TENSORD_API void tensord_executor_cancel(tensord_executor *executor);
 
 /* Put a model with state back to how it began. */
 TENSORD_API tensord_status tensord_executor_reset_state(tensord_executor *executor);
 
-/* At the present input shapes: the operations of one run, two for each multiply-add, and the bytes of weights,
- * working memory and tensors. Either pointer may be NULL. */
+/* At the present input shapes: the operations of one run, two for each multiply-add, and the bytes of
+ * weights, working memory and tensors. Either pointer may be NULL. */
 TENSORD_API tensord_status tensord_executor_measure(tensord_executor *executor, uint64_t *flops,
                                                     uint64_t *memory_bytes);
 
@@ -377,7 +390,8 @@ typedef struct tensord_frame {
   tensord_pixel_format format;
   uint32_t width;
   uint32_t height;
-  /* Bytes from row to row, for each plane. Zeros mean no padding, and chroma that follows the first as in V4L2. */
+  /* Bytes from row to row, for each plane. Zeros mean no padding, and chroma that follows the first as in
+   * V4L2. */
   uint32_t strides[3];
   /* Bytes from the start of the memory. If all after the first are zero, the planes follow each other. */
   uint32_t offsets[3];
@@ -416,8 +430,8 @@ typedef struct tensord_frame_options {
   tensord_filter filter;
   tensord_channel_order channel_order;
   uint32_t pad; /* The gray level of a letterbox's bars, from 0 to 255. */
-  /* The input gets (pixel - mean) * scale. A count is 1, one per channel, or 0 for what the model says. Where nobody
-   * says either, an 8-bit input spans the range of the pixels, and a float input runs from 0 to 1. */
+  /* The input gets (pixel - mean) * scale. A count is 1, one per channel, or 0 for what the model says. Where
+   * nobody says either, an 8-bit input spans the range of the pixels, and a float input runs from 0 to 1. */
   size_t mean_count;
   const double *mean;
   size_t scale_count;
@@ -425,13 +439,15 @@ typedef struct tensord_frame_options {
   const tensord_shape *shape; /* For an input with a dynamic height or width. By default, the present one. */
 } tensord_frame_options;
 
-/* From now on, have each run fill the input from the frame in `memory`, as it is then: cropped, resized, converted
- * and normalised by the worker. It is cheap enough to call for every frame. */
+/* From now on, have each run fill the input from the frame in `memory`, as it is then: cropped, resized,
+ * converted and normalised by the worker. It is cheap enough to call for every frame. */
 TENSORD_API tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size_t index,
-                                                            tensord_memory *memory, const tensord_frame *frame,
+                                                            tensord_memory *memory,
+                                                            const tensord_frame *frame,
                                                             const tensord_frame_options *options);
 
-/* Count frames that you skipped, in the daemon's statistics, with the next run. It may overlap any call but the close. */
+/* Count frames that you skipped, in the daemon's statistics, with the next run. It may overlap any call but
+ * the close. */
 TENSORD_API void tensord_executor_report_dropped(tensord_executor *executor, uint32_t frames);
 
 /* ---- Classes and boxes ---- */
@@ -454,29 +470,32 @@ typedef struct tensord_detection {
 TENSORD_API tensord_status tensord_executor_top_k(tensord_executor *executor, tensord_classification *classes,
                                                   size_t capacity, size_t *count);
 
-/* The latest run's objects whose score reaches `threshold`, best first: at most `capacity`. One that a better one of
- * its class overlaps by more than `iou` is left out. 0.5 and 0.45 are usual. TENSORD_UNSUPPORTED_MODEL unless the
- * outputs are those of SSD's post-processing: boxes, classes, scores and a count. */
-TENSORD_API tensord_status tensord_executor_detections(tensord_executor *executor, float threshold, float iou,
-                                                       tensord_detection *detections, size_t capacity,
-                                                       size_t *count);
+/* The latest run's objects whose score reaches `threshold`, best first: at most `capacity`. One that a better
+ * one of its class overlaps by more than `iou` is left out. 0.5 and 0.45 are usual. TENSORD_UNSUPPORTED_MODEL
+ * unless the outputs are those of SSD's post-processing: boxes, classes, scores and a count. */
+TENSORD_API tensord_status tensord_executor_detections(tensord_executor *executor, double threshold,
+                                                       double iou, tensord_detection *detections,
+                                                       size_t capacity, size_t *count);
 
 /* ---- Graphs: models built in code ----
  *
- * These calls need no daemon. They check indices, shapes and sizes, and one that fails leaves the graph as it was.
- * The daemon checks operations, attributes and the whole when the graph is compiled. Tensors are numbered from 0 in
- * the order in which they are added, and so are operations. An `index` that is handed back may be NULL.
+ * These calls need no daemon. They check indices, shapes and sizes, and one that fails leaves the graph as it
+ * was. The daemon checks operations, attributes and the whole when the graph is compiled. Tensors are
+ * numbered from 0 in the order in which they are added, and so are operations. An `index` that is handed back
+ * may be NULL.
  */
 
 TENSORD_API tensord_status tensord_graph_create(tensord_graph **graph);
 
-/* TENSORD_DYNAMIC is a size that the caller decides in an input, and that is inferred elsewhere. `name` may be NULL. */
+/* TENSORD_DYNAMIC is a size that the caller decides in an input, and that is inferred elsewhere. `name` may
+ * be NULL. */
 TENSORD_API tensord_status tensord_graph_add_tensor(tensord_graph *graph, tensord_dtype dtype,
-                                                    const tensord_shape *shape, const char *name, uint32_t *index);
+                                                    const tensord_shape *shape, const char *name,
+                                                    uint32_t *index);
 
 /* Make a tensor a constant, of exactly its bytes. Once for each tensor. */
-TENSORD_API tensord_status tensord_graph_set_tensor_data(tensord_graph *graph, uint32_t tensor, const void *data,
-                                                         size_t nbytes);
+TENSORD_API tensord_status tensord_graph_set_tensor_data(tensord_graph *graph, uint32_t tensor,
+                                                         const void *data, size_t nbytes);
 
 TENSORD_API tensord_status tensord_graph_set_tensor_quantization(tensord_graph *graph, uint32_t tensor,
                                                                  const tensord_quantization *quantization);
@@ -486,25 +505,30 @@ TENSORD_API tensord_status tensord_graph_set_default_shape(tensord_graph *graph,
                                                            const tensord_shape *shape);
 
 /* `op` is NNRt's name less OH_NN_OPS_, such as "CONV2D". Operations may come in any order. */
-TENSORD_API tensord_status tensord_graph_add_operation(tensord_graph *graph, const char *op, const uint32_t *inputs,
-                                                       size_t input_count, const uint32_t *outputs,
-                                                       size_t output_count, uint32_t *index);
+TENSORD_API tensord_status tensord_graph_add_operation(tensord_graph *graph, const char *op,
+                                                       const uint32_t *inputs, size_t input_count,
+                                                       const uint32_t *outputs, size_t output_count,
+                                                       uint32_t *index);
 
-/* `name` is NNRt's tag less the operation's prefix, in lower case, such as "strides". `values` holds `count` numbers of
- * any dtype but a complex one. A choice is NNRt's number for it, and a flag is 0 or 1. */
-TENSORD_API tensord_status tensord_graph_set_attribute(tensord_graph *graph, uint32_t operation, const char *name,
-                                                       tensord_dtype dtype, const void *values, size_t count);
+/* `name` is NNRt's tag less the operation's prefix, in lower case, such as "strides". `values` holds `count`
+ * numbers of any dtype but a complex one. A choice is NNRt's number for it, and a flag is 0 or 1. */
+TENSORD_API tensord_status tensord_graph_set_attribute(tensord_graph *graph, uint32_t operation,
+                                                       const char *name, tensord_dtype dtype,
+                                                       const void *values, size_t count);
 
 /* A choice by its name, such as "relu6". */
 TENSORD_API tensord_status tensord_graph_set_text_attribute(tensord_graph *graph, uint32_t operation,
                                                             const char *name, const char *value);
 
 /* Name the tensors that become the model's ports, in their order. Once for each graph. */
-TENSORD_API tensord_status tensord_graph_specify_inputs_and_outputs(tensord_graph *graph, const uint32_t *inputs,
-                                                                    size_t input_count, const uint32_t *outputs,
+TENSORD_API tensord_status tensord_graph_specify_inputs_and_outputs(tensord_graph *graph,
+                                                                    const uint32_t *inputs,
+                                                                    size_t input_count,
+                                                                    const uint32_t *outputs,
                                                                     size_t output_count);
 
-/* Whether the device runs each operation. The graph compiles if all are true. `count` is the number of operations. */
+/* Whether the device runs each operation. The graph compiles if all are true. `count` is the number of
+ * operations. */
 TENSORD_API tensord_status tensord_available_operations(tensord_runtime *runtime, const tensord_graph *graph,
                                                         const char *device, bool *supported, size_t count);
 

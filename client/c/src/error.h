@@ -6,7 +6,7 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 
-// Passes a failure up. Only for functions that hold nothing at that point.
+// Passes a failure up. What a function holds at that point must be in a variable of scoped.h.
 #define TRY(call)                          \
   do {                                     \
     tensord_status tried = (call);         \
@@ -14,8 +14,8 @@
   } while (0)
 
 // Refuses a null argument by its name.
-#define REQUIRE(pointer)                                                                             \
-  do {                                                                                               \
+#define REQUIRE(pointer)                                                                         \
+  do {                                                                                           \
     if (!(pointer)) return FAIL(TENSORD_INVALID_ARGUMENT, "%s: %s is NULL", __func__, #pointer); \
   } while (0)
 
@@ -28,11 +28,14 @@
 
 void error_record(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
 
+// For a reply that makes no sense. `what` is a noun.
+#define FAIL_MALFORMED(what) FAIL(TENSORD_PROTOCOL, "the daemon sent a malformed %s", what)
+
 // The status of a code on the wire. It is never TENSORD_OK or TENSORD_PENDING.
 tensord_status status_from_code(const char *code);
 
-// Copies a struct that begins with `struct_size`, from any release's header, and zeroes what that release lacked.
-// A NULL `given` is all zeros.
+// Copies a struct that begins with `struct_size`, from any release's header, and zeroes what that release
+// lacked. A NULL `given` is all zeros.
 tensord_status copy_extensible(void *ours, size_t size, const void *given, const char *type);
 
 #endif

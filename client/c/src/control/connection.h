@@ -1,0 +1,80 @@
+// One socket to one life of the daemon, and the framing of its messages. One thread at a time uses it.
+#ifndef TENSORD_CONTROL_CONNECTION_H
+#define TENSORD_CONTROL_CONNECTION_H
+
+#include <jansson.h>
+#include <stdatomic.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "clock.h"
+#include "scoped.h"
+#include "tensord.h"
+
+enum { MAX_DESCRIPTORS = 4, MAX_TEXT_BYTES = 1024 };
+
+typedef struct {
+  uint16_t version, descriptors;
+  uint32_t id, length;
+} MessageHeader;
+
+typedef struct {
+  json_t *body;
+  int fds[MAX_DESCRIPTORS];
+  size_t fd_count;
+} Reply;
+
+void reply_clear(Reply *reply);
+#define SCOPED_REPLY SCOPED(reply_clear) Reply
+
+typedef struct {
+  struct sockaddr_un address;
+  Time patience;  // With silence.
+  Time deadline;  // Of the present call.
+  int fd;
+  bool lost;  // It closed because the daemon is not there. That may be a restart, so it is worth another try.
+  // Goes up at each close, so whatever was registered under another number is unknown to the daemon. Never 0.
+  // Any thread may read it.
+  atomic_uint_least64_t life;
+  uint32_t last_id;
+  bool greeted;
+  struct Errand *errands;  // Those of connection_resume that nobody has taken the answer to.
+
+  // The message that is coming in. It outlasts a call whose deadline passes halfway through.
+  MessageHeader header;
+  char *text;
+  size_t received;  // Bytes of the header and the text.
+  Reply incoming;
+} Connection;
+
+tensord_status connection_open(Connection *connection);
+void connection_close(Connection *connection);
+
+// Sends `request`, with `fd` unless that is -1, and waits for the answer. A Failure becomes the status.
+// It takes the reference to `request`, which is NULL if memory ran out. `expected` is the reply's type, or
+// NULL if the caller checks it. `reply` may be NULL, and must be cleared even after a failure.
+tensord_status connection_call(Connection *connection, json_t *request, int fd, const char *expected,
+                               Reply *reply);
+
+// As connection_call, for a request that restores `handle`. If an earlier call gave up waiting, this one
+// sends nothing and takes up that answer. Otherwise runs whose timeout is shorter than a compilation would
+// never recover.
+tensord_status connection_resume(Connection *connection, uint32_t handle, json_t *request, int fd,
+                                 const char *expected, Reply *reply);
+
+// Never blocks. False if the socket is full.
+bool connection_release(Connection *connection, uint32_t handle);
+
+bool reply_is(const Reply *reply, const char *type);
+tensord_status reply_expect(const Reply *reply, const char *type, size_t fd_count);
+
+// The status and the message of a Failure.
+tensord_status failure_from_json(json_t *failure);
+
+// Refuses a caller's name that cannot go into a message.
+tensord_status check_text(const char *what, const char *text);
+
+// The last component of a path, which need not be UTF-8, as a JSON string.
+json_t *base_name_to_json(const char *path);
+
+#endif

@@ -1,0 +1,10 @@
+// A model built in code.
+#ifndef TENSORD_MODELS_GRAPH_H
+#define TENSORD_MODELS_GRAPH_H
+
+#include "models/files.h"
+
+// The form that docs/graphs.md specifies.
+tensord_status graph_serialize(const tensord_graph *graph, Files *files);
+
+#endif

@@ -1,0 +1,265 @@
+#include "models/model.h"
+
+#include <string.h>
+
+#include "error.h"
+#include "models/files.h"
+#include "models/graph.h"
+
+enum { MAX_COUNT_OPTION = 256, MAX_OPTIMIZATION_LEVEL = 3 };
+
+static void model_drop(tensord_model **model) { tensord_model_close(*model); }
+
+// Takes the description and the source from a Compiled.
+static tensord_status read_compiled(const tensord_model *model, Reply *reply, Description *description,
+                                    int *source) {
+  TRY(reply_expect(reply, "Compiled", model->served_name ? 0 : 1));
+  if (!model->served_name) *source = take_fd(&reply->fds[0]);
+  return description_read(description, reply->body);
+}
+
+typedef struct {
+  tensord_model *model;
+  json_t *request;
+  int fd;
+  Reply *reply;
+} Load;
+
+static tensord_status send_model(Connection *connection, void *context) {
+  Load *load = context;
+  load->model->life = connection->life;
+  return connection_call(connection, json_incref(load->request), load->fd, NULL, load->reply);
+}
+
+// Takes the reference to `request`, which lacks only the handle. If the daemon asks for further files and
+// `needed` is not NULL, that gets their names, and there is no model yet.
+static tensord_status load(tensord_runtime *runtime, json_t *request, int fd, json_t **needed,
+                           tensord_model **model) {
+  json_auto_t *taken = request;
+  TRY(runtime_check(runtime));
+  SCOPED(model_drop) tensord_model *made = malloc(sizeof *made);
+  if (!made) return FAIL_NO_MEMORY();
+  *made = (tensord_model){
+      .references = 1,
+      .runtime = runtime_retain(runtime),
+      .served_name = json_incref(json_object_get(taken, "name")),
+      .source = -1,
+  };
+  TRY(runtime_new_handle(runtime, &made->handle));
+  if (json_object_set_new(taken, "model", json_integer(made->handle))) return FAIL_NO_MEMORY();
+  SCOPED_REPLY reply = {0};
+  TRY(runtime_call(runtime, NEVER, send_model, &(Load){made, taken, fd, &reply}));
+
+  if (reply_is(&reply, "NeedFiles")) {
+    json_t *names = json_object_get(reply.body, "names");
+    const char *first = json_string_value(json_array_get(names, 0));
+    if (!first) return FAIL_MALFORMED("list of files");
+    if (!needed)
+      return FAIL(TENSORD_INVALID_MODEL, "the model refers to other files, such as '%s'; pass its path",
+                  first);
+    *needed = json_incref(names);
+    return TENSORD_OK;
+  }
+  TRY(read_compiled(made, &reply, &made->description, &made->source));
+  *model = TAKE(made);
+  return TENSORD_OK;
+}
+
+static json_t *compile_request(json_t *parts, json_t *config) {
+  return json_pack("{s:s, s:O, s:O}", "type", "Compile", "parts", parts, "config", config);
+}
+
+static json_t *restore_request(const tensord_model *model) {
+  const json_t *old = model->description.compiled;
+  json_auto_t *request = model->served_name
+                             ? json_pack("{s:s, s:O}", "type", "Open", "name", model->served_name)
+                             : compile_request(json_object_get(old, "parts"), json_object_get(old, "config"));
+  return json_object_set_new(request, "model", json_integer(model->handle)) ? NULL : json_incref(request);
+}
+
+tensord_status model_restore(Connection *connection, tensord_model *model) {
+  if (model->life == connection->life) return TENSORD_OK;
+  SCOPED_REPLY reply = {0};
+  SCOPED(description_clear) Description new = {0};
+  SCOPED_FD source = -1;
+  TRY(connection_resume(connection, model->handle, restore_request(model), model->source, NULL, &reply));
+  TRY(read_compiled(model, &reply, &new, &source));
+
+  const Description *old = &model->description;
+  bool same_meaning = !model->served_name || json_equal(json_object_get(old->compiled, "metadata"),
+                                                        json_object_get(new.compiled, "metadata"));
+  if (!same_meaning || !description_same_ports(&old->info, &new.info)) {
+    connection_release(connection, model->handle);
+    return FAIL(TENSORD_INVALID_STATE,
+                "the daemon has restarted with another version of this model; open it again");
+  }
+  // Holding the new daemon's copy, and not the old one's, keeps the weights in memory once.
+  close_fd(&model->source);
+  model->source = take_fd(&source);
+  model->life = connection->life;
+  return TENSORD_OK;
+}
+
+static tensord_status restore_and_send(Connection *connection, void *context) {
+  Load *call = context;
+  TRY(model_restore(connection, call->model));
+  return connection_call(connection, json_incref(call->request), -1, NULL, call->reply);
+}
+
+tensord_status model_request(tensord_model *model, json_t *request, const char *expected, Reply *reply) {
+  json_auto_t *taken = request;
+  TRY(runtime_call(model->runtime, NEVER, restore_and_send, &(Load){model, taken, -1, reply}));
+  return reply_expect(reply, expected, 0);
+}
+
+static tensord_status add_count(json_t *config, const char *name, uint32_t count) {
+  if (count > MAX_COUNT_OPTION) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "%s must be from 1 to %d, not %u", name, MAX_COUNT_OPTION, count);
+  }
+  return count && json_object_set_new(config, name, json_integer(count)) ? FAIL_NO_MEMORY() : TENSORD_OK;
+}
+
+static tensord_status check_compile_mode(const char *mode) {
+  static const char *const MODES[] = {"none", "default", "reduce_overhead", "max_autotune"};
+  for (size_t index = 0; index < COUNT_OF(MODES); index++) {
+    if (!strcmp(mode, MODES[index])) return TENSORD_OK;
+  }
+  return FAIL(TENSORD_INVALID_ARGUMENT,
+              "compile_mode must be one of none, default, reduce_overhead, max_autotune, not '%s'", mode);
+}
+
+// `*config` is the caller's even after a failure.
+static tensord_status make_config(const tensord_compile_options *options, json_t **config) {
+  tensord_compile_options chosen;
+  TRY(copy_extensible(&chosen, sizeof chosen, options, "tensord_compile_options"));
+  if (chosen.device) TRY(check_text("a device's name", chosen.device));
+  if (chosen.compile_mode) TRY(check_compile_mode(chosen.compile_mode));
+  if (chosen.optimization_level > MAX_OPTIMIZATION_LEVEL) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "optimization_level must be from 0 to %d, not %u",
+                MAX_OPTIMIZATION_LEVEL, chosen.optimization_level);
+  }
+  // The flag is there to tell level 0 from none.
+  bool has_level = chosen.has_optimization_level || chosen.optimization_level;
+  *config =
+      json_pack("{s:s*, s:s*, s:b, s:b, s:o}", "device", chosen.device, "compile_mode", chosen.compile_mode,
+                "pin_memory", chosen.pin_memory, "mixed_precision", chosen.mixed_precision,
+                "optimization_level", has_level ? json_integer(chosen.optimization_level) : json_null());
+  if (!*config) return FAIL_NO_MEMORY();
+  TRY(add_count(*config, "batch_size", chosen.batch_size));
+  TRY(add_count(*config, "num_workers", chosen.num_workers));
+  return add_count(*config, "threads", chosen.threads);
+}
+
+static tensord_status add_companions(json_t *companions, const json_t *names) {
+  size_t before = json_object_size(companions);
+  for (size_t index = 0; index < json_array_size(names); index++) {
+    const json_t *item = json_array_get(names, index);
+    const char *name = json_string_value(item);
+    if (!name) return FAIL_MALFORMED("list of files");
+    if (strlen(name) != json_string_length(item)) {
+      return FAIL(TENSORD_PERMISSION_DENIED, "the model refers to a file with a null byte in its name, '%s'",
+                  name);
+    }
+    if (json_object_set_new(companions, name, json_null())) return FAIL_NO_MEMORY();
+  }
+  if (json_object_size(companions) > before) return TENSORD_OK;
+  return FAIL(TENSORD_PROTOCOL, "the driver asks again for files that it was given");
+}
+
+tensord_status tensord_compile_file(tensord_runtime *runtime, const char *path,
+                                    const tensord_compile_options *options, tensord_model **model) {
+  REQUIRE(model);
+  *model = NULL;
+  REQUIRE(runtime);
+  REQUIRE(path);
+  json_auto_t *config = NULL;
+  TRY(make_config(options, &config));
+  json_auto_t *companions = json_object();
+  for (;;) {
+    SCOPED_FILES files = NO_FILES;
+    json_auto_t *needed = NULL;
+    TRY(files_from_path(&files, path, companions));
+    TRY(load(runtime, compile_request(files.parts, config), files.fd, &needed, model));
+    if (*model) return TENSORD_OK;
+    TRY(add_companions(companions, needed));
+  }
+}
+
+tensord_status tensord_compile_bytes(tensord_runtime *runtime, const void *data, size_t nbytes,
+                                     const tensord_compile_options *options, tensord_model **model) {
+  REQUIRE(model);
+  *model = NULL;
+  REQUIRE(runtime);
+  REQUIRE(data);
+  json_auto_t *config = NULL;
+  TRY(make_config(options, &config));
+  SCOPED_FILES files = NO_FILES;
+  TRY(files_from_chunks(&files, &(struct iovec){(void *)data, nbytes}, 1));
+  return load(runtime, compile_request(files.parts, config), files.fd, NULL, model);
+}
+
+tensord_status tensord_compile_graph(tensord_runtime *runtime, const tensord_graph *graph,
+                                     const tensord_compile_options *options, tensord_model **model) {
+  REQUIRE(model);
+  *model = NULL;
+  REQUIRE(runtime);
+  REQUIRE(graph);
+  json_auto_t *config = NULL;
+  TRY(make_config(options, &config));
+  SCOPED_FILES files = NO_FILES;
+  SCOPED_REPLY lowered = {0};
+  TRY(graph_serialize(graph, &files));
+  TRY(runtime_request(runtime, json_pack("{s:s}", "type", "Lower"), files.fd, NULL, &lowered));
+  TRY(reply_expect(&lowered, "Done", 1));
+  TRY(files_from_daemon(&files, take_fd(&lowered.fds[0])));
+  return load(runtime, compile_request(files.parts, config), files.fd, NULL, model);
+}
+
+tensord_status tensord_open_model(tensord_runtime *runtime, const char *name, tensord_model **model) {
+  REQUIRE(model);
+  *model = NULL;
+  REQUIRE(runtime);
+  REQUIRE(name);
+  TRY(check_text("a model's name", name));
+  return load(runtime, json_pack("{s:s, s:s}", "type", "Open", "name", name), -1, NULL, model);
+}
+
+tensord_status tensord_import_model(tensord_runtime *runtime, const void *blob, size_t nbytes,
+                                    const char *device, tensord_model **model) {
+  REQUIRE(model);
+  *model = NULL;
+  REQUIRE(runtime);
+  REQUIRE(blob);
+  if (device) TRY(check_text("a device's name", device));
+  SCOPED_FILES files = NO_FILES;
+  TRY(files_from_chunks(&files, &(struct iovec){(void *)blob, nbytes}, 1));
+  return load(runtime, json_pack("{s:s, s:s?}", "type", "ImportModel", "device", device), files.fd, NULL,
+              model);
+}
+
+tensord_status tensord_model_export(tensord_model *model, void **blob, size_t *nbytes) {
+  REQUIRE(blob);
+  *blob = NULL;
+  REQUIRE(nbytes);
+  *nbytes = 0;
+  REQUIRE(model);
+  SCOPED_REPLY reply = {0};
+  TRY(model_request(model, json_pack("{s:s, s:I}", "type", "Export", "model", (json_int_t)model->handle),
+                    "Done", &reply));
+  TRY(reply_expect(&reply, "Done", 1));
+  return read_whole_file(reply.fds[0], blob, nbytes);
+}
+
+const tensord_model_info *tensord_model_get_info(const tensord_model *model) {
+  return model ? &model->description.info : NULL;
+}
+
+void tensord_model_close(tensord_model *model) {
+  if (!model || runtime_is_inherited(model->runtime) || --model->references) return;
+  runtime_release(model->runtime, model->handle);
+  tensord_runtime_close(model->runtime);
+  description_clear(&model->description);
+  json_decref(model->served_name);
+  close_fd(&model->source);
+  free(model);
+}

@@ -1,0 +1,222 @@
+// The memory that an executor has bound to each port.
+#include <inttypes.h>
+
+#include "error.h"
+#include "runs/executor.h"
+#include "tensor.h"
+
+enum { SMALLEST_DYNAMIC_OUTPUT = 4096 };
+
+static uint64_t larger(uint64_t first, uint64_t second) { return first > second ? first : second; }
+
+static uint64_t aligned(uint64_t nbytes) {
+  return larger((nbytes + ALIGNMENT - 1) / ALIGNMENT, 1) * ALIGNMENT;
+}
+
+tensord_status bindings_create(tensord_executor *executor) {
+  const tensord_signature *signature = executor->signature;
+  uint64_t total = 0;
+  for (size_t index = 0; index < executor->port_count; index++) {
+    bool is_input = index < signature->input_count;
+    const tensord_port *port =
+        is_input ? signature->inputs[index] : signature->outputs[index - signature->input_count];
+    uint64_t least = !is_input && port_is_dynamic(port) ? SMALLEST_DYNAMIC_OUTPUT : 0;
+    uint64_t nbytes = aligned(larger(tensor_bytes(port->dtype, &port->default_shape), least));
+    executor->bindings[index] = (Binding){
+        .port = port, .shape = port->default_shape, .own_offset = (size_t)total, .own_bytes = (size_t)nbytes};
+    total += nbytes;
+  }
+  SCOPED_MEMORY *memory = NULL;
+  TRY(memory_allocate(executor->model->runtime, aligned(total), NEVER, &memory));
+  for (size_t index = 0; index < executor->port_count; index++)
+    executor->bindings[index].own = memory_retain(memory);
+  return TENSORD_OK;
+}
+
+void binding_clear(Binding *binding) {
+  memory_drop(&binding->own);
+  memory_drop(&binding->given);
+  memory_drop(&binding->frame);
+}
+
+static void replace(tensord_memory **slot, tensord_memory *memory) {
+  tensord_memory *former = *slot;
+  *slot = memory_retain(memory);
+  tensord_memory_close(former);
+}
+
+tensord_status binding_grow(Binding *binding, uint64_t nbytes, Time deadline) {
+  uint64_t room = binding->own_bytes;
+  SCOPED_MEMORY *memory = NULL;
+  TRY(memory_allocate(binding->own->runtime, aligned(nbytes > room ? larger(nbytes, room * 3 / 2) : room),
+                      deadline, &memory));
+  replace(&binding->own, memory);
+  binding->own_offset = 0;
+  binding->own_bytes = memory->info.nbytes;
+  return TENSORD_OK;
+}
+
+tensord_status binding_check_room(const Binding *binding, const char *side, const tensord_shape *shape,
+                                  size_t nbytes) {
+  const tensord_port *port = binding->port;
+  uint64_t needed = tensor_bytes(port->dtype, shape);
+  if (needed <= nbytes) return TENSORD_OK;
+  return FAIL(TENSORD_BUFFER_TOO_SMALL, "%s '%s' needs %" PRIu64 " bytes for %s %s, but the memory has %zu",
+              side, port->name, needed, tensord_dtype_name(port->dtype), shape_text(shape).text, nbytes);
+}
+
+tensord_tensor binding_view(const Binding *binding) {
+  return (tensord_tensor){
+      .data = binding->given ? binding->given->info.data : binding->own->shared.data + binding->own_offset,
+      .nbytes = (size_t)tensor_bytes(binding->port->dtype, &binding->shape),
+      .dtype = binding->port->dtype,
+      .shape = binding->shape,
+  };
+}
+
+static tensord_status find(Binding *bindings, size_t count, const char *side, size_t index,
+                           Binding **binding) {
+  if (index >= count)
+    return FAIL(TENSORD_NOT_FOUND, "the model has no %s %zu: it has %zu", side, index, count);
+  *binding = &bindings[index];
+  return TENSORD_OK;
+}
+
+static tensord_status find_input(tensord_executor *executor, size_t index, Binding **input) {
+  return find(executor->bindings, executor->signature->input_count, "input", index, input);
+}
+
+static tensord_status find_output(tensord_executor *executor, size_t index, Binding **output) {
+  return find(executor->outputs, executor->signature->output_count, "output", index, output);
+}
+
+static tensord_status check_ours(const tensord_executor *executor, const tensord_memory *memory) {
+  if (!memory || memory->runtime == executor->model->runtime) return TENSORD_OK;
+  return FAIL(TENSORD_INVALID_ARGUMENT, "this memory belongs to another runtime");
+}
+
+// Finds an input that is about to change, and turns the caller's `shape` into the one that it will have.
+static tensord_status begin_change(tensord_executor *executor, size_t index, const tensord_shape **shape,
+                                   Binding **input) {
+  TRY(executor_check_idle(executor));
+  TRY(find_input(executor, index, input));
+  if (*shape) return port_check_shape((*input)->port, *shape);
+  *shape = &(*input)->shape;
+  return TENSORD_OK;
+}
+
+// Gives an input a shape and its source, or changes nothing. At most one of `given` and `frame` is not NULL.
+static tensord_status bind_input(tensord_executor *executor, Binding *input, const tensord_shape *shape,
+                                 tensord_memory *given, tensord_memory *frame) {
+  if (given) TRY(binding_check_room(input, "input", shape, given->info.nbytes));
+  if (!shape_equal(shape, &input->shape)) TRY(executor_admit(executor, input, shape));
+  // An abandoned run may yet convert its frame into the executor's own memory, over what the caller writes
+  // there.
+  bool endangered = input->frame && !frame && executor->runner->pending;
+  uint64_t needed = given ? 0 : tensor_bytes(input->port->dtype, shape);
+  if (endangered || needed > input->own_bytes) TRY(binding_grow(input, needed, NEVER));
+  tensord_shape tidy = {.rank = shape->rank};
+  memcpy(tidy.sizes, shape->sizes, shape->rank * sizeof *tidy.sizes);
+  input->shape = tidy;
+  replace(&input->given, given);
+  replace(&input->frame, frame);
+  return TENSORD_OK;
+}
+
+tensord_status tensord_executor_get_input(tensord_executor *executor, size_t index, tensord_tensor *tensor) {
+  REQUIRE(tensor);
+  *tensor = (tensord_tensor){0};
+  ENTER(executor);
+  Binding *input;
+  TRY(find_input(executor, index, &input));
+  *tensor = binding_view(input);
+  return TENSORD_OK;
+}
+
+tensord_status tensord_executor_get_output(tensord_executor *executor, size_t index, tensord_tensor *tensor) {
+  REQUIRE(tensor);
+  *tensor = (tensord_tensor){0};
+  ENTER(executor);
+  Binding *output;
+  TRY(find_output(executor, index, &output));
+  TRY(executor_check_has_run(executor));
+  *tensor = binding_view(output);
+  return TENSORD_OK;
+}
+
+tensord_status tensord_executor_set_input(tensord_executor *executor, size_t index, const void *data,
+                                          size_t nbytes, const tensord_shape *shape) {
+  if (nbytes) REQUIRE(data);
+  ENTER(executor);
+  Binding *input;
+  TRY(begin_change(executor, index, &shape, &input));
+  TRY(binding_check_room(input, "input", shape, nbytes));
+  uint64_t wanted = tensor_bytes(input->port->dtype, shape);
+  if (nbytes != wanted) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "input '%s' takes %" PRIu64 " bytes for %s %s, not %zu",
+                input->port->name, wanted, tensord_dtype_name(input->port->dtype), shape_text(shape).text,
+                nbytes);
+  }
+  // `data` may lie in the memory that the input is leaving.
+  SCOPED_MEMORY *former = memory_retain(input->given ? input->given : input->own);
+  TRY(bind_input(executor, input, shape, NULL, NULL));
+  if (nbytes) memmove(binding_view(input).data, data, nbytes);
+  return TENSORD_OK;
+}
+
+tensord_status tensord_executor_set_input_with_memory(tensord_executor *executor, size_t index,
+                                                      tensord_memory *memory, const tensord_shape *shape) {
+  ENTER(executor);
+  Binding *input;
+  TRY(begin_change(executor, index, &shape, &input));
+  TRY(check_ours(executor, memory));
+  return bind_input(executor, input, shape, memory, NULL);
+}
+
+tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size_t index,
+                                                tensord_memory *memory, const tensord_frame *frame,
+                                                const tensord_frame_options *options) {
+  REQUIRE(memory);
+  REQUIRE(frame);
+  ENTER(executor);
+  tensord_frame layout;
+  tensord_frame_options chosen;
+  size_t frame_bytes;
+  TRY(copy_extensible(&chosen, sizeof chosen, options, "tensord_frame_options"));
+  TRY(copy_extensible(&layout, sizeof layout, frame, "tensord_frame"));
+  layout.struct_size = sizeof layout;
+  TRY(tensord_frame_complete(&layout, &frame_bytes));
+  TRY(check_ours(executor, memory));
+  if (frame_bytes > memory->info.nbytes) {
+    return FAIL(TENSORD_BUFFER_TOO_SMALL,
+                "this %ux%u frame with a stride of %u takes %zu bytes, but the memory has %zu", layout.width,
+                layout.height, layout.strides[0], frame_bytes, memory->info.nbytes);
+  }
+  Binding *input;
+  Conversion conversion;
+  TRY(begin_change(executor, index, &chosen.shape, &input));
+  TRY(frame_plan(&layout, &chosen, &executor->model->description.info, input->port, chosen.shape,
+                 &conversion));
+  TRY(bind_input(executor, input, chosen.shape, NULL, memory));
+  input->frame_bytes = frame_bytes;
+  input->conversion = conversion;
+  return TENSORD_OK;
+}
+
+tensord_status tensord_executor_set_output_with_memory(tensord_executor *executor, size_t index,
+                                                       tensord_memory *memory) {
+  ENTER(executor);
+  Binding *output;
+  TRY(executor_check_idle(executor));
+  TRY(find_output(executor, index, &output));
+  TRY(check_ours(executor, memory));
+  if (memory && !memory->info.writable) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "output '%s' cannot go to read-only memory", output->port->name);
+  }
+  if (memory && !port_is_dynamic(output->port)) {
+    TRY(binding_check_room(output, "output", &output->port->shape, memory->info.nbytes));
+  }
+  if (memory != output->given) executor->has_run = false;
+  replace(&output->given, memory);
+  return TENSORD_OK;
+}

@@ -1,0 +1,99 @@
+// One set of inputs and outputs of a model. executor.c makes it, bindings.c gives it memory, and run.c runs
+// it.
+#ifndef TENSORD_RUNS_EXECUTOR_H
+#define TENSORD_RUNS_EXECUTOR_H
+
+#include "memory.h"
+#include "models/model.h"
+#include "runs/runner.h"
+
+// Where one port's tensor is. It holds a reference to each memory.
+typedef struct {
+  const tensord_port *port;
+  tensord_shape shape;     // An input's present one, or an output's in the latest run.
+  tensord_shape admitted;  // An input's in the largest Resize.
+  tensord_memory *own;
+  size_t own_offset, own_bytes;
+  tensord_memory *given;  // The application's, which is used in place of `own`. Or NULL.
+  tensord_memory *frame;  // What the worker fills an input's `own` from. Or NULL.
+  size_t frame_bytes;
+  Conversion conversion;
+} Binding;
+
+// The picture of the latest run.
+typedef struct {
+  const tensord_port *port;  // NULL for a model without inputs.
+  tensord_shape shape;
+  bool from_frame;
+  tensord_box source, target;  // As in the frame's conversion.
+} Picture;
+
+typedef enum {
+  IDLE,
+  SETTLING,  // Waiting for an abandoned run to end, before this one is sent.
+  RUNNING,
+  COLLECTING,  // Fetching outputs that had outgrown their memory.
+} Phase;
+
+struct tensord_executor {
+  // These never change.
+  tensord_model *model;
+  const tensord_signature *signature;
+  size_t signature_index;
+  const char *priority;
+  bool burst;
+  Runner *runner;
+  size_t port_count;
+  Binding *outputs;  // The end of `bindings`.
+
+  // For the holder of the runner's guard.
+  Phase phase;
+  Time deadline;
+  bool has_run;
+  Picture picture;
+  uint64_t life;            // Of the connection on which the runner was attached.
+  uint64_t fresh_at;        // The sequence number at which the model's state was last the initial one.
+  uint64_t admitted_bytes;  // Of all inputs in the largest Resize, or 0.
+  bool owes_resize;         // It was attached again, and has yet to repeat that Resize.
+  bool state_lost;          // And the application has yet to be told.
+  uint8_t *record;          // Room for any request.
+  Binding bindings[];       // The inputs, and then the outputs.
+};
+
+// Takes the guard. Use ENTER, which gives it back at the end of the scope.
+tensord_status executor_enter(tensord_executor *executor, tensord_executor **entered);
+static inline void executor_leave(tensord_executor **entered) {
+  if (*entered) (*entered)->runner->guard = false;
+}
+#define ENTER(executor)                                    \
+  SCOPED(executor_leave) tensord_executor *entered = NULL; \
+  REQUIRE(executor);                                       \
+  TRY(executor_enter(executor, &entered))
+
+// The rest are for the holder of the guard.
+
+// Refuses while a submitted run is in flight.
+tensord_status executor_check_idle(const tensord_executor *executor);
+tensord_status executor_check_has_run(const tensord_executor *executor);
+
+// Registers whatever the daemon has lost of the executor, its model and its memory. No record may be pending.
+tensord_status executor_recover(tensord_executor *executor, Time deadline);
+
+// Has the daemon budget for the inputs, with this one at a new shape, unless it has done so for larger ones.
+tensord_status executor_admit(tensord_executor *executor, const Binding *input, const tensord_shape *shape);
+
+// Gives up on the run in flight, if there is one.
+void run_end(tensord_executor *executor);
+
+// Gives all ports memory of the executor's own, in one piece.
+tensord_status bindings_create(tensord_executor *executor);
+void binding_clear(Binding *binding);
+
+// Moves to new memory of the executor's own, with room to spare if it has to grow again and again.
+tensord_status binding_grow(Binding *binding, uint64_t nbytes, Time deadline);
+
+tensord_status binding_check_room(const Binding *binding, const char *side, const tensord_shape *shape,
+                                  size_t nbytes);
+tensord_tensor binding_view(const Binding *binding);
+
+#endif
