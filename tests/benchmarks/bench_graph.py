@@ -10,9 +10,8 @@ from tests.benchmarks.measure import table
 from tests.support.daemon import Daemon
 from tests.support.graphs import Sketch
 
-COUNTS = (1_250, 2_500, 5_000, 10_000)
+COUNTS = (1_000, 4_000, 10_000)
 DEVICES = ("native", "litert")
-ROUNDS = 2
 
 
 def build(count, seed):
@@ -38,10 +37,17 @@ def measure(runtime, count, seed):
     building, graph = timed(build, count, seed)
     times = [building, timed(runtime.lower, graph)[0]]
     for device in DEVICES:
-        compiling, model = timed(runtime.compile, graph, device=device)
-        model.close()
+        try:
+            compiling, model = timed(runtime.compile, graph, device=device)
+            model.close()
+        except tensord.UnsupportedModelError:
+            compiling = None
         times.append(compiling)
     return times
+
+
+def cell(seconds, count):
+    return "refused" if seconds is None else f"{seconds:.2f} s ({seconds / count * 1e6:.0f} µs)"
 
 
 def main():
@@ -49,12 +55,12 @@ def main():
     with Daemon() as daemon:
         runtime = daemon.connect()
         measure(runtime, 2, next(seeds))
-        rounds = [[measure(runtime, count, next(seeds)) for count in COUNTS] for _ in range(ROUNDS)]
+        results = [measure(runtime, count, next(seeds)) for count in COUNTS]
         rows = [
-            [f"{count:,}", *(f"{seconds:.2f} s ({seconds / count * 1e6:.0f} µs)" for seconds in times)]
-            for count, times in zip(COUNTS, np.min(rounds, axis=0), strict=True)
+            [f"{count:,}", *(cell(seconds, count) for seconds in times)]
+            for count, times in zip(COUNTS, results, strict=True)
         ]
-        print(f"Best of {ROUNDS}, and per operation. Compiling includes lowering.\n")
+        print("Time in all, and per operation. Compiling includes lowering.\n")
         print(table(["Operations", "Build", "Lower", *(f"Compile on {device}" for device in DEVICES)], rows))
 
 

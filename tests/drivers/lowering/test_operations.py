@@ -1,13 +1,14 @@
 """Each operation against numpy, across its attributes, on LiteRT's reference kernels and on its fast ones."""
 
+import numpy as np
 import pytest
 
 from tensord_drivers.lowering.recipes import RECIPES
-from tensord_shm.graph_operations import OPERATIONS
+from tensord_shm.graph_operations import DTYPES, OPERATIONS
 from tests.support.graph_cases import GENERATORS, trial
 from tests.support.graph_cases.detection import detection_trial
 from tests.support.graph_cases.draw import Draw
-from tests.support.graphs import lowered, run_tflite
+from tests.support.graphs import Sketch, lowered, run_tflite
 
 VARIANTS = [
     ("float32", False, 12),
@@ -55,3 +56,12 @@ def test_the_cases_use_every_attribute():
 def test_detection_post_process_matches_numpy(seed):
     case = detection_trial(seed)
     case.check(run_tflite(lowered(case.graph), case.feeds, reference=False))
+
+
+@pytest.mark.parametrize("source", [dtype for dtype in DTYPES if dtype != "uint64"])
+def test_cast_converts_between_all_dtypes_that_run(source):
+    sketch, targets = Sketch(), [dtype for dtype in DTYPES if dtype != "uint64"]
+    x, values = sketch.input([3], source), np.array([0, 1.75, 100]).astype(source)
+    graph = sketch.finish(*(sketch.op("CAST", [x], [3], dtype) for dtype in targets))
+    for result, dtype in zip(run_tflite(lowered(graph), [values], reference=False), targets, strict=True):
+        np.testing.assert_array_equal(result, values.astype(dtype), strict=True)

@@ -34,7 +34,9 @@ def fused(function, tag, low=-4):
     def generate(draw):
         name, activate = draw.activation()
         dtype = draw.dtype("int32", "int16")
-        return Case(pair(draw, dtype, low), lambda x, y: activate(function(x, y)), {tag: name})
+        return Case(
+            pair(draw, dtype, low), lambda x, y: activate(function(x, y)).astype(x.dtype), {tag: name}
+        )
 
     return generate
 
