@@ -5,6 +5,7 @@ import importlib
 import math
 import os
 import re
+import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -17,8 +18,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.interface import Binding, Instance
-from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
+from tensord_drivers.interface import Binding, Instance, Program
+from tensord_shm.errors import DeviceUnavailableError, Error, UnsupportedModelError
 from tensord_shm.specs import (
     DYNAMIC,
     ITEM_SIZES,
@@ -35,6 +36,7 @@ ROOMY = 64
 """A size to try for dynamic dimensions where 1 is too small for the model's windows."""
 
 _LONGEST_REASON = 600
+_redirecting = threading.Lock()
 
 
 def import_runtime(module: str, *, extra: str) -> ModuleType:
@@ -52,11 +54,41 @@ def reason(error: object) -> str:
     return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
 
 
-def fall_back(settings: DeviceSettings, refusal: DeviceUnavailableError | UnsupportedModelError) -> str:
-    """The warning that the CPU stands in for the target. Raises the refusal unless that is allowed."""
-    if not settings.cpu_fallback:
-        raise type(refusal)(f"{refusal}. To use the CPU instead, set cpu_fallback = true for the device")
-    return f"running on the CPU: {refusal}"
+class Target:
+    """The hardware that a device's settings name, and the rule for when the CPU stands in for it."""
+
+    def __init__(self, settings: DeviceSettings, open_target: Callable[[], None]) -> None:
+        """`open_target` raises DeviceUnavailableError. It is called for each model until it succeeds."""
+        self._may_fall_back = settings.cpu_fallback
+        self._open_target = open_target
+        self._opening = threading.Lock()
+        self._is_open = False
+        try:
+            self._open()
+        except DeviceUnavailableError as absence:
+            self._check_fallback(absence)
+
+    def compile(self, on_target: Callable[[], Program], on_cpu: Callable[[], Program]) -> Program:
+        try:
+            self._open()
+            return on_target()
+        except (DeviceUnavailableError, UnsupportedModelError) as refusal:
+            self._check_fallback(refusal)
+            program = on_cpu()
+            program.on_fallback = True
+            program.warnings = [f"running on the CPU: {refusal}", *program.warnings]
+            return program
+
+    def _open(self) -> None:
+        with self._opening:
+            if not self._is_open:
+                self._open_target()
+                self._is_open = True
+
+    def _check_fallback(self, refusal: Error) -> None:
+        if not self._may_fall_back:
+            advice = "To use the CPU instead, set cpu_fallback = true for the device"
+            raise type(refusal)(f"{refusal}. {advice}") from refusal.__cause__
 
 
 def unhonoured(options: CompileOptions, runtime: str, *fields: str) -> list[str]:
@@ -69,9 +101,13 @@ def unhonoured(options: CompileOptions, runtime: str, *fields: str) -> list[str]
 
 
 @cache
+def processor_features() -> frozenset[str]:
+    return frozenset(Path("/proc/cpuinfo").read_text().split())
+
+
 def has_float16_arithmetic() -> bool:
     """Without it a runtime emulates float16, more slowly than it computes in float32."""
-    return not {"asimdhp", "avx512_fp16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return not {"asimdhp", "avx512_fp16"}.isdisjoint(processor_features())
 
 
 def smallest(shape: Shape) -> Shape:
@@ -188,14 +224,15 @@ def captured_output(fd: int, *, noise: tuple[bytes, ...]) -> Iterator[None]:
 
     The descriptor is the whole process's, so other threads' lines are passed on afterwards.
     """
-    capture = MemoryFile("captured-output")
-    original = os.dup(fd)
-    os.dup2(capture.fd, fd)
-    try:
-        yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(original, fd)
-        os.close(original)
-        lines = capture.read().splitlines(keepends=True)
-        os.write(fd, b"".join(line for line in lines if not line.startswith(noise)))
+    with _redirecting:
+        capture = MemoryFile("captured-output")
+        original = os.dup(fd)
+        os.dup2(capture.fd, fd)
+        try:
+            yield
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(original, fd)
+            os.close(original)
+            lines = capture.read().splitlines(keepends=True)
+            os.write(fd, b"".join(line for line in lines if not line.startswith(noise)))

@@ -4,6 +4,8 @@ import gc
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -149,6 +151,30 @@ def test_instances_are_made_and_run_on_several_threads_at_once(subject, program)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(12)))
+
+
+def test_a_run_releases_the_gil(subject, program):
+    bound = bound_to(program, sample(0, subject.dtype))
+    bound.run()
+    running, seen = threading.Event(), threading.Event()
+
+    def work():
+        running.set()
+        deadline = time.monotonic() + 30
+        while not seen.is_set() and time.monotonic() < deadline:
+            bound.binding.run()
+        return seen.is_set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # So that the other thread gives up the GIL only of its own accord.
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            outcome = pool.submit(work)
+            running.wait()
+            seen.set()
+    finally:
+        sys.setswitchinterval(interval)
+    assert outcome.result()
 
 
 def test_an_instance_moves_between_threads(subject, program):

@@ -235,6 +235,14 @@ class TestDelegate:
         with pytest.raises(DeviceUnavailableError, match="no accelerator is plugged in"):
             open_driver("litert", **settings)
 
+    def test_hardware_that_returns_takes_over_from_the_cpu(self, settings):
+        device = Path(settings["options"]["device"])
+        device.unlink()
+        driver = open_driver("litert", cpu_fallback=True, **settings)
+        assert compile_model(driver, negation(2)).on_fallback
+        device.touch()
+        assert not compile_model(driver, negation(2)).on_fallback
+
     def test_a_library_that_is_no_delegate_is_named(self):
         with pytest.raises(DeviceUnavailableError, match=r"libm\.so\.6"):
             open_driver("litert", target="libm.so.6")

@@ -78,6 +78,18 @@ def test_a_file_that_is_wrong_about_its_output_still_runs(compile_text, claim):
     assert bound.in_place == [program.signatures[0].outputs[0].zero_copy] == [claim == "N"]
 
 
+def test_a_shape_that_the_runtime_will_not_bind_is_tried_only_once(compile_text, monkeypatch):
+    program = compile_text("(float[N, 2] x) => (float[N, 3] y) { y = Concat <axis = 1> (x, x) }")
+    x = np.float32([[1, 2]])
+    bound = bind(program, x)
+    bound.run(), bound.run()
+    session, calls = pytest.importorskip("onnxruntime").InferenceSession, []
+    run = session.run_with_iobinding
+    monkeypatch.setattr(session, "run_with_iobinding", lambda *arguments: (calls.append(1), run(*arguments)))
+    assert_same(bound.run(), [np.tile(x, 2)])
+    assert len(calls) == 1
+
+
 def test_an_input_of_unstated_rank_takes_any(compile_text):
     program = compile_text("(float[] x) => (float[] y) { y = Neg(x) }")
     assert program.signatures[0].inputs[0].any_rank
@@ -179,6 +191,23 @@ assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     # With telemetry on, the runtime stores a device identifier and a queue of events there.
     assert {path.name for path in tmp_path.iterdir()} == {"model", "exported"}
+
+
+def test_a_provider_is_taken_to_copy_and_is_given_the_inputs_afresh(monkeypatch):
+    driver = open_driver("onnxruntime", target=IDLE_PROVIDER)
+    # As in older releases, where a provider that has started is believed.
+    monkeypatch.delattr(
+        "onnxruntime.capi.onnxruntime_inference_collection.Session.get_provider_graph_assignment_info",
+        raising=False,
+    )
+    program = compile_model(driver, onnx_dense())
+    [signature] = program.signatures
+    assert not any(port.zero_copy for port in signature.inputs + signature.outputs)
+    assert IDLE_PROVIDER in program.backend and program.export() is None
+    bound = bind(program, sample(0, "float32"))
+    for seed in range(3):
+        x = sample(seed, "float32")
+        assert_same(bound.run(x), [dense(x)])
 
 
 def test_a_missing_provider_names_its_package():

@@ -8,8 +8,8 @@ import msgspec
 from tensord_drivers.adapters import (
     ROOMY,
     MemoryFile,
+    Target,
     checked_signature,
-    fall_back,
     has_float16_arithmetic,
     unhonoured,
     verdicts,
@@ -42,14 +42,9 @@ class LiteRtDriver(Driver):
         self.version = f"{package.name} {package.version}"
         self._settings = settings
         self._delegate = None
-        self._absence: str | None = None
+        self._target = None
         if settings.target is not None:
-            try:
-                self._delegate = load_delegate(
-                    runtime.interpreter_module(), settings.target, settings.options
-                )
-            except DeviceUnavailableError as refusal:
-                self._absence = fall_back(settings, refusal)
+            self._target = Target(settings, self._load_delegate)
         elif settings.options:
             raise DeviceUnavailableError(
                 "litert's options are for a delegate; name its library as the target"
@@ -70,19 +65,21 @@ class LiteRtDriver(Driver):
         )
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
-        program = _TfliteProgram(source, options)
-        warning = self._absence
-        if self._delegate is not None:
-            try:
-                program.use_delegate(self._delegate, str(self._settings.target))
-                return program
-            except UnsupportedModelError as refusal:
-                warning = fall_back(self._settings, refusal)
-        program.use_cpu(exported)
-        if warning is not None:
-            program.on_fallback = True
-            program.warnings = [warning, *program.warnings]
-        return program
+        def on_delegate() -> Program:
+            program = _TfliteProgram(source, options)
+            program.use_delegate(self._delegate, str(self._settings.target))
+            return program
+
+        def on_cpu() -> Program:
+            program = _TfliteProgram(source, options)
+            program.use_cpu(exported)
+            return program
+
+        return self._target.compile(on_delegate, on_cpu) if self._target else on_cpu()
+
+    def _load_delegate(self) -> None:
+        settings = self._settings
+        self._delegate = load_delegate(runtime.interpreter_module(), str(settings.target), settings.options)
 
 
 class _TfliteProgram(Program):

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ from tensord_drivers.adapters import (
     ROOMY,
     CopyingInstance,
     MemoryFile,
+    Target,
     captured_output,
     checked_signature,
     deliver,
-    fall_back,
     has_float16_arithmetic,
     import_runtime,
     reason,
@@ -55,24 +55,23 @@ class MnnDriver(Driver):
     auto_rank = 50
 
     def __init__(self, settings: DeviceSettings) -> None:
-        mnn = _runtime()
-        self.version = mnn.version()
+        self.version = _runtime().version()
         self._settings = settings
         self._backend = settings.target or _CPU
-        self._absence: str | None = None
         for key, value in settings.options.items():
             if key not in _OPTIONS or not isinstance(value, int):
                 raise DeviceUnavailableError(
                     f"mnn's options are the integers {', '.join(_OPTIONS)}, not {key}"
                 )
-        if self._backend != _CPU and not (
-            self._backend in _BACKENDS and mnn.Interpreter.createRuntime(({"backend": self._backend},))[1][0]
-        ):
-            message = (
+        self._target = None if self._backend == _CPU else Target(settings, self._start_backend)
+
+    def _start_backend(self) -> None:
+        config = {"backend": self._backend}
+        if self._backend not in _BACKENDS or not _runtime().Interpreter.createRuntime((config,))[1][0]:
+            raise DeviceUnavailableError(
                 f"this MNN cannot start the backend {self._backend}; name one of {', '.join(_BACKENDS)} "
                 f"that it was built with"
             )
-            self._absence = fall_back(settings, DeviceUnavailableError(message))
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
@@ -93,20 +92,11 @@ class MnnDriver(Driver):
                     f"the model's weights, {name}, did not come with it; compile it by path"
                 )
             weights = MemoryFile("mnn-weights", source.companions[name])
-        warning = self._absence
-        if warning is None:
-            try:
-                return _MnnProgram(
-                    source, weights, options, {"backend": self._backend, **self._settings.options}
-                )
-            except UnsupportedModelError as refusal:
-                if self._backend == _CPU:
-                    raise
-                warning = fall_back(self._settings, refusal)
-        program = _MnnProgram(source, weights, options, {"backend": _CPU})
-        program.on_fallback = True
-        program.warnings = [warning, *program.warnings]
-        return program
+        build = partial(_MnnProgram, source, weights, options)
+        configured = partial(build, {"backend": self._backend, **self._settings.options})
+        if self._target is None:
+            return configured()
+        return self._target.compile(configured, partial(build, {"backend": _CPU}))
 
 
 class _MnnProgram(Program):

@@ -24,7 +24,19 @@ def parse(source: ModelSource) -> onnx.ModelProto:
         raise InvalidModelError(f"the ONNX file is truncated or damaged: {error}") from error
     if not model.graph.output or not model.opset_import:
         raise InvalidModelError("the ONNX file is truncated or damaged: it has no outputs or no operator set")
+    if not all(isinstance(name, str) for name in _names(model.graph)):
+        raise InvalidModelError("the ONNX file is damaged: a name in it is not UTF-8")
     return model
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    for node in graph.node:
+        yield from (node.op_type, node.domain, *node.input, *node.output)
+    yield from (tensor.name for tensor in graph.initializer)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        yield value.name
+        yield from (dim.dim_param for dim in value.type.tensor_type.shape.dim)
 
 
 def companions(source: ModelSource) -> list[str]:

@@ -1,12 +1,11 @@
 import importlib.util
-import platform
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from tensord_drivers.adapters import MemoryFile, fall_back, unhonoured, verdicts
+from tensord_drivers.adapters import MemoryFile, Target, processor_features, unhonoured, verdicts
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.onnx import looks_like_onnx
 from tensord_drivers.onnxruntime.binding import SessionInstance, ShapePredictor
@@ -38,16 +37,17 @@ class OnnxRuntimeDriver(Driver):
         self.version = ort.__version__
         self._settings = settings
         self._provider = settings.target or CPU
-        self._absence: str | None = None
         if self._provider == CPU and settings.options:
             raise DeviceUnavailableError(f"{CPU} takes no options; name the provider that they are for")
-        if self._provider not in (available := ort.get_available_providers()):
+        self._target = Target(settings, self._find_provider)
+
+    def _find_provider(self) -> None:
+        if self._provider not in (available := runtime().get_available_providers()):
             package = _PACKAGES.get(self._provider, "a build that has it")
-            message = (
+            raise DeviceUnavailableError(
                 f"this onnxruntime has no {self._provider}, only {', '.join(available)}; "
                 f"install {package} in its place"
             )
-            self._absence = fall_back(settings, DeviceUnavailableError(message))
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
@@ -72,16 +72,9 @@ class OnnxRuntimeDriver(Driver):
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
         if self._provider == CPU:
             return _on_cpu(source, options, exported)
-        warning = self._absence
-        if warning is None:
-            try:
-                return self._on_provider(source, options)
-            except UnsupportedModelError as refusal:
-                warning = fall_back(self._settings, refusal)
-        program = _on_cpu(source, options, None)
-        program.on_fallback = True
-        program.warnings = [warning, *program.warnings]
-        return program
+        return self._target.compile(
+            lambda: self._on_provider(source, options), lambda: _on_cpu(source, options, None)
+        )
 
     def _on_provider(self, source: ModelSource, options: CompileOptions) -> "_SessionProgram":
         from tensord_drivers.onnx import files
@@ -115,7 +108,7 @@ def _level(options: CompileOptions) -> int:
 
 
 def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> "_SessionProgram":
-    bfloat16 = options.mixed_precision and platform.machine() == "aarch64"
+    bfloat16 = options.mixed_precision and "bf16" in processor_features()  # As Arm names it.
     entries = {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"} if bfloat16 else {}
     warnings = unhonoured(options, CPU, "compile_mode", *(() if bfloat16 else ["mixed_precision"]))
     if exported is not None:

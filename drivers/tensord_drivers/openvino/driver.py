@@ -2,14 +2,15 @@ import io
 import os
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.adapters import fall_back, unhonoured, verdicts_by_message, view_of
+from tensord_drivers.adapters import Target, unhonoured, verdicts_by_message, view_of
 from tensord_drivers.interface import Binding, Driver, Instance, ModelSource, Program
 from tensord_drivers.openvino import reading
 from tensord_drivers.openvino.cost import constant_bytes, cost
@@ -30,8 +31,6 @@ class _Description(msgspec.Struct, frozen=True, kw_only=True):
     default_cost: Cost
     weight_bytes: int
     stateful: bool
-    fallback: str | None
-    """The warning, if the CPU stands in."""
 
 
 class OpenVinoDriver(Driver):
@@ -43,15 +42,17 @@ class OpenVinoDriver(Driver):
         self._core = ov.Core()
         self._settings = settings
         self._device = settings.target or _CPU
-        self._absence: str | None = None
-        if self._device != _CPU and self._device.partition(":")[0] not in _VIRTUAL_DEVICES:
-            available = self._core.available_devices
-            if not any(self._device in (name, name.partition(".")[0], f"{name}.0") for name in available):
-                message = (
-                    f"OpenVINO finds no device {self._device}, only {', '.join(available)}; "
-                    f"check its kernel driver, and that the daemon may open it in /dev/dri or /dev/accel"
-                )
-                self._absence = fall_back(settings, DeviceUnavailableError(message))
+        self._target = None if self._device == _CPU else Target(settings, self._find_device)
+
+    def _find_device(self) -> None:
+        if self._device.partition(":")[0] in _VIRTUAL_DEVICES:
+            return
+        available = self._core.available_devices
+        if not any(self._device in (name, name.partition(".")[0], f"{name}.0") for name in available):
+            raise DeviceUnavailableError(
+                f"OpenVINO finds no device {self._device}, only {', '.join(available)}; "
+                f"check its kernel driver, and that the daemon may open it in /dev/dri or /dev/accel"
+            )
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
@@ -65,38 +66,32 @@ class OpenVinoDriver(Driver):
         return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        configured = partial(self._build, self._device, source, options, exported)
+        if self._target is None:
+            return configured()
         # A fallback is never exported, so an export is for the target.
-        if exported is not None and self._absence is None:
+        return self._target.compile(configured, partial(self._build, _CPU, source, options, None))
+
+    def _build(
+        self, device: str, source: ModelSource, options: CompileOptions, exported: ModelSource | None
+    ) -> Program:
+        if exported is not None:
             stream = io.BytesIO(exported.data)
             description = msgspec.json.decode(stream.readline(), type=_Description)
-            blob = io.BytesIO(stream.read())
-            try:
-                compiled = self._core.import_model(
-                    blob, self._device, self._properties(self._device, options)
-                )
-            except RuntimeError:
-                pass  # The device's own driver can change under an unchanged OpenVINO.
-            else:
+            # The device's own driver can change under an unchanged OpenVINO, and refuse the blob.
+            with suppress(RuntimeError):
+                blob = io.BytesIO(stream.read())
+                compiled = self._core.import_model(blob, device, self._properties(device, options))
                 return _OpenVinoProgram(self._core, source, options, compiled, description)
 
         model = reading.read(self._core, source)
-        fallback, compiled = self._absence, None
-        if fallback is None:
-            try:
-                compiled = self._compile_on(self._device, model, options)
-            except UnsupportedModelError as refusal:
-                if self._device == _CPU:
-                    raise
-                fallback = fall_back(self._settings, refusal)
-        if compiled is None:
-            compiled = self._compile_on(_CPU, model, options)
-        signature = reading.signature(model, source, in_place=_devices(compiled) == [_CPU])
+        compiled = self._compile_on(device, model, options)
+        signature = reading.signature(model, source, in_place=device == _CPU)
         description = _Description(
             signature=signature,
             default_cost=cost(reading.resized(model, tuple(port.default_shape for port in signature.inputs))),
             weight_bytes=constant_bytes(model),
             stateful=bool(model.get_variables()),
-            fallback=fallback,
         )
         return _OpenVinoProgram(self._core, source, options, compiled, description)
 
@@ -153,7 +148,6 @@ class _OpenVinoProgram(Program):
         self.signatures = [description.signature]
         self.weight_bytes = description.weight_bytes
         self.stateful = description.stateful
-        self.on_fallback = description.fallback is not None
         if is_tflite(source.data):
             self.metadata = read_metadata(source.data)
         precision = ""
@@ -162,7 +156,7 @@ class _OpenVinoProgram(Program):
         release = import_openvino().get_version().partition("-")[0]
         self.backend = f"OpenVINO {release}, {' and '.join(_devices(compiled))} {precision}".rstrip()
         ignored = ["optimization_level", "compile_mode", *(["mixed_precision"] if precision == "f32" else [])]
-        self.warnings = [*filter(None, [description.fallback]), *unhonoured(options, self.backend, *ignored)]
+        self.warnings = unhonoured(options, self.backend, *ignored)
 
         @lru_cache(maxsize=64)
         def cost_at(shapes: tuple[Shape, ...]) -> Cost:

@@ -1,10 +1,11 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 
-from tensord_drivers.adapters import fall_back, import_runtime, reason, verdicts_by_message
+from tensord_drivers.adapters import Target, import_runtime, reason, verdicts_by_message
 from tensord_drivers.interface import Driver, ModelSource, Program
-from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
+from tensord_shm.errors import DeviceUnavailableError
 from tensord_shm.specs import CompileOptions, DeviceSettings
 
 _CPU = "cpu"
@@ -18,18 +19,20 @@ class TorchDriver(Driver):
     def __init__(self, settings: DeviceSettings) -> None:
         # Read once, when OpenMP loads. Its threads would otherwise spin after every run.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        torch = import_runtime("torch", extra="torch")
-        self.version = str(torch.__version__)
-        self._settings = settings
+        self._torch = import_runtime("torch", extra="torch")
+        self.version = str(self._torch.__version__)
         self._device = settings.target or _CPU
-        self._absence: str | None = None
         if settings.options:
             raise DeviceUnavailableError(f"torch takes no options, but got {', '.join(settings.options)}")
+        self._target = None if self._device == _CPU else Target(settings, self._touch_device)
+
+    def _touch_device(self) -> None:
         try:
-            torch.zeros(1, device=self._device).cpu()
+            self._torch.zeros(1, device=self._device).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
-            message = f"PyTorch {self.version} cannot use the device {self._device} ({reason(error)})"
-            self._absence = fall_back(settings, DeviceUnavailableError(message))
+            raise DeviceUnavailableError(
+                f"PyTorch {self.version} cannot use the device {self._device} ({reason(error)})"
+            ) from error
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
@@ -45,15 +48,7 @@ class TorchDriver(Driver):
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
         from tensord_drivers.torch.program import TorchProgram
 
-        warning = self._absence
-        if warning is None:
-            try:
-                return TorchProgram(source, options, self._device)
-            except UnsupportedModelError as refusal:
-                if self._device == _CPU:
-                    raise
-                warning = fall_back(self._settings, refusal)
-        program = TorchProgram(source, options, _CPU)
-        program.on_fallback = True
-        program.warnings = [warning, *program.warnings]
-        return program
+        on_cpu = partial(TorchProgram, source, options, _CPU)
+        if self._target is None:
+            return on_cpu()
+        return self._target.compile(partial(TorchProgram, source, options, self._device), on_cpu)

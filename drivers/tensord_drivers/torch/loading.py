@@ -69,7 +69,8 @@ def _load_export(file: io.BytesIO, device: str) -> Loaded:
         raise UnsupportedModelError("the exported program has no example inputs; export it again with them")
     layout = program.call_spec.in_spec
     positional, keywords = program.example_inputs
-    keywords = {name: keywords[name] for name in layout.child(1).context}
+    _, in_order = pytree.tree_unflatten([None] * layout.num_leaves, layout)
+    keywords = {name: keywords[name] for name in in_order}
     leaves = pytree.tree_leaves((positional, keywords))
     nodes = {node.name: node for node in program.graph.nodes}
     names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
