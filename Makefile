@@ -4,10 +4,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+EDITABLE := --config-settings build-dir=build/editable --editable
 PYTEST := $(BIN)/python -m pytest
 C_SOURCES := CMakeLists.txt $(shell find native -type f ! -name '*.py' ! -name '*.pyc') $(wildcard packaging/systemd/*)
 
-.PHONY: demo test test-system lint dev clean
+.PHONY: demo test test-system chaos bench lint dev everything clean
 
 demo: $(VENV)/.package ## Several cameras share one model through a private daemon.
 	$(BIN)/tensord demo
@@ -18,13 +19,18 @@ test: $(VENV)/.package $(VENV)/.test ## Tests that lack the corpus, a runtime or
 test-system: $(VENV)/.package $(VENV)/.test ## The slow tests: installs, sanitizers, emulators, containers.
 	$(PYTEST) -n 2 --dist loadgroup -m system
 
+chaos: $(VENV)/.package $(VENV)/.test ## Ten minutes of random kills. TENSORD_CHAOS_SEED picks others.
+	TENSORD_CHAOS_SECONDS=600 $(PYTEST) -rP tests/daemon/test_chaos.py
+
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-dev: $(VENV)/.package $(VENV)/.test $(VENV)/.dev ## Add the runtimes, the oracles and the linters.
+dev: $(VENV)/.package $(VENV)/.test $(VENV)/.dev ## Add the usual runtimes, the oracles and the linters.
+
+everything: dev $(VENV)/.everything ## Add every runtime, so that no test is skipped for lack of one.
 
 clean:
 	rm -rf $(VENV) build dist
@@ -35,7 +41,7 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.package: pyproject.toml $(C_SOURCES) | $(VENV)/.created
-	$(PIP) install --editable . --config-settings build-dir=build/editable
+	$(PIP) install $(EDITABLE) .
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(VENV)/.created
@@ -43,5 +49,9 @@ $(VENV)/.test: pyproject.toml | $(VENV)/.created
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.package
-	$(PIP) install --group lint --group oracles --editable '.[standard]' --config-settings build-dir=build/editable
+	$(PIP) install --group lint --group oracles $(EDITABLE) '.[standard,kserve]'
+	touch $@
+
+$(VENV)/.everything: pyproject.toml | $(VENV)/.dev
+	$(PIP) install --group heavy $(EDITABLE) '.[openvino,mnn,torch,systemd]'
 	touch $@

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from tensord._model import ModelHandle
 
 NO_DEADLINE = 2**63
-_LONGEST_WAIT_MS = 2**30
+LONGEST_WAIT_MS = 500
+"""Python misses a Ctrl-C that lands on another thread, or just before a wait, until that wait returns."""
 _REPLY_BYTES = REPLY.size
 
 
@@ -177,7 +178,7 @@ class Runner:
         while True:
             remaining = (deadline - monotonic_ns()) // 1_000_000 + 1
             try:
-                reply = receive(0 if remaining < 0 else min(remaining, _LONGEST_WAIT_MS))
+                reply = receive(0 if remaining < 0 else min(remaining, LONGEST_WAIT_MS))
             except HungUpError:
                 self.pending = False
                 self._detached = True

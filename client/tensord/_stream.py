@@ -15,6 +15,7 @@ from tensord._executor import Executor, deadline_after
 from tensord._memory import Frame
 from tensord._owner import Owner
 from tensord._result import Answers, Evidence
+from tensord._runner import LONGEST_WAIT_MS
 from tensord._session import Session
 from tensord_shm.errors import DeadlineExceededError, Error, InvalidArgumentError, InvalidStateError
 from tensord_shm.frames import FrameLayout
@@ -134,11 +135,12 @@ class Stream(Owner):
 
         It raises the error of a frame that failed. The stream goes on after that.
         """
-        deadline_after(timeout)
+        deadline = deadline_after(timeout)
         if self._session.forked:
             self._session.check_open()
         with self._changed:
-            self._changed.wait_for(lambda: self._outcome or self._ended(), timeout)
+            while not (self._outcome or self._ended()) and (left := deadline - time.monotonic_ns()) > 0:
+                self._changed.wait(min(left / 1e9, LONGEST_WAIT_MS / 1e3))
             outcome, self._outcome = self._outcome, None
             if isinstance(outcome, Error):
                 raise outcome

@@ -59,7 +59,7 @@ class Daemon:
         for runtime in self._runtimes:
             runtime.close()
         self.stop()
-        print(self.log())
+        print(self.log(), file=sys.stderr)
         shutil.rmtree(self.folder)
 
     def start(self, *, wait=True):

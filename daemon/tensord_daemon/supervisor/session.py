@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_RELEASE_PATIENCE = 0.5
-"""Seconds that the next request waits for a release, so that it normally finds the budget free again."""
+_RELEASE_PATIENCE = 2.0
+"""Seconds that a request which is over budget waits for what its client has just released."""
 
 _Response = tuple[Message, Sequence[Descriptor]]
 
@@ -59,6 +59,7 @@ class Session:
         self._daemon = daemon
         self._process = process
         self._link = Link(sock, framing.MAX_REQUEST_BYTES, lambda: self._task.cancel())
+        self._releasing: set[asyncio.Task[None]] = set()
         self._keepalive: asyncio.TimerHandle | None = None
         self._task: asyncio.Task[None] = spawn(self._serve())
 
@@ -107,7 +108,7 @@ class Session:
         self._say_working_later(envelope.id)
         response: _Response
         try:
-            response = await self._handle(envelope.open(control.REQUESTS), envelope.descriptors)
+            response = await self._handle_patiently(envelope.open(control.REQUESTS), envelope.descriptors)
         except FilesNeededError as needed:
             response = needed.request, ()
         except Error as error:
@@ -130,6 +131,16 @@ class Session:
             self._say_working_later(request_id)
 
         self._keepalive = asyncio.get_running_loop().call_later(control.KEEPALIVE_SECONDS, say)
+
+    async def _handle_patiently(self, request: control.Request, descriptors: list[Descriptor]) -> _Response:
+        releasing = list(self._releasing)
+        try:
+            return await self._handle(request, descriptors)
+        except BudgetExceededError:
+            if not releasing:
+                raise
+        await asyncio.wait(releasing, timeout=_RELEASE_PATIENCE)
+        return await self._handle(request, descriptors)
 
     async def _handle(self, request: control.Request, descriptors: list[Descriptor]) -> _Response:
         daemon, holdings = self._daemon, self.holdings
@@ -179,7 +190,8 @@ class Session:
                 await holdings.resize(request.executor, request.shapes)
             case control.Release():
                 if releasing := holdings.release(request.handle):
-                    await asyncio.wait([releasing], timeout=_RELEASE_PATIENCE)
+                    self._releasing.add(releasing)
+                    releasing.add_done_callback(self._releasing.discard)
         return Done(), ()
 
     async def _add_memory(
