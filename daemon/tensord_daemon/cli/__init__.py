@@ -26,6 +26,7 @@ COMMANDS = {
     "devices": "list the devices, and say why any is unavailable",
     "status": "show the running daemon's workers, models and clients",
     "top": "show the status, live",
+    "bridge": "serve Frigate, or KServe v2 and Triton clients",
 }
 
 

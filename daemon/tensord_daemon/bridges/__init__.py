@@ -1,0 +1,1 @@
+"""Other programs' protocols, served by processes that are ordinary clients of the daemon."""

@@ -1,0 +1,1 @@
+"""The other end of Frigate's ZMQ detector."""

@@ -1,0 +1,323 @@
+"""The Frigate bridge, through its socket."""
+
+import json
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support import fake
+from tests.support.bridges import SSD, Bridge, Frigate, pets
+from tests.support.needs import corpus
+from tests.support.subjects import onnx_model
+from tests.support.waiting import wait_until
+
+DOG = 17
+DOGS = [[DOG, 0.816, 0.114, 0.237, 0.678, 0.491], [DOG, 0.738, 0.379, 0.671, 0.853, 0.967]]
+"""What LiteRT's reference kernels find in pets.jpg."""
+
+
+def assert_dogs(rows):
+    assert rows.shape == (20, 6)
+    np.testing.assert_allclose(rows[:2], DOGS, atol=0.01)
+    assert (np.diff(rows[:, 1]) <= 0).all()
+    assert not rows[rows[:, 1] < 0.4].any()
+
+
+def spy(class_index=0, shape="1, 3, 8, 16", dtype="float"):
+    """A YOLO-NAS whose one box, (2, 2) to (4, 6), has the frame's second value for a score."""
+    text = f"""({dtype}[{shape}] image) => (float[1, 7] rows) {{
+        real = Cast <to = 1> (image)
+        flat = Reshape(real, flat_shape)
+        second = Gather(flat, one)
+        score = Mul(second, mask)
+        rows = Add(score, row)
+    }}"""
+    weights = {
+        "flat_shape": np.array([-1]),
+        "one": np.array([1]),
+        "mask": np.array([[0, 0, 0, 0, 0, 1 if dtype == "float" else 0.01, 0]], np.float32),
+        "row": np.array([[0, 2, 2, 4, 6, 0, class_index]], np.float32),
+    }
+    return onnx_model(text, **weights).SerializeToString()
+
+
+def frame(score=0.5, shape=(1, 3, 8, 16)):
+    return np.full(shape, score, np.float32)
+
+
+@pytest.fixture(scope="module")
+def bridge(shared_daemon):
+    with Bridge(shared_daemon, "frigate", "--max-model-mib", 8, "--timeout-ms", 20) as started:
+        yield started
+
+
+@pytest.fixture
+def connect(stack):
+    def connected(bridge, name, data=b"", model_type="yolonas", *, handshake=True, **keywords):
+        frigate = stack.enter_context(Frigate(bridge.address, name, data, model_type=model_type, **keywords))
+        assert not handshake or frigate.handshake()
+        return frigate
+
+    return connected
+
+
+def test_the_ssd_finds_the_dogs(bridge, connect):
+    assert_dogs(connect(bridge, "ssd.tflite", corpus(SSD).read_bytes(), "ssd").detect(pets()))
+
+
+@pytest.mark.system
+def test_the_ssd_finds_the_dogs_across_restarts_of_bridge_and_daemon(start_daemon, start_bridge, connect):
+    daemon = start_daemon()
+    bridge = start_bridge(daemon, "frigate")
+    frigate = connect(bridge, "ssd.tflite", corpus(SSD).read_bytes(), "ssd")
+    assert_dogs(frigate.detect(pets()))
+
+    bridge.restart()
+    assert_dogs(frigate.detect(pets()))  # On the old socket, with no handshake.
+
+    daemon.restart()
+    assert_dogs(frigate.detect(pets()))
+
+    daemon.restart()
+    assert frigate.handshake()
+    assert [model.state for model in daemon.status().models] == ["ready"]  # Warm before it is reported.
+    assert (frigate.uploads, frigate.timeouts) == (1, 0)
+
+    frigate.timeout_ms = 200
+    daemon.stop(signal.SIGKILL)
+    with ThreadPoolExecutor() as threads:
+        lost = threads.submit(frigate.detect, pets())
+        wait_until(lambda: frigate.timeouts)
+        daemon.start()
+        assert not lost.result().any()
+    frigate.timeout_ms = 60_000
+    assert_dogs(frigate.detect(pets()))
+
+    assert bridge.stop() == 0
+    assert "stopped after 4 frames" in bridge.log()
+
+
+@pytest.mark.system
+def test_a_first_handshake_outlasts_a_daemon_that_has_yet_to_start(start_daemon, start_bridge, connect):
+    daemon = start_daemon()
+    daemon.stop()
+    bridge = start_bridge(daemon, "frigate", "--endpoint", "tcp://127.0.0.1:*")
+    frigate = connect(bridge, "early.onnx", spy(), handshake=False)
+    with ThreadPoolExecutor() as threads:
+        ready = threads.submit(frigate.handshake)
+        wait_until((bridge.state / "incoming").exists)
+        daemon.start()
+        assert ready.result()
+    assert frigate.detect(frame())[0, 1] == 0.5
+
+
+def test_checks_neither_load_nor_run_the_model(bridge, connect, journal, shared_daemon):
+    frigate = connect(bridge, "counted", fake.model(shape=(1, 8, 8, 3), commands=False, journal=journal))
+    before = journal.lines()
+    for _ in range(100):
+        frigate.reconnect()
+        assert frigate.handshake()
+    assert (frigate.uploads, journal.lines()) == (1, before)
+    (model,) = [model for model in shared_daemon.status().models if model.name == "counted"]
+    assert model.activity.runs == 1
+
+
+def test_late_replies_are_counted_and_frames_that_frigate_gave_up_on_never_run(bridge, connect, journal):
+    slow = fake.model(shape=(1, 8, 8, 3), dtype="uint8", commands=False, journal=journal, delay_ms=400)
+    frigate = connect(bridge, "slow", slow, timeout_ms=30)
+    late = frigate.check()["counts"]["late"]
+    for number in range(1, 9):
+        frigate.detect(np.full((1, 8, 8, 3), number, np.uint8))
+    assert frigate.timeouts == 8
+    wait_until(lambda: frigate.check()["counts"]["late"] >= late + 8)
+    assert len(journal.runs()) < 8
+    assert "too late for Frigate" in bridge.log()
+
+
+def test_each_detector_gets_its_own_models_answer_to_its_own_frame(bridge, connect):
+    frigates = [connect(bridge, f"spy{index % 2}.onnx", spy(index % 2)) for index in range(4)]
+
+    def work(index):
+        for score in np.linspace(0.5, 0.6, 50, dtype=np.float32) + np.float32(index / 10):
+            expected = [index % 2, score, 2 / 8, 2 / 16, 6 / 8, 4 / 16]
+            assert frigates[index].detect(frame(score))[0].tolist() == expected
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+
+
+def test_after_a_restart_a_frame_that_two_models_could_take_makes_frigate_say_which(
+    shared_daemon, start_bridge, connect
+):
+    bridge = start_bridge(shared_daemon, "frigate")
+    first, second = (connect(bridge, f"spy{index}.onnx", spy(index)) for index in (1, 2))
+    other = connect(bridge, "other.onnx", spy(3, "1, 3, 8, 8"))
+    for frigate, pixels in ((first, frame()), (second, frame()), (other, frame(shape=(1, 3, 8, 8)))):
+        frigate.detect(pixels)
+    other.check()  # Waits for the index to be written.
+    shutil.rmtree(bridge.state / "models" / "spy1.onnx")
+    bridge.restart()
+
+    assert other.detect(frame(shape=(1, 3, 8, 8)))[0, 0] == 3
+    for index, frigate in enumerate((first, second), 1):
+        frigate.timeout_ms = 200
+        assert not frigate.detect(frame()).any()
+        frigate.timeout_ms = 60_000
+        assert frigate.detect(frame())[0, 0] == index
+    assert [(frigate.timeouts, frigate.uploads) for frigate in (first, second)] == [(1, 2), (1, 1)]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2), (1, 2, 0, 3), (1, 2, 3, 0)])
+def test_every_layout_reaches_the_model_in_its_own(bridge, connect, axes):
+    pixels = np.zeros((1, 8, 16, 3), np.float32)
+    pixels[0, 0, 1, 0] = 0.75
+    rows = connect(bridge, "spy0.onnx", spy()).detect(pixels.transpose(axes))
+    assert rows[0].tolist() == [0, 0.75, 2 / 8, 2 / 16, 6 / 8, 4 / 16]
+
+
+def test_a_dynamic_model_takes_the_frames_size(bridge, connect):
+    frigate = connect(bridge, "dynamic.onnx", spy(shape="N, 3, H, W"))
+    for height, width in ((8, 16), (32, 8)):
+        rows = frigate.detect(frame(shape=(1, 3, height, width)))
+        assert rows[0, 2:].tolist() == [2 / height, 2 / width, 6 / height, 4 / width]
+
+
+def test_an_int8_model_gets_pixels_less_128(bridge, connect):
+    frigate = connect(bridge, "int8.onnx", spy(dtype="int8"))
+    assert frigate.detect(np.full((1, 3, 8, 16), 128 + 70, np.uint8))[0, 1] == pytest.approx(0.7)
+
+
+def test_dfine_is_told_the_size_of_the_frame(bridge, connect):
+    text = """(float[N, 3, 8, 16] images, int64[N, 2] orig_target_sizes)
+        => (int64[1, 1] labels, float[1, 1, 4] boxes, float[1, 1] scores) {
+        size = Cast <to = 1> (orig_target_sizes)
+        sizes = Concat <axis = 1> (size, size)
+        boxes = Mul(fractions, sizes)
+        labels = Identity(label)
+        scores = Identity(score)
+    }"""
+    fractions = np.array([[[0.125, 0.25, 0.5, 0.75]]], np.float32)
+    model = onnx_model(text, fractions=fractions, label=np.array([[5]]), score=np.array([[0.5]], np.float32))
+    rows = connect(bridge, "dfine.onnx", model.SerializeToString(), "dfine").detect(frame())
+    assert rows[0].tolist() == [5, 0.5, 0.25, 0.125, 0.75, 0.5]
+
+
+def header(**changes):
+    return {"shape": [1, 3, 8, 16], "dtype": "float32", "model_type": "yolonas"} | changes
+
+
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [
+        ([b""], "header"),
+        ([b"{"], "header"),
+        ([b'{"model_name": "\xff"}'], "header"),
+        ([b'{"x":' + b"[" * 4000], "header"),
+        ([b" " * 5000], "at most 4096"),
+        ([header()], "1536 bytes, not 0"),
+        ([header(), bytes(1535)], "1536 bytes, not 1535"),
+        ([header(), bytes(1536), b"more"], "one part of data"),
+        ([header(shape=[1, 3, -8, -16]), bytes(1536)], "shape"),
+        ([header(shape=[2**62] * 4), bytes(1536)], "shape"),
+        ([header(shape=[2, 4, 4, 12]), bytes(1536)], "one colour image"),
+        ([header(shape=[1, 3, 16, 8]), bytes(1536)], "takes 16x8 frames, not 8x16"),
+        ([header(dtype="object"), bytes(1536)], "dtype"),
+        ([header(dtype="uint8"), bytes(384)], "set input_dtype to float"),
+        ([header(model_type="yolo99"), bytes(1536)], "model_type"),
+        ([header(model_type="ssd"), bytes(1536)], "correct model_type"),
+        ([header(), frame(np.nan).tobytes()], "NaN"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_gets_no_detections_and_the_reason(bridge, connect, parts, reason):
+    frigate = connect(bridge, "spy0.onnx", spy())
+    reply, rows = frigate.exchange(*parts)
+    assert json.loads(reply)["shape"] == [20, 6]
+    assert reason in json.loads(reply)["error"]
+    assert rows == bytes(480)
+    assert frigate.detect(frame())[0, 1] == 0.5
+
+
+def test_a_frame_for_no_model_gets_the_reason_once_frigate_would_have_timed_out(bridge, connect):
+    frigate = connect(bridge, "never-sent", handshake=False)
+    assert not frigate.check()["model_available"]
+    assert not frigate.detect(frame()).any()
+    assert "has not been uploaded" in frigate.error
+
+
+@pytest.mark.parametrize("name", ["", ".", "..", "../escaped", "a/b", "a\0b", "a\nb", "é" * 128, "ABSOLUTE"])
+def test_a_name_is_only_a_name(bridge, connect, name):
+    frigate = connect(bridge, name.replace("ABSOLUTE", f"{bridge.folder}/escaped"), spy(), handshake=False)
+    assert not frigate.check()["model_available"]
+    reply = frigate.upload()
+    assert (reply["model_saved"], reply["model_loaded"]) == (False, False)
+    assert "without a folder" in reply["error"]
+    assert not list(bridge.folder.rglob("escaped"))
+    assert all(line.startswith("tensord: ") for line in bridge.log().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "empty"),
+        (b"junk" * 9, "format"),
+        (fake.model(), "one colour image"),
+        (bytes(9 << 20), "limit of 8.0 MiB"),
+    ],
+    ids=["empty", "junk", "no detector", "too large"],
+)
+def test_a_bad_upload_leaves_the_stored_model_serving(bridge, connect, data, reason):
+    good = connect(bridge, "spy0.onnx", spy())
+    reply = connect(bridge, "spy0.onnx", data, handshake=False).upload()
+    assert not reply["model_saved"]
+    assert reason in reply["error"]
+    assert good.detect(frame())[0, 1] == 0.5
+    assert (bridge.state / "models/spy0.onnx/spy0.onnx").read_bytes() == spy()
+
+
+def test_a_stored_model_that_is_damaged_is_asked_for_again(bridge, connect):
+    (bridge.state / "models/damaged").mkdir()
+    (bridge.state / "models/damaged/damaged").write_bytes(spy()[:50])
+    assert connect(bridge, "damaged", spy()).uploads == 1
+
+
+@pytest.mark.system
+def test_only_the_latest_models_stay_loaded(bridge, connect, shared_daemon):
+    frigates = [connect(bridge, f"many{index}", spy(10 + index)) for index in range(6)]
+
+    def executors():
+        return sum(
+            client.executors for client in shared_daemon.status().clients if client.pid == bridge.process.pid
+        )
+
+    wait_until(lambda: executors() == 4)
+    assert frigates[0].detect(frame())[0, 0] == 10
+
+
+def test_a_client_that_stalls_delays_nobody(bridge, connect):
+    with socket.socket(socket.AF_UNIX) as stalled:
+        stalled.connect(bridge.address.removeprefix("ipc://"))
+        stalled.sendall(b"\xff\0\0")
+        assert connect(bridge, "spy0.onnx", spy()).detect(frame())[0, 1] == 0.5
+
+
+def test_the_socket_is_for_the_user_and_group_and_nothing_listens_on_the_network(bridge):
+    assert stat.S_IMODE((bridge.folder / "detector").stat().st_mode) == 0o660
+    assert not psutil.Process(bridge.process.pid).net_connections("inet")
+
+
+def test_a_second_bridge_takes_neither_the_socket_nor_the_folder_of_the_first(bridge, tmp_path):
+    for options, reason in (
+        ([], "another bridge is using"),
+        (["--state-dir", tmp_path], "another program listens"),
+    ):
+        second = subprocess.run([*bridge.command, *options], env=bridge.env, capture_output=True, text=True)
+        assert second.returncode != 0
+        assert reason in second.stderr
