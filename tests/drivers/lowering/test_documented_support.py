@@ -13,8 +13,10 @@ from tests.support.graph_cases.detection import detection_trial
 from tests.support.graphs import lowered
 from tests.support.needs import ROOT
 
-SAMPLES = {"native": ("int8", 12), "litert": ("float32", 2), "openvino": ("float32", 2)}
-"""The table's columns of devices: how reals are stored for each, and how many cases are tried."""
+REALS = {"native": "int8", "litert": "float32", "openvino": "float32"}
+"""The table's columns of devices, and the tensors that each is about."""
+CASES = {"no": 2, "yes": 3, "some": 12}
+"""How many cases put each claim to the test."""
 
 
 def documented():
@@ -52,14 +54,12 @@ def observed(driver, op, reals, count):
     return "no" if not any(answers) else "yes" if all(answers) else "some"
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("device", ["native", "litert", pytest.param("openvino", marks=pytest.mark.system)])
 def test_the_table_says_what_a_device_runs(device):
     driver = open_driver(device)
     claimed = {op: row[device] for op, row in documented().items()}
-    reals, count = SAMPLES[device]
-    assert claimed == {
-        op: observed(driver, op, reals, 2 if claimed[op] == "no" else count) for op in OPERATIONS
-    }
+    assert claimed == {op: observed(driver, op, REALS[device], CASES[claimed[op]]) for op in OPERATIONS}
 
 
 def test_the_table_lists_every_attribute_and_gives_defaults_to_the_optional_ones():

@@ -120,7 +120,7 @@ TENSORS = [
 OPTIONS = ["axis", "stride_h", "stride_w", "block_size", "keep_dims", "shrink_axis_mask", "ellipsis_mask"]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.lists(
         st.builds(

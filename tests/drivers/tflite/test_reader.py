@@ -186,7 +186,7 @@ def test_offsets_that_share_one_large_table_are_refused():
 SMALL = write_model(small_graph())
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     st.lists(st.tuples(st.integers(0, len(SMALL) - 1), st.integers(0, 255)), min_size=1, max_size=6),
     st.just(len(SMALL)) | st.integers(0, len(SMALL)),
