@@ -78,3 +78,11 @@ def opencv_rgb(rgb, format):
     if format in ("yuyv", "uyvy"):
         return cv2.cvtColor(pixels, getattr(cv2, f"COLOR_YUV2RGB_{format.upper()}"))
     return pixels if format == "rgb" else cv2.cvtColor(pixels, getattr(cv2, f"COLOR_{format.upper()}2RGB"))
+
+
+def assert_two_dogs(found, size, least_overlap=0.9):
+    """Labels and boxes against what the corpus SSD finds in pets.jpg, on LiteRT after a resize by Pillow."""
+    dogs = np.array([(0.237, 0.114, 0.491, 0.678), (0.671, 0.379, 0.967, 0.853)]) * (*size, *size)
+    assert [label for label, _ in found] == ["dog", "dog"]
+    for (_, box), dog in zip(sorted(found), dogs, strict=True):
+        assert overlap(box, dog) > least_overlap

@@ -22,7 +22,7 @@ from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
 from tensord_daemon.cli.run.photos import read_photo
 from tests.support import fake, rtsp
 from tests.support.needs import corpus
-from tests.support.pictures import overlap, photo
+from tests.support.pictures import assert_two_dogs, photo
 
 
 class Outcome(NamedTuple):
@@ -82,12 +82,8 @@ def best(line):
     return line["classes"][0]["index"]
 
 
-def assert_two_dogs(detections, size):
-    """Against what LiteRT finds in pets.jpg after a resize by Pillow."""
-    dogs = np.array([(0.237, 0.114, 0.491, 0.678), (0.671, 0.379, 0.967, 0.853)]) * (*size, *size)
-    assert [found["label"] for found in detections] == ["dog", "dog"]
-    for found, dog in zip(sorted(found["box"] for found in detections), dogs, strict=True):
-        assert overlap(found, dog) > 0.9
+def boxes(line):
+    return [(found["label"], found["box"]) for found in line["detections"]]
 
 
 def test_it_prints_the_top_labels_of_each_photo(run):
@@ -121,7 +117,7 @@ def test_boxes_are_printed_and_drawn(run, ssd):
     pets = corpus("images/pets.jpg")
     (line,) = run(ssd, pets, "--json", "--output", "boxed.png").lines
     original = np.asarray(Image.open(pets))
-    assert_two_dogs(line["detections"], original.shape[1::-1])
+    assert_two_dogs(boxes(line), original.shape[1::-1])
     changed = (np.asarray(Image.open("boxed.png")) != original).any(axis=2)
     for x0, y0, x1, y1 in (found["box"] for found in line["detections"]):
         assert changed[y1 - 1, x0:x1].all() and not changed[(y0 + y1) // 2, (x0 + x1) // 2]
@@ -129,7 +125,7 @@ def test_boxes_are_printed_and_drawn(run, ssd):
 
 def test_boxes_of_a_huge_photo_are_in_its_own_pixels(run, ssd):
     Image.open(corpus("images/pets.jpg")).resize((5001, 3333), Image.NEAREST).save("huge.jpg")
-    assert_two_dogs(run(ssd, "huge.jpg", "--json").lines[0]["detections"], (5001, 3333))
+    assert_two_dogs(boxes(run(ssd, "huge.jpg", "--json").lines[0]), (5001, 3333))
 
 
 @pytest.mark.parametrize(
@@ -310,7 +306,7 @@ def test_an_rtsp_camera_runs_until_it_hangs_up(run, ssd, tmp_path):
     assert last["source"] == f"rtsp://{address}/door" and "ended after 40 frames" in last["error"]["message"]
     assert f"{len(results)} frames done, {40 - len(results)} dropped" in outcome.err
     assert results[-1]["frame"] == 39 and (tmp_path / "out/door.mkv").stat().st_size
-    assert_two_dogs(results[-1]["detections"], pets.shape[1::-1])
+    assert_two_dogs(boxes(results[-1]), pets.shape[1::-1])
 
 
 def test_a_slow_reader_gets_a_cameras_newest_frame(av):
