@@ -1,5 +1,6 @@
 """`tensord run` on photos, arrays, clips and cameras."""
 
+import contextlib
 import json
 import os
 import pty
@@ -16,12 +17,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tensord._preprocess import plan
 from tensord_daemon import cli
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
 from tensord_daemon.cli.run.photos import read_photo
+from tensord_native.frames import Converter
+from tensord_shm.specs import Metadata, PortSpec
 from tests.support import fake, rtsp
-from tests.support.needs import corpus
+from tests.support.needs import corpus, program
 from tests.support.pictures import assert_two_dogs, photo
 
 
@@ -266,6 +270,49 @@ def test_every_frame_of_several_clips_gets_its_own_answer(run, av):
             assert [frame.time for frame in written.decode(video=0)] == pytest.approx(np.arange(12) / 10)
 
 
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv444p10le"])
+@pytest.mark.parametrize("tags", ["bt709:out_range=tv", "bt709:out_range=pc", "bt601:out_range=tv"])
+def test_a_clips_colors_reach_the_model_and_the_output(run, av, tmp_path, pixels, tags):
+    from tensord_daemon.cli.run.video import VideoReader
+
+    color = (200, 40, 60)
+    Image.new("RGB", (64, 64), color).save("flat.png")
+    matrix, _, range = tags.replace("bt601", "smpte170m").partition(":out_range=")
+    encoding = [
+        "-vf",
+        f"scale=out_color_matrix={tags},format={pixels}",
+        "-colorspace",
+        matrix,
+        "-color_range",
+        range,
+    ]
+    subprocess.run([program("ffmpeg"), "-v", "error", "-i", "flat.png", *encoding, "flat.mp4"], check=True)
+    assert run(DIGITS, "flat.mp4", "--output=out.mp4", "--threshold=1").status == 0
+
+    port = PortSpec(name="image", dtype="uint8", shape=(1, 2, 2, 3), default_shape=(1, 2, 2, 3))
+    for name in ("flat.mp4", "out.mp4"):
+        with contextlib.closing(VideoReader(tmp_path / name)) as reader:
+            (frame,) = reader
+        source, tensor = np.empty(frame.layout.nbytes, np.uint8), np.empty(port.shape, np.uint8)
+        frame.copy_to(source)
+        record = plan(frame.layout, port, port.shape, Metadata()).record
+        Converter().convert(record, source.ctypes.data, source.nbytes, tensor.ctypes.data, tensor.nbytes)
+        assert np.abs(tensor[0, 1, 1] - np.array(color)).max() <= 5, name
+
+
+@pytest.mark.parametrize("name", ["out.png", "out.wav", "out.xyz"])
+def test_a_video_needs_a_videos_suffix(run, av, name):
+    outcome = run(DIGITS, write_clip(av, "clip.mp4", digit_pictures(1)[0]), "--output", name)
+    assert (outcome.status, outcome.out) == (1, "") and "such as .mp4" in outcome.err
+
+
+def test_without_pyav_it_says_what_to_install(shared_daemon, tmp_path):
+    (tmp_path / "clip.mp4").touch()
+    code = "import sys; sys.modules['av'] = None; from tensord_daemon.cli import main; main()"
+    with shared_daemon.python(code, "run", DIGITS, tmp_path / "clip.mp4", stderr=subprocess.PIPE) as process:
+        assert "pip install 'tensord[video]'" in process.communicate()[1]
+
+
 def test_a_clip_may_change_its_size(run, av, tmp_path):
     pictures, digits = digit_pictures(6)
     parts = pictures[:3], [picture[::2, ::2] for picture in pictures[3:]]
@@ -325,6 +372,30 @@ def test_a_slow_reader_gets_a_cameras_newest_frame(av):
     taken.set()
     all_sent.wait()
     assert list(frames) == ["fourth"]
+
+
+def test_a_camera_outlives_a_crash_of_the_worker(start_daemon, av):
+    daemon = start_daemon()
+    (picture,), (digit,) = digit_pictures(1)
+    with rtsp.camera(picture, 3000) as address:
+        command = [sys.executable, "-m", "tensord_daemon", "run", DIGITS, f"rtsp://{address}/", "--json"]
+        with subprocess.Popen(command, env=daemon.env, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            daemon.kill_worker()
+            daemon.worker()
+            os.set_blocking(process.stdout.fileno(), False)
+            process.stdout.read()
+            os.set_blocking(process.stdout.fileno(), True)
+            results = (line for line in map(json.loads, process.stdout) if "error" not in line)
+            assert [best(next(results)) for _ in range(3)] == [digit] * 3
+            process.terminate()
+
+
+def test_a_camera_that_stays_silent(run, av, monkeypatch):
+    monkeypatch.setattr("tensord_daemon.cli.run.video.TIMEOUT", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        outcome = run(DIGITS, f"rtsp://127.0.0.1:{silent.getsockname()[1]}/")
+    assert outcome.status == 1 and "no answer within 0.3 s" in outcome.err
 
 
 def test_a_camera_that_refuses(run, av):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import multiprocessing
+import signal
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 
@@ -65,7 +66,10 @@ def _cameras(
             ours, theirs = context.Pipe()
             settings = number, runtime.runtime_dir, device, arguments.rate, arguments.seconds, theirs
             process = context.Process(target=camera.run, args=settings)
+            # It inherits this, so Ctrl-C reaches only us, even while the camera is still importing.
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             process.start()
+            signal.signal(signal.SIGINT, handler)
             stack.callback(process.join)
             stack.callback(process.terminate)
             theirs.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +33,6 @@ class Tally(msgspec.Struct, frozen=True):
 
 def run(number: int, runtime_dir: Path, device: str, rate: float, seconds: float, parent: Connection) -> None:
     """Says when it is ready, waits for the word to start, sends tallies, and last None or its error."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
     try:
         with tensord.connect(runtime_dir) as runtime:
             model = runtime.compile(MODEL, device=device)

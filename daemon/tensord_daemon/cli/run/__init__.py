@@ -32,9 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         with connect_or_launch(arguments) as runtime, Report(as_json=arguments.json) as report:
             model = _load(runtime, arguments.model, arguments.device)
-            _run_all(
-                Jobs(runtime, model, labels or model.metadata.labels, arguments, report), sources, report
-            )
+            _run_all(Jobs(runtime, model, labels, arguments, report), sources, report)
     finally:
         signal.signal(signal.SIGTERM, handler)
     return 1 if report.failed else 0

@@ -19,7 +19,6 @@ from PIL import Image
 import tensord
 from tensord import _answers
 from tensord._preprocess import image_shape
-from tensord._result import Answers, Evidence
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.arrays import read_array, write_arrays
 from tensord_daemon.cli.run.drawing import draw_answers
@@ -45,7 +44,7 @@ class Jobs:
         self,
         runtime: tensord.Runtime,
         model: tensord.CompiledModel,
-        labels: Sequence[str],
+        labels: Sequence[str] | None,
         arguments: argparse.Namespace,
         report: Report,
     ) -> None:
@@ -191,26 +190,17 @@ class Jobs:
 
     def _findings(self, executor: tensord.Executor) -> Findings:
         arguments = self._arguments
-        run = _Labelled(executor, self._labels)
         wants_boxes = arguments.decoder or arguments.iou is not None
         if not wants_boxes and _answers.is_classifier(executor._evidence().outputs):
-            classes = run.top_k(arguments.top or options.DEFAULT_TOP)
+            classes = executor.top_k(arguments.top or options.DEFAULT_TOP, labels=self._labels)
             return Findings("classes", [each for each in classes if each.score >= (arguments.threshold or 0)])
         try:
-            found = run.detections(**options.given(arguments, options.DETECTION))
+            found = executor.detections(labels=self._labels, **options.given(arguments, options.DETECTION))
         except tensord.UnsupportedModelError as error:
             raise tensord.UnsupportedModelError(
                 f"{error}\n  --output FILE.npz writes a photo's raw outputs"
             ) from None
         return Findings("detections", found[: arguments.top])
-
-
-class _Labelled(Answers):
-    def __init__(self, executor: tensord.Executor, labels: Sequence[str]) -> None:
-        self._held = executor._evidence()._replace(labels=tuple(labels))
-
-    def _evidence(self) -> Evidence:
-        return self._held
 
 
 class _Feed:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import av
@@ -19,7 +21,7 @@ from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.frames import FrameLayout, planes
 
 TIMEOUT = 10.0
-"""Seconds that a camera may take to answer, and then to send each frame."""
+"""Seconds that a network camera may take to answer, and then to send each frame."""
 
 _FORMATS = {
     "yuv420p": "i420",
@@ -36,6 +38,7 @@ _FORMATS = {
 }
 """FFmpeg's names of the formats that the daemon takes as they are."""
 _AVCOL_SPC_BT709 = 1
+_AVCOL_SPC_SMPTE170M = 6  # BT.601, which FFmpeg converts RGB by. Untagged, players guess BT.709 for HD.
 _AVCOL_RANGE_JPEG = 2
 
 
@@ -80,20 +83,21 @@ class VideoReader:
 
     def __init__(self, source: Path | str) -> None:
         device = isinstance(source, Path) and source.is_char_device()
+        started = monotonic()
         try:
             self._container = av.open(
                 # FFmpeg takes what comes before a colon for a protocol, but not in an absolute path.
                 str(source.absolute() if isinstance(source, Path) else source),
                 format="v4l2" if device else None,
                 container_options={"rtsp_flags": "prefer_tcp"},
-                timeout=TIMEOUT if device or isinstance(source, str) else None,
+                timeout=TIMEOUT if isinstance(source, str) else None,
                 metadata_errors="replace",
             )
         except av.FFmpegError as error:
             kind = (
                 "a V4L2 camera" if device else "a stream" if isinstance(source, str) else "a photo or video"
             )
-            raise InvalidArgumentError(f"cannot open it as {kind}: {_reason(error)}") from None
+            raise InvalidArgumentError(f"cannot open it as {kind}: {_reason(error, started)}") from None
         # FFmpeg would also play a text file, as a scrolling terminal.
         if not self._container.streams.video or self._container.format.name == "tty":
             self.close()
@@ -190,7 +194,8 @@ class VideoWriter:
             stream = self._container.add_stream(self._container.default_video_codec, rate)
         except (av.FFmpegError, ValueError):
             stream = None
-        if not isinstance(stream, av.VideoStream):
+        # image2 is what FFmpeg picks for the suffix of a photo.
+        if not isinstance(stream, av.VideoStream) or self._container.format.name == "image2":
             raise InvalidArgumentError(f"cannot write a video to {path}; use a suffix such as .mp4 or .mkv")
         self._stream, self._rate = stream, rate
         self._start: float | None = None
@@ -203,6 +208,7 @@ class VideoWriter:
             # 4:2:0, which every player shows, needs even sides.
             self._stream.width, self._stream.height = (side + side % 2 for side in picture.size)
             self._stream.pix_fmt = "yuv420p"
+            self._stream.codec_context.colorspace = _AVCOL_SPC_SMPTE170M
         frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
         self._last_pts = max(self._last_pts + 1, round(((time or 0) - self._start) * self._rate))
         frame.pts, frame.time_base = self._last_pts, 1 / self._rate
@@ -222,8 +228,9 @@ class VideoWriter:
             raise InvalidArgumentError(f"cannot write {self._path}: {_reason(error)}") from None
 
 
-def _reason(error: av.FFmpegError) -> str:
-    """Without the source's name, which may hold a password."""
-    if isinstance(error, av.error.ExitError):
+def _reason(error: av.FFmpegError, since: float = math.inf) -> str:
+    """Without the source's name, which may hold a password. `since` is when the call that failed began."""
+    # FFmpeg's RTSP client reports a timeout as invalid data.
+    if isinstance(error, av.error.ExitError) or monotonic() - since >= TIMEOUT:
         return f"no answer within {TIMEOUT:g} s"
     return str(error.strerror)
