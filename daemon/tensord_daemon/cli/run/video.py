@@ -49,18 +49,18 @@ class VideoFrame:
         self.number = number
         self.time: float | None = frame.time
         """Seconds, on the source's own clock."""
-        if quarter_turns := round(frame.rotation / 90) % 4:
-            upright = np.rot90(frame.to_ndarray(format="rgb24"), quarter_turns)
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(upright, np.uint8), format="rgb24")
-        elif frame.format.name not in _FORMATS or min(plane.line_size for plane in frame.planes) < 0:
-            frame = frame.reformat(format="bgr24" if frame.format.name == "rgb24" else "rgb24")
+        quarter_turns = round(frame.rotation / 90) % 4
+        bottom_up = any(plane.line_size < 0 for plane in frame.planes)
+        if quarter_turns or bottom_up or frame.format.name not in _FORMATS:
+            upright = np.ascontiguousarray(np.rot90(_to_rgb(frame), quarter_turns))
+            frame = av.VideoFrame.from_ndarray(upright, format="rgb24")
         self._frame = frame
         self.layout = FrameLayout.create(
             frame.width,
             frame.height,
             _FORMATS[frame.format.name],
             matrix="bt709" if frame.colorspace == _AVCOL_SPC_BT709 else "bt601",
-            full_range=frame.color_range == _AVCOL_RANGE_JPEG or frame.format.name == "yuvj420p",
+            full_range=_has_full_range(frame),
         )
 
     def copy_to(self, array: NDArray[Any]) -> None:
@@ -75,7 +75,24 @@ class VideoFrame:
             target[:, : size.row_bytes] = source[:, : size.row_bytes]
 
     def to_picture(self) -> Image.Image:
-        return Image.fromarray(self._frame.to_ndarray(format="rgb24"))
+        return Image.fromarray(_to_rgb(self._frame))
+
+
+def _has_full_range(frame: av.VideoFrame) -> bool:
+    return frame.color_range == _AVCOL_RANGE_JPEG or frame.format.name.startswith("yuvj")
+
+
+def _to_rgb(frame: av.VideoFrame) -> NDArray[Any]:
+    if not frame.format.name.startswith(("yu", "uy", "nv", "p0")):
+        return frame.to_ndarray(format="rgb24")
+    # Unless told, some releases of PyAV ignore what a frame says of its colours.
+    return frame.to_ndarray(
+        format="rgb24",
+        src_colorspace="ITU709" if frame.colorspace == _AVCOL_SPC_BT709 else "ITU601",
+        dst_colorspace="ITU601",
+        src_color_range="JPEG" if _has_full_range(frame) else "MPEG",
+        dst_color_range="JPEG",
+    )
 
 
 class VideoReader:
