@@ -22,6 +22,9 @@ test-system: $(VENV)/.package $(VENV)/.test ## The slow tests: installs, sanitiz
 chaos: $(VENV)/.package $(VENV)/.test ## Ten minutes of random kills. TENSORD_CHAOS_SEED picks others.
 	TENSORD_CHAOS_SECONDS=600 $(PYTEST) -rP tests/daemon/test_chaos.py
 
+bench: everything $(VENV)/.bench build/triton/.installed ## Rewrite the figures of docs/performance.md. Needs the corpus.
+	$(BIN)/python -m tests.benchmarks $(ONLY)
+
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -54,4 +57,14 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.package
 
 $(VENV)/.everything: pyproject.toml | $(VENV)/.dev
 	$(PIP) install --group heavy $(EDITABLE) '.[openvino,mnn,torch,systemd]'
+	touch $@
+
+$(VENV)/.bench: pyproject.toml | $(VENV)/.everything
+	$(PIP) install --group bench
+	touch $@
+
+# Triton's wheel needs numpy 1, so it gets an environment of its own.
+build/triton/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet nvidia-pytriton==0.7.0 ai-edge-litert==2.4.1
 	touch $@

@@ -5,6 +5,7 @@ import select
 import socket
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from tensord_shm.memory import Descriptor
 
 # pyzmq's constants are enums and its Socket wraps these calls in Python; both cost microseconds a run.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_DEAF_MS = 10
+"""A blocking receive is the cheapest wait, but hears neither lifeline nor bell. So a wait only begins with one."""
 _BURST_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
@@ -63,11 +66,13 @@ class ZmqChannel(Channel):
         self._close = weakref.finalize(self, dealer.close)
         self._close.atexit = False
         dealer.setsockopt(zmq.LINGER, 0)
+        dealer.setsockopt(zmq.RCVTIMEO, _DEAF_MS)
         dealer.setsockopt(zmq.RECONNECT_IVL, -1)
         dealer.setsockopt(zmq.MAXMSGSIZE, runs.MAX_RECORD_BYTES)
         dealer.connect(f"ipc://{endpoint}")
         bare: Any = super(zmq.Socket, dealer)
-        self._get, self._recv, self._send = bare.get, bare.recv, bare.send
+        self._get, self._send = bare.get, bare.send
+        self._recv: Callable[[int], bytes] = bare.recv
         super().__init__(dealer.fileno(), lifeline, bell)
 
     def send(self, record: bytes) -> None:
@@ -77,14 +82,18 @@ class ZmqChannel(Channel):
             pass
 
     def receive(self, milliseconds: int) -> bytes | None:
+        if milliseconds > _DEAF_MS:
+            try:
+                return self._recv(0)
+            except zmq.Again:
+                milliseconds -= _DEAF_MS
         # The descriptor signals only changes, so the socket has to be asked before each wait.
         if not self._get(_EVENTS) & _POLLIN:
             events = self._waiting.poll(milliseconds)
             if not self._get(_EVENTS) & _POLLIN:
                 self._heed(events)
                 return None
-        reply: bytes = self._recv(_NOBLOCK)
-        return reply
+        return self._recv(_NOBLOCK)
 
     def close(self) -> None:
         self._close()

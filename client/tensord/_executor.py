@@ -39,7 +39,7 @@ def deadline_after(timeout: float | None) -> int:
         return NO_DEADLINE
     try:
         if timeout >= 0:
-            return monotonic_ns() + int(min(timeout, 1e9) * 1e9)
+            return monotonic_ns() + int(timeout * 1e9) if timeout < 1e9 else NO_DEADLINE
     except TypeError:
         pass
     raise InvalidArgumentError(
@@ -311,7 +311,9 @@ class Executor(Owner, Answers):
             self._encode_ports()
         if self._plain:
             self._image = None
-            self._complete(runner.exchange(runs.RUN, 0, self._ports, deadline), deadline)
+            reply = runner.exchange(runs.RUN, 0, self._ports, deadline)
+            if reply[1] != runs.OK or reply[_REPLY_BYTES:] != self._shapes:
+                self._complete(reply, deadline)
         else:
             try:
                 self._run_on_shared_memory(deadline)

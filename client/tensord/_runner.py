@@ -59,6 +59,7 @@ class Runner:
         self._bell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         self._detached = False
         self._sequence = 0
+        self._awaited = b""
         self._fresh_at = 0
         """The sequence number at which the model's state was last the initial one."""
         self._admitted: tuple[Shape, ...] = ()
@@ -127,13 +128,12 @@ class Runner:
         if self.cancelled:
             raise RunCancelledError("the run was cancelled")
         self._sequence += 1
+        header = REQUEST.pack(runs.VERSION, kind, frames, self.dropped, self._token, self._sequence, deadline)
+        self._awaited = header[runs.IDENTITY]
         self.pending = True
-        dropped, self.dropped = self.dropped, 0
+        self.dropped = 0
         try:
-            self._channel.send(
-                REQUEST.pack(runs.VERSION, kind, frames, dropped, self._token, self._sequence, deadline)
-                + body
-            )
+            self._channel.send(header + body)
             reply = self._await_reply(deadline)
         except BaseException:
             if self.pending:
@@ -178,7 +178,7 @@ class Runner:
         while True:
             remaining = (deadline - monotonic_ns()) // 1_000_000 + 1
             try:
-                reply = receive(0 if remaining < 0 else min(remaining, LONGEST_WAIT_MS))
+                reply = receive(LONGEST_WAIT_MS if remaining > LONGEST_WAIT_MS else max(remaining, 0))
             except HungUpError:
                 self.pending = False
                 self._detached = True
@@ -188,8 +188,7 @@ class Runner:
             if reply is not None:
                 if len(reply) < _REPLY_BYTES or reply[0] != runs.VERSION:
                     raise ProtocolError("the worker's reply is malformed")
-                _, _, token, sequence, _, _, _ = REPLY.unpack_from(reply)
-                if sequence == self._sequence and token == self._token:
+                if reply[runs.IDENTITY] == self._awaited:
                     self.pending = False
                     return reply
             elif self.cancelled:

@@ -104,11 +104,12 @@ class Report(Message, frozen=True):
 
 
 class Load(Message, frozen=True):
-    """Answered by Done, or by Stale if the runtime is no longer the one that was tried."""
+    """Answered by Done, or by Stale if the runtime's version, or its use of the CPU, is not what the trial found."""
 
     model: int
     recipe: Recipe
     version: str
+    on_fallback: bool
     num_workers: int
     batch_size: int
     pin_memory: bool

@@ -37,6 +37,9 @@ FAILED = 1
 TOO_SMALL = 2
 """The run succeeded, but an output does not fit its memory. The shapes say how much it needs."""
 
+IDENTITY = slice(8, 32)
+"""Where the token and sequence number are, in both."""
+
 FRAME = struct.Struct(f"<II{RECORD_SIZE}s")
 """The input to fill, the memory that holds the frame, and the conversion record."""
 

@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 
 import tensord
-from tests.benchmarks import peers
+from tests.benchmarks import peers, triton
+from tests.benchmarks.crowd import Member, gathered
 from tests.benchmarks.measure import interleave, table
 
 BASE = "bare pyzmq echo"
@@ -23,6 +24,13 @@ def first_byte(nbytes):
     return graph
 
 
+def idlers(runtime_dir, source):
+    """25 clients, each with its own connection and an executor that has run."""
+    models = [tensord.connect(runtime_dir).compile(source, device="native") for _ in range(25)]
+    executors = [model.create_executor(burst=index % 2) for index, model in enumerate(models)]
+    return lambda: [executor.run() for executor in executors]
+
+
 def main():
     with contextlib.ExitStack() as stack:
         contenders = {
@@ -30,12 +38,21 @@ def main():
             BASE: stack.enter_context(peers.pyzmq_echo()),
             "multiprocessing": stack.enter_context(peers.multiprocessing_echo()),
         }
-        runtime = stack.enter_context(tensord.launch())
+        _, address = stack.enter_context(triton.server(triton.EMPTY, (64,), (1,)))
+        contenders["Triton"] = triton.connect(address, (64,), (1,))[2]
+        runtime, crowded = (stack.enter_context(tensord.launch()) for _ in range(2))
         small, large = (runtime.compile(first_byte(nbytes), device="native") for nbytes in (64, 6_000_000))
         contenders |= {
             "tensord, 64 B": small.create_executor().run,
             "tensord, 6 MB": large.create_executor().run,
             "tensord, burst": small.create_executor(burst=True).run,
+        }
+        source = runtime.lower(first_byte(64))
+        stack.enter_context(gathered([Member(idlers, crowded.runtime_dir, source) for _ in range(4)]))
+        busy = crowded.compile(source, device="native")
+        contenders |= {
+            "tensord, 100 idle clients": busy.create_executor().run,
+            "tensord, burst, 100 idle clients": busy.create_executor(burst=True).run,
         }
         tight = interleave(contenders, rounds=40, calls=200)
         paced = interleave(contenders, rounds=10, calls=30, pause=0.002)

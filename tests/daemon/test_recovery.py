@@ -216,6 +216,18 @@ def test_a_device_is_picked_up_when_it_comes_and_when_it_comes_back(start_daemon
     assert fake.run(executor, 1) == 1
 
 
+def test_a_fallback_shows_even_if_the_trial_had_the_hardware(start_daemon, tmp_path):
+    (plug := tmp_path / "plug").touch()
+    daemon = start_daemon(
+        f'[devices.stick]\ndriver = "fake"\ntarget = "usb"\ncpu_fallback = true\noptions.present = "{plug}"'
+    )
+    executor = daemon.connect().compile(fake.model(), device="stick").create_executor()
+    for change, on_fallback in ((plug.unlink, True), (plug.touch, False)):
+        change()
+        daemon.kill_worker("stick")
+        assert (fake.run(executor, 1), daemon.status().models[0].on_fallback) == (1, on_fallback)
+
+
 @pytest.mark.parametrize("forks", [False, True], ids=["alone", "survived by a child"])
 def test_a_killed_clients_resources_are_freed_once_its_run_ends(start_daemon, journal, forks):
     daemon = start_daemon(TWO_LANES)

@@ -13,6 +13,7 @@ import msgspec
 
 from tensord_daemon import orders
 from tensord_daemon.supervisor.budgets import Budgets, Charge
+from tensord_daemon.supervisor.child import Answered
 from tensord_daemon.supervisor.devices import AUTO, Devices
 from tensord_daemon.supervisor.tasks import spawn, succeeded
 from tensord_daemon.supervisor.trials import Source, Trials, Tried
@@ -27,7 +28,7 @@ from tensord_shm.errors import (
     PermissionDeniedError,
     WorkerLostError,
 )
-from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig
+from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig, same_ports
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +36,6 @@ STRIKES = 3
 STRIKE_SECONDS = 600
 """A model that kills its worker STRIKES times within this is set aside."""
 _LOAD_ATTEMPTS = 5
-
-
-class _StaleError(DeviceUnavailableError):
-    pass
 
 
 @dataclass(eq=False)
@@ -133,10 +130,7 @@ class Models:
             )
         # A crowd that asks for one model gets one trial.
         async with self._obtaining.setdefault(source.digest, asyncio.Lock()):
-            try:
-                return await self._obtain(source, config, isolate_as)
-            except _StaleError:
-                return await self._obtain(source, config, isolate_as)
+            return await self._obtain(source, config, isolate_as)
 
     def hold(self, model: Model) -> Model:
         model.holders += 1
@@ -147,7 +141,8 @@ class Models:
         model.holders -= 1
         if model.holders:
             return None
-        self._unlist(model)
+        for key in model.keys:
+            self._by_key.pop(key, None)
         del self.by_id[model.id]
         return spawn(self._unload(model))
 
@@ -228,12 +223,35 @@ class Models:
         return model
 
     async def _load(self, model: Model, life: Life) -> None:
-        tried = model.tried
+        try:
+            tried = model.tried
+            if await self._order_load(model, life):
+                return
+            # The runtime was upgraded, or the hardware has come or gone, since the model was tried.
+            await self._trials.forget(model.source, tried)
+            again = await self._trials.decide(model.source, tried.device.name, tried.options)
+            if model.holders == 1 or same_ports(again.verdict.signatures, tried.verdict.signatures):
+                model.tried = again
+                if await self._order_load(model, life):
+                    return
+            raise DeviceUnavailableError(
+                f"{tried.device.name} has changed under {model.source}; compile it again"
+            )
+        except WorkerLostError:
+            raise
+        except Error as error:
+            model.load_error = str(error)
+            raise
+
+    async def _order_load(self, model: Model, life: Life) -> bool:
+        """False if the worker finds that the verdict no longer holds."""
         if model.id not in life.loads:
+            tried = model.tried
             order = orders.Load(
                 model=model.id,
                 recipe=model.source.recipe(tried.device, tried.options),
                 version=tried.verdict.version,
+                on_fallback=tried.verdict.on_fallback,
                 num_workers=model.num_workers,
                 batch_size=model.batch_size,
                 pin_memory=model.config.pin_memory,
@@ -241,31 +259,20 @@ class Models:
             files = [model.source.files.file, *([tried.exported] if tried.exported else [])]
             life.loads[model.id] = life.child.tell(order, files)
         load = life.loads[model.id]
-        try:
-            if isinstance((await asyncio.shield(load)).message, orders.Stale):
-                self._unlist(model)
-                await self._trials.forget(model.source, tried)
-                raise _StaleError(f"the runtime of {tried.device.name!r} was upgraded; restart the daemon")
-        except WorkerLostError:
-            raise
-        except Error as error:
-            model.load_error = str(error)
-            if life.loads.get(model.id) is load:  # The device may be back for the next caller.
-                del life.loads[model.id]
-            raise
-        model.load_error = ""
+        if await _loaded(load):
+            model.load_error = ""
+            return True
+        if life.loads.get(model.id) is load:  # The device may be back for the next caller.
+            del life.loads[model.id]
+        load.result()
+        return False
 
     async def _unload(self, model: Model) -> None:
-        if (life := model.worker.life) and (load := life.loads.pop(model.id, None)):
-            loaded = await succeeded(load) and not isinstance(load.result().message, orders.Stale)
-            if loaded:
-                await succeeded(life.child.tell(orders.Unload(model=model.id)))
+        life = model.worker.life
+        if life and (load := life.loads.pop(model.id, None)) and await _loaded(load):
+            await succeeded(life.child.tell(orders.Unload(model=model.id)))
         model.charge.refund()
         self._dismiss_if_idle(model.worker)
-
-    def _unlist(self, model: Model) -> None:
-        while model.keys:
-            self._by_key.pop(model.keys.pop(), None)
 
     def _dismiss_if_idle(self, worker: Worker) -> None:
         if all(model.worker is not worker for model in self.by_id.values()):
@@ -300,6 +307,10 @@ class Models:
                     log.warning("cannot load %s again: %s", model.source, error)
                 finally:
                     self.release(model)
+
+
+async def _loaded(load: asyncio.Future[Answered]) -> bool:
+    return await succeeded(load) and not isinstance(load.result().message, orders.Stale)
 
 
 def _check_trust(source: Source, tried: Tried) -> None:

@@ -5,11 +5,9 @@ reads what has arrived, runs what the scheduler picks, and sends the reply itsel
 than lanes, so that records are read and deadlines kept while every lane is busy.
 """
 
-import contextlib
 import logging
 import os
 import select
-import socket
 import threading
 from time import monotonic_ns
 from typing import Any
@@ -18,10 +16,9 @@ import zmq
 
 from tensord_daemon import orders
 from tensord_daemon.board import Board
-from tensord_daemon.worker.instances import Outcome
 from tensord_daemon.worker.lane import Lane, failed
 from tensord_daemon.worker.scheduler import NEVER, Scheduler
-from tensord_daemon.worker.seat import Seat
+from tensord_daemon.worker.seat import Route, Seat
 from tensord_shm import runs
 from tensord_shm.errors import (
     BusyError,
@@ -32,6 +29,7 @@ from tensord_shm.errors import (
     ProtocolError,
     RunCancelledError,
 )
+from tensord_shm.memory import Descriptor
 from tensord_shm.runs import REPLY, REQUEST
 
 log = logging.getLogger(__name__)
@@ -39,7 +37,6 @@ log = logging.getLogger(__name__)
 # pyzmq's constants are enums and its Socket wraps these calls in Python; both cost microseconds a run.
 _EVENTS, _RCVMORE, _POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE | zmq.NOBLOCK)
-_BURST_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _HEADER_BYTES = REQUEST.size
 _RECORDS_PER_TURN = 256
 """A flood of records cannot keep a thread from running what it has read."""
@@ -93,16 +90,17 @@ class Dispatcher:
     def add(self, seat: Seat) -> None:
         self.seats[seat.token] = seat
         if seat.socket:
+            os.set_blocking(seat.socket.fileno(), False)
             self._bursts[seat.socket.fileno()] = seat
             self._epoll.register(seat.socket, select.EPOLLIN | select.EPOLLET)
 
     def remove(self, seat: Seat) -> None:
         del self.seats[seat.token]
-        self._drop(seat, _CANCELLED)
+        self._cancel(seat)
         if seat.socket:
             del self._bursts[seat.socket.fileno()]
             self._epoll.unregister(seat.socket)
-            seat.socket.close()
+            seat.socket = None  # A run in progress keeps it open for its reply.
         self._ring()  # A reply may have swallowed the ROUTER's edge.
 
     def _ring(self) -> None:
@@ -119,39 +117,54 @@ class Dispatcher:
             with lock:
                 if timeout >= 0:
                     self._alarm = NEVER
-                check_router = False
-                for fd, _ in events:
-                    if seat := self._bursts.get(fd):
-                        self._read_burst(seat)
-                    else:
-                        check_router = True
-                batch = self._turn(check_router)
+                self._read(events)
+                batch = self._turn()
                 timeout = self._hand_over(batch) if scheduler.waiting else -1.0
             while batch:
-                started = monotonic_ns()
-                outcomes = [lane.run(batch[0])] if len(batch) == 1 else lane.run_merged(batch)
-                finished = monotonic_ns()
-                with lock:
-                    check_router = False
-                    for seat, outcome in zip(batch, outcomes, strict=True):
-                        check_router |= self._answer(seat, outcome, started, finished)
-                    scheduler.finish(batch, finished - started)
-                    if lane.device_lost:
-                        self._give_up(lane.device_lost)
-                    batch = self._turn(check_router)
-                    timeout = self._hand_over(batch) if scheduler.waiting else -1.0
+                batch, timeout = self._execute(lane, batch)
 
-    def _turn(self, check_router: bool) -> list[Seat] | None:
-        """Read what has arrived, and take what this thread should run."""
+    def _execute(self, lane: Lane, batch: list[Seat]) -> tuple[list[Seat] | None, float]:
+        """Run, reply, and return what to run next and how long to sleep if that is nothing."""
         scheduler = self._scheduler
-        if check_router:
-            self._read_router()
+        started = monotonic_ns()
+        outcomes = [lane.run(batch[0])] if len(batch) == 1 else lane.run_merged(batch)
+        finished = monotonic_ns()
+        direct = []
+        with self.lock:
+            scheduler.finish(batch, finished - started)
+            for index, seat in enumerate(batch):
+                route, reply = seat.conclude(outcomes[index], started, finished)
+                if isinstance(route, bytes):
+                    self._send(route, _SNDMORE)
+                    self._send(reply, _NOBLOCK)
+                else:
+                    direct.append((route, reply))
+            if lane.device_lost:
+                self._give_up(lane.device_lost, direct)
+            if len(direct) < len(batch):
+                self._read_router()
+            following = self._turn()
+            timeout = self._hand_over(following) if scheduler.waiting else -1.0
+        # A reply can cost this thread its core, so one that needs no lock goes last.
+        for route, reply in direct:
+            self._transmit(route, reply)
+        return following, timeout
+
+    def _read(self, events: list[tuple[int, int]]) -> None:
+        for fd, _ in events:
+            if seat := self._bursts.get(fd):
+                self._read_burst(seat)
+            else:
+                self._read_router(signalled=fd == self._router_fd)
+
+    def _turn(self) -> list[Seat] | None:
+        """Take what this thread should run."""
+        scheduler = self._scheduler
         if scheduler.waiting:
             now = monotonic_ns()
             for seat in scheduler.expire(now):
                 self._ring()  # For the ROUTER's edge.
-                seat.tally.dropped += 1
-                self._reply(seat, _EXPIRED, now, now)
+                self._transmit(*seat.abandon(_EXPIRED, now))
             if not self._next:
                 return scheduler.start(now)
         batch, self._next = self._next, None
@@ -169,14 +182,18 @@ class Dispatcher:
             return min(max(due - now, 0) / 1e9, 3600.0)
         return -1.0
 
-    def _read_router(self) -> None:
+    def _read_router(self, *, signalled: bool = False) -> None:
         # The descriptor signals only changes, and any call on the socket can swallow one. So whoever has
         # used the socket reads until it says that there is nothing more.
         get, recv = self._get, self._recv
         for _ in range(_RECORDS_PER_TURN):
-            if not get(_EVENTS) & _POLLIN:
+            if not (signalled or get(_EVENTS) & _POLLIN):
                 return
-            route = recv(_NOBLOCK)
+            signalled = False
+            try:
+                route = recv(_NOBLOCK)
+            except zmq.Again:
+                continue
             record = recv(_NOBLOCK)
             while get(_RCVMORE):
                 recv(_NOBLOCK)
@@ -185,18 +202,21 @@ class Dispatcher:
         self._ring()
 
     def _read_burst(self, seat: Seat) -> None:
-        assert seat.socket is not None
+        burst = seat.socket
+        assert burst is not None
         for _ in range(_RECORDS_PER_TURN):
             try:
-                record = seat.socket.recv(runs.MAX_RECORD_BYTES + 1, _BURST_FLAGS)
+                record = os.read(burst.fileno(), runs.MAX_RECORD_BYTES + 1)
             except OSError:
                 return
             if not record:
                 return
-            self._accept(record, seat.socket)
-        self._epoll.modify(seat.socket, select.EPOLLIN | select.EPOLLET)  # Comes back for the rest.
+            self._accept(record, burst)
+            if self._next and self._next[0] is seat:
+                return  # Only a cancel can follow a run, and it is too late for that.
+        self._epoll.modify(burst, select.EPOLLIN | select.EPOLLET)  # Comes back for the rest.
 
-    def _accept(self, record: bytes, route: bytes | socket.socket) -> None:
+    def _accept(self, record: bytes, route: Route) -> None:
         token, sequence = bytes(runs.TOKEN_BYTES), 0
         try:
             if len(record) < _HEADER_BYTES:
@@ -213,7 +233,7 @@ class Dispatcher:
                 if not seat.in_flight:
                     raise RunCancelledError("no run is in flight")
                 if sequence == seat.sequence:
-                    self._drop(seat, _CANCELLED)
+                    self._cancel(seat)
                 return
             if seat.in_flight:
                 raise BusyError("the executor already has a run in flight")
@@ -253,48 +273,26 @@ class Dispatcher:
         else:
             self._scheduler.submit(seat)
 
-    def _drop(self, seat: Seat, outcome: Outcome) -> None:
+    def _cancel(self, seat: Seat) -> None:
         if seat.in_flight and self._scheduler.cancel(seat):
-            seat.tally.dropped += 1
-            now = monotonic_ns()
-            self._reply(seat, outcome, now, now)
+            self._transmit(*seat.abandon(_CANCELLED, monotonic_ns()))
 
-    def _answer(self, seat: Seat, outcome: Outcome, started: int, finished: int) -> bool:
-        """Reply to a run that was executed. Returns whether that used the ROUTER."""
-        self._reply(seat, outcome, started, finished)
-        seat.held = outcome.held
-        tally = seat.tally
-        tally.copies += outcome.copies
-        if outcome.status == runs.FAILED:
-            tally.failed += 1
-        elif not seat.collecting:
-            tally.runs += 1
-            tally.recent.append((seat.queued, started, finished))
-        tally.busy += finished - started
-        return type(seat.route) is bytes
-
-    def _reply(self, seat: Seat, outcome: Outcome, started: int, finished: int) -> None:
-        header = REPLY.pack(
-            runs.VERSION, outcome.status, seat.token, seat.sequence, seat.queued, started, finished
-        )
-        self._transmit(seat.route, header + outcome.tail)
-        seat.in_flight = False
-        seat.plan = seat.frames = None
-        while seat.waiters:
-            seat.waiters.pop().set()
-
-    def _transmit(self, route: bytes | socket.socket, reply: bytes) -> None:
+    def _transmit(self, route: Route, reply: bytes) -> None:
         """Never blocks: a client that is gone, or does not read, loses its replies."""
         if isinstance(route, bytes):
             self._send(route, _SNDMORE)
             self._send(reply, _NOBLOCK)
         else:
-            with contextlib.suppress(OSError):
-                route.send(reply, _BURST_FLAGS)
+            try:  # noqa: SIM105
+                os.write(route.fileno(), reply)
+            except OSError:
+                pass
 
-    def _give_up(self, error: Error) -> None:
+    def _give_up(self, error: Error, replies: list[tuple[Descriptor, bytes]]) -> None:
         """Only a new process can be trusted to open the device again."""
         log.error("the device was lost: %s", error)
+        for route, reply in replies:
+            self._transmit(route, reply)
         self._router.close(linger=200)
         zmq.Context.instance().term()
         os._exit(orders.DEVICE_LOST_EXIT_CODE)

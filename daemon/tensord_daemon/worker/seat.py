@@ -1,6 +1,5 @@
 """An executor as the worker sees it. It has at most one run, so it is also that run's ticket."""
 
-import socket
 import threading
 from typing import Any, NamedTuple
 
@@ -8,12 +7,16 @@ from numpy.typing import NDArray
 
 from tensord_daemon import orders
 from tensord_daemon.worker.activity import Tally
-from tensord_daemon.worker.instances import Pool
+from tensord_daemon.worker.instances import Outcome, Pool
 from tensord_daemon.worker.mapping import Mapping
 from tensord_daemon.worker.plan import Plan, find_mapping, make_plan
 from tensord_daemon.worker.scheduler import PRIORITIES, Account, Ticket
 from tensord_shm import runs
 from tensord_shm.errors import ProtocolError
+from tensord_shm.memory import Descriptor
+
+Route = bytes | Descriptor
+"""Where a reply goes: a ZeroMQ routing id, or a burst's socket."""
 
 _PLANS = 64
 """Sets of buffers that stay bound. An executor that rotates through more pays for a bind on every run."""
@@ -39,7 +42,7 @@ class Seat(Ticket):
         account: Account,
         pool: Pool,
         memories: dict[int, Mapping],
-        burst: socket.socket | None,
+        burst: Descriptor | None,
     ) -> None:
         super().__init__(account, PRIORITIES.index(order.priority), pool.model.group)
         self.token = order.token
@@ -55,7 +58,7 @@ class Seat(Ticket):
 
         self.in_flight = False
         self.waiters: list[threading.Event] = []
-        self.route: bytes | socket.socket = b""
+        self.route: Route = b""
         self.sequence = 0
         self.collecting = False
         self.run_pool = pool
@@ -86,6 +89,35 @@ class Seat(Ticket):
                 source.pin()
             jobs.append(FrameJob(record, source, plan.inputs[port]))
         return jobs
+
+    def conclude(self, outcome: Outcome, started: int, finished: int) -> tuple[Route, bytes]:
+        """End a run that was executed. Returns its reply."""
+        self.held = outcome.held
+        tally = self.tally
+        tally.copies += outcome.copies
+        tally.busy += finished - started
+        if outcome.status == runs.FAILED:
+            tally.failed += 1
+        elif not self.collecting:
+            tally.runs += 1
+            tally.recent.append((self.queued, started, finished))
+        return self._end(outcome, started, finished)
+
+    def abandon(self, outcome: Outcome, now: int) -> tuple[Route, bytes]:
+        """End a run that never started. Returns its reply."""
+        self.tally.dropped += 1
+        return self._end(outcome, now, now)
+
+    def _end(self, outcome: Outcome, started: int, finished: int) -> tuple[Route, bytes]:
+        route, self.route = self.route, b""
+        self.in_flight = False
+        self.plan = self.frames = None
+        while self.waiters:
+            self.waiters.pop().set()
+        header = runs.REPLY.pack(
+            runs.VERSION, outcome.status, self.token, self.sequence, self.queued, started, finished
+        )
+        return route, header + outcome.tail
 
     def when_idle(self) -> threading.Event:
         """Set once the run that is now in flight, if any, has ended."""

@@ -4,7 +4,6 @@ Orders take effect in the order they arrive. A method that has to wait, for a ru
 returns the rest of its work as a function, which gets a thread of its own.
 """
 
-import socket
 import threading
 import time
 from collections import Counter, defaultdict
@@ -77,9 +76,11 @@ class Service:
         if driver.version != order.version:
             return orders.Stale()
         source, exported = sources = sources_of(order.recipe, descriptors)
-        model = LoadedModel(
-            order, driver.compile(source, order.recipe.options, exported), self.gate, self._max_lanes
-        )
+        program = driver.compile(source, order.recipe.options, exported)
+        if program.on_fallback != order.on_fallback:
+            program.close()
+            return orders.Stale()
+        model = LoadedModel(order, program, self.gate, self._max_lanes)
         try:
             model.join(0).leave()  # Ready means warm.
         except BaseException:
@@ -99,11 +100,7 @@ class Service:
         return Done()
 
     def _attach(self, order: orders.Attach, descriptors: list[Descriptor]) -> Message:
-        burst = (
-            socket.fromfd(descriptors[0].fileno(), socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            if descriptors
-            else None
-        )
+        burst = descriptors[0] if descriptors else None
         pool = self._models[order.model].join(order.signature)
         with self._lock:
             account = self._accounts.setdefault(order.process, Account())

@@ -33,6 +33,10 @@ def note(journal, line):
             print(line, file=file)
 
 
+def plugged_in(options):
+    return Path(options.get("present", "/")).exists()
+
+
 def wait_for(path):
     while not Path(path).exists():
         time.sleep(0.001)
@@ -60,7 +64,7 @@ class FakeBinding(Binding):
     def run(self):
         model, options = self.program.model, self.program.options
         verb, argument = (0, 0) if self.command is None else self.command.tolist()
-        if not Path(options.get("present", "/")).exists():
+        if not plugged_in(options) and not self.program.on_fallback:
             raise DeviceUnavailableError("the fake device was unplugged")
         if model["journal"] and self.data.any():
             note(model["journal"], f"run {self.data.ravel()[0]} of {len(self.data)}")
@@ -97,6 +101,7 @@ class FakeProgram(Program):
     def __init__(self, model, options):
         self.model = model
         self.options = options
+        self.on_fallback = not plugged_in(options)
         self.stateful = model["stateful"]
         self.weight_bytes = model["weight_bytes"]
         shape = tuple(model["shape"])
@@ -131,7 +136,7 @@ class FakeDriver(Driver):
     def __init__(self, settings):
         self.options = settings.options
         self.version = self.options.get("version") or os.environ.get("FAKE_VERSION", "1")
-        if not Path(self.options.get("present", "/")).exists():
+        if not plugged_in(self.options) and not settings.cpu_fallback:
             raise DeviceUnavailableError("the fake device is not plugged in")
         note(self.options.get("journal"), f"open {os.getpid()}")
 
