@@ -101,7 +101,9 @@ def test_a_truncated_real_model_is_refused(runtime):
 
 
 def test_a_runtime_that_is_not_installed_says_what_to_install(start_daemon, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['onnxruntime'] = None")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(onnxruntime=None, openvino=None)"
+    )
     runtime = start_daemon(env={"PYTHONPATH": str(tmp_path)}).connect()
     with pytest.raises(tensord.DeviceUnavailableError, match=r"install.*\[onnx\]"):
         runtime.compile(needs.corpus("onnx/mnist_float.onnx"))

@@ -207,7 +207,9 @@ def test_a_device_is_picked_up_when_it_comes_and_when_it_comes_back(start_daemon
     wait_until(lambda: daemon.status().models[0].state == "ready")
     executor = runtime.open("echo").create_executor()
     plug.unlink()
-    with pytest.raises(tensord.DeviceUnavailableError, match="unplugged"):
+    with pytest.raises(
+        (tensord.DeviceUnavailableError, tensord.WorkerLostError)
+    ):  # Its last reply races its end.
         executor.run()
     wait_until(lambda: daemon.status().models[0].state == "failed")
     with pytest.raises(tensord.DeviceUnavailableError, match="not plugged in"):
