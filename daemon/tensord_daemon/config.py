@@ -114,7 +114,7 @@ def load(path: Path | None) -> Config:
 
 def _parse(text: str, folder: Path) -> Config:
     document = msgspec.toml.decode(text)
-    if (version := document.get("version", VERSION)) != VERSION:
+    if (version := _convert(document.get("version", VERSION), int, "version")) != VERSION:
         raise ConfigError(
             f"version: the file has version {version!r}, and this tensord reads version {VERSION}"
         )

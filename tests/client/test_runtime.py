@@ -118,6 +118,15 @@ def test_ports_are_found_by_name_or_index_and_never_guessed(runtime):
         model.input()
 
 
+def test_a_device_that_reads_no_tflite_supports_no_operation_of_a_graph(runtime):
+    graph = tensord.Graph()
+    data, result = (graph.add_tensor("float32", (2,)) for _ in range(2))
+    graph.add_operation("RELU", [data], [result])
+    graph.specify_inputs_and_outputs([data], [result])
+    graph.finish()
+    assert runtime.available_operations(graph, "fake") == [False]
+
+
 def test_clients_share_one_compiled_model(shared_daemon, journal):
     source = fake.model(journal=journal)
     runtimes = [tensord.connect(shared_daemon.runtime_dir) for _ in range(10)]

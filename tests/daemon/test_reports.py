@@ -121,7 +121,7 @@ def test_inspect_shows_ports_operators_cost_and_devices(shared_daemon):
     )
     assert signature["flops"] == pytest.approx(2 * 2.66e6, rel=0.02)  # MLPerf Tiny's DS-CNN.
     assert (report["operators"]["CONV_2D"], report["devices"]["native"]) == (5, None)
-    assert "does not read the format" in report["devices"]["fake"]
+    assert "does not read this format" in report["devices"]["fake"]
 
 
 def test_inspect_takes_a_served_name(start_daemon, tmp_path):

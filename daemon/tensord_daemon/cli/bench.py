@@ -66,7 +66,10 @@ def main(arguments: argparse.Namespace) -> int:
         )
         for each in report.devices
     ]
-    notes = [line(f"{device}: {reason}") for device, reason in report.unable.items()]
+    notes = [
+        line(reason if reason.startswith(device) else f"{device}: {reason}")
+        for device, reason in report.unable.items()
+    ]
     show(
         table(("device", ">median ms", ">p99 ms", ">GMAC/s", ">time"), rows), *([""] if notes else []), *notes
     )

@@ -105,7 +105,8 @@ def _view(report: _Report) -> list[RenderableType]:
     metadata = report.metadata
     facts = {
         "labels": metadata.labels and f"{len(metadata.labels)} ({', '.join(metadata.labels[:3])}, ...)",
-        "input": metadata.scale and f"(pixel - {metadata.mean or 0}) * {metadata.scale}",
+        "input": metadata.scale
+        and f"(pixel - {_numbers(metadata.mean or (0,))}) * {_numbers(metadata.scale)}",
         "channels": metadata.channel_order,
         "operators": ", ".join(f"{count} {name}" for name, count in report.operators.items()),
     }
@@ -124,6 +125,11 @@ def _quantization(parameters: tensord.QuantParams | None) -> str:
     if len(parameters.scales) > 1:
         return f"{len(parameters.scales)} scales along axis {parameters.axis}"
     return f"scale {parameters.scales[0]:.6g}, zero point {parameters.zero_points[0]}"
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    text = ", ".join(f"{value:g}" for value in values)
+    return f"[{text}]" if len(values) > 1 else text
 
 
 def _yes(value: bool) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import os
 import shutil
@@ -51,11 +52,16 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             asyncio.run(_serve(runtime_dir, arguments.config, launcher))
         except Error as error:
-            framing.send(launcher, 0, Failure.of(error))
+            _tell(launcher, Failure.of(error))
             return 1
         finally:
             shutil.rmtree(runtime_dir, ignore_errors=True)
     return 0
+
+
+def _tell(launcher: socket.socket, outcome: Done | Failure) -> None:
+    with contextlib.suppress(ConnectionError):  # It has given up already.
+        framing.send(launcher, 0, outcome)
 
 
 async def _serve(runtime_dir: Path, config: Path | None, launcher: socket.socket | None = None) -> None:
@@ -63,7 +69,7 @@ async def _serve(runtime_dir: Path, config: Path | None, launcher: socket.socket
 
     def on_ready() -> None:
         if launcher:
-            framing.send(launcher, 0, Done())
+            _tell(launcher, Done())
             asyncio.get_running_loop().add_reader(launcher, supervisor.stopping.set)
 
     await supervisor.run(on_ready)

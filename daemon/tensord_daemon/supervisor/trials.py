@@ -195,7 +195,7 @@ class Trials:
             if not answer.readers:
                 raise _foreign(source)
             raise _UnrecognisedError(
-                f"{device.name} does not read the format of {source}; these do: {', '.join(answer.readers)}"
+                f"{device.name} does not read this format; these do: {', '.join(answer.readers)}"
             )
         return answer, descriptors
 

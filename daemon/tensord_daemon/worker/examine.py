@@ -80,13 +80,14 @@ def examine(order: orders.Examination, descriptors: list[Descriptor]) -> Respons
 
 def _survey_graph(recipe: orders.Recipe, graph: ModelSource) -> Operations:
     from tensord_drivers.lowering import supported_operations
+    from tensord_drivers.tflite.reader import read_model
 
     driver = open_for(recipe)
 
     def supports(tflite: bytes) -> Sequence[bool]:
         source = source_of(ModelFiles.from_bytes(tflite))
         if not driver.recognises(source):
-            raise UnsupportedModelError(f"{recipe.device.name!r} reads no TFLite files, so it runs no graphs")
+            return [False] * len(read_model(source.data).subgraphs[0].operations)
         return [able for _, able in driver.operations(source)]
 
     return Operations(names=(), supported=tuple(supported_operations(graph.data, supports)))
