@@ -5,7 +5,10 @@ SSD's input and outputs, ten detections, and no work.
 """
 
 import contextlib
+import io
+import json
 import secrets
+import socket
 import tempfile
 from pathlib import Path
 
@@ -36,7 +39,34 @@ def stand_in():
     return onnx_model(text, **{name: np.array(value, np.float32) for name, value in outputs.items()})
 
 
-def contenders(stack, runtime, frigate_bridge, client, name, path, frame):
+def bare_client(stack, bridge, name, port, frame):
+    """The request that tritonclient sends, without the time that tritonclient takes over it."""
+    host, number = bridge.address.split(":")
+    peer = stack.enter_context(socket.create_connection((host, int(number))))
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    replies = stack.enter_context(peer.makefile("rb"))
+    image = {
+        "name": port.name,
+        "shape": frame.shape,
+        "datatype": "UINT8",
+        "parameters": {"binary_data_size": frame.nbytes},
+    }
+    text = json.dumps({"inputs": [image], "parameters": {"binary_data_output": True}})
+    head = (
+        f"POST /v2/models/{name}/infer HTTP/1.1\r\nHost: {bridge.address}\r\n"
+        f"Content-Length: {len(text) + frame.nbytes}\r\nInference-Header-Content-Length: {len(text)}\r\n\r\n{text}"
+    ).encode()
+
+    def infer():
+        peer.sendall(head + frame.data)
+        status, *headers = iter(replies.readline, b"\r\n")
+        assert b" 200 " in status
+        replies.read(int(dict(line.split(b":", 1) for line in headers)[b"content-length"]))
+
+    return infer
+
+
+def contenders(stack, runtime, frigate_bridge, kserve_bridge, client, name, path, frame):
     model = runtime.open(name)
     executor = model.create_executor()
     frigate = stack.enter_context(Frigate(frigate_bridge.address, path.name, path.read_bytes()))
@@ -65,15 +95,16 @@ def contenders(stack, runtime, frigate_bridge, client, name, path, frame):
     return {
         "tensord's client": direct,
         "Frigate bridge, Unix socket": through_frigate,
-        "KServe bridge, binary": lambda: through_kserve("binary"),
-        "KServe bridge, shared memory": lambda: through_kserve("shared memory"),
+        "KServe bridge, binary, bare socket": bare_client(stack, kserve_bridge, name, model.input(), frame),
+        "KServe bridge, binary, tritonclient": lambda: through_kserve("binary"),
+        "KServe bridge, shared memory, tritonclient": lambda: through_kserve("shared memory"),
     }
 
 
 def main():
     rows = []
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(None))  # The logs that tests print.
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # The logs that tests print.
         paths = {
             "stand-in": Path(stack.enter_context(tempfile.TemporaryDirectory()), "stand-in.onnx"),
             "ssd": corpus(SSD),
@@ -84,7 +115,7 @@ def main():
         kserve = stack.enter_context(Bridge(daemon, "kserve", "--shared-memory"))
         client = stack.enter_context(triton.InferenceServerClient(kserve.address))
         for name, path in paths.items():
-            calls = contenders(stack, daemon.connect(), frigate, client, name, path, pets())
+            calls = contenders(stack, daemon.connect(), frigate, kserve, client, name, path, pets())
             timings = interleave(calls, rounds=40, calls=50 if name == "stand-in" else 5)
             base = timings["tensord's client"].median
             rows += [

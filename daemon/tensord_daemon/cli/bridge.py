@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import os
+import signal
 from pathlib import Path
 from typing import get_args
 
@@ -15,7 +17,8 @@ from tensord_shm.specs import Priority
 
 log = logging.getLogger(__name__)
 
-_KSERVE_PACKAGES = ("httptools", "starlette", "uvicorn", "uvloop")
+_LARGE_FRAME_BYTES = 8 << 20
+_KSERVE_PACKAGES = ("httptools", "uvicorn", "uvloop")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     logs.configure("info")
+    _keep_freed_memory()
     arguments.bridge(arguments)
     return 0
 
@@ -102,12 +106,19 @@ def _frigate(arguments: argparse.Namespace) -> None:
     server = Server(
         store, models, timeout=arguments.timeout_ms / 1e3, max_model_bytes=arguments.max_model_mib << 20
     )
-    endpoint = server.bind(arguments.endpoint)
+    signals, signalled = os.pipe()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    os.set_blocking(signalled, False)
+    signal.set_wakeup_fd(signalled)  # Whichever thread the kernel picks for the signal.
+    endpoint = server.start(arguments.endpoint)
     if not endpoint.startswith(("ipc://", "tcp://127.", "tcp://[::1]")):
         log.warning(
             "Frigate's protocol has no authentication: whoever can reach %s can load models", endpoint
         )
-    server.run(lambda: _announce(endpoint))
+    _announce(endpoint)
+    os.read(signals, 1)
+    server.stop()
 
 
 def _kserve(arguments: argparse.Namespace) -> None:
@@ -137,6 +148,14 @@ def _kserve(arguments: argparse.Namespace) -> None:
     with address.listen() as listener:
         bound = Address(address.family, listener.getsockname())
         serve(listener, application, repository, lambda: _announce(str(bound)))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each frame's buffers back to the kernel, and fault them in again for the next one.
+
+    That costs more than all the rest. It stops doing so for blocks up to the largest that it has seen freed.
+    """
+    bytes(_LARGE_FRAME_BYTES)
 
 
 def _announce(address: str) -> None:

@@ -32,6 +32,11 @@ def ssd(objects):
     return [boxes[None], table[None, :, 0], table[None, :, 1], np.array([len(objects)], np.float32)]
 
 
+def ssd_of_tensorflow_2(objects):
+    boxes, classes, scores, count = ssd(objects)
+    return [scores, boxes, count, classes]
+
+
 def yolov8(objects):
     head = np.zeros((1, 4 + CLASSES, 1680), np.float32)
     for column, (index, score, *box) in enumerate(objects):
@@ -85,6 +90,7 @@ def rfdetr(objects):
 
 
 HEADS = {
+    ssd_of_tensorflow_2: "ssd",
     ssd: "ssd",
     yolov8: "yologeneric",
     yolov8_transposed: "yologeneric",
@@ -98,7 +104,13 @@ HEADS = {
 
 def decoded(head, objects, model_type=None):
     outputs = [Output(f"output{index}", array) for index, array in enumerate(head(objects))]
-    return decode(model_type or HEADS[head], outputs, (WIDTH, HEIGHT))
+    return reply_to(model_type or HEADS[head], outputs)
+
+
+def reply_to(model_type, outputs):
+    return np.frombuffer(wire.pack_rows(decode(model_type, outputs, (WIDTH, HEIGHT))), np.float32).reshape(
+        20, 6
+    )
 
 
 def rows_of(objects):
@@ -113,8 +125,7 @@ def rows_of(objects):
 @pytest.mark.parametrize("head", HEADS)
 def test_objects_come_back_best_first(head):
     rows = decoded(head, [*OBJECTS, TOO_FAINT, OVERLAPPING])
-    assert rows.dtype == np.float32
-    has_own_nms = head in (ssd, yolonas)
+    has_own_nms = HEADS[head] in ("ssd", "yolonas")
     np.testing.assert_allclose(rows, rows_of([*OBJECTS, OVERLAPPING] if has_own_nms else OBJECTS), atol=1e-5)
 
 
@@ -148,11 +159,24 @@ def test_the_wrong_model_type_is_an_error(head, model_type):
         decoded(head, OBJECTS, model_type)
 
 
+@given(st.integers(0, 3), st.integers(0, 11), st.sampled_from([np.nan, np.inf, -1, 0, 0.5, 1, 2, 7, 2**30]))
+def test_the_quick_way_for_an_ssd_agrees_with_the_clients_decoder(part, position, value):
+    def outcome(outputs):
+        try:
+            return reply_to("ssd", [Output("output", array) for array in outputs]).round(5).tolist()
+        except tensord.Error as error:
+            return str(error)
+
+    outputs = ssd(OBJECTS)
+    outputs[part].flat[position % outputs[part].size] = value
+    assert outcome(outputs) == outcome([*outputs[:3], outputs[3].reshape(())])
+
+
 def test_a_quantized_head_with_normalised_boxes_is_read():
     (head,) = yolov8(OBJECTS)
     head[0, :4] /= np.array([[WIDTH], [HEIGHT]] * 2)
     output = Output("head", (np.rint(head * 255) - 128).astype(np.int8), 1 / 255, -128)
-    np.testing.assert_allclose(decode("yologeneric", [output], (WIDTH, HEIGHT)), rows_of(OBJECTS), atol=0.005)
+    np.testing.assert_allclose(reply_to("yologeneric", [output]), rows_of(OBJECTS), atol=0.005)
 
 
 VALUES = st.recursive(

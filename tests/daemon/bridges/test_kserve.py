@@ -296,6 +296,25 @@ def test_priority_1_goes_first_and_a_request_past_its_timeout_never_runs(bridge,
     assert [value for value in gates.runs() if value >= 100] == [100, 101, 103]
 
 
+def test_a_request_whose_client_left_while_it_waited_in_the_bridge_never_runs(bridge, gates, stack):
+    def send(value, *verb):
+        path, body = command(value, *verb, priority=3)
+        return open_with(stack, bridge, head(len(json.dumps(body)), path) + json.dumps(body).encode())
+
+    try:
+        peers = [send(-8000, fake.GATE, 3) for _ in range(16)]
+        gates.await_run(-8000)
+        assert call(bridge, "/v2/health/live")[0] == 200
+        gone = send(-8001)
+        gone.shutdown(socket.SHUT_WR)
+        assert gone.recv(1) == b""
+        peers.append(send(-8002))
+    finally:
+        gates.open_gate(3)
+    assert {peer.recv(12) for peer in peers} == {b"HTTP/1.1 200"}
+    assert -8001 not in gates.runs()
+
+
 def test_a_failed_run_is_the_requests_fault_and_a_crash_the_boards(bridge):
     assert call(bridge, *command(0, fake.FAIL))[0] == 400
     assert call(bridge, *command(0, fake.CRASH))[0] == 503

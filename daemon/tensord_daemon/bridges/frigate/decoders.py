@@ -4,16 +4,16 @@ The client's decoders read the heads that they know. Those here extend them to t
 Frigate's `model_type` can tell apart.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensord import UnsupportedModelError
 from tensord._answers import lists, yolo
 from tensord._answers.geometry import corners_from_centers, suppress_overlaps
 from tensord._answers.outputs import Candidates, Output, Size, describe
-from tensord_daemon.bridges.frigate.wire import COLUMNS, ROWS, ModelType
+from tensord_daemon.bridges.frigate.wire import ROWS, ModelType, Row
 
 THRESHOLD = 0.4
 """Frigate reads no row with a lower score."""
@@ -30,8 +30,10 @@ _ANCHORS = np.array(
 """YOLOv7's, in pixels, for the strides 8, 16 and 32."""
 
 
-def decode(model_type: ModelType, outputs: Sequence[Output], size: Size) -> NDArray[np.float32]:
-    """The best boxes first, as fractions of the input, and then zeros."""
+def decode(model_type: ModelType, outputs: Sequence[Output], size: Size) -> list[Row]:
+    """What reaches the threshold, in any order."""
+    if model_type == "ssd" and (rows := _rows_of_plain_ssd(outputs)) is not None:
+        return rows
     decoder, overlaps, expects = _DECODERS[model_type]
     found = decoder(outputs, size, THRESHOLD)
     if found is None:
@@ -39,16 +41,32 @@ def decode(model_type: ModelType, outputs: Sequence[Output], size: Size) -> NDAr
             f"the model type {model_type} has {expects}, but the model gives {describe(outputs)}; "
             f"correct model_type in Frigate's configuration"
         )
+    best: list[int] | slice = slice(None)
     if overlaps:  # As in Frigate, a box gives way to a better one of any class.
         best = suppress_overlaps(found.boxes, found.scores, np.zeros_like(found.classes), IOU)[:ROWS]
-    else:
-        best = np.argsort(-found.scores, kind="stable")[:ROWS].tolist()
-    rows = np.zeros((ROWS, COLUMNS), np.float32)
-    used = rows[: len(best)]
-    used[:, 0] = found.classes[best]
-    used[:, 1] = found.scores[best]
-    used[:, [3, 2, 5, 4]] = (found.boxes[best] / (size * 2)).clip(0, 1)
-    return rows
+    boxes = (found.boxes[best] / (size * 2))[:, [1, 0, 3, 2]]
+    return list(zip(found.classes[best].tolist(), found.scores[best].tolist(), boxes.tolist(), strict=True))
+
+
+def _rows_of_plain_ssd(outputs: Sequence[Output]) -> list[Row] | None:
+    """The usual SSD gives a handful of rows, in Frigate's own form. numpy would take ten times as long over them.
+
+    None for anything else, sound or not, which is then for the client's decoder to read or to refuse.
+    """
+    length = outputs[-2].stored.size if len(outputs) == 4 else 0
+    shapes = [(1, length, 4), (1, length), (1, length), (1,)]
+    if [output.stored.shape for output in outputs] != shapes or any(output.step for output in outputs):
+        return None
+    boxes, classes, scores, count = (output.stored.tolist()[0] for output in outputs)
+    if count not in range(length + 1):
+        return None
+    rows = list(zip(classes, scores, boxes, strict=True))[: int(count)]
+    if all(
+        0 <= index < 2**24 and not index % 1 and 0 <= score <= 1 and math.isfinite(sum(box))
+        for index, score, box in rows
+    ):
+        return [row for row in rows if row[1] >= THRESHOLD]
+    return None
 
 
 def _decode_generic(outputs: Sequence[Output], size: Size, threshold: float) -> Candidates | None:

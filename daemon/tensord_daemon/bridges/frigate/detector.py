@@ -1,6 +1,7 @@
 """A compiled model that takes Frigate's frames."""
 
 import contextlib
+import functools
 import threading
 import time
 from typing import Any
@@ -12,7 +13,7 @@ import tensord
 from tensord._answers.outputs import Output, Size
 from tensord_daemon.bridges.executors import ExecutorPool, shaped_input
 from tensord_daemon.bridges.frigate import decoders
-from tensord_daemon.bridges.frigate.wire import Frame
+from tensord_daemon.bridges.frigate.wire import Frame, pack_rows
 from tensord_shm.specs import DYNAMIC, PortSpec, Priority, Shape
 
 FRAME_TIMEOUT = 30.0
@@ -56,7 +57,7 @@ class Detector:
         with self._executors.borrow() as executor, contextlib.suppress(tensord.RunFailedError):
             executor.run(timeout=None)
 
-    def detect(self, frame: Frame) -> NDArray[np.float32]:
+    def detect(self, frame: Frame) -> bytes:
         pixels, size = self._arrange(frame.pixels)
         with self._executors.borrow() as executor:
             shaped_input(executor, self._image.index, pixels.shape)[...] = self._convert(pixels)
@@ -70,7 +71,7 @@ class Detector:
                 with self._lock:
                     del self._running_since[executor]
             outputs = [Output.of(port, executor.get_output(at)) for at, port in enumerate(self._outputs)]
-            return decoders.decode(frame.kind.model_type, outputs, size)
+            return pack_rows(decoders.decode(frame.kind.model_type, outputs, size))
 
     def abandon(self, older_than: float) -> None:
         """Cancel the frames that nobody waits for any more, so that they delay no fresh ones."""
@@ -108,6 +109,7 @@ class Detector:
         )
 
 
+@functools.lru_cache(maxsize=64)
 def _layout_of(shape: Shape) -> str:
     """The layout in which this is one image of three channels, or ""."""
     if len(shape) == 4:

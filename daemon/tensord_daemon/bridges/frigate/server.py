@@ -1,23 +1,16 @@
-"""The socket. One thread reads and writes it, and never waits for a model or a disk."""
+"""Frigate's three exchanges: the check, the upload and the frame."""
 
-import contextlib
 import logging
-import os
-import signal
+import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
-
-import zmq
 
 import tensord
 from tensord_daemon.bridges.frigate import wire
 from tensord_daemon.bridges.frigate.models import Models
+from tensord_daemon.bridges.frigate.router import Router
 from tensord_daemon.bridges.frigate.store import Store
-from tensord_daemon.bridges.sockets import binding_to
 from tensord_shm.text import size
 
 log = logging.getLogger(__name__)
@@ -28,209 +21,171 @@ DAEMON_WAIT_SECONDS = 25.0
 MAX_FRAMES = 32
 """In flight. Each of Frigate's detectors has one."""
 MAX_HANDSHAKES = 64
+_UPLOADS_AT_ONCE = 4
+"""Of the largest size."""
 _MAX_PEERS = 1024
 _MAX_FRAME_BYTES = 64 << 20
 _WITHHOLD_FOR_TIMEOUTS = 15
 
 
-@dataclass
-class _Exchange:
-    envelope: list[bytes]
-    """The route back, which starts with ZeroMQ's name for the connection."""
-    request: wire.Check | wire.Upload | wire.Frame
-    arrived: float
-    reply: list[bytes] | None = None
-    error: Exception | None = None
-
-
 class Server:
+    """Frames run on the threads that listen, of which one is always left. Handshakes take turns on another."""
+
     def __init__(self, store: Store, models: Models, *, timeout: float, max_model_bytes: int) -> None:
         """`timeout` is how many seconds Frigate waits for a frame's result."""
         self._store = store
         self._models = models
         self._timeout = timeout
         self._max_model_bytes = max_model_bytes
+        # With room to spare, so that an upload that is somewhat too large is told why it is refused.
+        self._router = Router(max_model_bytes + _MAX_FRAME_BYTES)
+        self._listeners = [threading.Thread(target=self._listen) for _ in range(MAX_FRAMES + 1)]
+        self._handshake_thread = ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        """For what follows."""
         self._counts = wire.Counts()
         self._peers: OrderedDict[bytes, str] = OrderedDict()
         """The model that each connection named in its handshake."""
-        self._frame_threads = ThreadPoolExecutor(MAX_FRAMES, "frame")
-        self._handshake_thread = ThreadPoolExecutor(1, "handshake")
         self._frames = self._handshakes = self._upload_bytes = 0
-        """What those threads have been given and have not finished."""
-        self._finished: deque[_Exchange] = deque()
-        self._withheld: deque[tuple[float, list[bytes]]] = deque(maxlen=_MAX_PEERS)
-        self._bell, self._ringer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._stopping = False
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._socket.set(zmq.LINGER, 0)
-        self._socket.set(zmq.RCVHWM, 2)
-        # ZeroMQ hangs up on a larger part without a word. Up to here, the sender is told why it is refused.
-        self._socket.set(zmq.MAXMSGSIZE, max_model_bytes + _MAX_FRAME_BYTES)
+        """In flight."""
 
-    def bind(self, endpoint: str) -> str:
+    def start(self, endpoint: str) -> str:
         """Returns the endpoint, with any port that the system chose."""
-        scheme, _, address = endpoint.partition("://")
-        if scheme not in ("ipc", "tcp") or not address:
-            raise tensord.ConfigError(f"an endpoint is ipc://PATH or tcp://HOST:PORT, not {endpoint!r}")
-        is_file = scheme == "ipc" and not address.startswith("@")
-        self._socket.set(zmq.IPV6, address.startswith("["))
-        try:
-            with binding_to(Path(address)) if is_file else contextlib.nullcontext():
-                self._socket.bind(endpoint)
-        except (OSError, zmq.ZMQError) as error:
-            raise tensord.ConfigError(f"cannot listen at {endpoint}: {error}") from None
-        return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-
-    def run(self, on_ready: Callable[[], None]) -> None:
-        """Until SIGTERM or SIGINT."""
-        signal.set_wakeup_fd(self._ringer, warn_on_full_buffer=False)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._stop)
-        poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._bell, zmq.POLLIN)
+        bound = self._router.bind(endpoint)
         self._handshake_thread.submit(self._preload)
-        on_ready()
-        try:
-            while not self._stopping:
-                for source, _ in poller.poll(100 if self._withheld else None):
-                    if source is self._socket:
-                        self._receive()
-                    else:
-                        os.read(self._bell, 4096)
-                while self._finished:
-                    self._finish(self._finished.popleft())
-                while self._withheld and self._withheld[0][0] <= time.monotonic():
-                    self._socket.send_multipart(self._withheld.popleft()[1])
-        finally:
-            self._socket.close()
-            self._models.close()
-            self._frame_threads.shutdown(cancel_futures=True)
-            self._handshake_thread.shutdown(cancel_futures=True)
-            counts = self._counts
-            log.info("stopped after %d frames: %d failed, %d late", counts.frames, counts.failed, counts.late)
+        for listener in self._listeners:
+            listener.start()
+        return bound
 
-    def _stop(self, *_: object) -> None:
-        self._stopping = True
+    def stop(self) -> None:
+        self._router.close()
+        self._models.close()
+        for listener in self._listeners:
+            listener.join()
+        self._handshake_thread.shutdown(cancel_futures=True)
+        counts = self._counts
+        log.info("stopped after %d frames: %d failed, %d late", counts.frames, counts.failed, counts.late)
 
-    def _receive(self) -> None:
-        parts = [self._socket.recv(copy=False)]
-        while parts[-1].more:
-            parts.append(self._socket.recv(copy=False))
-        # A REQ socket ends the route with an empty part. A DEALER may leave that out.
-        start = next((index + 1 for index, part in enumerate(parts[:-1]) if not len(part)), 1)
-        envelope = [part.bytes for part in parts[:start]]
+    def _listen(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        """A function of its own, so that no idle thread holds on to an upload."""
+        if not (message := self._router.receive()):
+            return False
+        arrived = time.monotonic()
         try:
-            request = wire.parse([part.buffer for part in parts[start:]])
+            request = wire.parse(message.parts)
         except tensord.Error as error:
             log.warning("refused a request: %s", error)
-            self._socket.send_multipart(envelope + wire.error_reply(str(error)))
-            return
-        exchange = _Exchange(envelope, request, time.monotonic())
+            self._router.send(message.envelope + wire.error_reply(str(error)))
+            return True
+        if isinstance(request, wire.Frame):
+            self._answer_frame(message.envelope, request, arrived)
+        else:
+            self._queue_handshake(message.envelope, request, arrived)
+        return True
+
+    def _answer_frame(self, envelope: list[bytes], frame: wire.Frame, arrived: float) -> None:
+        with self._lock:
+            self._frames += 1
+            self._counts.frames += 1
+            crowded = self._frames > MAX_FRAMES
         try:
-            if isinstance(request, wire.Frame):
-                self._frames += 1
-                self._start_frame(exchange, request)
+            if crowded:
+                raise tensord.BusyError(f"{MAX_FRAMES} frames are in flight already")
+            name = self._model_for(envelope[0], frame.kind)
+            detector = self._models.get(name, arrived + self._timeout)
+            if self._store.is_news(name, frame.kind):
+                self._handshake_thread.submit(self._store.note_frame, name, frame.kind)
+            self._router.send([*envelope, detector.detect(frame)])
+        except tensord.RunCancelledError as error:
+            self._router.send(envelope + wire.error_reply(str(error)))
+        except Exception as error:
+            with self._lock:
+                self._counts.failed += 1
+            log.warning("a frame got no detections: %s", error, exc_info=not isinstance(error, tensord.Error))
+            reply = envelope + wire.error_reply(str(error))
+            if isinstance(error, tensord.NotFoundError):
+                # Only a timeout makes Frigate name its model again. Whoever waits longer gets the reason.
+                self._router.send_later(reply, _WITHHOLD_FOR_TIMEOUTS * self._timeout)
             else:
-                self._handshakes += 1
-                self._upload_bytes += _upload_bytes(request)
-                self._start_handshake(exchange, request)
-        except tensord.Error as error:
-            exchange.error = error
-            self._finish(exchange)
+                self._router.send(reply)
+        with self._lock:
+            self._frames -= 1
+        self._count_if_late(arrived, self._timeout)
 
-    def _start_handshake(self, exchange: _Exchange, request: wire.Check | wire.Upload) -> None:
-        self._remember(exchange.envelope[0], request.name)
-        deadline = exchange.arrived + DAEMON_WAIT_SECONDS
-        if (nbytes := _upload_bytes(request)) > self._max_model_bytes:
-            raise tensord.BudgetExceededError(
-                f"the model has {size(nbytes)}, over the limit of {size(self._max_model_bytes)}; "
-                f"raise --max-model-mib"
-            )
-        if self._handshakes > MAX_HANDSHAKES or (nbytes and self._upload_bytes > 4 * self._max_model_bytes):
-            raise tensord.BusyError("too many checks and uploads are waiting; try again")
-        if isinstance(request, wire.Check):
-            # A check is what Frigate sends when it has given up on a frame.
-            self._models.abandon(request.name, self._timeout)
-
-        def work() -> None:
-            if isinstance(request, wire.Upload):
-                self._models.upload(request.name, request.data, deadline)
-            else:
-                self._models.check(request.name, deadline)
-
-        self._handshake_thread.submit(self._perform, exchange, work)
-
-    def _start_frame(self, exchange: _Exchange, frame: wire.Frame) -> None:
-        if self._frames > MAX_FRAMES:
-            raise tensord.BusyError(f"{MAX_FRAMES} frames are in flight already")
-        peer = exchange.envelope[0]
+    def _model_for(self, peer: bytes, kind: wire.FrameKind) -> str:
         if (name := self._peers.get(peer)) is None:
             # When the bridge restarts, ZeroMQ reconnects by itself and Frigate notices nothing.
-            names = self._store.names_for(frame.kind)
+            names = self._store.names_for(kind)
             if len(names) != 1:
                 raise tensord.NotFoundError("the frame came without a check or an upload to name its model")
             (name,) = names
         self._remember(peer, name)
-
-        def work() -> None:
-            detector = self._models.get(name, exchange.arrived + self._timeout)
-            if self._store.is_news(name, frame.kind):
-                self._handshake_thread.submit(self._store.note_frame, name, frame.kind)
-            exchange.reply = wire.frame_reply(detector.detect(frame))
-
-        self._frame_threads.submit(self._perform, exchange, work)
+        return name
 
     def _remember(self, peer: bytes, name: str) -> None:
-        self._peers[peer] = name
-        self._peers.move_to_end(peer)
-        if len(self._peers) > _MAX_PEERS:
-            self._peers.popitem(last=False)
+        with self._lock:
+            self._peers[peer] = name
+            self._peers.move_to_end(peer)
+            if len(self._peers) > _MAX_PEERS:
+                self._peers.popitem(last=False)
 
-    def _perform(self, exchange: _Exchange, work: Callable[[], None]) -> None:
-        """On a helper thread."""
-        try:
-            work()
-        except Exception as error:
-            if not isinstance(error, tensord.Error):
-                log.exception("a request failed")
-            exchange.error = error.with_traceback(None)
-        self._finished.append(exchange)
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._ringer, b"\0")
+    def _queue_handshake(
+        self, envelope: list[bytes], request: wire.Check | wire.Upload, arrived: float
+    ) -> None:
+        self._remember(envelope[0], request.name)
+        nbytes = len(request.data) if isinstance(request, wire.Upload) else 0
 
-    def _finish(self, exchange: _Exchange) -> None:
-        request, error = exchange.request, exchange.error
-        waited = time.monotonic() - exchange.arrived
-        is_frame = isinstance(request, wire.Frame)
-        if waited > (self._timeout if is_frame else HANDSHAKE_SECONDS):
-            self._counts.late += 1
-            log.warning(
-                "a reply took %.0f ms, too late for Frigate (%d so far)", waited * 1e3, self._counts.late
+        def finish(error: str) -> None:
+            with self._lock:
+                self._handshakes -= 1
+                self._upload_bytes -= nbytes
+            self._router.send(envelope + wire.handshake_reply(request, self._counts, error))
+            self._count_if_late(arrived, HANDSHAKE_SECONDS)
+
+        with self._lock:
+            self._handshakes += 1
+            self._upload_bytes += nbytes
+            too_much = nbytes and self._upload_bytes > _UPLOADS_AT_ONCE * self._max_model_bytes
+            crowded = self._handshakes > MAX_HANDSHAKES or too_much
+        if nbytes > self._max_model_bytes:
+            limit = size(self._max_model_bytes)
+            finish(
+                _logged(request, f"it has {size(nbytes)}, over the limit of {limit}; raise --max-model-mib")
             )
-        if isinstance(request, wire.Frame):
-            self._frames -= 1
-            self._counts.frames += 1
-            if error and not isinstance(error, tensord.RunCancelledError):
-                self._counts.failed += 1
-                log.warning("a frame got no detections: %s", error)
-            reply = exchange.reply or wire.error_reply(str(error))
-            if isinstance(error, tensord.NotFoundError):
-                # Only a timeout makes Frigate name its model again. Whoever waits longer gets the reason.
-                due = time.monotonic() + _WITHHOLD_FOR_TIMEOUTS * self._timeout
-                self._withheld.append((due, exchange.envelope + reply))
-                return
+        elif crowded:
+            finish(_logged(request, "too many checks and uploads are waiting; try again"))
         else:
-            self._handshakes -= 1
-            self._upload_bytes -= _upload_bytes(request)
-            if error and not (isinstance(request, wire.Check) and self._is_missing(request.name, error)):
-                log.error("cannot load %r: %s", request.name, error)
-            reply = wire.handshake_reply(request, self._counts, str(error or ""))
-        self._socket.send_multipart(exchange.envelope + reply)
+            if isinstance(
+                request, wire.Check
+            ):  # Which is what Frigate sends when it has given up on a frame.
+                self._models.abandon(request.name, self._timeout)
+            deadline = arrived + DAEMON_WAIT_SECONDS
+            self._handshake_thread.submit(lambda: finish(self._shake_hands(request, deadline)))
 
-    def _is_missing(self, name: str, error: Exception) -> bool:
-        """Which is how every first handshake begins."""
-        return isinstance(error, tensord.NotFoundError) and not self._store.find(name)
+    def _shake_hands(self, request: wire.Check | wire.Upload, deadline: float) -> str:
+        """Why the model is not ready, or ""."""
+        try:
+            if isinstance(request, wire.Upload):
+                self._models.upload(request.name, request.data, deadline)
+            else:
+                self._models.check(request.name, deadline)
+        except Exception as error:
+            is_new = isinstance(error, tensord.NotFoundError) and isinstance(request, wire.Check)
+            if not isinstance(error, tensord.Error):
+                log.exception("a handshake failed")
+            return str(error) if is_new else _logged(request, str(error) or repr(error))
+        return ""
+
+    def _count_if_late(self, arrived: float, patience: float) -> None:
+        if (waited := time.monotonic() - arrived) > patience:
+            with self._lock:
+                self._counts.late += 1
+                late = self._counts.late
+            log.warning("a reply took %.0f ms, too late for Frigate (%d so far)", waited * 1e3, late)
 
     def _preload(self) -> None:
         if name := self._store.latest():
@@ -240,5 +195,7 @@ class Server:
                 log.warning("cannot load %r yet: %s", name, error)
 
 
-def _upload_bytes(request: wire.Check | wire.Upload) -> int:
-    return len(request.data) if isinstance(request, wire.Upload) else 0
+def _logged(request: wire.Check | wire.Upload, error: str) -> str:
+    """Frigate shows no reason, so our log is where its user finds it."""
+    log.error("cannot load %r: %s", request.name, error)
+    return error

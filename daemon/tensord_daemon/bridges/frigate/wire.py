@@ -1,6 +1,7 @@
 """The messages of Frigate's ZMQ detector. Nothing here knows of sockets or models."""
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,8 +12,12 @@ from numpy.typing import NDArray
 from tensord import InvalidArgumentError
 
 ROWS, COLUMNS = 20, 6
-"""Of a result. A row is class, score, ymin, xmin, ymax, xmax."""
+"""Of a result."""
 MAX_HEADER_BYTES = 4096
+
+Row = tuple[float, float, Sequence[float]]
+"""Class, score, and (ymin, xmin, ymax, xmax) as fractions of the frame."""
+_ROW = struct.Struct(f"<{COLUMNS}f")
 
 ModelType = Literal["ssd", "yologeneric", "yolox", "yolonas", "dfine", "rfdetr"]
 _Side = Annotated[int, msgspec.Meta(ge=1, le=8192)]
@@ -87,11 +92,17 @@ def handshake_reply(request: Check | Upload, counts: Counts, error: str = "") ->
     return [msgspec.json.encode(reply | {"error": error} if error else reply)]
 
 
-def frame_reply(rows: NDArray[np.float32]) -> list[bytes]:
-    return [rows.tobytes()]
+def pack_rows(rows: Sequence[Row]) -> bytes:
+    """The reply to a frame: the best rows first, cut to the picture, and then zeros."""
+    best = sorted(rows, key=lambda row: -row[1])[:ROWS]
+    packed = b"".join(
+        _ROW.pack(index, score, *[0 if edge < 0 else 1 if edge > 1 else edge for edge in box])
+        for index, score, box in best
+    )
+    return packed.ljust(ROWS * _ROW.size, b"\0")
 
 
 def error_reply(error: str) -> list[bytes]:
     """No detections. Frigate ignores the reason, but it fails on a result of any other shape."""
     header = {"shape": (ROWS, COLUMNS), "dtype": "float32", "error": error}
-    return [msgspec.json.encode(header), bytes(ROWS * COLUMNS * 4)]
+    return [msgspec.json.encode(header), pack_rows([])]

@@ -3,23 +3,29 @@
 import asyncio
 import hmac
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import compile_path
-from starlette.types import Receive, Scope, Send
 
 import tensord
 from tensord_daemon.bridges.kserve import wire
 from tensord_daemon.bridges.kserve.bodies import Bodies
+from tensord_daemon.bridges.kserve.http import (
+    JSON,
+    ClientGoneError,
+    Event,
+    HttpError,
+    Receive,
+    Request,
+    Response,
+    Send,
+)
 from tensord_daemon.bridges.kserve.inference import Inference, Reply
 from tensord_daemon.bridges.kserve.regions import Regions, Registration
 from tensord_daemon.bridges.kserve.repository import Repository, Served
+from tensord_daemon.bridges.kserve.threads import Threads
 from tensord_shm.specs import Priority
 
 log = logging.getLogger(__name__)
@@ -27,8 +33,9 @@ log = logging.getLogger(__name__)
 DEFAULT_TIMEOUT = 60.0
 _MAX_THREADS = 96
 """Each has an executor, of which the daemon gives one client 128 by default."""
+_HEADER_LENGTH = wire.HEADER_LENGTH.encode()
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
-_NOT_LOCAL = ("forwarded", "x-forwarded-for", "x-real-ip", "via", "origin")
+_NOT_LOCAL = frozenset([b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via", b"origin"])
 """Headers that a proxy or a web page adds."""
 _STATUSES: dict[type[Exception], int] = {
     tensord.InvalidArgumentError: 400,
@@ -56,7 +63,7 @@ class Application:
         self._shared_memory = shared_memory
         self._regions = Regions()
         self._bodies = Bodies(max_body_bytes)
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, "run")
+        self._threads = Threads(_MAX_THREADS)
         models = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
         regions = ("/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{region}")
         cuda = ("/v2/cudasharedmemory", "/v2/cudasharedmemory/region/{region}")
@@ -79,58 +86,53 @@ class Application:
             ("GET", cuda[:1], "/status", _empty_list),
         ]
         self._routes = [
-            (compile_path(prefix + suffix)[0], method, handler)
+            (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", prefix + suffix)), method, handler)
             for method, prefixes, suffix, handler in routes
             for prefix in prefixes
         ]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             self._authenticate(request)
-            response = await self._route(scope)(request)
-        except ClientDisconnect:
+            response = await self._route(request)(request)
+        except ClientGoneError:
             return
-        except HTTPException as error:
-            response = _json({"error": error.detail}, error.status_code)
-            response.headers.update(error.headers or {})
+        except HttpError as error:
+            response = Response.of_error(error.status, str(error), error.headers)
         except tensord.Error as error:
-            status = _STATUSES.get(type(error), 503)
-            if status == 503:
-                log.warning("cannot serve %s: %s", scope["path"], error)
-            response = _json({"error": str(error)}, status)
+            response = Response.of_error(_STATUSES.get(type(error), 503), str(error))
+            if response.status == 503:
+                log.warning("cannot serve %s: %s", request.path, error)
         except Exception:
-            log.exception("a request for %s failed", scope["path"])
-            response = _json({"error": "the bridge failed; its log has the details"}, 500)
-        await response(scope, receive, send)
+            log.exception("a request for %s failed", request.path)
+            response = Response.of_error(500, "the bridge failed; its log has the details")
+        finally:
+            self._bodies.release(request)
+        await response.send(send)
 
     def _authenticate(self, request: Request) -> None:
-        if self._token is None or request.scope["path"] in _OPEN_PATHS:
+        if self._token is None or request.path in _OPEN_PATHS:
             return
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            token.strip().encode("latin-1"), self._token
-        ):
-            raise HTTPException(
-                401,
-                "send the bridge's token as 'Authorization: Bearer TOKEN'",
-                {"www-authenticate": "Bearer"},
-            )
+        scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
+            challenge = [(b"www-authenticate", b"Bearer")]
+            raise HttpError(401, "send the bridge's token as 'Authorization: Bearer TOKEN'", challenge)
 
-    def _route(self, scope: Scope) -> Handler:
+    def _route(self, request: Request) -> Handler:
         for pattern, method, handler in self._routes:
-            if match := pattern.match(scope["path"]):
-                if method != scope["method"].replace("HEAD", "GET"):
-                    raise HTTPException(405, f"this route takes {method}", {"allow": method})
-                scope["path_params"] = match.groupdict()
+            if match := pattern.fullmatch(request.path):
+                if method != request.method.replace("HEAD", "GET"):
+                    raise HttpError(405, f"this route takes {method}", [(b"allow", method.encode())])
+                request.parameters = match.groupdict()
                 return handler
-        raise HTTPException(404, f"the bridge has no route {scope['path']!r:.200}")
+        raise HttpError(404, f"the bridge has no route {request.path!r:.200}")
 
     async def _server_metadata(self, request: Request) -> Response:
         extensions = ["binary_tensor_data", "classification", "model_configuration", "schedule_policy"]
         if self._may_share(request):
             extensions.append("system_shared_memory")
-        return _json({"name": "tensord", "version": tensord.__version__, "extensions": extensions})
+        return Response.of({"name": "tensord", "version": tensord.__version__, "extensions": extensions})
 
     async def _ready(self, request: Request) -> Response:
         """A model that has failed does not count: it would take the board's other models out of service."""
@@ -138,9 +140,9 @@ class Application:
             statuses = await asyncio.to_thread(self._repository.statuses)
         except tensord.Error as error:
             log.warning("not ready: %s", error)
-            raise HTTPException(503, "the daemon does not answer; the bridge's log says why") from None
+            raise HttpError(503, "the daemon does not answer; the bridge's log says why") from None
         if any(status.state == "loading" for status in statuses.values()):
-            raise HTTPException(503, "models are loading")
+            raise HttpError(503, "models are loading")
         return Response()
 
     async def _model_ready(self, request: Request) -> Response:
@@ -148,10 +150,10 @@ class Application:
         return Response()
 
     async def _index(self, request: Request) -> Response:
-        async with self._bodies.read(request) as body:
-            only_ready = bool(body) and wire.decode(body, _IndexRequest).ready
+        body = await self._bodies.read(request)
+        only_ready = bool(body) and wire.decode(body, _IndexRequest).ready
         states = {"ready": "READY", "loading": "LOADING"}
-        return _json(
+        return Response.of(
             [
                 {
                     "name": name,
@@ -173,7 +175,7 @@ class Application:
         name = _model_name(request)
         model = (await self._served(name)).model
         ports = {"inputs": tensors(model.inputs), "outputs": tensors(model.outputs)}
-        return _json({"name": name, "versions": [wire.VERSION], "platform": model.device, **ports})
+        return Response.of({"name": name, "versions": [wire.VERSION], "platform": model.device, **ports})
 
     async def _configuration(self, request: Request) -> Response:
         def tensors(ports: tuple[tensord.Port, ...]) -> list[object]:
@@ -186,27 +188,25 @@ class Application:
         model = (await self._served(name)).model
         ports = {"input": tensors(model.inputs), "output": tensors(model.outputs)}
         # To Triton's clients, a batch size of 0 means that the shapes are complete.
-        return _json(
+        return Response.of(
             {"name": name, "platform": model.device, "backend": "tensord", "max_batch_size": 0, **ports}
         )
 
     async def _infer(self, request: Request) -> Response:
         name = _model_name(request)
-        async with self._bodies.read(request) as body:
-            arrived = time.monotonic()
-            try:
-                reply = await self._infer_once(request, await self._served(name), body, arrived)
-            except (
-                tensord.InvalidStateError
-            ):  # The model or the connection was replaced before the run began.
-                reply = await self._infer_once(request, await self._served(name), body, arrived)
+        body = await self._bodies.read(request)
+        arrived = time.monotonic()
+        try:
+            reply = await self._infer_once(request, await self._served(name), body, arrived)
+        except tensord.InvalidStateError:  # The model or the connection was replaced before the run began.
+            reply = await self._infer_once(request, await self._served(name), body, arrived)
         if not reply.tensors:
-            return Response(reply.json, media_type="application/json")
-        headers = {wire.HEADER_LENGTH: str(len(reply.json))}
-        return Response(b"".join([reply.json, *reply.tensors]), 200, headers, "application/octet-stream")
+            return Response(reply.json, JSON)
+        headers = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(reply.json))]
+        return Response(b"".join([reply.json, *reply.tensors]), headers)
 
     async def _infer_once(self, request: Request, served: Served, body: memoryview, arrived: float) -> Reply:
-        text, binary = wire.split(body, request.headers.get(wire.HEADER_LENGTH))
+        text, binary = wire.split(body, request.headers.get(_HEADER_LENGTH))
         if binary and not text:
             asked = wire.raw_request(served.model.inputs, len(binary))
         else:
@@ -227,11 +227,9 @@ class Application:
         except asyncio.TimeoutError:
             raise tensord.DeadlineExceededError("the timeout passed while the request was queued") from None
         try:
-            if must_wait and await request.is_disconnected():
-                raise ClientDisconnect
-            return await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._run, served, level, inference, deadline
-            )
+            if must_wait:
+                await request.check_connected()
+            return await self._threads.call(lambda: self._run(served, level, inference, deadline))
         finally:
             turns.release()
 
@@ -259,20 +257,20 @@ class Application:
 
     async def _register(self, request: Request) -> Response:
         regions = self._local_regions(request)
-        async with self._bodies.read(request) as body:
-            regions.register(request.path_params["region"], wire.decode(body, Registration))
+        body = await self._bodies.read(request)
+        regions.register(request.parameters["region"], wire.decode(body, Registration))
         return Response()
 
     async def _unregister(self, request: Request) -> Response:
-        self._visible_regions(request).unregister(request.path_params.get("region"))
+        self._visible_regions(request).unregister(request.parameters.get("region"))
         return Response()
 
     async def _region_status(self, request: Request) -> Response:
-        return _json(self._visible_regions(request).status(request.path_params.get("region")))
+        return Response.of(self._visible_regions(request).status(request.parameters.get("region")))
 
     def _may_share(self, request: Request) -> bool:
         """The listener is local whenever the option is on, so it remains to rule out a relayed request."""
-        return self._shared_memory and not any(header in request.headers for header in _NOT_LOCAL)
+        return self._shared_memory and _NOT_LOCAL.isdisjoint(request.headers)
 
     def _visible_regions(self, request: Request) -> Regions:
         return self._regions if self._may_share(request) else Regions()
@@ -288,14 +286,10 @@ class Application:
 
 
 def _model_name(request: Request) -> str:
-    name: str = request.path_params["model"]
-    if (version := request.path_params.get("version", wire.VERSION)) != wire.VERSION:
+    name: str = request.parameters["model"]
+    if (version := request.parameters.get("version", wire.VERSION)) != wire.VERSION:
         raise tensord.NotFoundError(f"a model has only the version {wire.VERSION}, not {version!r:.40}")
     return name
-
-
-def _json(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
 async def _nothing(request: Request) -> Response:
@@ -303,7 +297,7 @@ async def _nothing(request: Request) -> Response:
 
 
 async def _empty_list(request: Request) -> Response:
-    return _json([])
+    return Response.of([])
 
 
 async def _refuse_loading(request: Request) -> Response:

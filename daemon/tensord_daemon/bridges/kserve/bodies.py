@@ -1,14 +1,10 @@
 """Request bodies, bounded one by one and all together, on the wire and after decompression."""
 
 import asyncio
-import contextlib
 import zlib
-from collections.abc import AsyncIterator
-
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 from tensord import BusyError, InvalidArgumentError
+from tensord_daemon.bridges.kserve.http import HttpError, Request
 from tensord_daemon.bridges.kserve.wire import parse_length
 from tensord_shm.text import size
 
@@ -23,41 +19,37 @@ class Bodies:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._held = 0
+        self._held: dict[Request, int] = {}
+        self._total = 0
 
-    @contextlib.asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[memoryview]:
-        """The body, which counts against the total until the block ends. Only bytes that came are counted."""
-        self._check(parse_length("content-length", request.headers.get("content-length", "0")))
-        encoding = request.headers.get("content-encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise HTTPException(415, f"the content encoding must be gzip or deflate, not {encoding!r:.40}")
+    async def read(self, request: Request) -> memoryview:
+        """The body, which counts against the total until `release`. Only bytes that have come are counted."""
+        self._check(parse_length("content-length", request.headers.get(b"content-length", b"0")))
+        encoding = request.headers.get(b"content-encoding", b"identity").lower()
         pieces = []
-        nbytes = 0
-        try:
-            async for piece in request.stream() if encoding == "identity" else self._inflate(request):
-                nbytes += len(piece)
-                self._held += len(piece)
-                self._check(nbytes)
-                if self._held > BODIES_AT_ONCE * self._limit:
-                    raise BusyError("the bridge holds too many request bodies; try again")
-                if piece:
-                    pieces.append(piece)
-            body = b"".join(pieces)
-            del pieces
-            yield memoryview(body)
-        finally:
-            self._held -= nbytes
+        if encoding == b"identity":
+            while request.has_more:
+                pieces.append(self._hold(request, await request.read()))
+        elif encoding in (b"gzip", b"deflate"):
+            pieces = await self._inflate(request)
+        else:
+            raise HttpError(415, "the content encoding must be gzip or deflate")
+        return memoryview(b"".join(pieces))
 
-    async def _inflate(self, request: Request) -> AsyncIterator[bytes]:
+    def release(self, request: Request) -> None:
+        self._total -= self._held.pop(request, 0)
+
+    async def _inflate(self, request: Request) -> list[bytes]:
         inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        pieces = []
         received = 0
-        async for data in request.stream():
+        while request.has_more:
+            data = await request.read()
             received += len(data)
             self._check(received)
             try:
                 while piece := inflater.decompress(data, _INFLATE_STEP):
-                    yield piece
+                    pieces.append(self._hold(request, piece))
                     data = inflater.unconsumed_tail
                     await asyncio.sleep(0)  # A few bytes can stand for many steps.
             except zlib.error as error:
@@ -66,9 +58,16 @@ class Bodies:
                 raise InvalidArgumentError("the body goes on after the end of its compressed data")
         if not inflater.eof:
             raise InvalidArgumentError("the compressed body is cut short")
+        return pieces
+
+    def _hold(self, request: Request, piece: bytes) -> bytes:
+        self._held[request] = self._held.get(request, 0) + len(piece)
+        self._total += len(piece)
+        self._check(self._held[request])
+        if self._total > BODIES_AT_ONCE * self._limit:
+            raise BusyError("the bridge holds too many request bodies; try again")
+        return piece
 
     def _check(self, nbytes: int) -> None:
         if nbytes > self._limit:
-            raise HTTPException(
-                413, f"the body is over the limit of {size(self._limit)}; raise --max-body-mib"
-            )
+            raise HttpError(413, f"the body is over the limit of {size(self._limit)}; raise --max-body-mib")

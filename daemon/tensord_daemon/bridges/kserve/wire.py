@@ -88,7 +88,7 @@ def decode(text: memoryview, kind: type[_T]) -> _T:
         raise InvalidArgumentError(f"cannot read the request: {error}") from None
 
 
-def split(body: memoryview, header_length: str | None) -> tuple[memoryview, memoryview]:
+def split(body: memoryview, header_length: bytes | None) -> tuple[memoryview, memoryview]:
     """The JSON, and the binary tensors after it."""
     length = len(body) if header_length is None else parse_length(HEADER_LENGTH, header_length)
     if length > len(body):
@@ -96,9 +96,9 @@ def split(body: memoryview, header_length: str | None) -> tuple[memoryview, memo
     return body[:length], body[length:]
 
 
-def parse_length(header: str, text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 20):
-        raise InvalidArgumentError(f"{header} must be a number of bytes, not {text!r:.40}")
+def parse_length(header: str, text: bytes) -> int:
+    if not (text.isdigit() and len(text) < 20):
+        raise InvalidArgumentError(f"{header} must be a number of bytes, not {text.decode('latin-1')!r:.40}")
     return int(text)
 
 
