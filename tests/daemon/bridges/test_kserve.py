@@ -315,11 +315,12 @@ def test_a_request_whose_client_left_while_it_waited_in_the_bridge_never_runs(br
     assert -8001 not in gates.runs()
 
 
-def test_a_failed_run_is_the_requests_fault_and_a_crash_the_boards(bridge):
+def test_a_failed_run_is_the_requests_fault_and_a_crash_the_boards(bridge, daemon):
     assert call(bridge, *command(0, fake.FAIL))[0] == 400
     assert call(bridge, *command(0, fake.CRASH))[0] == 503
     assert_works(bridge)
     assert call(bridge, *command(0))[0] == 200
+    await_models(daemon)
 
 
 def binary(size, tail, **changes):
@@ -359,6 +360,7 @@ BAD_BODIES = {
     "not gzip": (b"plain", {"Content-Encoding": "gzip"}, 400, "cannot decompress"),
     "short deflate": (zlib.compress(b"{}")[:-2], {"Content-Encoding": "deflate"}, 400, "cut short"),
     "long deflate": (zlib.compress(b"{}") + b"x", {"Content-Encoding": "deflate"}, 400, "goes on"),
+    "HTTP/2": (request(), {"Connection": "Upgrade", "Upgrade": "h2c"}, 400, "only HTTP/1.1"),
     "encoding": (b"{}", {"Content-Encoding": "br"}, 415, "gzip or deflate"),
 }
 

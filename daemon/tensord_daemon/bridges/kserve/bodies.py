@@ -25,6 +25,9 @@ class Bodies:
     async def read(self, request: Request) -> memoryview:
         """The body, which counts against the total until `release`. Only bytes that have come are counted."""
         self._check(parse_length("content-length", request.headers.get(b"content-length", b"0")))
+        if b"upgrade" in request.headers:  # The parser takes what follows the headers for another protocol.
+            message = "the bridge speaks only HTTP/1.1; have the client send no Upgrade header"
+            raise HttpError(400, message, [(b"connection", b"close")])
         encoding = request.headers.get(b"content-encoding", b"identity").lower()
         pieces = []
         if encoding == b"identity":

@@ -51,13 +51,14 @@ class Repository:
         with tensord.connect(self._runtime_dir, timeout=PATIENCE) as runtime:
             return _served(runtime)
 
-    def ready_status(self, name: str) -> ModelStatus:
+    def ready_status(self, name: str, *, or_recovering: bool = False) -> ModelStatus:
         statuses = self.statuses()
         if not (status := statuses.get(name)):
             raise tensord.NotFoundError(
                 f"the daemon serves no model {name!r:.100}; {choices(name, statuses)}"
             )
-        if status.state != "ready":
+        recovering = status.state == "loading" and bool(status.digest)  # A first load has no digest yet.
+        if status.state != "ready" and not (or_recovering and recovering):
             raise tensord.DeviceUnavailableError(
                 f"the model {name!r} is not ready: {status.reason or status.state}"
             )
@@ -67,7 +68,7 @@ class Repository:
         return self._open.get(name)
 
     def open(self, name: str) -> Served:
-        status = self.ready_status(name)
+        status = self.ready_status(name, or_recovering=True)
         with self._lock:
             if name not in self._open:
                 self._runtime = self._runtime or tensord.connect(self._runtime_dir, timeout=PATIENCE)
