@@ -19,3 +19,6 @@ endif()
 
 add_subdirectory(native/engine)
 add_subdirectory(native/frames)
+
+# What `tensord service install` writes.
+install(DIRECTORY packaging/systemd DESTINATION tensord_daemon)

@@ -8,7 +8,7 @@ EDITABLE := --config-settings build-dir=build/editable --editable
 PYTEST := $(BIN)/python -m pytest
 C_SOURCES := CMakeLists.txt $(shell find native -type f ! -name '*.py' ! -name '*.pyc') $(wildcard packaging/systemd/*)
 
-.PHONY: demo test test-system chaos bench lint dev everything clean
+.PHONY: demo test test-system chaos bench lint dev everything deb clean
 
 demo: $(VENV)/.package ## Several cameras share one model through a private daemon.
 	$(BIN)/tensord demo
@@ -34,6 +34,9 @@ lint: dev
 dev: $(VENV)/.package $(VENV)/.test $(VENV)/.dev ## Add the usual runtimes, the oracles and the linters.
 
 everything: dev $(VENV)/.everything ## Add every runtime, so that no test is skipped for lack of one.
+
+deb: ## Debian packages, in dist/. docs/deployment.md lists what the build needs.
+	packaging/debian/build dist
 
 clean:
 	rm -rf $(VENV) build dist

@@ -1,9 +1,9 @@
 """Logging that cannot wear out an SD card, and in which a client's text stays text."""
 
-import importlib.util
 import logging
 import os
 import sys
+import syslog
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,15 @@ BURST = 20
 """Lines that one place in the code may log at once."""
 SECONDS_PER_LINE = 60
 """What it may log after that."""
+
+_LINE_LENGTH = 2000
+_TRACEBACK_LINES = 60
+_PRIORITIES = {
+    logging.DEBUG: syslog.LOG_DEBUG,
+    logging.INFO: syslog.LOG_INFO,
+    logging.WARNING: syslog.LOG_WARNING,
+    logging.ERROR: syslog.LOG_ERR,
+}
 
 
 @dataclass
@@ -41,23 +50,44 @@ class RateLimit(logging.Filter):
             return False
         bucket.lines -= 1
         note = f" ({bucket.suppressed} similar lines were suppressed)" if bucket.suppressed else ""
-        record.msg, record.args = printable(record.getMessage()[:2000]) + note, ()
+        record.msg, record.args = printable(record.getMessage()[:_LINE_LENGTH]) + note, ()
         bucket.suppressed = 0
+        if record.exc_info:
+            # An exception can quote a client. Indented, its lines cannot pass for entries of their own.
+            lines = logging.Formatter().formatException(record.exc_info).split("\n")[-_TRACEBACK_LINES:]
+            record.msg += "".join(f"\n  | {printable(line[:_LINE_LENGTH])}" for line in lines)
+            record.exc_info = None
         return True
 
 
-def configure(level: str) -> None:
-    handler: logging.Handler
-    if _stderr_is_journal() and importlib.util.find_spec("systemd"):
-        from systemd.journal import JournalHandler
+class _PriorityPrefix(logging.Formatter):
+    """The journal takes a line's priority from a leading <N>."""
 
-        # What `extra=` names, such as TENSORD_MODEL, becomes a field of the entry.
-        handler = JournalHandler(SYSLOG_IDENTIFIER="tensord")
-    else:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("tensord: %(levelname)s: %(message)s"))
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"<{_PRIORITIES.get(record.levelno, syslog.LOG_CRIT)}>"
+        return prefix + record.getMessage().replace("\n", f"\n{prefix}")
+
+
+def configure(level: str) -> None:
+    handler = _handler()
     handler.addFilter(RateLimit())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+
+
+def _handler() -> logging.Handler:
+    handler: logging.Handler = logging.StreamHandler()
+    if not _stderr_is_journal():
+        handler.setFormatter(logging.Formatter("tensord: %(levelname)s: %(message)s"))
+        return handler
+    try:
+        from systemd.journal import JournalHandler
+    except ImportError:
+        handler.setFormatter(_PriorityPrefix())
+        return handler
+    # What `extra=` names, such as TENSORD_MODEL, becomes a field of the entry.
+    handler = JournalHandler(SYSLOG_IDENTIFIER="tensord")
+    handler.setFormatter(logging.Formatter())
+    return handler
 
 
 def _stderr_is_journal() -> bool:

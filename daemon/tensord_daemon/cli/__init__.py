@@ -27,6 +27,8 @@ COMMANDS = {
     "status": "show the running daemon's workers, models and clients",
     "top": "show the status, live",
     "bridge": "serve Frigate, or KServe v2 and Triton clients",
+    "doctor": "check the socket, the group, versions, drivers and device nodes, and name the fix",
+    "service": "install or remove the systemd service",
 }
 
 

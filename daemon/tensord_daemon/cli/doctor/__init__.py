@@ -1,0 +1,50 @@
+"""`tensord doctor`. It changes nothing, and exits with 1 if it finds a problem."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+import tensord
+from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json
+from tensord_daemon.cli.doctor import access, health, nodes
+from tensord_daemon.cli.doctor.finding import Finding
+from tensord_shm.control import SOCKET_NAME
+from tensord_shm.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_runtime_dir(parser)
+    add_json(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    findings = list(_examine(arguments.runtime_dir))
+    if arguments.json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            print(f"{finding.level:8} {finding.check:13} {printable(finding.text)}")
+            if finding.fix:
+                print(f"{'':8} {'fix:':>13} {printable(finding.fix)}")
+    return int(any(finding.level == "problem" for finding in findings))
+
+
+def _examine(runtime_dir: Path | None) -> Iterator[Finding]:
+    try:
+        with tensord.connect(runtime_dir) as runtime:
+            status, devices = runtime.status(), runtime.devices()
+    except tensord.PermissionDeniedError as error:
+        yield from access.refused(runtime_dir, error)
+    except tensord.DaemonUnavailableError as error:
+        yield from access.absent(runtime_dir, error)
+    except tensord.ProtocolError as error:
+        yield Finding("problem", "version", str(error), health.SAME_RELEASE)
+    except tensord.Error as error:
+        yield Finding("problem", "socket", str(error))
+    else:
+        yield Finding("ok", "socket", f"the daemon answers at {runtime.runtime_dir / SOCKET_NAME}")
+        yield from access.admitted(runtime.runtime_dir)
+        yield from health.of_daemon(status)
+        yield from health.of_devices(devices)
+        yield from health.of_models(status)
+        yield from nodes.examine(nodes.daemon_process(status))

@@ -1,0 +1,77 @@
+"""The unit files, as systemd's own tools judge them. test_debian_package.py and test_pip_service.py run them."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import tensord
+from tensord_daemon import config
+from tensord_daemon.cli.service import units
+from tests.support.container import run
+from tests.support.needs import ROOT, program
+
+FOLDER = ROOT / "packaging/systemd"
+
+
+def test_the_installed_templates_are_these_files():
+    assert {*units.UNITS, "tensord.sysusers", "tensord.toml"} == {path.name for path in FOLDER.iterdir()}
+    for path in FOLDER.iterdir():
+        assert units.template(path.name) == path.read_text(), "install tensord again"
+
+
+@pytest.mark.parametrize("name", [units.SERVICE, *units.BRIDGES])
+def test_the_exposure_is_at_most_two_and_a_half(name):
+    run(program("systemd-analyze"), "security", "--offline=true", "--threshold=25", FOLDER / name)
+
+
+def test_nothing_hides_an_accelerator():
+    keys = set(re.findall(r"^\w+(?==)", (FOLDER / units.SERVICE).read_text(), re.MULTILINE))
+    assert "ExecStart" in keys
+    hiding = {
+        "PrivateDevices",
+        "DevicePolicy",
+        "DeviceAllow",
+        "ProtectClock",
+        "PrivateUsers",
+        "PrivateNetwork",
+    }
+    assert keys.isdisjoint(hiding)
+
+
+@pytest.mark.parametrize("user", [False, True])
+def test_systemd_accepts_the_units_of_a_pip_install(tmp_path, user):
+    python = tmp_path / "a b %n é;" / "python"
+    python.parent.mkdir()
+    python.symlink_to(sys.executable)
+    for path, text in units.render(units.Scope(user), python).items():
+        (tmp_path / path.name).write_text(text)
+        assert not (user and re.search(r"^(User|Group|SocketGroup|Protect\w+)=", text, re.MULTILINE))
+    verify = [program("systemd-analyze"), "verify", "--recursive-errors=no"]
+    assert not run(*verify, *(tmp_path / name for name in units.UNITS)).stderr
+
+
+@pytest.mark.parametrize("folder", ["a\nExecStartPre=x", 'a"b', "a'b", "a\\b", "${HOME}", "a\udcffb"])
+def test_a_path_that_would_change_the_units_meaning_is_refused(folder):
+    with pytest.raises(tensord.InvalidArgumentError, match="/opt/tensord"):
+        units.render(units.Scope(user=False), Path("/opt", folder, "python"))
+
+
+def test_the_shipped_configuration_is_the_default_and_its_examples_are_valid(tmp_path):
+    assert config.load(FOLDER / "tensord.toml") == config.Config()
+    examples = tmp_path / "examples.toml"
+    examples.write_text(
+        re.sub(r"^# (?=\[|\w+ = )", "", (FOLDER / "tensord.toml").read_text(), flags=re.MULTILINE)
+    )
+    loaded = config.load(examples)
+    assert loaded.models and loaded.devices and loaded.metrics
+
+
+def test_check_says_whether_a_configuration_is_valid(tmp_path):
+    check = [sys.executable, "-m", "tensord_daemon", "service", "check"]
+    assert "is valid" in run(*check, FOLDER / "tensord.toml").stdout
+    (tmp_path / "bad.toml").write_text('[devices.coral]\ndriver = "litrt"\n')
+    refusal = run(*check, tmp_path / "bad.toml", check=False)
+    assert refusal.returncode == 1
+    assert "did you mean 'litert'" in refusal.stderr
