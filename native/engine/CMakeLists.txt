@@ -4,6 +4,7 @@ add_library(tensord_engine SHARED
   team.c
   kernels/portable.c
   operators/convolution.c
+  operators/copy.c
   operators/detection.c
   operators/elementwise.c
   operators/reduction.c
@@ -23,8 +24,9 @@ endif()
 
 find_package(Threads REQUIRED)
 target_include_directories(tensord_engine PUBLIC .)
-# A fused multiply-add rounds once where the reference rounds twice.
-target_compile_options(tensord_engine PRIVATE -ffp-contract=off)
+# A fused multiply-add rounds once where the reference rounds twice. Nothing reads the
+# floating-point exception flags, and comparisons are vectorized only if the compiler knows that.
+target_compile_options(tensord_engine PRIVATE -ffp-contract=off -fno-trapping-math)
 target_compile_definitions(tensord_engine PRIVATE _GNU_SOURCE)
 target_link_libraries(tensord_engine PRIVATE Threads::Threads m)
 

@@ -38,12 +38,15 @@ static void run_task(const struct td_step *step, const struct td_task *task) {
     switch ((enum td_kind)step->kind) {
     case TD_CONVOLUTION: td_convolution(&step->convolution, task); break;
     case TD_DEPTHWISE: td_depthwise(&step->depthwise, task); break;
+    case TD_EXPANSION: td_expansion(&step->expansion, task); break;
     case TD_COPY: td_copy(&step->copy, task); break;
     case TD_LOOKUP: td_lookup(&step->lookup, task); break;
     case TD_PAIR_LOOKUP: td_pair_lookup(&step->pair_lookup, task); break;
     case TD_LINEAR: td_linear(&step->linear, task); break;
+    case TD_PAIR_PRODUCT: td_pair_product(&step->pair_product, task); break;
     case TD_ARITHMETIC: td_arithmetic(&step->arithmetic, task); break;
     case TD_QUANTIZE: td_quantize(&step->quantize, task); break;
+    case TD_DEQUANTIZE: td_dequantize(&step->dequantize, task); break;
     case TD_RESCALE: td_rescale(&step->rescale, task); break;
     case TD_POOL: td_pool(&step->pool, task); break;
     case TD_SUM: td_sum(&step->sum, task); break;

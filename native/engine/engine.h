@@ -44,7 +44,8 @@ struct td_staging {
 
 enum td_narrowing_mode {
     TD_RAW,       /* Store the int32 accumulators. */
-    TD_RECTIFIED, /* All scales are below 1/2 and negative results are clamped, so their ties do not matter. */
+    TD_RECTIFIED, /* All scales are below 1/2 and negative results are clamped, so their ties do not matter.
+                   */
     TD_GENERAL
 };
 
@@ -86,6 +87,14 @@ struct td_depthwise {
     uint32_t parts; /* A weight is the sum of this many packed ones. */
 };
 
+/* A pointwise convolution and the depthwise one that follows it, a band at a time. The tensor between them is
+ * never whole: the rows that a band needs are made in scratch memory, at `offset`, and stay in the cache. */
+struct td_expansion {
+    struct td_convolution pointwise;
+    struct td_depthwise depthwise;
+    uint32_t offset;
+};
+
 /* Nested loops, outermost first, with strides in bytes. Tasks share the elements evenly. */
 struct td_loops {
     int32_t sizes[6];
@@ -111,13 +120,30 @@ struct td_pair_lookup {
     struct td_loops loops;
 };
 
-/* narrow((first * first_factor + second * second_factor + bias) >> shift), of bytes made unsigned by their
- * flips. Both factors are below 2^22 in magnitude, and the innermost strides are 1. */
+/* Of bytes a and b: a * first + b * second + bias. */
+struct td_line {
+    int16_t first, second;
+    int32_t bias;
+};
+
+/* narrow((upper + (lower >> 15)) >> shift), of bytes made unsigned by their flips: one line, with 30-bit
+ * factors. The innermost strides are 1. */
 struct td_linear {
     struct td_address first, second, output;
     struct td_loops loops;
-    int32_t first_factor, second_factor, bias, shift;
+    struct td_line upper, lower;
+    int32_t shift;
     uint8_t first_flip, second_flip;
+    struct td_narrowing narrowing;
+};
+
+/* The narrowed product of two bytes, made unsigned by their flips, less their zero points. The innermost
+ * strides are 1. */
+struct td_pair_product {
+    struct td_address first, second, output;
+    struct td_address scales; /* One panel, packed for the instruction set. */
+    struct td_loops loops;
+    uint8_t first_flip, second_flip, first_zero, second_zero;
     struct td_narrowing narrowing;
 };
 
@@ -149,18 +175,25 @@ struct td_quantize {
     struct td_range range;
 };
 
+struct td_dequantize {
+    struct td_address input, output;
+    int32_t count, type, zero_point;
+    float scale;
+};
+
 enum td_rounding { TD_ROUND_TWICE, TD_ROUND_WIDE, TD_ROUND_REAL };
 
 struct td_channel {
     int64_t bias;
-    double real;
     struct td_scale scale;
 };
 
-/* Scale the accumulators `input + 256 * upper + bias`. */
+/* Scale the accumulators `input + 256 * upper + bias`. With TD_ROUND_REAL there is no bias without `upper`.
+ */
 struct td_rescale {
     struct td_address input, upper, output;
-    struct td_address channels; /* struct td_channel */
+    struct td_address
+        channels; /* struct td_channel; for TD_ROUND_REAL all biases, then all factors, as double. */
     int32_t rows, channel_count, rounding;
     uint8_t has_upper;
     struct td_range range;
@@ -185,8 +218,9 @@ struct td_reduce {
 
 struct td_softmax {
     struct td_address input, output;
-    struct td_address exponentials; /* int32[256] by distance from the maximum, or for int16 input int16[513]. */
-    struct td_address reciprocals;  /* int16[513], for int16 input. */
+    struct td_address
+        exponentials; /* int32[256] by distance from the maximum, or for int16 input int16[513]. */
+    struct td_address reciprocals; /* int16[513], for int16 input. */
     int32_t rows, size, type;
     struct td_scale input_scale; /* For int16 input. */
     struct td_range range;
@@ -222,12 +256,15 @@ struct td_detection {
 enum td_kind {
     TD_CONVOLUTION,
     TD_DEPTHWISE,
+    TD_EXPANSION,
     TD_COPY,
     TD_LOOKUP,
     TD_PAIR_LOOKUP,
     TD_LINEAR,
+    TD_PAIR_PRODUCT,
     TD_ARITHMETIC,
     TD_QUANTIZE,
+    TD_DEQUANTIZE,
     TD_RESCALE,
     TD_POOL,
     TD_SUM,
@@ -243,12 +280,15 @@ struct td_step {
     union {
         struct td_convolution convolution;
         struct td_depthwise depthwise;
+        struct td_expansion expansion;
         struct td_copy copy;
         struct td_lookup lookup;
         struct td_pair_lookup pair_lookup;
         struct td_linear linear;
+        struct td_pair_product pair_product;
         struct td_arithmetic arithmetic;
         struct td_quantize quantize;
+        struct td_dequantize dequantize;
         struct td_rescale rescale;
         struct td_pool pool;
         struct td_reduce sum, arg_extreme;

@@ -31,21 +31,6 @@ static inline struct td_span share(const struct td_task *task, size_t total) {
 
 static inline size_t type_bytes(int32_t type) { return type == TD_INT16 ? 2 : 1; }
 
-/* The compiler lifts these switches out of the loops that call them. */
-TD_INLINE int32_t load_element(const void *elements, size_t index, int32_t type) {
-    if (type == TD_UINT8) return ((const uint8_t *)elements)[index];
-    if (type == TD_INT8) return ((const int8_t *)elements)[index];
-    return ((const int16_t *)elements)[index];
-}
-
-TD_INLINE void store_element(void *elements, size_t index, int32_t value, size_t bytes) {
-    if (bytes == 1) {
-        ((uint8_t *)elements)[index] = (uint8_t)value;
-    } else {
-        ((int16_t *)elements)[index] = (int16_t)value;
-    }
-}
-
 TD_INLINE void store_in_range(void *elements, size_t index, int64_t scaled, struct td_range range) {
     int64_t value = clamp64(scaled + range.zero_point, range.low, range.high);
     store_element(elements, index, (int32_t)value, range.output_bytes);
@@ -61,12 +46,15 @@ void td_team_run(const struct td_job *job);
 
 void td_convolution(const struct td_convolution *step, const struct td_task *task);
 void td_depthwise(const struct td_depthwise *step, const struct td_task *task);
+void td_expansion(const struct td_expansion *step, const struct td_task *task);
 void td_copy(const struct td_copy *step, const struct td_task *task);
 void td_lookup(const struct td_lookup *step, const struct td_task *task);
 void td_pair_lookup(const struct td_pair_lookup *step, const struct td_task *task);
 void td_linear(const struct td_linear *step, const struct td_task *task);
+void td_pair_product(const struct td_pair_product *step, const struct td_task *task);
 void td_arithmetic(const struct td_arithmetic *step, const struct td_task *task);
 void td_quantize(const struct td_quantize *step, const struct td_task *task);
+void td_dequantize(const struct td_dequantize *step, const struct td_task *task);
 void td_rescale(const struct td_rescale *step, const struct td_task *task);
 void td_pool(const struct td_pool *step, const struct td_task *task);
 void td_sum(const struct td_reduce *step, const struct td_task *task);

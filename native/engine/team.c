@@ -1,9 +1,9 @@
 /* Several threads on one job.
  *
- * Every thread walks the steps by itself. Each owns a contiguous share of a step's tasks, which keeps the same
- * rows in the same core's cache from layer to layer, and takes from the others' shares once its own is done.
- * So a helper that wakes late, or never, holds nobody up. The counters only grow during a job: a thread that
- * has fallen behind finds old steps fully claimed and finished, and passes through them.
+ * Every thread walks the steps by itself. Each owns a contiguous share of a step's tasks, which keeps the
+ * same rows in the same core's cache from layer to layer, and takes from the others' shares once its own is
+ * done. So a helper that wakes late, or never, holds nobody up. The counters only grow during a job: a thread
+ * that has fallen behind finds old steps fully claimed and finished, and passes through them.
  */
 #include <errno.h>
 #include <pthread.h>
@@ -107,7 +107,8 @@ static void *help(void *argument) {
 
 void td_team_run(const struct td_job *job) {
     struct td_team *team = job->team;
-    for (uint32_t thread = 0; thread < team->threads; thread++) atomic_store(&team->members[thread].claimed, 0);
+    for (uint32_t thread = 0; thread < team->threads; thread++)
+        atomic_store(&team->members[thread].claimed, 0);
     atomic_store(&team->finished, 0);
     pthread_mutex_lock(&team->lock);
     team->job = job;
@@ -154,7 +155,8 @@ void td_team_destroy(struct td_team *team) {
     team->stopping = true;
     pthread_mutex_unlock(&team->lock);
     pthread_cond_broadcast(&team->changed);
-    for (uint32_t thread = 1; thread < team->threads; thread++) pthread_join(team->members[thread].thread, NULL);
+    for (uint32_t thread = 1; thread < team->threads; thread++)
+        pthread_join(team->members[thread].thread, NULL);
     pthread_cond_destroy(&team->changed);
     pthread_mutex_destroy(&team->lock);
     free(team);

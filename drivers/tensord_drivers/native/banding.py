@@ -22,7 +22,7 @@ _TILE_PIXELS = 24
 _SLICE_CHANNELS = 64
 _MIN_DEPTHWISE_ROWS = 8
 """Each band stages the rows that it shares with its neighbour again."""
-_SLACK = 128
+SLACK = 128
 """Kernels read whole vectors of a staged band."""
 _MACS_PER_ELEMENT = 32
 """Multiply-adds of a matrix product that take as long as one element of simpler steps."""
@@ -104,12 +104,16 @@ def _staging(layout: Layout, x: Value, window: Window, phases: int) -> dict[str,
     }
 
 
-def _even_bands(window: Window, rows: int, threads: int, multiple: int = 1) -> tuple[int, int]:
+def even_bands(window: Window, rows: int, threads: int, multiple: int = 1) -> tuple[int, int]:
     """Rows in a band, near `rows` and such that the threads have equal shares, and the number of bands."""
-    count = max(1, round(window.y.output / rows))
-    if window.batch < threads:
-        count = round_up(count, threads)
-    rows = min(round_up(-(-window.y.output // count), multiple), window.y.output)
+    shares = threads if window.batch < threads else 1
+    count = shares * max(1, round(window.y.output / rows / shares))
+    rows = -(-window.y.output // count)
+    # Whole tiles are worth less than equal shares.
+    fitting = (
+        each for each in (multiple, multiple // 2, multiple // 6) if each and -rows % each <= rows // 24
+    )
+    rows = min(round_up(rows, multiple if shares == 1 else next(fitting, 1)), window.y.output)
     return rows, window.batch * -(-window.y.output // rows)
 
 
@@ -140,9 +144,9 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
     wanted = BAND_BYTES // (down.stride * row_bytes + across.output * taps.channels)
     wanted = max(wanted, -(-_MIN_BAND_PIXELS // across.output))
     multiple = _TILE_PIXELS if pointwise else 1
-    rows, bands = _even_bands(window, wanted, 1 if slices > 1 else threads, multiple)
+    rows, bands = even_bands(window, wanted, 1 if slices > 1 else threads, multiple)
     check_size(down.span(rows) * row_bytes, "a padded band of its input")
-    staged_bytes = 0 if in_place else round_up(down.span(rows) * row_bytes + _SLACK, 4)
+    staged_bytes = 0 if in_place else round_up(down.span(rows) * row_bytes + SLACK, 4)
 
     def pack() -> tuple[Value, bool]:
         builder.reserve(panel_bytes * -(-taps.channels // layout.width))
@@ -168,7 +172,7 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
         segments=_grid(
             builder, (down.kernel, down.dilation * row_bytes), (columns, across.dilation * pixel_bytes)
         ),
-        window=window.encode(),
+        window=window,
         staging=staging,
         narrowing=finish.encode(),
         output_channels=taps.channels,
@@ -200,7 +204,7 @@ def _depthwise(
     staging = _staging(layout, x, window, phases=across.stride)
     row_bytes, pixel_bytes = staging["row_bytes"], window.channels * layout.operand_bytes
     wanted = max(BAND_BYTES // (down.stride * row_bytes), _MIN_DEPTHWISE_ROWS)
-    rows, bands = _even_bands(window, wanted, builder.threads_for(output.size))
+    rows, bands = even_bands(window, wanted, builder.threads_for(output.size + x.size // 2))
     check_size(down.span(rows) * row_bytes, "a padded band of its input")
     period = packing.strip_period(isa, window.channels)
 
@@ -221,13 +225,13 @@ def _depthwise(
     builder.emit(
         "depthwise",
         tasks=bands,
-        scratch_bytes=down.span(rows) * row_bytes + _SLACK,
+        scratch_bytes=down.span(rows) * row_bytes + SLACK,
         macs=math.prod(window.output_shape(taps.weights.size)),
         input=x,
         output=output,
         scales=builder.table(("scales", taps.key, finish.key), pack_scales),
         taps=builder.constant(offsets.astype(np.uint32)),
-        window=window.encode(),
+        window=window,
         staging=staging,
         narrowing=finish.encode(),
         band_rows=rows,

@@ -12,7 +12,7 @@ from tensord_shm.specs import Shape
 
 T = TypeVar("T")
 
-MAX_STEPS = 8192
+MAX_STEPS = 200_000
 MIN_TASK_WORK = 16_000
 """Elements, or their like in time, below which a task is not worth handing to another thread."""
 
@@ -40,6 +40,8 @@ class Builder:
         """Tensors that are another with zeros around it: the padded, the original and the margins."""
         self.transposes: dict[Buffer, tuple[Value, Value, Shape]] = {}
         """Tensors that are another with its axes permuted: the transposed, the original and the order."""
+        self.lookups: dict[Buffer, tuple[Value, Value]] = {}
+        """Tensors that are a function of another: that one, and the table."""
         self.threads = threads
         self._constants = constants
         self._subgraph = subgraph

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensord_drivers.native.builder import MAX_STEPS, Builder
+from tensord_drivers.native.fusion import fuse
 from tensord_drivers.native.node import Node, Scope, check_tensor
 from tensord_drivers.native.operators import OPERATORS
 from tensord_drivers.native.plan import Plan, needed
@@ -95,7 +96,7 @@ def _finish(scope: Scope, inputs: Sequence[Value]) -> Plan:
     builder = scope.builder
     results = [scope.value(index) for index in scope.graph.outputs]
     builder.steps = needed(builder.steps, results)
-    private = {value.buffer for value in inputs}.union(*(step.reads() for step in builder.steps))
+    private = {value.buffer for value in inputs}.union(*(step.reads for step in builder.steps))
     buffers = [value.buffer for value in results]
     outputs = []
     for value in results:
@@ -105,4 +106,5 @@ def _finish(scope: Scope, inputs: Sequence[Value]) -> Plan:
             builder.copy(value.view(), outputs[-1].view())
         else:
             outputs.append(value)
-    return Plan(builder.steps, inputs, outputs, builder.isa.name, builder.threads if builder.parallel else 1)
+    threads = builder.threads if builder.parallel else 1
+    return Plan(fuse(builder.steps, outputs, threads), inputs, outputs, builder.isa.name, threads)

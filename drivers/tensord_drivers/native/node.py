@@ -17,6 +17,7 @@ from tensord_drivers.native.values import (
     aligned_bytes,
     require,
 )
+from tensord_drivers.native.window import Axis, Window
 from tensord_native.packing import Array
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import ITEM_SIZES, MAX_RANK, Shape
@@ -32,6 +33,7 @@ ACTIVATIONS = {
     "RELU_0_TO_1": (0, 1),
 }
 
+_MAX_REACH = 1 << 24
 _MAX_FOLDED = 4096
 """Elements. Shapes that a model computes from shapes are worked out while planning."""
 _MAX_SETTING = 1 << 12
@@ -76,6 +78,8 @@ def file_constant(tensor: Tensor) -> Array:
     assert tensor.data is not None
     if tensor.sparse:
         raise UnsupportedError("it has a sparse constant")
+    if 0 in tensor.shape:
+        raise UnsupportedError(f"a constant of shape {tensor.shape} is empty")
     check_tensor(tensor.dtype, tensor.shape)
     return np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape)
 
@@ -201,6 +205,23 @@ class Node:
         require(not written, f"it writes tensor {index}, which already has a value")
         self._scope.values[index] = value
         return value
+
+    def slide(self, shape: Shape, kernel: Shape, dilation: Shape = (1, 1)) -> Window:
+        """The window that the node's padding and strides give over NHWC images."""
+        padding = self.attribute("padding", None)
+        require(padding in ("SAME", "VALID"), f"its padding is {padding}")
+        axes = []
+        for size, taps, name, spacing in zip(
+            shape[1:3], kernel, ("stride_h", "stride_w"), dilation, strict=True
+        ):
+            axis = Axis(size, 0, taps, self.setting(name), spacing)
+            if axis.reach > _MAX_REACH:
+                raise UnsupportedError(f"its window spans {axis.reach:,} pixels")
+            output = (size - (1 if padding == "SAME" else axis.reach)) // axis.stride + 1
+            if output < 1:
+                raise UnsupportedError(f"its window of {axis.reach} does not fit an input of shape {shape}")
+            axes.append(axis._replace(output=output, before=max(axis.span(output) - size, 0) // 2))
+        return Window(shape[0], axes[0], axes[1], shape[3])
 
     def limits(self, output: Value, activation: str | None = None) -> tuple[int, int]:
         """The output's range under an activation, by default the fused one."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tensord_drivers.native import memory
 from tensord_drivers.native.values import Buffer, UnsupportedError, Value, View
+from tensord_drivers.native.window import Window
 from tensord_native import engine
 from tensord_native.packing import round_up
 from tensord_shm.specs import ALIGNMENT
@@ -17,23 +19,30 @@ _MAX_WORKING_BYTES = 1 << 31
 class Step:
     kind: str
     fields: Mapping[str, Any]
-    """Of the struct in engine.h, with a Value or View for each address. It writes those named output*."""
+    """Of the struct in engine.h, with a Value or View for each address and a Step for each step within.
+
+    A step writes the addresses named output*, and reads the others.
+    """
     operation: int
     """The index of the operation that it serves."""
     tasks: int = 1
     scratch_bytes: int = 0
     macs: int = 0
 
-    def buffers(self, prefix: str = "") -> Iterator[Buffer]:
+    def _buffers(self, written: bool) -> Iterator[Buffer]:
         for name, field in self.fields.items():
-            if isinstance(field, Value | View) and name.startswith(prefix):
+            if isinstance(field, Step):
+                yield from field._buffers(written)
+            elif isinstance(field, (Value, View)) and name.startswith("output") == written:
                 yield (field if isinstance(field, Value) else field.value).buffer
 
-    def writes(self) -> set[Buffer]:
-        return set(self.buffers("output"))
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(self._buffers(written=True))
 
-    def reads(self) -> set[Buffer]:
-        return set(self.buffers()) - self.writes()
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(self._buffers(written=False))
 
 
 def needed(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
@@ -41,9 +50,9 @@ def needed(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
     wanted = {value.buffer for value in results}
     kept = []
     for step in reversed(steps):
-        if step.writes() & wanted:
+        if not wanted.isdisjoint(step.writes):
             kept.append(step)
-            wanted |= step.reads()
+            wanted.update(step.reads)
     return kept[::-1]
 
 
@@ -65,7 +74,7 @@ class Plan:
         slots = {value.buffer: slot for slot, value in enumerate([*inputs, *outputs])}
         lifetimes: dict[Buffer, memory.Lifetime] = {}
         for index, step in enumerate(steps):
-            for buffer in step.buffers():
+            for buffer in step.reads + step.writes:
                 slot = slots.setdefault(buffer, len(slots))
                 if slot >= len(inputs) + len(outputs) and buffer.data is None:
                     first = lifetimes[buffer].first if buffer in lifetimes else index
@@ -82,15 +91,17 @@ class Plan:
             )
 
         def encode(field: Any) -> Any:
+            if isinstance(field, Step):
+                return {name: encode(inner) for name, inner in field.fields.items()}
+            if isinstance(field, Window):
+                return field.encode()
             if isinstance(field, Value):
                 return slots[field.buffer], 0
             if isinstance(field, View):
                 return slots[field.value.buffer], field.start * field.value.itemsize
             return field
 
-        self.encoded = engine.Steps(
-            [(s.kind, s.tasks, {name: encode(field) for name, field in s.fields.items()}) for s in steps]
-        )
+        self.encoded = engine.Steps([(step.kind, step.tasks, encode(step)) for step in steps])
 
     def job(self, ports: Sequence[int], working: int, team: engine.Team | None) -> engine.Job:
         """Join to the addresses of the inputs and outputs, and of `working_bytes` of aligned memory."""

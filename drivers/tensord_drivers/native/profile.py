@@ -34,7 +34,8 @@ def profile_layers(
 ) -> list[Layer]:
     """Run the default signature on random inputs for about `seconds`, in this process.
 
-    An operation that needs no step of its own, such as a reshape, is left out.
+    An operation that needs no step of its own is left out: a reshape, or a pointwise convolution that is fused
+    with the depthwise one after it, which then has the time and multiply-adds of both.
     """
     instruction_set = NativeDriver(settings or DeviceSettings()).instruction_set
     program = NativeProgram(source, instruction_set, CompileOptions(threads=threads))

@@ -2,11 +2,7 @@
 
 from typing import NamedTuple
 
-from tensord_drivers.native.node import Node
-from tensord_drivers.native.values import UnsupportedError, require
 from tensord_shm.specs import Shape
-
-_MAX_REACH = 1 << 24
 
 
 class Axis(NamedTuple):
@@ -46,19 +42,3 @@ class Window(NamedTuple):
         y, x = self.y, self.x
         sizes = (self.batch, y.size, x.size, self.channels, y.output, x.output)
         return (*sizes, y.kernel, x.kernel, y.stride, x.stride, y.dilation, x.dilation, y.before, x.before)
-
-
-def slide(node: Node, shape: Shape, kernel: Shape, dilation: Shape = (1, 1)) -> Window:
-    """The window that a node's padding and strides give over NHWC images."""
-    padding = node.attribute("padding", None)
-    require(padding in ("SAME", "VALID"), f"its padding is {padding}")
-    axes = []
-    for size, taps, name, spacing in zip(shape[1:3], kernel, ("stride_h", "stride_w"), dilation, strict=True):
-        axis = Axis(size, 0, taps, node.setting(name), spacing)
-        if axis.reach > _MAX_REACH:
-            raise UnsupportedError(f"its window spans {axis.reach:,} pixels")
-        output = (size - (1 if padding == "SAME" else axis.reach)) // axis.stride + 1
-        if output < 1:
-            raise UnsupportedError(f"its window of {axis.reach} does not fit an input of shape {shape}")
-        axes.append(axis._replace(output=output, before=max(axis.span(output) - size, 0) // 2))
-    return Window(shape[0], axes[0], axes[1], shape[3])

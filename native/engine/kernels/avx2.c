@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "kernels.h"
+#include "plain.h"
 
 enum { LANES = 8, STRIP = 16 };
 
@@ -29,7 +30,9 @@ TD_INLINE __m256i load(const void *address) { return _mm256_loadu_si256(address)
 /* One statement, so that GCC does not start all of a tile's products at once and run out of registers. */
 TD_INLINE __m256i dot(__m256i sum, __m256i operands, __m256i weights) {
     __m256i products;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(operands), "x"(weights));
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sum), "=&x"(products)
+            : "x"(operands), "x"(weights));
     return sum;
 }
 
@@ -125,8 +128,8 @@ TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX
     }
 }
 
-TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const struct limits *limits,
-                             const int rows, const int panels) {
+TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel,
+                             const struct limits *limits, const int rows, const int panels) {
     const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
     const uint8_t *patches[MAX_ROWS];
     __m256i sums[MAX_ROWS][MAX_PANELS];
@@ -156,7 +159,8 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
             weights += sizeof(__m256i);
         } while ((k += 4) < end);
     } while (++segment < p->segment_count);
-    /* Without this, GCC carries a second copy of each accumulator through the loop, in another vector type. */
+    /* Without this, GCC carries a second copy of each accumulator through the loop, in another vector type.
+     */
     TD_UNROLL for (int i = 0; i < rows * panels; i++) __asm__("" : "+x"(sums[i / panels][i % panels]));
 
     if (p->narrowing.mode == TD_RECTIFIED) {
@@ -175,7 +179,11 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const struct limits *limits,
                                const int panels) {
     size_t pixel = 0;
-    for (; pixel + 6 <= p->pixel_count; pixel += 6) multiply_tile(p, pixel, channel, limits, 6, panels);
+    struct lookahead ahead = look_ahead(p, channel, LANES, panels, MAX_ROWS);
+    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
+        fetch_share(&ahead);
+        multiply_tile(p, pixel, channel, limits, MAX_ROWS, panels);
+    }
     for (; pixel + 2 <= p->pixel_count; pixel += 2) multiply_tile(p, pixel, channel, limits, 2, panels);
     if (pixel < p->pixel_count) multiply_tile(p, pixel, channel, limits, 1, panels);
 }
@@ -219,12 +227,13 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
         __m256i bytes = narrow(sums[i][0], sums[i][1], sums[below][0], sums[below][1], limits);
         bytes = _mm256_permute4x64_epi64(bytes, 0xD8);
         store_bytes(output + i * s->length, _mm256_castsi256_si128(bytes), s->length - start);
-        if (below > i) store_bytes(output + below * s->length, _mm256_extracti128_si256(bytes, 1), s->length - start);
+        if (below > i)
+            store_bytes(output + below * s->length, _mm256_extracti128_si256(bytes, 1), s->length - start);
     }
 }
 
-TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const struct limits *limits, const int rows,
-                              const bool general) {
+TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const struct limits *limits,
+                              const int rows, const bool general) {
     size_t phase = 0;
     for (size_t start = 0; start < s->length; start += STRIP, phase = phase + 1 < s->period ? phase + 1 : 0) {
         depthwise_tile(s, row, start, phase, limits, rows, general);
@@ -253,9 +262,11 @@ static void linear(const struct td_linear *step, const uint8_t *first, const uin
                    size_t count) {
     const struct limits limits = spread(step->narrowing);
     const __m256i flips = _mm256_set1_epi16((short)(step->first_flip | step->second_flip << 8));
-    const __m256i lower = _mm256_set1_epi32(lower_factors(step)), upper = _mm256_set1_epi32(upper_factors(step));
-    const __m256i bias = _mm256_set1_epi32(step->bias), shift = _mm256_set1_epi32(step->shift);
-    const __m256i zero = _mm256_setzero_si256();
+    const __m256i lower = _mm256_set1_epi32(both_factors(step->lower)),
+                  lower_bias = _mm256_set1_epi32(step->lower.bias);
+    const __m256i upper = _mm256_set1_epi32(both_factors(step->upper)),
+                  upper_bias = _mm256_set1_epi32(step->upper.bias);
+    const __m256i shift = _mm256_set1_epi32(step->shift), zero = _mm256_setzero_si256();
     size_t start = 0;
     for (; start + 32 <= count; start += 32) {
         __m256i a = load(first + start), b = load(second + start);
@@ -264,11 +275,41 @@ static void linear(const struct td_linear *step, const uint8_t *first, const uin
         __m256i v[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
                         _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
         TD_UNROLL for (int i = 0; i < 4; i++) {
-            v[i] = _mm256_srav_epi32(dot(dot(bias, v[i], lower), _mm256_slli_epi16(v[i], 7), upper), shift);
+            __m256i carry = _mm256_srai_epi32(dot(lower_bias, v[i], lower), 15);
+            v[i] = _mm256_srav_epi32(dot(_mm256_add_epi32(upper_bias, carry), v[i], upper), shift);
         }
         _mm256_storeu_si256((__m256i *)(output + start), narrow(v[0], v[1], v[2], v[3], &limits));
     }
     td_portable_kernels.linear(step, first + start, second + start, output + start, count - start);
+}
+
+/* Sixteen bytes less their zero point, as int16. */
+TD_INLINE __m256i centre(__m128i bytes, uint8_t flip, uint8_t zero_point) {
+    bytes = _mm_xor_si128(bytes, _mm_set1_epi8((char)flip));
+    return _mm256_sub_epi16(_mm256_cvtepu8_epi16(bytes), _mm256_set1_epi16(zero_point));
+}
+
+TD_INLINE __m128i load_bytes(const uint8_t *input, size_t count) {
+    if (__builtin_expect(count >= 16, 1)) return _mm_loadu_si128((const __m128i *)input);
+    if (count == 8) return _mm_loadl_epi64((const __m128i *)input);
+    __m128i bytes = _mm_setzero_si128();
+    memcpy(&bytes, input, count);
+    return bytes;
+}
+
+static void multiply_pairs(const struct td_pair_product *step, const void *scales, const uint8_t *first,
+                           const uint8_t *second, uint8_t *output, size_t count) {
+    const struct td_pair_product s = *step;
+    const struct limits limits = spread(s.narrowing);
+    for (size_t start = 0; start < count; start += 16) {
+        __m256i a = centre(load_bytes(first + start, count - start), s.first_flip, s.first_zero);
+        __m256i b = centre(load_bytes(second + start, count - start), s.second_flip, s.second_zero);
+        __m256i lower = _mm256_mullo_epi16(a, b), upper = _mm256_mulhi_epi16(a, b);
+        a = scale(_mm256_unpacklo_epi16(lower, upper), scales, true);
+        b = scale(_mm256_unpackhi_epi16(lower, upper), scales, true);
+        __m256i bytes = _mm256_permute4x64_epi64(narrow(a, b, a, b, &limits), 0xD8);
+        store_bytes(output + start, _mm256_castsi256_si128(bytes), count - start);
+    }
 }
 
 /* Sixteen shuffles of sixteen entries. The saturating add sets the top bit, which makes VPSHUFB return zero,
@@ -296,5 +337,7 @@ const struct td_kernels td_avx2_kernels = {
     .multiply = multiply,
     .depthwise = depthwise,
     .linear = linear,
+    .multiply_pairs = multiply_pairs,
     .lookup = lookup,
+    TD_PLAIN_KERNELS,
 };

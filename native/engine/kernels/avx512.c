@@ -7,8 +7,9 @@
 #include <string.h>
 
 #include "kernels.h"
+#include "plain.h"
 
-enum { LANES = 16, STRIP = 64 };
+enum { LANES = 16, STRIP = 64, BLOCK_ROWS = 4 };
 
 /* For one panel. VPMULDQ takes the even lanes only, hence the second form of what the odd ones need. */
 struct scales {
@@ -28,7 +29,7 @@ TD_INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? (UINT64_C(1)
 
 /* With the intrinsic, GCC copies every accumulator to another register and back in each iteration. */
 TD_INLINE __m512i dot(__m512i sum, __m512i operands, __m512i weights) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(operands), "vm"(weights));
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(operands), "v"(weights));
     return sum;
 }
 
@@ -96,7 +97,8 @@ TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX
     TD_UNROLL for (int row = 0; row < rows; row += together) {
         __m512i v[4];
         TD_UNROLL for (int i = 0; i < 4; i++) {
-            v[i] = i / panels < together && row + i / panels < rows ? sums[row + i / panels][i % panels] : v[0];
+            v[i] =
+                i / panels < together && row + i / panels < rows ? sums[row + i / panels][i % panels] : v[0];
         }
         __m512i bytes = narrow_in_order(v[0], v[1], v[2], v[3], &limits);
         uint8_t *line = output + row * stride;
@@ -109,7 +111,8 @@ TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX
             }
         } else {
             const __m128i quarters[4] = {_mm512_castsi512_si128(bytes), _mm512_extracti32x4_epi32(bytes, 1),
-                                         _mm512_extracti32x4_epi32(bytes, 2), _mm512_extracti32x4_epi32(bytes, 3)};
+                                         _mm512_extracti32x4_epi32(bytes, 2),
+                                         _mm512_extracti32x4_epi32(bytes, 3)};
             TD_UNROLL for (int i = 0; i < 4; i++) {
                 if (row + i < rows) _mm_mask_storeu_epi8(line + i * stride, (__mmask16)mask, quarters[i]);
             }
@@ -185,7 +188,11 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int rows, const int panels) {
     size_t pixel = 0;
-    for (; pixel + rows <= p->pixel_count; pixel += rows) multiply_tile(p, pixel, channel, rows, panels);
+    struct lookahead ahead = look_ahead(p, channel, LANES, panels, rows);
+    for (; pixel + rows <= p->pixel_count; pixel += rows) {
+        fetch_share(&ahead);
+        multiply_tile(p, pixel, channel, rows, panels);
+    }
     for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, 4, panels);
     for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, panels);
 }
@@ -216,12 +223,15 @@ static void sum_patches(const struct td_product *p, size_t length, int32_t facto
             const __mmask64 mask = first_bytes(length - k);
             for (size_t segment = 0; segment < p->segment_count; segment++) {
                 TD_UNROLL for (size_t i = 0; i < 4; i++) {
-                    sums[i] = dot(sums[i], _mm512_maskz_loadu_epi8(mask, patches[i] + p->segments[segment] + k), ones);
+                    sums[i] = dot(sums[i],
+                                  _mm512_maskz_loadu_epi8(mask, patches[i] + p->segments[segment] + k), ones);
                 }
             }
         }
-        __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(sums[0], sums[1]), _mm512_unpackhi_epi32(sums[0], sums[1]));
-        __m512i cd = _mm512_add_epi32(_mm512_unpacklo_epi32(sums[2], sums[3]), _mm512_unpackhi_epi32(sums[2], sums[3]));
+        __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(sums[0], sums[1]),
+                                      _mm512_unpackhi_epi32(sums[0], sums[1]));
+        __m512i cd = _mm512_add_epi32(_mm512_unpacklo_epi32(sums[2], sums[3]),
+                                      _mm512_unpackhi_epi32(sums[2], sums[3]));
         __m512i all = _mm512_add_epi32(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
         __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1));
         __m128i totals = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
@@ -274,35 +284,48 @@ TD_INLINE void walk_any(const struct td_strips *s, struct column c, const struct
     }
 }
 
-TD_INLINE void interleave_row(__m512i quads[4], const uint8_t *input, size_t second, size_t third) {
-    __m512i last = _mm512_loadu_si512(input + third);
-    interleave(quads, _mm512_loadu_si512(input), _mm512_loadu_si512(input + second), last, last);
-}
-
-TD_INLINE void add_row(__m512i sums[4], const __m512i quads[4], const __m512i *weights, const int parts) {
-    TD_UNROLL for (int i = 0; i < 4 * parts; i++) sums[i % 4] = dot(sums[i % 4], quads[i % 4], weights[i]);
-}
-
-/* 3x3: each input row is interleaved once, and serves every output row that covers it. */
-TD_INLINE void walk_3x3(const struct td_strips *s, struct column c, const struct limits *limits, const bool general,
-                        const int stride, const int parts) {
+/* 3x3, several output rows at once. Each input row is interleaved once for all that cover it, and they share
+ * the loads of weights and scales, which would otherwise set the pace. */
+TD_INLINE void block_3x3(const struct td_strips *s, struct column *c, const struct limits *limits,
+                         const bool general, const int stride, const int parts, const int rows) {
     const size_t second = s->taps[1], third = s->taps[2], down = s->taps[4];
-    const __m512i *top = c.weights, *middle = top + 4 * parts, *bottom = middle + 4 * parts;
-    __m512i quads[4], sums[4], next[4];
-    interleave_row(quads, c.input, second, third);
-    TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = c.scales[i].bias;
-    add_row(sums, quads, top, parts);
-    if (stride == 1) interleave_row(quads, c.input += down, second, third);
-    for (size_t row = 0; row < s->rows; row++, c.output += s->length) {
-        TD_UNROLL for (int i = 0; i < 4; i++) next[i] = c.scales[i].bias;
-        if (stride == 2) interleave_row(quads, c.input += down, second, third);
-        add_row(sums, quads, middle, parts);
-        if (stride == 1) add_row(next, quads, top, parts);
-        interleave_row(quads, c.input += down, second, third);
-        add_row(sums, quads, bottom, parts);
-        if (stride == 2) add_row(next, quads, top, parts);
-        store_strip(&c, sums, limits, general);
-        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = next[i];
+    __m512i sums[BLOCK_ROWS][4], quads[4];
+    TD_UNROLL for (int i = 0; i < 4 * rows; i++) sums[i / 4][i % 4] = c->scales[i % 4].bias;
+    TD_UNROLL for (int y = 0; y < (rows - 1) * stride + 3; y++) {
+        const uint8_t *input = c->input + y * down;
+        __m512i middle = _mm512_loadu_si512(input + second), last = _mm512_loadu_si512(input + third);
+        __asm__("" : "+v"(middle), "+v"(last)); /* Or GCC loads them twice. */
+        interleave(quads, _mm512_loadu_si512(input), middle, last, last);
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            const int tap_row = y - row * stride;
+            if (tap_row < 0 || tap_row > 2) continue;
+            TD_UNROLL for (int i = 0; i < 4 * parts; i++) {
+                sums[row][i % 4] = dot(sums[row][i % 4], quads[i % 4], c->weights[tap_row * 4 * parts + i]);
+            }
+        }
+    }
+    TD_UNROLL for (int i = 0; i < 4 * rows; i++) {
+        sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], c->scales + i / rows, general);
+    }
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        __m512i bytes = narrow(sums[row][0], sums[row][1], sums[row][2], sums[row][3], limits);
+        _mm512_mask_storeu_epi8(c->output + row * s->length, c->mask, bytes);
+    }
+    c->input += rows * s->input_stride;
+    c->output += rows * s->length;
+}
+
+TD_INLINE void walk_3x3(const struct td_strips *s, struct column c, const struct limits *limits,
+                        const bool general, const int stride, const int parts) {
+    size_t rows = s->rows;
+    for (; rows >= BLOCK_ROWS; rows -= BLOCK_ROWS)
+        block_3x3(s, &c, limits, general, stride, parts, BLOCK_ROWS);
+    if (rows == 3) {
+        block_3x3(s, &c, limits, general, stride, parts, 3);
+    } else if (rows == 2) {
+        block_3x3(s, &c, limits, general, stride, parts, 2);
+    } else if (rows == 1) {
+        block_3x3(s, &c, limits, general, stride, parts, 1);
     }
 }
 
@@ -340,21 +363,52 @@ static void linear(const struct td_linear *step, const uint8_t *first, const uin
                    size_t count) {
     const struct limits limits = spread(step->narrowing);
     const __m512i flips = _mm512_set1_epi16((short)(step->first_flip | step->second_flip << 8));
-    const __m512i lower = _mm512_set1_epi32(lower_factors(step)), upper = _mm512_set1_epi32(upper_factors(step));
-    const __m512i bias = _mm512_set1_epi32(step->bias), shift = _mm512_set1_epi32(step->shift);
-    const __m512i zero = _mm512_setzero_si512();
+    const __m512i lower = _mm512_set1_epi32(both_factors(step->lower)),
+                  lower_bias = _mm512_set1_epi32(step->lower.bias);
+    const __m512i upper = _mm512_set1_epi32(both_factors(step->upper)),
+                  upper_bias = _mm512_set1_epi32(step->upper.bias);
+    const __m512i shift = _mm512_set1_epi32(step->shift), zero = _mm512_setzero_si512();
     for (size_t start = 0; start < count; start += 64) {
         const __mmask64 mask = first_bytes(count - start);
-        __m512i a = _mm512_maskz_loadu_epi8(mask, first + start), b = _mm512_maskz_loadu_epi8(mask, second + start);
+        __m512i a = _mm512_maskz_loadu_epi8(mask, first + start),
+                b = _mm512_maskz_loadu_epi8(mask, second + start);
         __m512i low = _mm512_xor_si512(_mm512_unpacklo_epi8(a, b), flips);
         __m512i high = _mm512_xor_si512(_mm512_unpackhi_epi8(a, b), flips);
         __m512i v[4] = {_mm512_unpacklo_epi8(low, zero), _mm512_unpackhi_epi8(low, zero),
                         _mm512_unpacklo_epi8(high, zero), _mm512_unpackhi_epi8(high, zero)};
         TD_UNROLL for (int i = 0; i < 4; i++) {
-            __m512i sum = _mm512_dpwssd_epi32(bias, v[i], lower);
-            v[i] = _mm512_srav_epi32(_mm512_dpwssd_epi32(sum, _mm512_slli_epi16(v[i], 7), upper), shift);
+            __m512i carry = _mm512_srai_epi32(_mm512_dpwssd_epi32(lower_bias, v[i], lower), 15);
+            v[i] = _mm512_srav_epi32(_mm512_dpwssd_epi32(_mm512_add_epi32(upper_bias, carry), v[i], upper),
+                                     shift);
         }
         _mm512_mask_storeu_epi8(output + start, mask, narrow(v[0], v[1], v[2], v[3], &limits));
+    }
+}
+
+/* Bytes less their zero point, each alone in a 32-bit lane, in the order that `narrow` undoes. */
+TD_INLINE void centre(__m512i lanes[4], __m512i bytes, uint8_t flip, uint8_t zero_point) {
+    const __m512i zero = _mm512_setzero_si512();
+    bytes = _mm512_xor_si512(bytes, _mm512_set1_epi8((char)flip));
+    TD_UNROLL for (int half = 0; half < 2; half++) {
+        __m512i words = half ? _mm512_unpackhi_epi8(bytes, zero) : _mm512_unpacklo_epi8(bytes, zero);
+        words = _mm512_sub_epi16(words, _mm512_set1_epi16(zero_point));
+        lanes[2 * half] = _mm512_unpacklo_epi16(words, zero);
+        lanes[2 * half + 1] = _mm512_unpackhi_epi16(words, zero);
+    }
+}
+
+static void multiply_pairs(const struct td_pair_product *step, const void *scales, const uint8_t *first,
+                           const uint8_t *second, uint8_t *output, size_t count) {
+    const struct td_pair_product s = *step;
+    const struct scales factor = *(const struct scales *)scales;
+    const struct limits limits = spread(s.narrowing);
+    for (size_t start = 0; start < count; start += 64) {
+        const __mmask64 mask = first_bytes(count - start);
+        __m512i a[4], b[4];
+        centre(a, _mm512_maskz_loadu_epi8(mask, first + start), s.first_flip, s.first_zero);
+        centre(b, _mm512_maskz_loadu_epi8(mask, second + start), s.second_flip, s.second_zero);
+        TD_UNROLL for (int i = 0; i < 4; i++) a[i] = scale(_mm512_madd_epi16(a[i], b[i]), &factor, true);
+        _mm512_mask_storeu_epi8(output + start, mask, narrow(a[0], a[1], a[2], a[3], &limits));
     }
 }
 
@@ -366,7 +420,8 @@ static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, 
         __m512i indices = _mm512_maskz_loadu_epi8(mask, input + start);
         __m512i low = _mm512_permutex2var_epi8(quarters[0], indices, quarters[1]);
         __m512i high = _mm512_permutex2var_epi8(quarters[2], indices, quarters[3]);
-        _mm512_mask_storeu_epi8(output + start, mask, _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), low, high));
+        _mm512_mask_storeu_epi8(output + start, mask,
+                                _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), low, high));
     }
 }
 
@@ -378,5 +433,7 @@ const struct td_kernels td_avx512_kernels = {
     .sum_patches = sum_patches,
     .depthwise = depthwise,
     .linear = linear,
+    .multiply_pairs = multiply_pairs,
     .lookup = lookup,
+    TD_PLAIN_KERNELS,
 };

@@ -14,7 +14,26 @@
 
 /* For code that must see its arguments as constants, so that its arrays become registers. */
 #define TD_INLINE static inline __attribute__((always_inline))
-#define TD_UNROLL _Pragma("GCC unroll 16")
+#define TD_PRAGMA(text) _Pragma(#text)
+#define TD_UNROLL_BY(times) TD_PRAGMA(GCC unroll times)
+#define TD_UNROLL TD_UNROLL_BY(16)
+/* Keeps a short loop whole until the compiler has had the chance to make it one vector operation. */
+#define TD_VECTOR_LOOP TD_UNROLL_BY(1)
+
+/* The compiler lifts these switches out of the loops that call them. */
+TD_INLINE int32_t load_element(const void *elements, size_t index, int32_t type) {
+    if (type == TD_UINT8) return ((const uint8_t *)elements)[index];
+    if (type == TD_INT8) return ((const int8_t *)elements)[index];
+    return ((const int16_t *)elements)[index];
+}
+
+TD_INLINE void store_element(void *elements, size_t index, int32_t value, size_t bytes) {
+    if (bytes == 1) {
+        ((uint8_t *)elements)[index] = (uint8_t)value;
+    } else {
+        ((int16_t *)elements)[index] = (int16_t)value;
+    }
+}
 
 /* Patches times weights. Weights and scales come in panels, each one vector of output channels wide. */
 struct td_product {
@@ -53,18 +72,61 @@ struct td_runs {
     bool widen;
 };
 
+enum { TD_BLEND_BLOCK = 8 }; /* Channels are blended this many at a time. Their rows have that much slack. */
+
+/* One output row of a bilinear resize of bytes, from input rows that are already weighed. */
+struct td_blend {
+    const struct td_sample *columns;
+    size_t width, channels;
+    int32_t offset;
+    int32_t *scratch;
+    uint8_t *output;
+};
+
 struct td_kernels {
     size_t panel_channels, panel_scale_bytes;
     void (*stage)(const struct td_runs *runs);
     void (*multiply)(const struct td_product *product);
-    /* terms[i] = factor * the sum of patch i, over `length` bytes of each segment. Null where weights are wide
-     * enough to hold their offset. */
+    /* terms[i] = factor * the sum of patch i, over `length` bytes of each segment. Null where weights are
+     * wide enough to hold their offset. */
     void (*sum_patches)(const struct td_product *product, size_t length, int32_t factor, int32_t *terms);
     void (*depthwise)(const struct td_strips *strips);
     void (*linear)(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
                    size_t count);
+    void (*multiply_pairs)(const struct td_pair_product *step, const void *scales, const uint8_t *first,
+                           const uint8_t *second, uint8_t *output, size_t count);
     void (*lookup)(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count);
+
+    /* From plain.h. */
+    void (*quantize)(const float *input, void *output, size_t count, float scale, struct td_range range);
+    void (*scale_reals)(const int32_t *sums, const int32_t *upper, const double *biases,
+                        const double *factors, void *output, size_t count, struct td_range range);
+    void (*dequantize)(const void *input, float *output, size_t count, int32_t type, int32_t zero_point,
+                       float scale);
+    void (*add_rows)(int32_t *sums, const void *input, size_t rows, size_t length, int32_t type);
+    void (*blend_floats)(const struct td_blend *blend, const float *above, const float *below);
+    void (*blend_integers)(const struct td_blend *blend, const int32_t *line);
 };
+
+/* While the tiles of some panels are computed, fetch the next `panels`, a share before each tile. Otherwise
+ * the first tile of each would wait for memory, and the rest leave it idle. */
+struct lookahead {
+    const uint8_t *weights;
+    size_t at, end, share;
+};
+
+TD_INLINE struct lookahead look_ahead(const struct td_product *p, size_t channel, const size_t lanes,
+                                      const size_t panels, const size_t rows) {
+    const size_t all = (p->channels + lanes - 1) / lanes, next = channel / lanes + panels;
+    const size_t end = next + panels < all ? next + panels : all;
+    const size_t share = panels * p->panel_bytes / (p->pixel_count / rows + 1);
+    return (struct lookahead){p->weights, next * p->panel_bytes, end * p->panel_bytes, share};
+}
+
+TD_INLINE void fetch_share(struct lookahead *ahead) {
+    const size_t end = ahead->at + ahead->share < ahead->end ? ahead->at + ahead->share : ahead->end;
+    for (; ahead->at < end; ahead->at += 64) __builtin_prefetch(ahead->weights + ahead->at, 0, 2);
+}
 
 /* Store the lowest `count` bytes, fewer than eight. */
 TD_INLINE void store_few(uint8_t *output, uint64_t bytes, size_t count) {
@@ -83,13 +145,8 @@ static inline int rolling_stride(const struct td_strips *s) {
     return s->input_stride == s->taps[4] ? 1 : s->input_stride == 2 * (size_t)s->taps[4] ? 2 : 0;
 }
 
-/* A linear step's factors as pairs of int16: factor * x = lower * x + upper * (x << 7). */
-static inline int32_t lower_factors(const struct td_linear *step) {
-    return (step->first_factor & 127) | (step->second_factor & 127) << 16;
-}
-
-static inline int32_t upper_factors(const struct td_linear *step) {
-    return (int32_t)((uint16_t)(step->first_factor >> 7) | (uint32_t)(step->second_factor >> 7) << 16);
+static inline int32_t both_factors(struct td_line line) {
+    return (int32_t)((uint16_t)line.first | (uint32_t)line.second << 16);
 }
 
 extern const struct td_kernels td_portable_kernels, td_avx2_kernels, td_avx512_kernels, td_neon_kernels,

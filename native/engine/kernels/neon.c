@@ -4,6 +4,7 @@
  * unless both are -128 * -128, so SMULL and SMLAL share one widening SADALP wherever no weight is -128.
  */
 #include "neon.h"
+#include "plain.h"
 
 TD_INLINE void stage16(uint8_t *output, const uint8_t *input, size_t at, uint8x16_t flip, const bool widen) {
     uint8x16_t bytes = veorq_u8(vld1q_u8(input + at), flip);
@@ -25,7 +26,7 @@ TD_INLINE void stage_runs(struct td_runs r, const bool widen) {
     const uint8x16_t flip = vdupq_n_u8(r.flip);
     for (size_t run = 0; run < r.count; run++, r.input += r.stride, r.output += r.length << widen) {
         if (r.length >= 16) {
-            _Pragma("GCC unroll 2") for (size_t i = 0; i < r.length - 16; i += 16) {
+            TD_UNROLL_BY(2) for (size_t i = 0; i < r.length - 16; i += 16) {
                 stage16(r.output, r.input, i, flip, widen);
             }
             stage16(r.output, r.input, r.length - 16, flip, widen);
@@ -40,13 +41,15 @@ TD_INLINE void stage_runs(struct td_runs r, const bool widen) {
     }
 }
 
-void td_neon_stage(const struct td_runs *runs) { runs->widen ? stage_runs(*runs, true) : stage_runs(*runs, false); }
+void td_neon_stage(const struct td_runs *runs) {
+    runs->widen ? stage_runs(*runs, true) : stage_runs(*runs, false);
+}
 
 /* The matrix product */
 
 TD_INLINE int8x16_t load_four(const uint8_t *address) {
     int8x16_t four;
-    __asm__ volatile("ldr %s0, %1" : "=w"(four) : "m"(*(const uint8_t(*)[4])address));
+    __asm__ volatile("ldr %s0, %1" : "=w"(four) : "m"(*(const uint8_t (*)[4])address));
     return four;
 }
 
@@ -61,7 +64,8 @@ TD_INLINE int8x16_t spread_pair(int8x16_t four, const bool second) {
     return pair;
 }
 
-TD_INLINE void start_products(int16x8_t products[4], int8x16_t pair, const int8x16_t weights[2], const int vectors) {
+TD_INLINE void start_products(int16x8_t products[4], int8x16_t pair, const int8x16_t weights[2],
+                              const int vectors) {
     TD_UNROLL for (int i = 0; i < vectors; i += 2) {
         __asm__ volatile("smull %0.8h, %2.8b, %3.8b\n\tsmull2 %1.8h, %2.16b, %3.16b"
                          : "=&w"(products[i]), "=w"(products[i + 1])
@@ -69,7 +73,8 @@ TD_INLINE void start_products(int16x8_t products[4], int8x16_t pair, const int8x
     }
 }
 
-TD_INLINE void add_products(int16x8_t products[4], int8x16_t pair, const int8x16_t weights[2], const int vectors) {
+TD_INLINE void add_products(int16x8_t products[4], int8x16_t pair, const int8x16_t weights[2],
+                            const int vectors) {
     TD_UNROLL for (int i = 0; i < vectors; i += 2) {
         __asm__ volatile("smlal %0.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b"
                          : "+&w"(products[i]), "+w"(products[i + 1])
@@ -84,7 +89,8 @@ TD_INLINE void widen_products(int32x4_t sums[4], const int16x8_t products[4], co
 }
 
 /* Elements k to k + 3 of each patch. A row's products are widened while the next row's are under way. */
-TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int vectors, const bool full_range) {
+TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int vectors,
+                        const bool full_range) {
     int8x16_t four = load_four(tile->patches[0] + k), weights[2][2];
     TD_UNROLL for (int pair = 0; pair < 2; pair++) {
         TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) {
@@ -130,7 +136,11 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors,
                                const bool full_range) {
     size_t pixel = 0;
-    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, 4, vectors, full_range);
+    struct lookahead ahead = look_ahead(p, channel, LANES, vectors / 2, MAX_ROWS);
+    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
+        fetch_share(&ahead);
+        multiply_tile(p, pixel, channel, MAX_ROWS, vectors, full_range);
+    }
     for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, vectors, full_range);
 }
 
@@ -145,7 +155,8 @@ static void multiply(const struct td_product *product) {
     p.full_range ? multiply_all(&p, true) : multiply_all(&p, false);
 }
 
-/* Four patches at a time, so that they share the work of adding across lanes. A segment can be read in fours. */
+/* Four patches at a time, so that they share the work of adding across lanes. A segment can be read in fours.
+ */
 void td_neon_sum_patches(const struct td_product *p, size_t length, int32_t factor, int32_t *terms) {
     const int8x16_t last = vreinterpretq_s8_u32(vdupq_n_u32(UINT32_MAX >> (8 * (-length % 4))));
     for (size_t pixel = 0; pixel < p->pixel_count; pixel += 4) {
@@ -178,7 +189,8 @@ void td_neon_sum_patches(const struct td_product *p, size_t length, int32_t fact
 /* Depthwise convolution, on operands widened while they were staged. */
 
 /* One strip of several rows, which share the loads of weights and scales. */
-TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t start, size_t phase, const int rows) {
+TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t start, size_t phase,
+                              const int rows) {
     const struct scales *scales = (const struct scales *)s->scales + 2 * phase;
     const int16_t *weights = (const int16_t *)s->weights + phase * s->tap_count * STRIP;
     const uint8_t *input = s->input + row * s->input_stride + start * sizeof(int16_t);
@@ -195,7 +207,8 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
             pair[1] = vmlal_high_s16(pair[1], x, w[i % 2]);
         }
     } while (++tap < s->taps + s->tap_count);
-    store_rows(sums, scales, s->narrowing, s->output + row * s->length + start, s->length, s->length - start, rows, 4);
+    store_rows(sums, scales, s->narrowing, s->output + row * s->length + start, s->length, s->length - start,
+               rows, 4);
 }
 
 TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const int rows) {
@@ -218,34 +231,70 @@ static void depthwise(const struct td_strips *strips) {
 
 /* Elementwise */
 
-/* sums += factors[0] * bytes + factors[2] * (bytes << 7) */
-TD_INLINE void add_scaled(int32x4_t sums[4], uint8x16_t bytes, int16x4_t factors) {
-    const uint16x8_t words[4] = {vmovl_u8(vget_low_u8(bytes)), vmovl_high_u8(bytes), vshll_n_u8(vget_low_u8(bytes), 7),
-                                 vshll_high_n_u8(bytes, 7)};
-    TD_UNROLL for (int i = 0; i < 4; i++) {
-        const int16x8_t x = vreinterpretq_s16_u16(words[i]), factor = vdupq_n_s16(factors[i & 2]);
-        int32x4_t *pair = sums + 2 * (i % 2);
-        pair[0] = vmlal_s16(pair[0], vget_low_s16(x), vget_low_s16(factor));
-        pair[1] = vmlal_high_s16(pair[1], x, factor);
+TD_INLINE void add_scaled(int32x4_t sums[4], const int16x8_t words[2], int16_t factor) {
+    TD_UNROLL for (int i = 0; i < 2; i++) {
+        sums[2 * i] = vmlal_n_s16(sums[2 * i], vget_low_s16(words[i]), factor);
+        sums[2 * i + 1] = vmlal_high_n_s16(sums[2 * i + 1], words[i], factor);
     }
 }
 
-void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
-                    size_t count) {
-    const struct limits limits = spread(step->narrowing);
-    const uint8x16_t first_flip = vdupq_n_u8(step->first_flip), second_flip = vdupq_n_u8(step->second_flip);
-    const int16x4_t factors = vreinterpret_s16_s32((int32x2_t){lower_factors(step), upper_factors(step)});
-    const int16x4_t second_factors = vext_s16(factors, factors, 1);
-    const int32x4_t bias = vdupq_n_s32(step->bias), shift = vdupq_n_s32(-step->shift);
+TD_INLINE void load_words(int16x8_t words[2], const uint8_t *input, uint8_t flip) {
+    const uint8x16_t bytes = veorq_u8(vld1q_u8(input), vdupq_n_u8(flip));
+    words[0] = vreinterpretq_s16_u16(vmovl_u8(vget_low_u8(bytes)));
+    words[1] = vreinterpretq_s16_u16(vmovl_high_u8(bytes));
+}
+
+void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second,
+                    uint8_t *output, size_t count) {
+    const struct td_linear s = *step;
+    const struct limits limits = spread(s.narrowing);
     size_t start = 0;
     for (; start + 16 <= count; start += 16) {
-        int32x4_t sums[4] = {bias, bias, bias, bias};
-        add_scaled(sums, veorq_u8(vld1q_u8(first + start), first_flip), factors);
-        add_scaled(sums, veorq_u8(vld1q_u8(second + start), second_flip), second_factors);
-        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = vshlq_s32(sums[i], shift);
+        int16x8_t a[2], b[2];
+        int32x4_t sums[4];
+        load_words(a, first + start, s.first_flip);
+        load_words(b, second + start, s.second_flip);
+        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = vdupq_n_s32(s.lower.bias);
+        add_scaled(sums, a, s.lower.first);
+        add_scaled(sums, b, s.lower.second);
+        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = vsraq_n_s32(vdupq_n_s32(s.upper.bias), sums[i], 15);
+        add_scaled(sums, a, s.upper.first);
+        add_scaled(sums, b, s.upper.second);
+        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = vshlq_s32(sums[i], vdupq_n_s32(-s.shift));
         vst1q_u8(output + start, narrow(sums, &limits));
     }
     td_portable_kernels.linear(step, first + start, second + start, output + start, count - start);
+}
+
+TD_INLINE uint8x16_t load_bytes(const uint8_t *input, size_t count) {
+    if (__builtin_expect(count >= 16, 1)) return vld1q_u8(input);
+    if (count == 8) return vcombine_u8(vld1_u8(input), vdup_n_u8(0));
+    uint8_t bytes[16] = {0};
+    memcpy(bytes, input, count);
+    return vld1q_u8(bytes);
+}
+
+/* Bytes less their zero point, as int16. */
+TD_INLINE void centre(int16x8_t words[2], uint8x16_t bytes, uint8_t flip, uint8_t zero_point) {
+    bytes = veorq_u8(bytes, vdupq_n_u8(flip));
+    words[0] = vreinterpretq_s16_u16(vsubl_u8(vget_low_u8(bytes), vdup_n_u8(zero_point)));
+    words[1] = vreinterpretq_s16_u16(vsubl_high_u8(bytes, vdupq_n_u8(zero_point)));
+}
+
+void td_neon_multiply_pairs(const struct td_pair_product *step, const void *scales, const uint8_t *first,
+                            const uint8_t *second, uint8_t *output, size_t count) {
+    const struct td_pair_product s = *step;
+    const struct scales factor = *(const struct scales *)scales;
+    const struct limits limits = spread(s.narrowing);
+    for (size_t start = 0; start < count; start += 16) {
+        int16x8_t a[2], b[2];
+        centre(a, load_bytes(first + start, count - start), s.first_flip, s.first_zero);
+        centre(b, load_bytes(second + start, count - start), s.second_flip, s.second_zero);
+        int32x4_t v[4] = {vmull_s16(vget_low_s16(a[0]), vget_low_s16(b[0])), vmull_high_s16(a[0], b[0]),
+                          vmull_s16(vget_low_s16(a[1]), vget_low_s16(b[1])), vmull_high_s16(a[1], b[1])};
+        TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(v[i], &factor, 0, true);
+        store_bytes(output + start, narrow(v, &limits), count - start);
+    }
 }
 
 /* TBL gives zero for an index beyond its 64 entries. */
@@ -256,7 +305,8 @@ void td_neon_lookup(const uint8_t *table, const uint8_t *input, uint8_t *output,
     for (; start + 16 <= count; start += 16) {
         const uint8x16_t x = vld1q_u8(input + start);
         uint8x16_t low = vorrq_u8(vqtbl4q_u8(a, x), vqtbl4q_u8(b, veorq_u8(x, vdupq_n_u8(64))));
-        uint8x16_t high = vorrq_u8(vqtbl4q_u8(c, veorq_u8(x, vdupq_n_u8(128))), vqtbl4q_u8(d, veorq_u8(x, vdupq_n_u8(192))));
+        uint8x16_t high = vorrq_u8(vqtbl4q_u8(c, veorq_u8(x, vdupq_n_u8(128))),
+                                   vqtbl4q_u8(d, veorq_u8(x, vdupq_n_u8(192))));
         vst1q_u8(output + start, vorrq_u8(low, high));
     }
     td_portable_kernels.lookup(table, input + start, output + start, count - start);
@@ -270,5 +320,7 @@ const struct td_kernels td_neon_kernels = {
     .sum_patches = td_neon_sum_patches,
     .depthwise = depthwise,
     .linear = td_neon_linear,
+    .multiply_pairs = td_neon_multiply_pairs,
     .lookup = td_neon_lookup,
+    TD_PLAIN_KERNELS,
 };

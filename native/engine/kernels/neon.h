@@ -22,8 +22,8 @@ TD_INLINE struct limits spread(struct td_narrowing narrowing) {
                            vdupq_n_u8(narrowing.high), vdupq_n_u8(narrowing.flip)};
 }
 
-/* scale_twice, for vector number `index` from `scales` on. SRSHL rounds ties upwards, so a negative value that
- * will be shifted is first made one less. */
+/* scale_twice, for vector number `index` from `scales` on. SRSHL rounds ties upwards, so a negative value
+ * that will be shifted is first made one less. */
 TD_INLINE int32x4_t scale(int32x4_t sum, const struct scales *scales, int index, const bool general) {
     const struct scales *panel = scales + index / 2;
     const int32x4_t right = panel->right[index % 2];
@@ -55,8 +55,8 @@ TD_INLINE void store_bytes(uint8_t *output, uint8x16_t bytes, size_t count) {
     store_few(output, vget_lane_u64(vreinterpret_u64_u8(rest), 0), count % 8);
 }
 
-/* Scale and store `vectors` accumulators of each row. Going down the rows first keeps the scales in registers,
- * and gives an in-order core independent instructions. */
+/* Scale and store `vectors` accumulators of each row. Going down the rows first keeps the scales in
+ * registers, and gives an in-order core independent instructions. */
 TD_INLINE void store_rows(int32x4_t sums[][4], const struct scales *scales, struct td_narrowing narrowing,
                           uint8_t *output, size_t stride, size_t count, const int rows, const int vectors) {
     if (narrowing.mode == TD_RECTIFIED) {
@@ -77,7 +77,8 @@ TD_INLINE void store_rows(int32x4_t sums[][4], const struct scales *scales, stru
     TD_UNROLL for (int row = 0; row < rows; row++) store_bytes(output + row * stride, bytes[row], count);
 }
 
-TD_INLINE void load_biases(int32x4_t sums[][4], const struct scales *scales, const int rows, const int vectors) {
+TD_INLINE void load_biases(int32x4_t sums[][4], const struct scales *scales, const int rows,
+                           const int vectors) {
     TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
         sums[i / vectors][i % vectors] = scales[i % vectors / 2].bias[i % 2];
     }
@@ -88,7 +89,7 @@ TD_INLINE void load_biases(int32x4_t sums[][4], const struct scales *scales, con
  * runs out of registers. */
 TD_INLINE int8x16_t load_now(const int8_t *address) {
     int8x16_t bytes;
-    __asm__ volatile("ldr %q0, %1" : "=w"(bytes) : "m"(*(const int8_t(*)[16])address));
+    __asm__ volatile("ldr %q0, %1" : "=w"(bytes) : "m"(*(const int8_t (*)[16])address));
     return bytes;
 }
 
@@ -125,7 +126,8 @@ TD_INLINE void end_tile(struct tile *tile, const struct td_product *p, size_t pi
     const size_t count = p->channels - channel;
     if (p->narrowing.mode != TD_RAW) {
         const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
-        store_rows(tile->sums, scales, p->narrowing, output + channel, p->output_stride, count, rows, vectors);
+        store_rows(tile->sums, scales, p->narrowing, output + channel, p->output_stride, count, rows,
+                   vectors);
         return;
     }
     TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
@@ -139,8 +141,10 @@ TD_INLINE void end_tile(struct tile *tile, const struct td_product *p, size_t pi
 /* The kernels that gain nothing from dot products. */
 void td_neon_stage(const struct td_runs *runs);
 void td_neon_sum_patches(const struct td_product *p, size_t length, int32_t factor, int32_t *terms);
-void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
-                    size_t count);
+void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second,
+                    uint8_t *output, size_t count);
+void td_neon_multiply_pairs(const struct td_pair_product *step, const void *scales, const uint8_t *first,
+                            const uint8_t *second, uint8_t *output, size_t count);
 void td_neon_lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count);
 
 #endif

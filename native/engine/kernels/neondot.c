@@ -3,10 +3,12 @@
  * SDOT adds four products of signed bytes to each 32-bit lane.
  */
 #include "neon.h"
+#include "plain.h"
 
 /* The matrix product */
 
-#define DOT_LANE(lane) __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum) : "w"(weights), "w"(operands))
+#define DOT_LANE(lane) \
+    __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum) : "w"(weights), "w"(operands))
 
 TD_INLINE int32x4_t dot_lane(int32x4_t sum, int8x16_t weights, int8x16_t operands, const int lane) {
     switch (lane) {
@@ -34,10 +36,12 @@ TD_INLINE void add_lanes(struct tile *tile, const int lanes, const int rows, con
     TD_UNROLL for (int i = 0; i < lanes * vectors; i++) {
         const int ahead = i + 2;
         if (ahead < lanes * vectors) {
-            weights[ahead] = load_now(tile->weights[ahead % vectors / 2] + 32 * (ahead / vectors) + 16 * (ahead % 2));
+            weights[ahead] =
+                load_now(tile->weights[ahead % vectors / 2] + 32 * (ahead / vectors) + 16 * (ahead % 2));
         }
         TD_UNROLL for (int row = 0; row < rows; row++) {
-            tile->sums[row][i % vectors] = dot_lane(tile->sums[row][i % vectors], weights[i], operands[row], i / vectors);
+            tile->sums[row][i % vectors] =
+                dot_lane(tile->sums[row][i % vectors], weights[i], operands[row], i / vectors);
         }
     }
     TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) tile->weights[panel] += 32 * lanes;
@@ -59,7 +63,11 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors) {
     size_t pixel = 0;
-    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, 4, vectors);
+    struct lookahead ahead = look_ahead(p, channel, LANES, vectors / 2, MAX_ROWS);
+    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
+        fetch_share(&ahead);
+        multiply_tile(p, pixel, channel, MAX_ROWS, vectors);
+    }
     for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, vectors);
 }
 
@@ -81,97 +89,88 @@ TD_INLINE void interleave(int8x16_t quads[4], int8x16_t a, int8x16_t b, int8x16_
     }
 }
 
-/* One strip of a band, as the kernels below walk down it. */
-struct column {
+/* One strip of several rows, which share the loads of weights and scales. */
+struct block {
     const int8_t *input;
     const int8x16_t *weights;
-    const struct scales *scales;
-    uint8_t *output;
-    size_t count;
+    int32x4_t sums[MAX_ROWS][4];
 };
 
-TD_INLINE void store_strip(const struct column *c, const int32x4_t sums[4], const struct limits *limits,
-                           const bool general) {
-    int32x4_t v[4];
-    TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(sums[i], c->scales, i, general);
-    store_bytes(c->output, narrow(v, limits), c->count);
+TD_INLINE void add_quads(int32x4_t sums[4], const int8x16_t quads[4], const int8x16_t weights[4]) {
+    TD_UNROLL for (int i = 0; i < 4; i++) {
+        __asm__ volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums[i]) : "w"(quads[i]), "w"(weights[i]));
+    }
 }
 
-TD_INLINE void add_row(int32x4_t sums[4], const int8x16_t quads[4], const int8x16_t *weights, const int parts) {
-    TD_UNROLL for (int i = 0; i < 4 * parts; i++) sums[i % 4] = vdotq_s32(sums[i % 4], quads[i % 4], weights[i]);
-}
-
-TD_INLINE void walk_any(const struct td_strips *s, struct column c, const struct limits *limits,
-                        const bool general) {
-    for (size_t row = 0; row < s->rows; row++, c.input += s->input_stride, c.output += s->length) {
-        int32x4_t sums[4];
-        int8x16_t quads[4];
-        load_biases(&sums, c.scales, 1, 4);
-        const int8x16_t *weights = c.weights;
-        for (const uint32_t *taps = s->taps; taps < s->taps + s->tap_count; taps += 4) {
-            interleave(quads, vld1q_s8(c.input + taps[0]), vld1q_s8(c.input + taps[1]), vld1q_s8(c.input + taps[2]),
-                       vld1q_s8(c.input + taps[3]));
-            for (size_t part = 0; part < s->parts; part++, weights += 4) add_row(sums, quads, weights, 1);
+TD_INLINE void add_any_taps(const struct td_strips *s, struct block *b, const int rows) {
+    for (const uint32_t *taps = s->taps; taps < s->taps + s->tap_count; taps += 4) {
+        for (size_t part = 0; part < s->parts; part++, b->weights += 4) {
+            TD_UNROLL for (int row = 0; row < rows; row++) {
+                const int8_t *input = b->input + row * s->input_stride;
+                int8x16_t quads[4];
+                interleave(quads, vld1q_s8(input + taps[0]), vld1q_s8(input + taps[1]),
+                           vld1q_s8(input + taps[2]), vld1q_s8(input + taps[3]));
+                add_quads(b->sums[row], quads, b->weights);
+            }
         }
-        store_strip(&c, sums, limits, general);
     }
 }
 
-TD_INLINE void interleave_row(int8x16_t quads[4], const int8_t *input, size_t second, size_t third) {
-    const int8x16_t middle = vld1q_s8(input + second);
-    interleave(quads, vld1q_s8(input), middle, vld1q_s8(input + third), middle);
-}
-
-/* 3x3: each input row is interleaved once, and serves every output row that covers it. */
-TD_INLINE void walk_3x3(const struct td_strips *s, struct column c, const struct limits *limits, const bool general,
-                        const int stride, const int parts) {
+/* Each input row is interleaved once for all the output rows that cover it. */
+TD_INLINE void add_3x3(const struct td_strips *s, struct block *b, const int rows, const int stride,
+                       const int parts) {
     const size_t second = s->taps[1], third = s->taps[2], down = s->taps[4];
-    const int8x16_t *top = c.weights, *middle = top + 4 * parts, *bottom = middle + 4 * parts;
-    int8x16_t quads[4];
-    int32x4_t sums[4], next[4];
-    interleave_row(quads, c.input, second, third);
-    load_biases(&sums, c.scales, 1, 4);
-    add_row(sums, quads, top, parts);
-    if (stride == 1) interleave_row(quads, c.input += down, second, third);
-    /* Unrolled, `sums` and `next` swap roles instead of being copied. */
-    _Pragma("GCC unroll 2") for (size_t row = 0; row < s->rows; row++, c.output += s->length) {
-        load_biases(&next, c.scales, 1, 4);
-        if (stride == 2) interleave_row(quads, c.input += down, second, third);
-        add_row(sums, quads, middle, parts);
-        if (stride == 1) add_row(next, quads, top, parts);
-        interleave_row(quads, c.input += down, second, third);
-        add_row(sums, quads, bottom, parts);
-        if (stride == 2) add_row(next, quads, top, parts);
-        store_strip(&c, sums, limits, general);
-        TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = next[i];
+    const int span = (rows - 1) * stride + 3;
+    int8x16_t taps[3] = {load_now(b->input), load_now(b->input + second), load_now(b->input + third)};
+    TD_UNROLL for (int y = 0; y < span; y++) {
+        int8x16_t quads[4];
+        interleave(quads, taps[0], taps[1], taps[2], taps[1]);
+        if (y + 1 < span) {
+            const int8_t *below = b->input + (y + 1) * down;
+            taps[0] = load_now(below), taps[1] = load_now(below + second), taps[2] = load_now(below + third);
+        }
+        TD_UNROLL for (int i = 0; i < rows * parts; i++) {
+            const int row = i % rows, tap_row = y - row * stride;
+            if (tap_row < 0 || tap_row > 2) continue;
+            add_quads(b->sums[row], quads, b->weights + 4 * (tap_row * parts + i / rows));
+        }
     }
 }
 
-TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
-    const struct limits limits = spread(s->narrowing);
-    const int stride = s->parts <= 2 ? rolling_stride(s) : 0;
+/* `stride` and `parts` are 0 for any kernel but a 3x3 one. */
+TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const int rows, const int stride,
+                              const int parts) {
     size_t phase = 0;
     for (size_t start = 0; start < s->length; start += STRIP, phase = phase + 1 < s->period ? phase + 1 : 0) {
-        const struct column c = {
-            .input = (const int8_t *)s->input + start,
-            .weights = (const int8x16_t *)s->weights + phase * s->tap_count * s->parts,
-            .scales = (const struct scales *)s->scales + 2 * phase,
-            .output = s->output + start,
-            .count = s->length - start,
-        };
-        if (stride == 0) {
-            walk_any(s, c, &limits, general);
-        } else if (s->parts == 1) {
-            stride == 1 ? walk_3x3(s, c, &limits, general, 1, 1) : walk_3x3(s, c, &limits, general, 2, 1);
-        } else {
-            stride == 1 ? walk_3x3(s, c, &limits, general, 1, 2) : walk_3x3(s, c, &limits, general, 2, 2);
-        }
+        const struct scales *scales = (const struct scales *)s->scales + 2 * phase;
+        struct block b;
+        b.input = (const int8_t *)s->input + row * s->input_stride + start;
+        b.weights = (const int8x16_t *)s->weights + phase * s->tap_count * s->parts;
+        load_biases(b.sums, scales, rows, 4);
+        stride ? add_3x3(s, &b, rows, stride, parts) : add_any_taps(s, &b, rows);
+        store_rows(b.sums, scales, s->narrowing, s->output + row * s->length + start, s->length,
+                   s->length - start, rows, 4);
     }
+}
+
+/* Three rows leave enough registers for a 3x3 kernel's twelve vectors of weights. */
+TD_INLINE void depthwise_band(const struct td_strips *s, const int stride, const int parts) {
+    size_t row = 0;
+    for (; row + 3 <= s->rows; row += 3) depthwise_rows(s, row, 3, stride, parts);
+    if (s->rows - row == 2) depthwise_rows(s, row, 2, stride, parts);
+    if (s->rows - row == 1) depthwise_rows(s, row, 1, stride, parts);
 }
 
 static void depthwise(const struct td_strips *strips) {
     const struct td_strips s = *strips;
-    s.narrowing.mode == TD_RECTIFIED ? depthwise_strips(&s, false) : depthwise_strips(&s, true);
+    const int stride = s.parts <= 2 ? rolling_stride(&s) : 0;
+    if (stride == 0) {
+        depthwise_band(&s, 0, 0);
+    } else if (s.parts == 1) {
+        stride == 1 ? depthwise_band(&s, 1, 1) : depthwise_band(&s, 2, 1);
+    } else {
+        stride == 1 ? depthwise_band(&s, 1, 2) : depthwise_band(&s, 2, 2);
+    }
 }
 
 const struct td_kernels td_neondot_kernels = {
@@ -182,5 +181,7 @@ const struct td_kernels td_neondot_kernels = {
     .sum_patches = td_neon_sum_patches,
     .depthwise = depthwise,
     .linear = td_neon_linear,
+    .multiply_pairs = td_neon_multiply_pairs,
     .lookup = td_neon_lookup,
+    TD_PLAIN_KERNELS,
 };

@@ -7,6 +7,7 @@
 
 #include "fixedpoint.h"
 #include "kernels.h"
+#include "plain.h"
 
 struct scales {
     int32_t bias, multiplier, left, right; /* `right` is negative. */
@@ -66,11 +67,13 @@ static void depthwise(const struct td_strips *strips) {
     const struct td_strips s = *strips;
     for (size_t row = 0; row < s.rows; row++) {
         size_t phase = 0;
-        for (size_t start = 0; start < s.length; start += STRIP, phase = phase + 1 < s.period ? phase + 1 : 0) {
+        for (size_t start = 0; start < s.length;
+             start += STRIP, phase = phase + 1 < s.period ? phase + 1 : 0) {
             const int16_t *weights = (const int16_t *)s.weights + phase * s.tap_count * STRIP;
             uint32_t sums[STRIP] = {0};
             for (size_t tap = 0; tap < s.tap_count; tap++, weights += STRIP) {
-                const int16_t *input = (const int16_t *)(s.input + row * s.input_stride + s.taps[tap]) + start;
+                const int16_t *input =
+                    (const int16_t *)(s.input + row * s.input_stride + s.taps[tap]) + start;
                 for (size_t i = 0; i < STRIP; i++) sums[i] += (uint32_t)(input[i] * weights[i]);
             }
             const struct scales *scales = (const struct scales *)s.scales + phase * STRIP;
@@ -85,15 +88,26 @@ static void linear(const struct td_linear *step, const uint8_t *first, const uin
                    size_t count) {
     const struct td_linear s = *step;
     for (size_t i = 0; i < count; i++) {
-        uint32_t sum = (uint32_t)((first[i] ^ s.first_flip) * s.first_factor) +
-                       (uint32_t)((second[i] ^ s.second_flip) * s.second_factor) + (uint32_t)s.bias;
-        int32_t value = ((int32_t)sum >> s.shift) + s.narrowing.zero_point;
+        const int16_t a = first[i] ^ s.first_flip, b = second[i] ^ s.second_flip;
+        int32_t carry = (a * s.lower.first + b * s.lower.second + s.lower.bias) >> 15;
+        int32_t value = ((a * s.upper.first + b * s.upper.second + s.upper.bias + carry) >> s.shift) +
+                        s.narrowing.zero_point;
         output[i] = (uint8_t)(min32(max32(value, s.narrowing.low), s.narrowing.high) ^ s.narrowing.flip);
     }
 }
 
+static void multiply_pairs(const struct td_pair_product *step, const void *scales, const uint8_t *first,
+                           const uint8_t *second, uint8_t *output, size_t count) {
+    const struct td_pair_product s = *step;
+    for (size_t i = 0; i < count; i++) {
+        const int32_t a = (first[i] ^ s.first_flip) - s.first_zero,
+                      b = (second[i] ^ s.second_flip) - s.second_zero;
+        finish(output, i, (uint32_t)(a * b), scales, s.narrowing);
+    }
+}
+
 static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count) {
-    _Pragma("GCC unroll 8") for (size_t i = 0; i < count; i++) output[i] = table[input[i]];
+    TD_UNROLL_BY(8) for (size_t i = 0; i < count; i++) output[i] = table[input[i]];
 }
 
 const struct td_kernels td_portable_kernels = {
@@ -103,5 +117,7 @@ const struct td_kernels td_portable_kernels = {
     .multiply = multiply,
     .depthwise = depthwise,
     .linear = linear,
+    .multiply_pairs = multiply_pairs,
     .lookup = lookup,
+    TD_PLAIN_KERNELS,
 };

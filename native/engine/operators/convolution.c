@@ -5,13 +5,29 @@
 
 struct band {
     size_t image;
-    int32_t first_row, rows;
+    int32_t first_row, rows; /* Of the output. */
+    int32_t span;            /* The padded input rows under them, */
+    int32_t begin, end;      /* of which these lie in the image, */
+    size_t source;           /* from this row of the whole batch on. */
 };
 
+static struct band make_band(const struct td_window *window, size_t image, int32_t first_row, int32_t rows) {
+    const int32_t top = first_row * window->stride_y - window->pad_top;
+    const int32_t span = (rows - 1) * window->stride_y + (window->kernel_height - 1) * window->dilation_y + 1;
+    const int32_t begin = min32(max32(-top, 0), span), end = max32(min32(window->height - top, span), begin);
+    return (struct band){
+        image, first_row, rows, span, begin, end, image * window->height + (begin < end ? top + begin : 0)};
+}
+
 static struct band find_band(const struct td_window *window, int32_t band_rows, uint32_t index) {
-    uint32_t per_image = (uint32_t)((window->output_height + band_rows - 1) / band_rows);
-    int32_t first_row = (int32_t)(index % per_image) * band_rows;
-    return (struct band){index / per_image, first_row, min32(band_rows, window->output_height - first_row)};
+    const uint32_t per_image = (uint32_t)((window->output_height + band_rows - 1) / band_rows);
+    const int32_t first_row = (int32_t)(index % per_image) * band_rows;
+    return make_band(window, index / per_image, first_row,
+                     min32(band_rows, window->output_height - first_row));
+}
+
+static const uint8_t *source_rows(const uint8_t *input, const struct td_window *window, struct band band) {
+    return input + band.source * window->width * window->channels;
 }
 
 static size_t first_pixel(const struct td_window *window, struct band band) {
@@ -29,20 +45,20 @@ static void pad(const struct td_staging *staging, uint8_t *output, size_t bytes)
 
 /* How many pixels of a plane lie before the padded column `column`. */
 static int32_t pixels_before(const struct td_staging *staging, int32_t phase, int32_t column) {
-    return (int32_t)clamp64((column - phase + staging->phases - 1) / staging->phases, 0, staging->plane_width);
+    return (int32_t)clamp64((column - phase + staging->phases - 1) / staging->phases, 0,
+                            staging->plane_width);
 }
 
+/* `input` is the band's first source row. */
 static void stage_band(const struct td_kernels *kernels, const struct td_window *window,
-                       const struct td_staging *staging, const uint8_t *input, struct band band, uint8_t *staged) {
+                       const struct td_staging *staging, const uint8_t *input, struct band band,
+                       uint8_t *staged) {
     const size_t channels = window->channels, input_row = window->width * channels;
     const size_t pixel_bytes = channels * staging->operand_bytes, row_bytes = staging->row_bytes;
-    const int32_t top = band.first_row * window->stride_y - window->pad_top;
-    const int32_t rows = (band.rows - 1) * window->stride_y + (window->kernel_height - 1) * window->dilation_y + 1;
-    const int32_t begin = min32(max32(-top, 0), rows), end = max32(min32(window->height - top, rows), begin);
+    const int32_t begin = band.begin, end = band.end;
     pad(staging, staged, begin * row_bytes);
-    pad(staging, staged + end * row_bytes, (rows - end) * row_bytes);
+    pad(staging, staged + end * row_bytes, (band.span - end) * row_bytes);
     if (begin == end) return;
-    input += (band.image * window->height + (top + begin)) * input_row;
 
     struct td_runs runs = {.flip = staging->flip, .widen = staging->operand_bytes == 2};
     if (staging->phases == 1 && window->pad_left == 0 && row_bytes == input_row * staging->operand_bytes) {
@@ -72,25 +88,22 @@ static void stage_band(const struct td_kernels *kernels, const struct td_window 
     }
 }
 
-void td_convolution(const struct td_convolution *step, const struct td_task *task) {
+static size_t element_bytes(struct td_narrowing narrowing) {
+    return narrowing.mode == TD_RAW ? sizeof(int32_t) : 1;
+}
+
+/* `output` is the band's first pixel. */
+static void convolve(const struct td_convolution *step, const struct td_task *task, struct band band,
+                     int32_t channel, int32_t channels, uint8_t *output) {
     const struct td_kernels *kernels = task->kernels;
     const struct td_window *window = &step->window;
-    const uint32_t slices = (uint32_t)((step->output_channels + step->slice_channels - 1) / step->slice_channels);
-    const int32_t channel = (int32_t)(task->index % slices) * step->slice_channels;
-    const struct band band = find_band(window, step->band_rows, task->index / slices);
-
-    const uint8_t *input = locate(task, step->input);
+    const uint8_t *input = source_rows(locate(task, step->input), window, band);
     if (step->staging.phases) {
         stage_band(kernels, window, &step->staging, input, band, task->scratch);
         input = task->scratch;
-    } else {
-        input += (band.image * window->height + (size_t)band.first_row * window->stride_y) * step->staging.row_bytes;
     }
 
     const size_t panel = channel / kernels->panel_channels;
-    const size_t element_bytes = step->narrowing.mode == TD_RAW ? sizeof(int32_t) : 1;
-    const size_t output_stride = step->output_channels * element_bytes;
-    uint8_t *output = locate(task, step->output);
     struct td_product product = {
         .input = input,
         .pixels = locate(task, step->pixels),
@@ -101,9 +114,9 @@ void td_convolution(const struct td_convolution *step, const struct td_task *tas
         .weights = (const uint8_t *)locate(task, step->weights) + panel * step->panel_bytes,
         .scales = (const uint8_t *)locate(task, step->scales) + panel * kernels->panel_scale_bytes,
         .panel_bytes = step->panel_bytes,
-        .channels = min32(step->slice_channels, step->output_channels - channel),
-        .output = output + first_pixel(window, band) * output_stride + channel * element_bytes,
-        .output_stride = output_stride,
+        .channels = channels,
+        .output = output + channel * element_bytes(step->narrowing),
+        .output_stride = step->output_channels * element_bytes(step->narrowing),
         .narrowing = step->narrowing,
         .full_range = step->full_range,
     };
@@ -115,13 +128,22 @@ void td_convolution(const struct td_convolution *step, const struct td_task *tas
     kernels->multiply(&product);
 }
 
-void td_depthwise(const struct td_depthwise *step, const struct td_task *task) {
-    const bool raw = step->narrowing.mode == TD_RAW;
+void td_convolution(const struct td_convolution *step, const struct td_task *task) {
+    const uint32_t slices =
+        (uint32_t)((step->output_channels + step->slice_channels - 1) / step->slice_channels);
+    const int32_t channel = (int32_t)(task->index % slices) * step->slice_channels;
+    const struct band band = find_band(&step->window, step->band_rows, task->index / slices);
+    uint8_t *output = locate(task, step->output);
+    output += first_pixel(&step->window, band) * step->output_channels * element_bytes(step->narrowing);
+    convolve(step, task, band, channel, min32(step->slice_channels, step->output_channels - channel), output);
+}
+
+static void convolve_depthwise(const struct td_depthwise *step, const struct td_task *task, struct band band,
+                               const uint8_t *input) {
     /* The vector kernels leave their accumulators in an order that only narrowing undoes. */
-    const struct td_kernels *kernels = raw ? &td_portable_kernels : task->kernels;
+    const struct td_kernels *kernels = step->narrowing.mode == TD_RAW ? &td_portable_kernels : task->kernels;
     const struct td_window *window = &step->window;
-    const struct band band = find_band(window, step->band_rows, task->index);
-    stage_band(kernels, window, &step->staging, locate(task, step->input), band, task->scratch);
+    stage_band(kernels, window, &step->staging, input, band, task->scratch);
 
     uint8_t *output = locate(task, step->output);
     kernels->depthwise(&(struct td_strips){
@@ -135,8 +157,28 @@ void td_depthwise(const struct td_depthwise *step, const struct td_task *task) {
         .input_stride = (size_t)window->stride_y * step->staging.row_bytes,
         .weights = locate(task, step->weights),
         .scales = locate(task, step->scales),
-        .output = output + first_pixel(window, band) * window->channels * (raw ? sizeof(int32_t) : 1),
+        .output = output + first_pixel(window, band) * window->channels * element_bytes(step->narrowing),
         .narrowing = step->narrowing,
         .three_by_three = window->kernel_height == 3 && window->kernel_width == 3,
     });
+}
+
+void td_depthwise(const struct td_depthwise *step, const struct td_task *task) {
+    const struct band band = find_band(&step->window, step->band_rows, task->index);
+    convolve_depthwise(step, task, band, source_rows(locate(task, step->input), &step->window, band));
+}
+
+void td_expansion(const struct td_expansion *step, const struct td_task *task) {
+    const struct td_convolution *pointwise = &step->pointwise; /* Each of its rows is one pixel. */
+    const struct td_window *window = &step->depthwise.window;
+    const struct band band = find_band(window, step->depthwise.band_rows, task->index);
+    const int32_t first = (int32_t)band.source * window->width,
+                  count = (band.end - band.begin) * window->width;
+    uint8_t *expanded = (uint8_t *)task->scratch + step->offset;
+    for (int32_t done = 0; done < count; done += pointwise->band_rows) {
+        struct band part =
+            make_band(&pointwise->window, 0, first + done, min32(pointwise->band_rows, count - done));
+        convolve(pointwise, task, part, 0, window->channels, expanded + (size_t)done * window->channels);
+    }
+    convolve_depthwise(&step->depthwise, task, band, expanded);
 }

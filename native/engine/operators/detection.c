@@ -65,7 +65,8 @@ static void suppress(struct search *search, int32_t count, int32_t limit) {
         keep(search, candidates[best]);
         const struct box chosen = search->boxes[candidates[best].box];
         for (int32_t i = 0; i < count; i++) {
-            if (i == best || overlap(chosen, search->boxes[candidates[i].box]) > search->step->overlap_threshold) {
+            if (i == best ||
+                overlap(chosen, search->boxes[candidates[i].box]) > search->step->overlap_threshold) {
                 continue;
             }
             candidates[remaining++] = candidates[i];
@@ -84,7 +85,8 @@ static void search_each_class(struct search *search) {
         int32_t count = 0;
         for (int32_t box = 0; box < step->box_count; box++) {
             float score = scores_of(search, box)[label];
-            if (score >= step->score_threshold) search->candidates[count++] = (struct candidate){score, box, label};
+            if (score >= step->score_threshold)
+                search->candidates[count++] = (struct candidate){score, box, label};
         }
         suppress(search, count, min32(step->detections_per_class, step->max_detections));
     }
@@ -115,7 +117,8 @@ static void search_best_classes(struct search *search) {
 static int32_t next_class(const float *scores, int32_t count, int32_t previous) {
     int32_t best = -1;
     for (int32_t i = 0; i < count; i++) {
-        bool follows = previous < 0 || scores[i] < scores[previous] || (scores[i] == scores[previous] && i > previous);
+        bool follows =
+            previous < 0 || scores[i] < scores[previous] || (scores[i] == scores[previous] && i > previous);
         if (follows && (best < 0 || scores[i] > scores[best])) best = i;
     }
     return max32(best, 0);

@@ -3,86 +3,104 @@
 
 #include "task.h"
 
-static void add_elements(int32_t *restrict sums, const void *restrict input, size_t count, int32_t type) {
-    for (size_t i = 0; i < count; i++) sums[i] += load_element(input, i, type);
+/* The input rows under a row of a pooling's output. */
+struct covered {
+    const uint8_t *input;
+    size_t count, row_bytes;
+};
+
+static void average(const struct td_pool *step, const struct td_task *task, struct covered rows,
+                    uint8_t *output) {
+    const struct td_window *window = &step->window;
+    const struct td_range range = step->range;
+    const size_t channels = window->channels, pixel_bytes = channels * range.output_bytes;
+    int32_t *restrict sums = task->scratch;
+    for (int32_t column = 0; column < window->output_width; column++, output += pixel_bytes) {
+        const int32_t x = column * window->stride_x - window->pad_left;
+        const int32_t left = max32(x, 0), width = min32(x + window->kernel_width, window->width) - left;
+        const size_t joined = width == window->width ? rows.count : 1;
+        memset(sums, 0, channels * sizeof *sums);
+        for (size_t y = 0; y < rows.count; y += joined) {
+            const uint8_t *input = rows.input + y * rows.row_bytes + left * pixel_bytes;
+            task->kernels->add_rows(sums, input, joined * width, channels, step->type);
+        }
+        const int32_t count = (int32_t)rows.count * width, offset = step->offset * count;
+        for (size_t i = 0; i < channels; i++) {
+            int32_t sum = sums[i] + offset;
+            /* Exact for 32-bit operands and, unlike integer division, vectorized. */
+            sum = (int32_t)((double)(sum + (sum > 0 ? count / 2 : -(count / 2))) / count);
+            store_element(output, i, min32(max32(sum + range.zero_point, range.low), range.high),
+                          range.output_bytes);
+        }
+    }
 }
 
 /* Bytes are compared as unsigned, the one order for which every baseline has a vector maximum. */
-static void keep_larger(void *restrict largest, const void *restrict input, size_t count, int32_t type) {
-    if (type == TD_INT16) {
-        int16_t *kept = largest;
-        const int16_t *words = input;
-        for (size_t i = 0; i < count; i++) kept[i] = words[i] > kept[i] ? words[i] : kept[i];
-        return;
-    }
-    const uint8_t flip = type == TD_INT8 ? 0x80 : 0, *bytes = input;
-    uint8_t *kept = largest;
-    for (size_t i = 0; i < count; i++) {
-        uint8_t value = bytes[i] ^ flip;
-        kept[i] = value > kept[i] ? value : kept[i];
-    }
-}
-
-/* The part of a window that lies inside the image. */
-struct patch {
-    const uint8_t *corner;
-    int32_t rows, columns;
-    size_t row_bytes, pixel_bytes;
-};
-
-static void average(const struct td_pool *step, struct patch patch, int32_t *sums, void *output) {
-    const size_t channels = step->window.channels;
-    memset(sums, 0, channels * sizeof *sums);
-    for (int32_t y = 0; y < patch.rows; y++) {
-        for (int32_t x = 0; x < patch.columns; x++) {
-            add_elements(sums, patch.corner + y * patch.row_bytes + x * patch.pixel_bytes, channels, step->type);
-        }
-    }
-    const struct td_range range = step->range;
-    const int32_t count = patch.rows * patch.columns, offset = step->offset * count;
-    for (size_t i = 0; i < channels; i++) {
-        int32_t sum = sums[i] + offset;
-        /* Exact for 32-bit operands and, unlike integer division, vectorized. */
-        sums[i] = (int32_t)((double)(sum + (sum > 0 ? count / 2 : -(count / 2))) / count);
-    }
-    for (size_t i = 0; i < channels; i++) {
-        store_element(output, i, min32(max32(sums[i] + range.zero_point, range.low), range.high), range.output_bytes);
-    }
-}
-
-static void maximum(const struct td_pool *step, struct patch patch, void *restrict largest, void *restrict output) {
-    const size_t channels = step->window.channels;
-    const struct td_range range = step->range;
-    const uint8_t flip = step->type == TD_INT8 ? 0x80 : 0;
-    /* Starting from the lower limit is the same as clamping to it. */
-    for (size_t i = 0; i < channels; i++) store_element(largest, i, range.low ^ flip, range.output_bytes);
-    for (int32_t y = 0; y < patch.rows; y++) {
-        for (int32_t x = 0; x < patch.columns; x++) {
-            keep_larger(largest, patch.corner + y * patch.row_bytes + x * patch.pixel_bytes, channels, step->type);
-        }
-    }
-    if (step->type == TD_INT16) {
-        const int16_t *kept = largest, high = (int16_t)range.high;
-        for (size_t i = 0; i < channels; i++) ((int16_t *)output)[i] = kept[i] < high ? kept[i] : high;
+TD_INLINE void keep_larger(void *kept, const void *others, size_t i, uint8_t flip, const size_t bytes) {
+    if (bytes == 1) {
+        const uint8_t a = ((uint8_t *)kept)[i], b = ((const uint8_t *)others)[i] ^ flip;
+        ((uint8_t *)kept)[i] = a > b ? a : b;
     } else {
-        const uint8_t *kept = largest, high = (uint8_t)(range.high ^ flip);
-        for (size_t i = 0; i < channels; i++) ((uint8_t *)output)[i] = (kept[i] < high ? kept[i] : high) ^ flip;
+        const int16_t a = ((int16_t *)kept)[i], b = ((const int16_t *)others)[i];
+        ((int16_t *)kept)[i] = a > b ? a : b;
+    }
+}
+
+/* The maximum down the rows goes into a padded line, and that along the line into another. Both lie in
+ * scratch memory, where whole blocks may run over a pixel's end. Starting from the lower limit also clamps to
+ * it. */
+TD_INLINE void maximum(const struct td_pool *step, struct covered rows, uint8_t *restrict line,
+                       uint8_t *restrict output, const size_t bytes) {
+    enum { BLOCK = 16 };
+    const struct td_window w = step->window;
+    const uint8_t flip = step->type == TD_INT8 ? 0x80 : 0;
+    const int32_t low = step->range.low ^ flip, high = step->range.high ^ flip;
+    const size_t pixel = w.channels * bytes, padded = (size_t)(w.width + w.kernel_width) * pixel + BLOCK;
+    const size_t length = rows.row_bytes / bytes, lanes = BLOCK / bytes;
+    uint8_t *inside = line + w.pad_left * pixel, *pooled = line + padded;
+    for (size_t i = 0; i < padded / bytes; i++) store_element(line, i, low, bytes);
+    for (const uint8_t *input = rows.input; rows.count; rows.count--, input += rows.row_bytes) {
+        for (size_t i = 0; i < length; i++) keep_larger(inside, input, i, flip, bytes);
+    }
+    for (size_t x = 0; x < (size_t)w.output_width; x++) {
+        for (size_t at = 0; at < pixel; at += BLOCK) {
+            const uint8_t *tap = line + x * w.stride_x * pixel + at;
+            int16_t block[BLOCK / 2];
+            memcpy(block, tap, BLOCK);
+            for (int32_t k = 1; k < w.kernel_width; k++) {
+                tap += pixel;
+                TD_VECTOR_LOOP for (size_t i = 0; i < lanes; i++) keep_larger(block, tap, i, 0, bytes);
+            }
+            memcpy(pooled + x * pixel + at, block, BLOCK);
+        }
+    }
+    for (size_t i = 0; i < w.output_width * pixel / bytes; i++) {
+        if (bytes == 1) {
+            output[i] = (pooled[i] < (uint8_t)high ? pooled[i] : (uint8_t)high) ^ flip;
+        } else {
+            ((int16_t *)output)[i] = (int16_t)min32(((int16_t *)pooled)[i], high);
+        }
     }
 }
 
 void td_pool(const struct td_pool *step, const struct td_task *task) {
     const struct td_window *window = &step->window;
-    const size_t pixel_bytes = window->channels * type_bytes(step->type), row_bytes = window->width * pixel_bytes;
+    const size_t pixel_bytes = window->channels * type_bytes(step->type),
+                 row_bytes = window->width * pixel_bytes;
     const size_t image = task->index / window->output_height;
     const int32_t y = (int32_t)(task->index % window->output_height) * window->stride_y - window->pad_top;
     const int32_t top = max32(y, 0), bottom = min32(y + window->kernel_height, window->height);
-    const uint8_t *input = (const uint8_t *)locate(task, step->input) + (image * window->height + top) * row_bytes;
-    uint8_t *output = (uint8_t *)locate(task, step->output) + (size_t)task->index * window->output_width * pixel_bytes;
-    for (int32_t column = 0; column < window->output_width; column++, output += pixel_bytes) {
-        const int32_t x = column * window->stride_x - window->pad_left;
-        const int32_t left = max32(x, 0), right = min32(x + window->kernel_width, window->width);
-        const struct patch patch = {input + left * pixel_bytes, bottom - top, right - left, row_bytes, pixel_bytes};
-        step->average ? average(step, patch, task->scratch, output) : maximum(step, patch, task->scratch, output);
+    const uint8_t *input =
+        (const uint8_t *)locate(task, step->input) + (image * window->height + top) * row_bytes;
+    const struct covered rows = {input, bottom - top, row_bytes};
+    void *output =
+        (uint8_t *)locate(task, step->output) + (size_t)task->index * window->output_width * pixel_bytes;
+    if (step->average) {
+        average(step, task, rows, output);
+    } else if (step->type == TD_INT16) {
+        maximum(step, rows, task->scratch, output, 2);
+    } else {
+        maximum(step, rows, task->scratch, output, 1);
     }
 }
 
@@ -100,23 +118,54 @@ void td_sum(const struct td_reduce *step, const struct td_task *task) {
             continue;
         }
         memset(sums, 0, inner * sizeof *sums);
-        for (size_t i = 0; i < size; i++) add_elements(sums, input + i * inner * bytes, inner, type);
+        task->kernels->add_rows(sums, input, size, inner, type);
     }
+}
+
+typedef int16_t keys __attribute__((vector_size(16)));
+typedef uint8_t key_bytes __attribute__((vector_size(8)));
+
+/* Of 8 to 256 adjacent bytes, made signed by `flip`. Each becomes a key with its index, inverted, in the
+ * lower half, so that one maximum finds both. The last eight may overlap the others. */
+TD_INLINE size_t first_largest(const uint8_t *bytes, size_t count, uint8_t flip) {
+    int16_t best[8];
+    for (int i = 0; i < 8; i++) best[i] = INT16_MIN;
+    for (size_t next = 0; next < count; next += 8) {
+        const size_t start = next + 8 <= count ? next : count - 8;
+        key_bytes block;
+        memcpy(&block, bytes + start, sizeof block);
+        const keys indices = (keys){0, 1, 2, 3, 4, 5, 6, 7} + (int16_t)start;
+        const keys marked =
+            (__builtin_convertvector(block, keys) << 8 | indices) ^ (int16_t)(flip << 8 | 255);
+        for (int i = 0; i < 8; i++) best[i] = marked[i] > best[i] ? marked[i] : best[i];
+    }
+    int16_t top = INT16_MIN;
+    TD_VECTOR_LOOP for (int i = 0; i < 8; i++) top = best[i] > top ? best[i] : top;
+    return 255 - (top & 255);
+}
+
+TD_INLINE size_t first_extreme(const void *input, size_t size, size_t stride, bool smallest,
+                               const int32_t type) {
+    const int32_t invert = smallest ? -1 : 0;
+    if (type != TD_INT16 && stride == 1 && size >= 8 && size <= 256) {
+        return first_largest(input, size, (uint8_t)((type == TD_UINT8 ? 0x80 : 0) ^ invert));
+    }
+    int64_t best = INT64_MIN;
+    for (size_t i = 0; i < size; i++) {
+        int64_t key = (load_element(input, i * stride, type) ^ invert) * (INT64_C(1) << 32) +
+                      (UINT32_MAX - (uint32_t)i);
+        best = key > best ? key : best;
+    }
+    return UINT32_MAX - (uint32_t)best;
 }
 
 TD_INLINE void find_extremes(const struct td_reduce *s, const void *input, void *output, struct td_span span,
                              const int32_t type) {
-    const int32_t invert = s->smallest ? -1 : 0;
     const size_t size = s->size, inner = s->inner;
     for (size_t outer = span.begin; outer < span.end; outer++) {
         for (size_t lane = 0; lane < inner; lane++) {
-            int32_t best = INT32_MIN;
-            size_t where = 0;
-            for (size_t i = 0, at = outer * size * inner + lane; i < size; i++, at += inner) {
-                int32_t value = load_element(input, at, type) ^ invert;
-                where = value > best ? i : where;
-                best = max32(value, best);
-            }
+            const uint8_t *first = (const uint8_t *)input + (outer * size * inner + lane) * type_bytes(type);
+            const size_t where = first_extreme(first, size, inner, s->smallest, type);
             if (s->output_bytes == 4) {
                 ((int32_t *)output)[outer * inner + lane] = (int32_t)where;
             } else {
@@ -149,14 +198,21 @@ static int32_t reciprocal_of_one_plus(int32_t x) {
 }
 
 /* `row` holds distances below the maximum, of which one is 0. So the sum is at least 1. */
-static void softmax8(const struct td_softmax *s, const int32_t *exponentials, const int32_t *row, void *output) {
+static void softmax8(const struct td_softmax *s, const int32_t *exponentials, int32_t *restrict row,
+                     void *output) {
     uint64_t sum = 0; /* With 19 fractional bits. */
-    for (int32_t i = 0; i < s->size; i++) sum += (uint32_t)shift_rounding(exponentials[row[i]], 12);
-    const int leading_zeros = __builtin_clzll(sum);
-    const int32_t reciprocal = reciprocal_of_one_plus((int32_t)((sum << leading_zeros >> 32) & INT32_MAX));
-    const int shift = (44 - leading_zeros) + 31 - 8 * s->range.output_bytes;
     for (int32_t i = 0; i < s->size; i++) {
-        store_in_range(output, i, shift_rounding(multiply_high(reciprocal, exponentials[row[i]]), shift), s->range);
+        row[i] = exponentials[row[i]];
+        sum += ((uint32_t)row[i] + (1 << 11)) >> 12;
+    }
+    const int leading_zeros = __builtin_clzll(sum);
+    const uint32_t reciprocal = reciprocal_of_one_plus((int32_t)((sum << leading_zeros >> 32) & INT32_MAX));
+    /* Nothing is negative, so multiply_high and shift_rounding merge. A shift of 32 already leaves 0. */
+    const int shift = 31 + min32((44 - leading_zeros) + 31 - 8 * s->range.output_bytes, 32);
+    const uint64_t rounding = (UINT64_C(1) << (shift - 1)) + (1 << 30);
+    for (int32_t i = 0; i < s->size; i++) {
+        const int32_t steps = (int32_t)(((uint64_t)reciprocal * (uint32_t)row[i] + rounding) >> shift);
+        store_element(output, i, min32(steps + s->range.zero_point, s->range.high), s->range.output_bytes);
     }
 }
 

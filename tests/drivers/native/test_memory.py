@@ -1,8 +1,10 @@
 import itertools
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensord_drivers.native import memory
 from tensord_drivers.native.memory import Lifetime, place
 
 lifetimes = st.builds(
@@ -13,9 +15,10 @@ lifetimes = st.builds(
 )
 
 
-@given(st.lists(lifetimes, max_size=30))
-def test_buffers_that_are_alive_together_share_no_byte(buffers):
-    offsets, size = place(buffers)
+@given(st.lists(lifetimes, max_size=30), st.sampled_from([0, 5, 30]))
+def test_buffers_that_are_alive_together_share_no_byte(buffers, fitted):
+    with mock.patch.object(memory, "MAX_FITTED", fitted):
+        offsets, size = place(buffers)
     assert all(at % 64 == 0 and at + each.nbytes <= size for at, each in zip(offsets, buffers, strict=True))
     cells = [
         cell
@@ -28,3 +31,7 @@ def test_buffers_that_are_alive_together_share_no_byte(buffers):
 def test_a_chain_needs_only_its_largest_neighbours():
     sizes = [640, 6400, 1280, 3200, 64]
     assert place([Lifetime(size, step, step + 1) for step, size in enumerate(sizes)])[1] == 6400 + 1280
+
+
+def test_a_very_long_chain_needs_little_more():
+    assert place([Lifetime(1000, step, step + 1) for step in range(50_000)])[1] == 4 * 1024

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from tensord_drivers.native import banding, builder
 from tensord_drivers.native.operators import OPERATORS
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
-from tests.support.engine.case import Case, reference
+from tests.support.engine.case import Case, reference, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
 
 
@@ -18,11 +17,9 @@ def seeds(name):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_it_equals_the_reference(name, monkeypatch):
-    # Small tensors then meet what only large ones would: several bands and several threads.
-    monkeypatch.setattr(builder, "MIN_TASK_WORK", 1)
     drivers = [open_driver("native", options={"instruction_set": each}) for each in engine.instruction_sets()]
     for seed in seeds(name):
-        monkeypatch.setattr(banding, "BAND_BYTES", (256, 24 << 10)[seed % 2])
+        shrink_thresholds(monkeypatch, seed)
         case = make_case(name, seed)
         model, expected = case.model, reference(case.model, case.inputs)
         for driver in drivers:

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from tensord_drivers.native import builder
 from tensord_native.packing import INSTRUCTION_SETS
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import Operation
@@ -48,6 +49,7 @@ def assert_refused(driver, case, error, reason):
         (X, {"quantization": None}, UnsupportedModelError, "not quantized"),
         (X, {"quantization": QuantParams((1.0,), (128,))}, InvalidModelError, "zero point 128"),
         (X, {"dtype": "float32"}, UnsupportedModelError, r"CONV_2D \(it takes float32\)"),
+        (WEIGHTS, {"shape": (6, 0, 3, 4)}, UnsupportedModelError, "empty"),
         (WEIGHTS, {"data": None}, UnsupportedModelError, "not a constant"),
         (WEIGHTS, {"quantization": QuantParams([1] * 4, [0] * 4, axis=3)}, UnsupportedModelError, "axis 3"),
         (BIAS, {"shape": (5,), "data": bytes(20)}, InvalidModelError, "5 biases for 6 channels"),
@@ -94,11 +96,11 @@ def test_every_missing_operator_is_named_and_the_rest_count_as_supported(driver,
     ]
 
 
-def test_a_small_file_cannot_ask_for_endless_steps(driver, case):
-    last = Y
-    for _ in range(9000):
-        last = case.apply("RELU", [last], final=False)
-    assert_refused(driver, case, UnsupportedModelError, "8,192")
+def test_a_small_file_cannot_ask_for_endless_steps(driver, case, monkeypatch):
+    monkeypatch.setattr(builder, "MAX_STEPS", 100)
+    groups = case.constant(np.ones((64, 1, 1, 2), np.int8), UNIT)
+    case.apply("CONV_2D", [case.input("int8", (1, 2, 2, 128)), groups], **case.graph.operations[0].attributes)
+    assert_refused(driver, case, UnsupportedModelError, "more than 100 steps")
 
 
 def test_mutated_graphs_get_a_plan_or_a_typed_error():

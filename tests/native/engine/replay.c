@@ -22,7 +22,7 @@ static void require(int condition, const char *failure) {
 
 #ifdef __SANITIZE_ADDRESS__
 static void *allocate(size_t size) {
-    void *memory;
+    void *memory = NULL;
     require(posix_memalign(&memory, 64, size) == 0, "out of memory");
     return memset(memory, FILLING, size);
 }
@@ -48,7 +48,9 @@ static void release(uint8_t *memory, size_t size) {
 }
 #endif
 
-static void take(void *memory, size_t size) { require(fread(memory, 1, size, stdin) == size, "truncated plan"); }
+static void take(void *memory, size_t size) {
+    require(fread(memory, 1, size, stdin) == size, "truncated plan");
+}
 
 struct header {
     uint32_t instruction_set, threads, scratch_bytes, step_count, step_bytes, buffer_count;
@@ -73,7 +75,8 @@ static void replay(struct header header) {
     for (uint32_t i = 0; i < header.threads; i++) scratch[i] = allocate(header.scratch_bytes);
     struct td_team *team = header.threads > 1 ? td_team_create(header.threads) : NULL;
 
-    td_run(&(struct td_job){steps, header.step_count, header.instruction_set, addresses, scratch, team, NULL});
+    td_run(
+        &(struct td_job){steps, header.step_count, header.instruction_set, addresses, scratch, team, NULL});
 
     if (team) td_team_destroy(team);
     for (uint32_t i = 0; i < header.threads; i++) release(scratch[i], header.scratch_bytes);

@@ -1,14 +1,14 @@
 """The C engine where Python cannot watch it: under sanitizers, and on emulated CPUs."""
 
+import functools
 import platform
 
 import numpy as np
 import pytest
 
-from tensord_drivers.native import banding, builder
 from tensord_drivers.native.planner import Planner
 from tests.support.drivers import assert_same
-from tests.support.engine.case import reference
+from tests.support.engine.case import reference, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
 from tests.support.engine.mutations import is_quick, mutated_bytes, mutated_graph, plan_or_refusal
@@ -18,7 +18,11 @@ from tests.support.needs import program
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 
 SANITIZE = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-RELEASE = "-O3"
+
+
+@pytest.fixture(scope="module")
+def release_build(tmp_path_factory):
+    return functools.cache(lambda machine: build_replay(tmp_path_factory.mktemp(machine), machine, "-O3"))
 
 
 def check_operators(replayer, instruction_sets, monkeypatch):
@@ -27,8 +31,7 @@ def check_operators(replayer, instruction_sets, monkeypatch):
             case = make_case(name, seed)
             expected = reference(case.model, case.inputs)
             with monkeypatch.context() as patch:
-                patch.setattr(builder, "MIN_TASK_WORK", 1)
-                patch.setattr(banding, "BAND_BYTES", (256, 24 << 10)[seed % 2])
+                shrink_thresholds(patch, seed)
                 for instruction_set in instruction_sets:
                     print(name, seed, instruction_set)  # The last line names a failure.
                     threads = 1 if seed % 5 else 2
@@ -68,6 +71,11 @@ def test_no_model_makes_a_kernel_leave_its_buffers(tmp_path, monkeypatch):
             check_mutations(replayer, sets, (mutated_bytes(model, seed) for seed in range(300)))
 
 
+def test_nor_does_a_masked_access_which_the_sanitizer_cannot_see(release_build, monkeypatch):
+    with Replayer(release_build(platform.machine())[0]) as replayer:
+        check_operators(replayer, replayer.instruction_sets[-1:], monkeypatch)
+
+
 def test_threads_do_not_race(tmp_path):
     executable, _ = build_replay(tmp_path, platform.machine(), "-O1 -g1 -fsanitize=thread")
     # ThreadSanitizer's shadow memory does not survive the address randomization of recent kernels.
@@ -76,8 +84,8 @@ def test_threads_do_not_race(tmp_path):
         check_models(replayer, replayer.instruction_sets[-1], names, threads=3)
 
 
-def test_arm_boards_give_the_references_bytes(tmp_path, monkeypatch):
-    executable, root = build_replay(tmp_path, "aarch64", RELEASE)
+def test_arm_boards_give_the_references_bytes(release_build, monkeypatch):
+    executable, root = release_build("aarch64")
     for cpu, sets in (("cortex-a53", ["portable", "neon"]), ("cortex-a76", ["portable", "neon", "neondot"])):
         with Replayer(program("qemu-aarch64"), "-cpu", cpu, "-L", root, executable) as replayer:
             assert replayer.instruction_sets == sets
@@ -86,8 +94,8 @@ def test_arm_boards_give_the_references_bytes(tmp_path, monkeypatch):
             check_mutations(replayer, sets[-1:], map(mutated_graph, range(9000, 10_000)))
 
 
-def test_older_x86_cpus_fall_back_to_what_they_have(tmp_path):
-    executable, root = build_replay(tmp_path, "x86_64", RELEASE)
+def test_older_x86_cpus_fall_back_to_what_they_have(release_build):
+    executable, root = release_build("x86_64")
     for cpu, sets in (("Nehalem", ["portable"]), ("Haswell", ["portable", "avx2"])):
         with Replayer(program("qemu-x86_64"), "-cpu", cpu, "-L", root, executable) as replayer:
             assert replayer.instruction_sets == sets

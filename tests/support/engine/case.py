@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from tensord_drivers.native import banding, builder, fusion
 from tensord_drivers.tflite.writer import write_model
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import QuantParams
@@ -27,6 +28,13 @@ def reference(model, inputs):
         interpreter.set_tensor(port["index"], array)
     interpreter.invoke()
     return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
+
+
+def shrink_thresholds(monkeypatch, seed):
+    """Make small tensors meet what only large ones would: several threads, several bands, and fusion."""
+    monkeypatch.setattr(builder, "MIN_TASK_WORK", 1)
+    monkeypatch.setattr(banding, "BAND_BYTES", (256, 24 << 10)[seed % 2])
+    monkeypatch.setattr(fusion, "CACHE_BYTES", 0)
 
 
 class Case:

@@ -80,6 +80,37 @@ def _arithmetic(op, near):
     return make
 
 
+def activation_chain(case):
+    """Functions of one tensor, as converters spell out swish and its kin."""
+    dtype = case.pick(*BYTES)
+    x = case.input(dtype, case.shape())
+    three = case.constant(case.elements(dtype, case.pick((), (1,))), case.quantization(dtype, 0.01))
+    gate = case.apply(
+        case.pick("ADD", "SUB"),
+        case.pick([x, three], [three, x]),
+        dtype,
+        case.quantization(dtype),
+        final=False,
+    )
+    gate = case.apply("LOGISTIC", [gate], dtype, _unit_range(dtype), final=case.pick(True, False))
+    y = case.apply("MUL", [x, gate], dtype, case.quantization(dtype), final=False, **case.activation())
+    case.apply("LEAKY_RELU", [y], dtype, case.quantization(dtype), alpha=0.1)
+
+
+def inverted_residual(case):
+    dtype, channels, stride = case.pick(*BYTES), case.pick(*WIDTHS), case.pick(1, 2, 2, 3)
+    x = case.input(dtype, (case.between(1, 2), case.between(3, 30), case.between(3, 12), case.pick(3, 8, 16)))
+    w, bias, output = case.layer(x, (channels, 1, 1, case.graph.tensors[x].shape[3]), biased=True)
+    x = case.apply(
+        "CONV_2D", [x, w, bias], dtype, output, final=False, padding="SAME", stride_h=1, stride_w=1
+    )
+    if case.pick(True, False):
+        x = case.apply("PAD", [x, case.constant([[0, 0], [case.pick(1, 9), 1], [1, 1], [0, 0]])], final=False)
+    w, bias, output = case.layer(x, (1, 3, 3, channels), 3, biased=True)
+    window = {"padding": case.pick("SAME", "VALID"), "stride_h": stride, "stride_w": stride}
+    case.apply("DEPTHWISE_CONV_2D", [x, w, bias], dtype, output, depth_multiplier=1, **window)
+
+
 def prelu(case):
     dtype, shape = case.pick(*BYTES), case.shape()
     x = case.input(dtype, shape)
@@ -136,7 +167,10 @@ def _pool(op):
 
 
 def mean(case):
-    dtype, shape = case.pick(*QUANTIZED), case.shape()
+    dtype, shape = (
+        case.pick(*QUANTIZED),
+        case.pick(case.shape(), (2, case.pick(9, 128, 300), case.pick(*WIDTHS))),
+    )
     axes = [case.between(-len(shape), len(shape) - 1) for _ in range(case.between(1, 3))]
     x = case.input(dtype, shape)
     output = case.pick(case.graph.tensors[x].quantization, case.quantization(dtype))
@@ -211,7 +245,7 @@ def pad(case):
 
 
 def transpose(case):
-    shape = case.shape(case.between(1, 5))
+    shape = case.pick(case.shape(case.between(1, 5)), (2, case.pick(*WIDTHS[8:]), case.pick(*WIDTHS[8:])))
     x = _any_input(case, shape)
     for final in case.pick([True], [False, True]):
         x = case.apply(
@@ -302,6 +336,8 @@ MAKERS = {
     "add": _arithmetic("ADD", 0.1),
     "sub": _arithmetic("SUB", 0.1),
     "mul": _arithmetic("MUL", 0.3),
+    "activation_chain": activation_chain,
+    "inverted_residual": inverted_residual,
     "prelu": prelu,
     "relu": _unary("RELU", QUANTIZED),
     "relu6": _unary("RELU6", QUANTIZED),

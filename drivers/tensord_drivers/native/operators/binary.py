@@ -4,17 +4,18 @@ Bytes have only 65,536 pairs, so the reference's arithmetic is done for all of t
 runs as a table or, for a sum, as a much cheaper formula once that is seen to agree on every pair.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensord_drivers.native.builder import loops
 from tensord_drivers.native.fixedpoint import Integers, scale_twice, split_scale
 from tensord_drivers.native.node import Node, narrowing
-from tensord_drivers.native.operators.unary import as_stored, every_value
+from tensord_drivers.native.operators.unary import as_stored, every_value, look_up, origin, parent
 from tensord_drivers.native.values import (
     BYTES,
     QUANTIZED,
@@ -24,8 +25,12 @@ from tensord_drivers.native.values import (
     require,
 )
 from tensord_native import engine
-from tensord_native.packing import Array
+from tensord_native.packing import Array, pack_scales
 
+T = TypeVar("T")
+
+_MAX_PRODUCT_SHIFT = 14
+"""Beyond this a vector kernel's left shift could overflow the product of two bytes."""
 _OPERATIONS = {"ADD": "add", "SUB": "subtract", "MUL": "multiply"}
 
 
@@ -50,13 +55,61 @@ def _walk(node: Node, a: Value, b: Value, y: Value) -> dict[str, Any]:
     }
 
 
+def _shared(node: Node, name: str, values: Sequence[Value], make: Callable[[], T]) -> T:
+    """What `make` returns, made once for all operations that compute the same function."""
+    kinds = tuple((value.dtype, value.flipped, value.scale, value.zero_point) for value in values)
+    activation = node.attribute("fused_activation_function", "NONE")
+    return node.builder.once((name, node.op, activation, kinds), make, any_operation=True)
+
+
 def _tabulate(
     node: Node, a: Value, b: Value, y: Value, function: Callable[[Integers, Integers], Array]
 ) -> None:
     def table() -> Array:
-        return as_stored(function(every_value(a)[:, None] - a.zero_point, every_value(b) - b.zero_point), y)
+        return as_stored(function(every_value(a)[:, None], every_value(b)), y)
 
-    node.builder.emit("pair_lookup", table=node.builder.table("pairs", table), **_walk(node, a, b, y))
+    pairs = _shared(node, "pairs", (a, b, y), lambda: node.builder.constant(table()))
+    node.builder.emit("pair_lookup", table=pairs, **_walk(node, a, b, y))
+
+
+def _tabulate_as_unary(
+    node: Node, a: Value, b: Value, y: Value, function: Callable[[Integers, Integers], Array]
+) -> bool:
+    """One table serves if each operand is a scalar or a function of one tensor, as in x * sigmoid(x)."""
+    builder, sources = node.builder, {}
+    operands: list[Callable[[], Integers]] = []
+    for x in (a, b):
+        source, values = origin(builder, x)
+        if x.size == 1 and x.buffer.data is not None:
+            operands.append(functools.partial(np.take, every_value(x), x.buffer.data))
+        elif x.size == y.size:
+            sources[source.buffer] = source
+            operands.append(values)
+    if len(operands) < 2 or len(sources) != 1:
+        return False
+    [source] = sources.values()
+    key = parent(builder, a), parent(builder, b)
+    look_up(builder, source, y, lambda: function(operands[0](), operands[1]()), key)
+    return True
+
+
+def _multiply(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, int]) -> bool:
+    multiplier, shift = split_scale(a.scale * b.scale / y.scale)
+    if shift > _MAX_PRODUCT_SHIFT:
+        return False
+    isa, least = node.builder.isa, RANGES[y.dtype][0]
+    panel = (np.full(isa.product.width, number) for number in (0, multiplier, shift))
+    node.builder.emit(
+        "pair_product",
+        scales=node.builder.table("scales", lambda: pack_scales(isa, *panel)),
+        first_flip=a.flip,
+        second_flip=b.flip,
+        first_zero=a.zero_point - least,
+        second_zero=b.zero_point - least,
+        narrowing={"mode": engine.constant("general"), **narrowing(y, limits, y.zero_point)},
+        **_walk(node, a, b, y),
+    )
+    return True
 
 
 def _sum_factors(a: Value, b: Value, y: Value, headroom: int) -> tuple[float, float, float]:
@@ -81,40 +134,39 @@ def arithmetic(node: Node) -> None:
             scaled = scale_twice(scale_twice(p << 20, first) + sign * scale_twice(q << 20, second), last)
         return (scaled + y.zero_point).clip(*limits)
 
-    def fit() -> dict[str, int] | None:
+    def fit() -> dict[str, Any] | None:
         least = RANGES[y.dtype][0]
         codes = np.arange(256) + least
         wanted = function(codes[:, None] - a.zero_point, codes - b.zero_point) - y.zero_point
         slopes = float(a.scale) / float(y.scale), sign * float(b.scale) / float(y.scale)
         return _fit_line(wanted, slopes, limits[0] - y.zero_point, limits[1] - y.zero_point)
 
+    if _tabulate_as_unary(node, a, b, y, function):
+        return
     walk = _walk(node, a, b, y)
     contiguous = walk["loops"]["first"][-1] == walk["loops"]["second"][-1] == 1
-    if node.op != "MUL" and contiguous and (line := node.builder.once("line", fit)):
+    if contiguous and node.op == "MUL" and _multiply(node, a, b, y, limits):
+        return
+    if contiguous and node.op != "MUL" and (line := _shared(node, "line", (a, b, y), fit)):
         narrowed = narrowing(y, limits, y.zero_point)
         node.builder.emit("linear", first_flip=a.flip, second_flip=b.flip, narrowing=narrowed, **line, **walk)
     else:
         _tabulate(node, a, b, y, function)
 
 
-def _fit_line(wanted: Integers, slopes: tuple[float, float], low: int, high: int) -> dict[str, int] | None:
-    """Integers with clamp((i * first_factor + j * second_factor + bias) >> shift) == wanted[i, j], if any lie
-    next to the real slopes."""
-    shift = 22 - math.frexp(max(map(abs, slopes)) * 1.001)[1]
-    if not 1 <= shift <= 30:
+def _fit_line(wanted: Integers, slopes: tuple[float, float], low: int, high: int) -> dict[str, Any] | None:
+    """A td_linear's numbers, with the real slopes, if some bias makes it give `wanted` for every pair."""
+    shift = 30 - math.frexp(max(map(abs, slopes)) * 1.001)[1]
+    if not 16 <= shift <= 36:
         return None
-    # Each pair confines the sum to an interval, open on the side where the result is clamped.
-    floors = np.where(wanted > low, wanted << shift, -(1 << 40))
-    ceilings = np.where(wanted < high, ((wanted + 1) << shift) - 1, 1 << 40)
-    codes = np.arange(256)
-    nearest = [round(math.ldexp(slope, shift)) for slope in slopes]
-    for nudges in itertools.product((0, -1, 1), repeat=2):
-        first, second = (factor + nudge for factor, nudge in zip(nearest, nudges, strict=True))
-        sums = np.add.outer(codes * first, codes * second)
-        bias = int((floors - sums).max())
-        if bias <= (ceilings - sums).min() and max(abs(bias + sums.min()), abs(bias + sums.max())) < 1 << 31:
-            return {"first_factor": first, "second_factor": second, "bias": bias, "shift": shift}
-    return None
+    first, second = (round(math.ldexp(slope, shift)) for slope in slopes)
+    lowest = (wanted << shift) - np.add.outer(np.arange(256) * first, np.arange(256) * second)
+    # Each pair confines the bias to an interval, which is open on the side where the result is clamped.
+    bias = int(lowest.max(where=wanted > low, initial=-(1 << 45)))
+    if bias >= int(lowest.min(where=wanted < high, initial=1 << 45)) + (1 << shift):
+        return None
+    upper, lower = zip(*(divmod(number, 1 << 15) for number in (first, second, bias)), strict=True)
+    return {"upper": upper, "lower": lower, "shift": shift - 15}
 
 
 def _arithmetic16(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, int]) -> None:

@@ -11,7 +11,7 @@ from tensord_drivers.native.fixedpoint import split_scale
 from tensord_drivers.native.node import Node, narrowing
 from tensord_drivers.native.operators.rescale import channel_table, rescale
 from tensord_drivers.native.values import QUANTIZED, RANGES, UnsupportedError, Value, require
-from tensord_drivers.native.window import Axis, Window, slide
+from tensord_drivers.native.window import Axis, Window
 from tensord_native.packing import Array
 from tensord_shm.specs import QuantParams
 
@@ -120,7 +120,7 @@ def _byte_plane(builder: Builder, x: Value, half: int) -> Value:
 def _slide(node: Node, x: Value, weights: Array) -> tuple[Value, Window]:
     """The window, and the image under it: that before a PAD, whose zeros staging supplies for free."""
     dilation = node.setting("dilation_h_factor", 1), node.setting("dilation_w_factor", 1)
-    window = slide(node, x.shape, weights.shape[1:3], dilation)
+    window = node.slide(x.shape, weights.shape[1:3], dilation)
     padded, original, margins = node.builder.paddings.get(x.buffer, (None, x, []))
     if padded != x or any(margins[0] + margins[3]):
         return x, window
@@ -217,7 +217,7 @@ def transposed(node: Node) -> None:
     weights, shape = _read_weights(node, x, rank=4), node.output_shape(0)
     mismatch = f"an input of shape {x.shape} and weights of shape {weights.shape} cannot give {shape}"
     require(len(shape) == 4 and min(shape) > 0, mismatch)
-    forward = slide(node, shape, weights.shape[1:3])
+    forward = node.slide(shape, weights.shape[1:3])
     require(forward.output_shape(weights.shape[3]) == x.shape and shape[3] == len(weights), mismatch)
     output = node.result(shape, (x.dtype,))
     layer = _read_layer(node, x, weights, output, bias_at=3)

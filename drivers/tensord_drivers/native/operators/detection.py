@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensord_drivers.native.node import Node
-from tensord_drivers.native.operators.unary import tabulate
+from tensord_drivers.native.operators.unary import to_reals
 from tensord_drivers.native.values import BYTES, Value, require
 
 _BOX_BYTES, _CANDIDATE_BYTES = 16, 12
@@ -15,7 +15,7 @@ def _reals(node: Node, position: int, rank: int) -> Value:
     if x.dtype == "float32":
         return node.builder.gather(x.view())
     reals = Value.allocate(x.shape, "float32")
-    tabulate(node.builder, x, reals, lambda q: q * float(x.scale), position)
+    to_reals(node.builder, x, reals)
     return reals
 
 

@@ -12,7 +12,6 @@ from tensord_drivers.native.node import Node, stored_range
 from tensord_drivers.native.operators.movement import single_axis
 from tensord_drivers.native.operators.rescale import channel_table, rescale
 from tensord_drivers.native.values import QUANTIZED, RANGES, UnsupportedError, Value
-from tensord_drivers.native.window import slide
 from tensord_native import engine
 from tensord_native.packing import Array
 
@@ -25,7 +24,7 @@ def _check_sum(x: Value, count: int) -> None:
 def pool(node: Node) -> None:
     node.expect(1)
     builder, x = node.builder, node.input(0, QUANTIZED, rank=4)
-    window = slide(node, x.shape, (node.setting("filter_height"), node.setting("filter_width")))
+    window = node.slide(x.shape, (node.setting("filter_height"), node.setting("filter_width")))
     output = node.result(window.output_shape(window.channels), (x.dtype,))
     average = node.op == "AVERAGE_POOL_2D"
     area = min(window.y.kernel, window.y.size) * min(window.x.kernel, window.x.size)
@@ -33,14 +32,15 @@ def pool(node: Node) -> None:
         _check_sum(x, area)
     # A maximum keeps its input's signedness.
     target = output if average or x.flipped == output.flipped else x.like(output.shape)
+    lines = (window.x.size + window.x.kernel + window.x.output) * window.channels * x.itemsize + 32
     builder.threads_for(output.size * area // 4)
     builder.emit(
         "pool",
         tasks=window.batch * window.y.output,
-        scratch_bytes=4 * window.channels,
+        scratch_bytes=4 * window.channels if average else lines,
         input=x,
         output=target,
-        window=window.encode(),
+        window=window,
         type=engine.constant(x.stored),
         offset=x.offset,
         average=average,

@@ -9,15 +9,16 @@ from tensord_drivers.native.values import Value
 from tensord_native import engine
 from tensord_native.packing import Array
 
-_CHANNEL = np.dtype([("bias", "<i8"), ("real", "<f8"), ("multiplier", "<i4"), ("shift", "<i4")])
+_CHANNEL = np.dtype([("bias", "<i8"), ("multiplier", "<i4"), ("shift", "<i4")])
 """struct td_channel."""
 
 
 def channel_table(rounding: str, factors: Array, bias: Array) -> Array:
+    if rounding == "round_real":
+        return np.array([bias, factors], np.float64)
     table = np.zeros(len(factors), _CHANNEL)
-    table["bias"], table["real"] = bias, factors
-    if rounding != "round_real":
-        table["multiplier"], table["shift"] = split_scale(factors, 14 if rounding == "round_wide" else 30)
+    table["bias"] = bias
+    table["multiplier"], table["shift"] = split_scale(factors, 14 if rounding == "round_wide" else 30)
     return table
 
 
@@ -37,8 +38,8 @@ def rescale(
         upper=upper or sums,
         output=output,
         channels=table,
-        rows=sums.size // table.size,
-        channel_count=table.size,
+        rows=sums.size // table.shape[-1],
+        channel_count=table.shape[-1],
         rounding=engine.constant(rounding),
         has_upper=upper is not None,
         range=stored_range(output, limits, output.zero_point),

@@ -9,40 +9,63 @@ from tensord_drivers.native import fixedpoint
 from tensord_drivers.native.builder import Builder
 from tensord_drivers.native.fixedpoint import Integers, round_away, scale_twice
 from tensord_drivers.native.node import Node, stored_range
-from tensord_drivers.native.values import BYTES, QUANTIZED, RANGES, UnsupportedError, Value
+from tensord_drivers.native.values import BYTES, QUANTIZED, RANGES, Buffer, UnsupportedError, Value
+from tensord_native import engine
 from tensord_native.packing import Array
 
 
+def _values(patterns: Array, x: Value) -> Integers:
+    return np.asarray(patterns.view(x.stored), np.int64) + (x.offset - x.zero_point)
+
+
 def every_value(x: Value) -> Integers:
-    """What each bit pattern of a stored element stands for."""
-    patterns = np.arange(1 << (8 * x.itemsize), dtype=f"u{x.itemsize}")
-    return patterns.view(x.stored).astype(np.int64) + x.offset
+    """What each bit pattern of a stored element stands for, less the zero point."""
+    return _values(np.arange(1 << (8 * x.itemsize), dtype=f"u{x.itemsize}"), x)
 
 
 def as_stored(results: Array, output: Value) -> Array:
-    if output.dtype not in RANGES:
-        return results.astype(output.dtype)
     return np.asarray(np.nan_to_num(results).clip(*RANGES[output.dtype]) - output.offset).astype(
         output.stored
+    )
+
+
+def origin(builder: Builder, x: Value) -> tuple[Value, Callable[[], Integers]]:
+    """The tensor of which `x` is a function, perhaps itself, and `x` for each of that one's bit patterns."""
+    if x.buffer not in builder.lookups:
+        return x, lambda: every_value(x)
+    source, table = builder.lookups[x.buffer]
+    return source, lambda: _values(table.view().array(), x)
+
+
+def parent(builder: Builder, x: Value) -> Buffer | None:
+    """The table that `origin` goes by. Another shape can change it, so it is part of a later table's key."""
+    return builder.lookups[x.buffer][1].buffer if x.buffer in builder.lookups else None
+
+
+def look_up(
+    builder: Builder, source: Value, output: Value, results: Callable[[], Array], key: Hashable
+) -> None:
+    """`results` gives the output for each bit pattern of the source, yet to be clamped."""
+    table = builder.table(("lookup", key), lambda: as_stored(results(), output))
+    builder.lookups[output.buffer] = source, table
+    builder.emit(
+        "lookup",
+        tasks=builder.threads_for(output.size // 2),
+        input=source,
+        output=output,
+        table=table,
+        count=output.size,
+        input_bytes=source.itemsize,
+        output_bytes=output.itemsize,
     )
 
 
 def tabulate(
     builder: Builder, x: Value, output: Value, function: Callable[[Integers], Array], key: Hashable = None
 ) -> None:
-    """`function` takes the elements less their zero point, and gives results that are yet to be clamped."""
-    builder.emit(
-        "lookup",
-        tasks=builder.threads_for(x.size // 2),
-        input=x,
-        output=output,
-        table=builder.table(
-            ("lookup", key), lambda: as_stored(function(every_value(x) - x.zero_point), output)
-        ),
-        count=x.size,
-        input_bytes=x.itemsize,
-        output_bytes=output.itemsize,
-    )
+    """`function` takes the elements less their zero point. A chain of functions becomes one table."""
+    source, values = origin(builder, x)
+    look_up(builder, source, output, lambda: function(values()), (key, parent(builder, x)))
 
 
 def _operands(node: Node, dtypes: tuple[str, ...]) -> tuple[Value, Value]:
@@ -142,7 +165,20 @@ def quantize(node: Node) -> None:
     )
 
 
+def to_reals(builder: Builder, x: Value, output: Value) -> None:
+    builder.emit(
+        "dequantize",
+        tasks=builder.threads_for(x.size // 2),
+        input=x,
+        output=output,
+        count=x.size,
+        type=engine.constant(x.stored),
+        zero_point=x.zero_point - x.offset,
+        scale=float(x.scale),
+    )
+
+
 def dequantize(node: Node) -> None:
     node.expect(1)
     x = node.input(0, QUANTIZED)
-    tabulate(node.builder, x, node.result(x.shape, ("float32",)), lambda q: q * float(x.scale))
+    to_reals(node.builder, x, node.result(x.shape, ("float32",)))
