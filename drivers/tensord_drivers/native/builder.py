@@ -12,7 +12,9 @@ from tensord_shm.specs import Shape
 
 T = TypeVar("T")
 
-MAX_STEPS = 200_000
+SPARE_STEPS = 8192
+_STEPS_PER_OPERATION = 8
+"""Groups and strides multiply an operation's steps. These keep planning in proportion to the file."""
 MIN_TASK_WORK = 16_000
 """Elements, or their like in time, below which a task is not worth handing to another thread."""
 
@@ -51,8 +53,9 @@ class Builder:
     def emit(
         self, kind: str, *, tasks: int = 1, scratch_bytes: int = 0, macs: int = 0, **fields: Any
     ) -> None:
-        if len(self.steps) >= MAX_STEPS:
-            raise UnsupportedError(f"the model takes more than {MAX_STEPS:,} steps")
+        limit = SPARE_STEPS + _STEPS_PER_OPERATION * self.operation
+        if len(self.steps) >= limit:
+            raise UnsupportedError(f"the model takes more than {limit:,} steps up to here")
         check_size(scratch_bytes, "its scratch memory")
         self.steps.append(
             Step(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensord_drivers.native.builder import MAX_STEPS, Builder
+from tensord_drivers.native.builder import Builder
 from tensord_drivers.native.fusion import fuse
 from tensord_drivers.native.node import Node, Scope, check_tensor
 from tensord_drivers.native.operators import OPERATORS
@@ -21,6 +21,7 @@ from tensord_drivers.native.values import (
 from tensord_shm.graph import GraphForm
 from tensord_shm.specs import MAX_PORTS, Shape
 
+_MAX_OPERATIONS = 100_000
 _RELABELLING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
@@ -72,8 +73,8 @@ def _leaving(graph: GraphForm) -> set[int]:
 
 def _declare_inputs(scope: Scope, shapes: Sequence[Shape]) -> list[Value]:
     graph = scope.graph
-    if len(graph.operations) > MAX_STEPS:
-        raise UnsupportedError(f"it has more than {MAX_STEPS:,} operations")
+    if len(graph.operations) > _MAX_OPERATIONS:
+        raise UnsupportedError(f"it has more than {_MAX_OPERATIONS:,} operations")
     if max(len(graph.inputs), len(graph.outputs)) > MAX_PORTS:
         raise UnsupportedError(f"it has more than {MAX_PORTS} inputs or outputs")
     require(graph.outputs, "it has no outputs")

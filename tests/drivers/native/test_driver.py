@@ -1,5 +1,6 @@
 """What the native driver does beyond the conformance suite: settings, threads, and the client's memory."""
 
+import contextlib
 import os
 import threading
 from pathlib import Path
@@ -18,8 +19,10 @@ from tests.support.subjects import dense, sample, tflite_dense
 
 
 def helper_threads():
-    tasks = Path("/proc/self/task")
-    return [task for task in tasks.iterdir() if (task / "comm").read_text() == "tensord-native\n"]
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+            if (task / "comm").read_text() == "tensord-native\n":
+                yield task
 
 
 def wait_until(condition):

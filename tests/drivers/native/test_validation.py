@@ -97,10 +97,10 @@ def test_every_missing_operator_is_named_and_the_rest_count_as_supported(driver,
 
 
 def test_a_small_file_cannot_ask_for_endless_steps(driver, case, monkeypatch):
-    monkeypatch.setattr(builder, "MAX_STEPS", 100)
+    monkeypatch.setattr(builder, "SPARE_STEPS", 100)
     groups = case.constant(np.ones((64, 1, 1, 2), np.int8), UNIT)
     case.apply("CONV_2D", [case.input("int8", (1, 2, 2, 128)), groups], **case.graph.operations[0].attributes)
-    assert_refused(driver, case, UnsupportedModelError, "more than 100 steps")
+    assert_refused(driver, case, UnsupportedModelError, r"more than 1\d\d steps")
 
 
 def test_mutated_graphs_get_a_plan_or_a_typed_error():

@@ -29,7 +29,7 @@ def _fill(tensor, dtype, shape):
     nbytes = math.prod(shape) * ITEM_SIZES[dtype]
     if tensor.data is None or nbytes < 1 << 20:
         tensor.dtype, tensor.shape = dtype, shape
-        tensor.data = tensor.data and np.resize(np.frombuffer(tensor.data, np.uint8), nbytes + 1).tobytes()
+        tensor.data = tensor.data and np.resize(np.frombuffer(tensor.data, np.uint8), nbytes or 8).tobytes()
 
 
 def _requantize(case, tensor):
