@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+import threading
 import time
 
 import numpy as np
@@ -95,6 +96,25 @@ def beside_a_flood():
     ]
 
 
+def overload():
+    """One stream gets three frames in the time of one run, for five seconds."""
+    with tensord.launch() as runtime:
+        model = runtime.compile(MOBILENET, device="litert")
+        run = interleave({"run": model.create_executor().run}, rounds=1)["run"].median
+        stream = model.create_stream(640, 480, "nv12")
+        ages = []
+        reader = threading.Thread(target=lambda: ages.extend(time.monotonic() - each.captured for each in stream))
+        reader.start()
+        start = time.monotonic()
+        for frame in range(int(5 / run * 3)):
+            time.sleep(max(start + frame * run / 3 - time.monotonic(), 0))
+            stream.submit(stream.acquire())
+        stream.finish()
+        reader.join()
+    first, last = (np.percentile(part, 95) / run for part in np.array_split(ages, 5)[::4])
+    return ["at three times overload, a result's age in runs (p95): first second, fifth", f"{first:.1f}, {last:.1f}"]
+
+
 def perceptron():
     """32 MB of float weights, which a lone row has to fetch from memory for itself."""
     generator = np.random.default_rng(0)
@@ -150,7 +170,7 @@ def main():
     print(
         table(header, [scaling_and_memory(device) for device in ("native", "litert")]), end="\n\n", flush=True
     )
-    print(table(["what", "result"], [*beside_a_flood(), merging(), autotuning()]))
+    print(table(["what", "result"], [*beside_a_flood(), overload(), merging(), autotuning()]))
 
 
 if __name__ == "__main__":
