@@ -45,8 +45,11 @@ class Channel(ABC):
         """Never blocks. A record that cannot go is lost, as it would be with its worker."""
 
     @abstractmethod
-    def receive(self, milliseconds: int) -> bytes | None:
-        """A reply, or None: when the time is up, when the bell rings, and sometimes for no reason."""
+    def receive(self, milliseconds: int, attentive: bool) -> bytes | None:
+        """A reply, or None: when the time is up, when the bell rings, and sometimes for no reason.
+
+        Unless `attentive`, the bell may go unheard for a few milliseconds.
+        """
 
     def close(self) -> None:
         self._lifeline.close()
@@ -61,13 +64,17 @@ class Channel(ABC):
 
 class ZmqChannel(Channel):
     def __init__(self, endpoint: Path, lifeline: Descriptor, bell: Descriptor) -> None:
-        dealer = _context().socket(zmq.DEALER)
+        try:
+            dealer = _context().socket(zmq.DEALER)
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, error.strerror) from None
         # pyzmq's close does nothing to a socket that a forked child inherited.
         self._close = weakref.finalize(self, dealer.close)
         self._close.atexit = False
         dealer.setsockopt(zmq.LINGER, 0)
         dealer.setsockopt(zmq.RCVTIMEO, _DEAF_MS)
-        dealer.setsockopt(zmq.RECONNECT_IVL, -1)
+        # No other worker will ever have this endpoint, so trying again can only mend a connect that failed.
+        dealer.setsockopt(zmq.RECONNECT_IVL_MAX, 10_000)
         dealer.setsockopt(zmq.MAXMSGSIZE, runs.MAX_RECORD_BYTES)
         dealer.connect(f"ipc://{endpoint}")
         bare: Any = super(zmq.Socket, dealer)
@@ -81,8 +88,8 @@ class ZmqChannel(Channel):
         except zmq.Again:
             pass
 
-    def receive(self, milliseconds: int) -> bytes | None:
-        if milliseconds > _DEAF_MS:
+    def receive(self, milliseconds: int, attentive: bool) -> bytes | None:
+        if milliseconds > _DEAF_MS and not attentive:
             try:
                 return self._recv(0)
             except zmq.Again:
@@ -113,7 +120,7 @@ class BurstChannel(Channel):
         except OSError:
             pass
 
-    def receive(self, milliseconds: int) -> bytes | None:
+    def receive(self, milliseconds: int, attentive: bool) -> bytes | None:
         events = self._waiting.poll(milliseconds)
         try:
             if reply := self._socket.recv(runs.MAX_RECORD_BYTES):

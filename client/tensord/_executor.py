@@ -174,15 +174,17 @@ class Executor(Owner, Answers):
     def run(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Run once. The timeout, in seconds, covers waiting, queueing and running."""
         deadline = deadline_after(timeout)
-        self._begin()
+        self._acquire()
         try:
+            self._runner.attentive = False
             self._run(deadline)
         finally:
-            self._guard.release()
+            self._release()
 
     def submit(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Future[None]:
         """Start a run and return at once. Cancelling the future cancels the run."""
         deadline = deadline_after(timeout)
+        self._check_open()
         future: Future[None] = Future()
         runner = self._runner
         running = True
@@ -195,7 +197,7 @@ class Executor(Owner, Answers):
             except BaseException as failure:
                 error = failure
             running = False
-            self._guard.release()
+            self._release()
             with contextlib.suppress(FutureStateError):
                 future.set_exception(error) if error else future.set_result(None)
             if future.cancelled():
@@ -206,9 +208,11 @@ class Executor(Owner, Answers):
                 runner.cancel()
 
         future.add_done_callback(on_done)
-        self._background = self._background or Background()
-        self._begin()
-        self._background.put(work)
+        background = self._background = self._background or Background()
+        self._acquire()
+        runner.attentive = True
+        self._has_run = False
+        background.put(work)
         return future
 
     async def run_async(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
@@ -220,7 +224,7 @@ class Executor(Owner, Answers):
             future.cancel()
 
     def cancel(self) -> None:
-        """From another thread: make the run in flight raise RunCancelledError. If it has not started, it never will."""
+        """From another thread: the run in flight raises RunCancelledError, and is dropped if it still waits."""
         if not self._closed and self._guard.locked():
             self._runner.cancel()
 
@@ -251,16 +255,24 @@ class Executor(Owner, Answers):
 
     def close(self) -> None:
         """Cancel any run. Arrays that were handed out stay valid."""
-        if self._closed or self._session.forked:
-            return
-        self._closed = True
-        self._runner.cancel()
-        with self._guard:
+        if not self._closed and not self._session.forked:
+            self._closed = True
+            self._runner.cancel()
+            self._dismantle()
+
+    def _dismantle(self) -> None:
+        """Never waits for the guard, which this thread may hold under a signal handler: its holder comes here too."""
+        with self._session.claiming:
+            if not self._guard.acquire(False):
+                return
+        try:
             self._runner.close()
             self._has_run = False
             self._background = None
             self._inputs, self._outputs = [], []
-            del self._runner, self._model
+            vars(self).pop("_model", None)
+        finally:
+            self._guard.release()
 
     def _report_dropped(self, frames: int) -> None:
         with self._changing():
@@ -270,12 +282,6 @@ class Executor(Owner, Answers):
         """Whether the run that timed out is really still going, and was not merely dropped from the queue."""
         with self._changing():
             return not self._runner.settles_within(_EXPIRY_NOTICE_NS)
-
-    def _begin(self) -> None:
-        """Take the guard, for a run."""
-        self._acquire()
-        self._runner.cancelled = self._closed
-        self._has_run = False
 
     def _acquire(self) -> None:
         if self._closed or self._session.why_closed:
@@ -288,9 +294,15 @@ class Executor(Owner, Answers):
                 acquired = self._guard.acquire(False)
             if not acquired and not (leaving and self._guard.acquire(timeout=self._session.patience)):
                 raise BusyError("the executor has a run in flight; wait for it, or create another executor")
+        self._runner.cancelled = False
         if self._closed:
-            self._guard.release()
+            self._release()
             self._check_open()
+
+    def _release(self) -> None:
+        self._guard.release()
+        if self._closed:
+            self._dismantle()
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -302,10 +314,11 @@ class Executor(Owner, Answers):
             self._plain = not any(
                 each.given or each.frame or each.destination is not None for each in bindings
             )
-            self._guard.release()
+            self._release()
 
     def _run(self, deadline: int) -> None:
         runner = self._runner
+        self._has_run = False
         runner.prepare(deadline)
         if not self._ports:
             self._encode_ports()
@@ -315,11 +328,7 @@ class Executor(Owner, Answers):
             if reply[1] != runs.OK or reply[_REPLY_BYTES:] != self._shapes:
                 self._complete(reply, deadline)
         else:
-            try:
-                self._run_on_shared_memory(deadline)
-            finally:
-                if not runner.pending:
-                    runner.claims = {}
+            self._run_on_shared_memory(deadline)
         self._has_run = True
 
     def _run_on_shared_memory(self, deadline: int) -> None:
@@ -336,13 +345,16 @@ class Executor(Owner, Answers):
                 frames.append(runs.FRAME.pack(index, memory._open().handle.number, conversion.record))
                 self._image = (index, binding.shape, conversion.placement)
         writes = [(binding.given, True) for binding in self._outputs if binding.given]
-        self._runner.claim([*((memory, False) for memory, _ in reads), *writes])
-        for memory, nbytes in reads:
-            memory._before_reading(nbytes)
-
-        self._complete(
-            self._runner.exchange(runs.RUN, len(frames), b"".join(frames) + self._ports, deadline), deadline
-        )
+        wanted = [*((memory, False) for memory, _ in reads), *writes]
+        runner = self._runner
+        try:
+            runner.claim(wanted)
+            for memory, nbytes in reads:
+                memory._before_reading(nbytes)
+            reply = runner.exchange(runs.RUN, len(frames), b"".join(frames) + self._ports, deadline)
+            self._complete(reply, deadline)
+        finally:
+            runner.unclaim(wanted)
 
         for binding in self._outputs:
             if binding.given:

@@ -45,6 +45,8 @@ class Runner:
     ) -> None:
         self.guard = threading.Lock()
         self.cancelled = False
+        self.attentive = False
+        """Whether a cancel must be heard at once, at the price of a slower wait."""
         self.pending = False
         """A record is out, and its reply is not in. After a timeout this outlasts the call."""
         self.claims: dict[Region, bool] = {}
@@ -56,7 +58,7 @@ class Runner:
         self._signature = signature
         self._priority = priority
         self._burst = burst
-        self._bell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self._bell = session.call(lambda _: Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
         self._detached = False
         self._sequence = 0
         self._awaited = b""
@@ -71,6 +73,8 @@ class Runner:
         """Wait for an abandoned run, and find the worker's successor if it has died."""
         if self.pending:
             self._settle(deadline)
+        if self._session.released:
+            self._session.flush()
         if self._channel.hung_up(0) or self._detached or self._connection.closed:
             had_state = self._model.stateful and self._sequence > self._fresh_at
             self.attach(deadline)
@@ -111,7 +115,7 @@ class Runner:
             for memory, writes in wanted:
                 region = memory._open()
                 claims[region] = writes or claims.get(region, False)
-                for other in [other for other in memory._users if other is not self]:
+                for other in memory._users - {self}:
                     theirs = other._claim_on(region)
                     if theirs is None:
                         memory._users.discard(other)
@@ -122,6 +126,13 @@ class Runner:
                         )
                 memory._users.add(self)
             self.claims = claims
+
+    def unclaim(self, wanted: list[tuple[Memory, bool]]) -> None:
+        """Give the memory back, unless the run was abandoned and may still be using it."""
+        if not self.pending:
+            self.claims = {}
+            for memory, _ in wanted:
+                memory._users.discard(self)
 
     def exchange(self, kind: int, frames: int, body: bytes, deadline: int) -> bytes:
         """Send a record and return its reply, whose status is OK or TOO_SMALL."""
@@ -159,7 +170,7 @@ class Runner:
             self._channel.close()
             self._handle.release()
             self.claims = {}
-            del self._model
+            vars(self).pop("_model", None)
 
     def _settle(self, deadline: int) -> None:
         if self.pending:
@@ -178,7 +189,9 @@ class Runner:
         while True:
             remaining = (deadline - monotonic_ns()) // 1_000_000 + 1
             try:
-                reply = receive(LONGEST_WAIT_MS if remaining > LONGEST_WAIT_MS else max(remaining, 0))
+                reply = receive(
+                    LONGEST_WAIT_MS if remaining > LONGEST_WAIT_MS else max(remaining, 0), self.attentive
+                )
             except HungUpError:
                 self.pending = False
                 self._detached = True

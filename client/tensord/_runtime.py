@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -45,9 +44,9 @@ def connect(
 
     `timeout` is how many seconds any later call bears with a daemon that is silent or restarting.
     """
-    if not isinstance(timeout, int | float) or not 2 * control.KEEPALIVE_SECONDS <= timeout < math.inf:
+    if not isinstance(timeout, int | float) or not 2 * control.KEEPALIVE_SECONDS <= timeout <= 86400:
         raise InvalidArgumentError(
-            f"timeout must be at least {2 * control.KEEPALIVE_SECONDS} seconds, not {timeout!r}"
+            f"timeout must be from {2 * control.KEEPALIVE_SECONDS} to 86400 seconds, not {timeout!r}"
         )
     absences = []
     for folder in control.runtime_dirs(runtime_dir):
@@ -113,7 +112,7 @@ class Runtime(Owner):
                 f"import_model takes the bytes that export returned, not {type(blob).__name__}"
             )
         device = None if device is None else _text("device", device)
-        file = memory.immutable([memoryview(blob)])
+        file = memory.immutable([bytes(blob)])
         return _warn(self._load_whole(lambda number: control.ImportModel(model=number, device=device), file))
 
     def lower(self, graph: Graph) -> bytes:
@@ -219,7 +218,7 @@ class Runtime(Owner):
 def _with_companions(source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]) -> _T:
     """Send a model, and again with the further files that the daemon asks for."""
     if isinstance(source, bytes | bytearray | memoryview):
-        answer = attempt(ModelFiles.from_bytes(memoryview(source)))
+        answer = attempt(ModelFiles.from_bytes(bytes(source)))
         if isinstance(answer, control.NeedFiles):
             raise InvalidModelError(
                 f"the model refers to other files, such as {answer.names[0]!r}; pass its path"

@@ -20,6 +20,7 @@ from tensord_shm.errors import (
     DaemonUnavailableError,
     DeadlineExceededError,
     InvalidStateError,
+    as_error,
 )
 from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
@@ -61,11 +62,11 @@ class Session:
         self.private_daemon: Closable | None = None
         """Lives as long as anything uses the session."""
         self.memories: weakref.WeakValueDictionary[int, Restorable] = weakref.WeakValueDictionary()
-        self.claiming = threading.Lock()
+        self.claiming = threading.RLock()
         """Held while a run checks that no other is using its memory."""
         self._dependents: weakref.WeakValueDictionary[int, Closable] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
-        self._released: deque[int] = deque()
+        self.released: deque[int] = deque()
         self._connection = self._connect(math.inf)
         _sessions.add(self)
 
@@ -84,9 +85,11 @@ class Session:
             raise DeadlineExceededError("the timeout passed while another thread was talking to the daemon")
         try:
             return self._call(work, deadline)
+        except OSError as fault:
+            raise as_error(fault) from None
         finally:
             self._lock.release()
-            self._flush()
+            self.flush()
 
     def request(
         self, request: Message, expected: type[_M], *descriptors: Descriptor
@@ -96,8 +99,8 @@ class Session:
     def release(self, handle: int) -> None:
         """Never blocks, since the garbage collector calls it from any thread, even one that holds the lock."""
         if not self.why_closed:
-            self._released.append(handle)
-            self._flush()
+            self.released.append(handle)
+            self.flush()
 
     def check_open(self) -> None:
         if self.why_closed:
@@ -111,8 +114,10 @@ class Session:
         for reference in reversed(self._dependents.valuerefs()):
             if dependent := reference():
                 dependent.close()
-        with self._lock:
+        # A holder of the lock, which may be this very thread under a signal handler, sees the end and closes it.
+        if self._lock.acquire(blocking=False):
             self._connection.close()
+            self._lock.release()
         if self.private_daemon:
             self.private_daemon.close()
 
@@ -147,8 +152,8 @@ class Session:
         self.trusts_unsealed_memory = welcome.trusts_unsealed_memory
         return connection
 
-    def _flush(self) -> None:
-        while self._released and self._lock.acquire(blocking=False):
+    def flush(self) -> None:
+        while self.released and self._lock.acquire(blocking=False):
             try:
                 if not self._send_releases():
                     return
@@ -156,10 +161,10 @@ class Session:
                 self._lock.release()
 
     def _send_releases(self) -> bool:
-        while self._released:
-            if not self._connection.closed and not self._connection.release(self._released[0]):
+        while self.released:
+            if not self._connection.closed and not self._connection.release(self.released[0]):
                 return False
-            self._released.popleft()
+            self.released.popleft()
         return True
 
     def _disown(self) -> None:

@@ -17,7 +17,14 @@ from tensord._owner import Owner
 from tensord._result import Answers, Evidence
 from tensord._runner import LONGEST_WAIT_MS
 from tensord._session import Session
-from tensord_shm.errors import DeadlineExceededError, Error, InvalidArgumentError, InvalidStateError
+from tensord_shm.errors import (
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    InvalidStateError,
+    StateLostError,
+    as_error,
+)
 from tensord_shm.frames import FrameLayout
 from tensord_shm.specs import Priority
 
@@ -84,11 +91,12 @@ class Stream(Owner):
         self._changed = threading.Condition()
         self._waiting: _Shot | None = None
         self._running = False
-        self._outcome: Result | Error | None = None
+        self._result: Result | None = None
+        self._error: Error | None = None
+        """The first that has not been raised yet. No result overtakes it."""
         self._unreported = 0
         self._finished = False
-        self._thread = threading.Thread(target=self._work, name="tensord-stream", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._work, name="tensord-stream", daemon=True).start()
         session.adopt(self)
 
     def acquire(self) -> Frame:
@@ -104,7 +112,7 @@ class Stream(Owner):
         """Hand an acquired frame back to be run. `captured` is by default now, by `time.monotonic`."""
         self._check_accepting()
         with self._changed:
-            if frame not in self._lent:
+            if not isinstance(frame, Frame) or frame not in self._lent:
                 raise InvalidArgumentError("submit takes a frame from this stream's acquire, once")
             self._lent.remove(frame)
             if self._waiting:
@@ -133,19 +141,23 @@ class Stream(Owner):
     def get(self, *, timeout: float | None = None) -> Result | None:
         """The newest result, or None if the timeout passes or the stream has ended.
 
-        It raises the error of a frame that failed. The stream goes on after that.
+        It raises the error of the first frame that has failed since the last call. The stream goes on after that.
         """
         deadline = deadline_after(timeout)
         if self._session.forked:
             self._session.check_open()
         with self._changed:
-            while not (self._outcome or self._ended()) and (left := deadline - time.monotonic_ns()) > 0:
+            while (
+                not (self._error or self._result or self._ended())
+                and (left := deadline - time.monotonic_ns()) > 0
+            ):
                 self._changed.wait(min(left / 1e9, LONGEST_WAIT_MS / 1e3))
-            outcome, self._outcome = self._outcome, None
-            if isinstance(outcome, Error):
-                raise outcome
-            self.done += outcome is not None
-            return outcome
+            if error := self._error:
+                self._error = None
+                raise error
+            result, self._result = self._result, None
+            self.done += result is not None
+            return result
 
     def __iter__(self) -> Iterator[Result]:
         """Results, until the stream is finished or closed."""
@@ -163,14 +175,11 @@ class Stream(Owner):
             return
         with self._changed:
             self._finished = True
-            self._model = None
+            self._model = self._waiting = self._result = self._error = None
+            self._running = False
+            self.dropped = self.submitted - self.done
             self._changed.notify_all()
         self._executor.close()
-        self._thread.join()
-        with self._changed:
-            self.dropped = self.submitted - self.done
-            self._waiting = self._outcome = None
-            self._changed.notify_all()
         for frame in self._frames:
             frame.close()
 
@@ -179,27 +188,34 @@ class Stream(Owner):
             outcome: Result | Error
             try:
                 outcome = self._run(shot)
-            except Error as error:
-                outcome = error.with_traceback(None)
-            with self._changed:
-                self._free.append(shot.frame)
-                self._running = False
-                if isinstance(outcome, Error):
-                    self._drop()
-                if isinstance(self._outcome, Result):
-                    self._drop()
-                    self._outcome = None
-                if self._model:
-                    self._outcome = outcome
-                self._changed.notify_all()
+            except Exception as fault:
+                outcome = as_error(fault).with_traceback(None)
+            self._publish(shot, outcome)
             if isinstance(outcome, DeadlineExceededError):
                 self._leave_abandoned_run()
         self._executor.close()
 
+    def _publish(self, shot: _Shot, outcome: Result | Error) -> None:
+        with self._changed:
+            if not self._model:
+                return
+            self._free.append(shot.frame)
+            self._running = False
+            if self._result:
+                self._drop()
+            self._result = None
+            if isinstance(outcome, Result):
+                self._result = outcome
+            else:
+                self._drop()
+                # Lost state is reported only once, so that error takes the place of any other.
+                self._error = outcome if isinstance(outcome, StateLostError) else self._error or outcome
+            self._changed.notify_all()
+
     def _next(self) -> _Shot | None:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._finished)
-            shot, self._waiting = self._waiting if self._model else None, None
+            shot, self._waiting = self._waiting, None
             self._running = shot is not None
             return shot
 

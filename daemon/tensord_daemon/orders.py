@@ -3,6 +3,8 @@
 An order about a model brings its file as the first descriptor, and any exported program as the second.
 """
 
+import os
+
 import msgspec
 
 from tensord_shm.control import Done, Failure, Measured, NeedFiles, Operations
@@ -11,8 +13,9 @@ from tensord_shm.model_files import Part
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Priority, Shape, Signature
 from tensord_shm.status import Activity
 
-DEVICE_LOST_EXIT_CODE = 75
-"""A worker whose hardware went away ends with this. No model is to blame."""
+# How a worker ends when no model is to blame: its hardware went away, or its own code failed.
+DEVICE_LOST_EXIT_CODE = os.EX_TEMPFAIL
+BUG_EXIT_CODE = os.EX_SOFTWARE
 
 
 class DeviceRecipe(msgspec.Struct, frozen=True):

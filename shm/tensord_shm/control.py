@@ -32,7 +32,7 @@ Shapes = Annotated[tuple[_Shape, ...], msgspec.Meta(max_length=MAX_PORTS)]
 def runtime_dirs(given: str | os.PathLike[str] | None) -> list[Path]:
     """Where a daemon may be, in order. A place that was named is never swapped for another."""
     if named := given or os.environ.get("TENSORD_RUNTIME_DIR"):
-        return [Path(named).absolute()]
+        return [Path(os.fsdecode(named)).absolute()]
     session = os.environ.get("XDG_RUNTIME_DIR")
     return [Path(session, "tensord"), SYSTEM_RUNTIME_DIR] if session else [SYSTEM_RUNTIME_DIR]
 

@@ -129,3 +129,12 @@ _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 def error_from_code(code: str, message: str) -> Error:
     """Rebuild an error that crossed a process border. A code from a later release gives a plain Error."""
     return _BY_CODE.get(code, Error)(message)
+
+
+def as_error(fault: Exception) -> Error:
+    """Give a type to whatever went wrong. What the system refuses is, in practice, memory or descriptors."""
+    if isinstance(fault, Error):
+        return fault
+    if isinstance(fault, OSError | MemoryError):
+        return BudgetExceededError(f"the system refused: {fault!r}. Check the free memory and `ulimit -n`")
+    return Error(f"tensord or a driver failed, please report this: {fault!r}")

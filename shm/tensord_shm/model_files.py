@@ -101,5 +101,7 @@ def _open(path: Path) -> BinaryIO:
         return path.open("rb")
     except PermissionError:
         raise PermissionDeniedError(f"cannot read the model file {path}: permission denied") from None
+    except ValueError:
+        raise NotFoundError(f"cannot read the model file {str(path)!r}: it is not a valid path") from None
     except OSError as error:
         raise NotFoundError(f"cannot read the model file {path}: {error.strerror}") from None

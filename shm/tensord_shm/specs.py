@@ -55,8 +55,13 @@ class QuantParams(msgspec.Struct, frozen=True):
     signed: bool = True
 
     def __post_init__(self) -> None:
-        msgspec.structs.force_setattr(self, "scales", tuple(map(float, self.scales)))
-        msgspec.structs.force_setattr(self, "zero_points", tuple(map(int, self.zero_points)))
+        try:
+            msgspec.structs.force_setattr(self, "scales", tuple(map(float, self.scales)))
+            msgspec.structs.force_setattr(self, "zero_points", tuple(map(int, self.zero_points)))
+        except (TypeError, ValueError, OverflowError):
+            raise InvalidArgumentError(
+                "scales and zero_points are sequences of numbers, as in [0.5], [0]"
+            ) from None
         if not self.scales or len(self.scales) != len(self.zero_points):
             raise InvalidArgumentError(
                 f"quantization needs one zero point for each scale, and at least one; "
@@ -137,7 +142,9 @@ class PortSpec(msgspec.Struct, frozen=True, kw_only=True):
             len(shape) == len(self.shape)
             and all(wanted in (DYNAMIC, given) for wanted, given in zip(self.shape, shape, strict=True))
         )
-        if not fits or len(shape) > MAX_RANK or not all(0 <= size < 2**31 for size in shape):
+        # An empty tensor takes no memory, so its other sizes need a bound of their own.
+        sane = all(0 <= size < 2**31 for size in shape) and math.prod(filter(None, shape)) < 2**48
+        if not (fits and sane) or len(shape) > MAX_RANK:
             hint = " (-1 is any size)" if self.dynamic else ""
             raise InvalidArgumentError(f"input {self.name!r} takes the shape {self.shape}{hint}, not {shape}")
 

@@ -103,7 +103,9 @@ def overload():
         run = interleave({"run": model.create_executor().run}, rounds=1)["run"].median
         stream = model.create_stream(640, 480, "nv12")
         ages = []
-        reader = threading.Thread(target=lambda: ages.extend(time.monotonic() - each.captured for each in stream))
+        reader = threading.Thread(
+            target=lambda: ages.extend(time.monotonic() - each.captured for each in stream)
+        )
         reader.start()
         start = time.monotonic()
         for frame in range(int(5 / run * 3)):
@@ -112,7 +114,10 @@ def overload():
         stream.finish()
         reader.join()
     first, last = (np.percentile(part, 95) / run for part in np.array_split(ages, 5)[::4])
-    return ["at three times overload, a result's age in runs (p95): first second, fifth", f"{first:.1f}, {last:.1f}"]
+    return [
+        "at three times overload, a result's age in runs (p95): first second, fifth",
+        f"{first:.1f}, {last:.1f}",
+    ]
 
 
 def perceptron():

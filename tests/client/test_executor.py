@@ -241,3 +241,38 @@ def test_an_array_outlives_everything(shared_daemon):
     gc.collect()
     kept += 1
     assert kept.tolist() == [10] * 3
+
+
+def test_an_empty_tensor_of_absurd_sizes_is_refused(runtime):
+    executor = runtime.compile(fake.model(shape=(-1, -1, -1))).create_executor()
+    with pytest.raises(tensord.InvalidArgumentError, match="takes the shape"):
+        executor.set_input_with_memory(0, runtime.allocate_memory(64), shape=(0, 2**31 - 1, 2**31 - 1))
+
+
+def test_an_abandoned_run_is_waited_for_even_if_the_connection_was_lost(
+    create, runtime, shared_daemon, journal
+):
+    executor = create(journal=journal)
+    future = fake.prepare(executor, 1, fake.GATE).submit()
+    journal.await_run(1)
+    future.cancel()
+    runtime._session._connection.interrupt()  # The daemon lets go of the executor, but the worker lives on.
+    assert runtime.status().pid == shared_daemon.process.pid
+    with pytest.raises(tensord.DeadlineExceededError, match="abandoned run"):
+        fake.run(executor, 2, timeout=0.1)
+    journal.open_gate()
+    assert fake.run(executor, 3) == 3
+
+
+def test_a_closed_executor_says_so_to_every_call(runtime):
+    executor = runtime.compile(fake.model()).create_executor()
+    executor.close()
+    for call in (
+        executor.submit,
+        executor.reset_state,
+        executor.get_input,
+        executor.top_k,
+        lambda: executor.flops,
+    ):
+        with pytest.raises(tensord.InvalidStateError):
+            call()

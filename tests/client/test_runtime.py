@@ -74,6 +74,7 @@ def test_a_private_daemon_reports_a_bad_configuration(tmp_path):
         (b"<!DOCTYPE html><p>404", {}, tensord.InvalidModelError, "not a model.*DOCTYPE"),
         (b"\x1c\0\0\0TFL3\0\0\0\0", {}, tensord.InvalidModelError, "damaged|truncated"),
         ("/nonexistent/model.tflite", {}, tensord.NotFoundError, "/nonexistent/model.tflite"),
+        ("a\0b", {}, tensord.NotFoundError, "not a valid path"),
         ("/", {}, tensord.InvalidModelError, "not a regular file"),
         (7, {}, tensord.InvalidArgumentError, "path, bytes or a Graph"),
         (fake.model(on_load="refuse"), {}, tensord.UnsupportedModelError, "lacks ECHO"),
@@ -166,6 +167,37 @@ def test_ctrl_c_ends_a_client_that_waits_for_a_run(shared_daemon, journal, wait)
     journal.await_run(1)
     client.send_signal(signal.SIGINT)
     assert client.communicate(timeout=60)[1].strip().endswith("KeyboardInterrupt")
+
+
+def test_a_signal_handler_can_close_the_runtime_under_a_run(shared_daemon, journal):
+    code = f"""{CLIENT}
+import signal
+signal.signal(signal.SIGTERM, lambda *_: runtime.close())
+try:
+    fake.run(executor, 1, fake.GATE)
+except tensord.RunCancelledError:
+    print("cancelled")
+"""
+    client = shared_daemon.python(code, journal.path)
+    journal.await_run(1)
+    client.terminate()
+    assert client.communicate(timeout=60)[0] == "cancelled\n"
+
+
+def test_a_client_short_of_descriptors_gets_typed_errors_and_then_works(shared_daemon, journal):
+    code = f"""{CLIENT}
+import contextlib, resource
+model = runtime.compile(fake.model(journal=sys.argv[1]))
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+for spare in range(10):
+    made = []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare, limits[1]))
+    with contextlib.suppress(tensord.Error):
+        made.append(model.create_executor())
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert all(fake.run(each, spare) == spare for each in (*made, model.create_executor()))
+"""
+    assert shared_daemon.python(code, journal.path).wait(100) == 0
 
 
 def test_a_client_that_closes_nothing_exits_in_silence(shared_daemon, journal):

@@ -5,6 +5,7 @@ import pytest
 
 import tensord
 from tests.support import fake
+from tests.support.waiting import wait_until
 
 SIDE = 8
 
@@ -68,12 +69,14 @@ def test_under_overload_each_kept_result_is_its_own_frames_and_never_changes(str
     )
 
 
-def test_a_failure_is_raised_and_the_stream_goes_on(stream_of):
+def test_a_failure_is_raised_although_a_result_has_followed_and_the_stream_goes_on(stream_of):
     stream = stream_of(refuses_zeros=True)
     stream.put(picture(0))
+    wait_until(lambda: stream.dropped)
+    stream.put(picture(5))
+    wait_until(lambda: stream._result)
     with pytest.raises(tensord.RunFailedError):
         stream.get()
-    stream.put(picture(5))
     assert (stream.get().sequence, stream.done, stream.dropped) == (1, 1, 1)
 
 

@@ -1,6 +1,5 @@
 """Scheduling and the options of ModelConfig, through a real worker. Gates, not timing, fix the order."""
 
-import concurrent.futures
 import os
 import resource
 from pathlib import Path
@@ -151,11 +150,10 @@ def test_an_exclusive_device_is_opened_once_and_runs_one_thing_at_a_time(start_d
     first, second = (runtime.compile(fake.model(add=add, journal=journal), device="stick") for add in (1, 2))
     waiting = second.create_executor()
     occupy(first, journal)
-    future = fake.prepare(waiting, 2).submit()
-    with pytest.raises(concurrent.futures.TimeoutError):
-        future.result(0.2)
+    with pytest.raises(tensord.DeadlineExceededError):
+        fake.run(waiting, 2, timeout=0.2)
     journal.open_gate()
-    future.result()
+    assert (fake.run(waiting, 3), journal.runs()) == (5, [1, 3])
     assert [line for line in journal.lines() if line.startswith("open")] == [
         f"open {daemon.worker('stick').pid}"
     ]

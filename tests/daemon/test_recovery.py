@@ -156,6 +156,17 @@ def test_a_model_that_keeps_killing_its_worker_is_set_aside_and_its_neighbour_is
     assert fake.run(killer, 1) == 2
 
 
+def test_a_hang_that_stalls_a_neighbour_is_blamed_on_neither(start_daemon, journal):
+    daemon = start_daemon(TWO_LANES + "run_timeout = 2")
+    models = [daemon.connect().compile(fake.model(add=add, journal=journal)) for add in (0, 1)]
+    executors, futures = [model.create_executor() for model in models], []
+    for value, command in enumerate((fake.GATE, fake.HANG), 1):
+        futures.append(fake.prepare(executors[value - 1], value, command).submit())
+        journal.await_run(value)
+    assert [type(future.exception()) for future in futures] == [tensord.WorkerLostError] * 2
+    wait_until(lambda: daemon.status().workers[0].lanes == 1)  # So that the next hang has one suspect.
+
+
 def test_kills_from_outside_count_against_no_model(start_daemon, journal):
     daemon = start_daemon()
     executor = daemon.connect().compile(fake.model(journal=journal)).create_executor()

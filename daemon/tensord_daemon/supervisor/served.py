@@ -19,6 +19,7 @@ from tensord_shm.errors import (
     Error,
     NotFoundError,
     WorkerLostError,
+    as_error,
 )
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.specs import Metadata, ModelConfig
@@ -83,7 +84,8 @@ class ServedModels:
         while True:
             try:
                 await self._swap(served, await self._load(served.name, entry))
-            except Error as error:
+            except Exception as fault:
+                error = as_error(fault)
                 if str(error) != str(served.error):
                     log.error(
                         "cannot load the model %s: %s",

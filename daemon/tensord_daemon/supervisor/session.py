@@ -29,6 +29,7 @@ from tensord_shm.errors import (
     InvalidModelError,
     PermissionDeniedError,
     ProtocolError,
+    as_error,
 )
 from tensord_shm.framing import Envelope, Message
 from tensord_shm.memory import Descriptor
@@ -111,13 +112,11 @@ class Session:
             response = await self._handle_patiently(envelope.open(control.REQUESTS), envelope.descriptors)
         except FilesNeededError as needed:
             response = needed.request, ()
-        except Error as error:
+        except Exception as fault:
+            error = as_error(fault)
+            if type(error) is Error:
+                log.exception("a request of %s failed", self.name)
             response = Failure.of(error), ()
-        except (OSError, MemoryError) as error:
-            response = Failure.of(BudgetExceededError(f"the system refused the daemon: {error!r}")), ()
-        except Exception as error:
-            log.exception("a request of %s failed", self.name)
-            response = Failure.of(Error(f"the daemon failed, please report this: {error!r}")), ()
         finally:
             assert self._keepalive is not None
             self._keepalive.cancel()

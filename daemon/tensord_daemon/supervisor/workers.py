@@ -29,6 +29,7 @@ _HEALTHY_SECONDS = 10.0
 """A life this long ends the back-off."""
 _PROBATION_SECONDS = 60.0
 _START_SECONDS = 60.0
+_BLAMELESS_EXITS = (orders.DEVICE_LOST_EXIT_CODE, orders.BUG_EXIT_CODE)
 _SLOW_ORDERS = (orders.Load, orders.Attach, orders.Move, orders.Examination)
 """These call into a runtime, and come under the load timeout."""
 
@@ -46,7 +47,7 @@ class Life:
     loads: dict[int, asyncio.Future[Answered]] = field(default_factory=dict)
     """By model."""
     culprit: int | None = None
-    """The model that the watchdog killed it for."""
+    """The model whose load timed out."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Worker:
         while True:
             try:
                 life = await self._start()
-            except OSError as error:
+            except (OSError, Error) as error:
                 self._last_death = f"could not be started: {error}"
                 log.error("the worker %s %s", self.name, self._last_death)
                 await asyncio.sleep(_LONGEST_BACKOFF)
@@ -140,9 +141,10 @@ class Worker:
 
     async def _start(self) -> Life:
         directory = self._owner.directory
+        board = Board.create(self.max_lanes + 1)
         lifeline, held = map(Descriptor, os.pipe())
         child = await Child.start(WORKER_OOM_SCORE, [held, directory.workers_lock])
-        return Life(child, directory.new_endpoint(), lifeline, Board.create(self.max_lanes + 1))
+        return Life(child, directory.new_endpoint(), lifeline, board)
 
     async def _serve(self, life: Life) -> bool:
         """Returns when the process has died: whether by its own fault, and not by somebody's kill."""
@@ -177,7 +179,7 @@ class Worker:
         now = time.monotonic()
         for running in life.board.running():
             if now - running.since / 1e9 > settings.run_timeout:
-                life.culprit = running.model
+                # A hang with the GIL held makes innocent runs late as well, so all that are running are suspects.
                 life.child.kill(f"a run took longer than run_timeout ({settings.run_timeout:g} s)")
         pending = life.child.pending.values()
         slow = [item for item in pending if isinstance(item.order, _SLOW_ORDERS)]
@@ -203,7 +205,7 @@ class Worker:
         suspects: set[int | None] = set()
         if life.culprit is not None:
             suspects = {life.culprit}
-        elif at_fault and life.child.ended.result() != orders.DEVICE_LOST_EXIT_CODE:
+        elif at_fault and life.child.ended.result() not in _BLAMELESS_EXITS:
             suspects = {running.model for running in life.board.running()}
             loading = (
                 item.order for item in life.child.pending.values() if isinstance(item.order, _SLOW_ORDERS)

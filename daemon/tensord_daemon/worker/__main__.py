@@ -20,7 +20,7 @@ from tensord_daemon import logs, orders
 from tensord_daemon.worker.examine import Response, examine
 from tensord_shm import framing
 from tensord_shm.control import Done, Failure
-from tensord_shm.errors import BudgetExceededError, Error
+from tensord_shm.errors import Error, as_error
 from tensord_shm.memory import Descriptor
 
 if TYPE_CHECKING:
@@ -64,13 +64,11 @@ class _Link:
     def _answer(self, order_id: int, work: Callable[[], Response | Callable[[], Response]]) -> None:
         try:
             result = work()
-        except Error as error:
+        except Exception as fault:
+            error = as_error(fault)
+            if type(error) is Error:
+                log.exception("an order failed")
             result = Failure.of(error), ()
-        except MemoryError:
-            result = Failure.of(BudgetExceededError("the worker ran out of memory")), ()
-        except Exception as error:
-            log.exception("an order failed")
-            result = Failure.of(Error(f"the driver failed: {error!r}")), ()
         if callable(result):
             threading.Thread(target=self._answer, args=(order_id, result), daemon=True).start()
         else:
@@ -81,7 +79,7 @@ class _Link:
 def _abort(failure: threading.ExceptHookArgs) -> None:
     """A worker that lacks a thread would be wrong in silence. A dead one is rebuilt."""
     log.critical("a thread of the worker failed", exc_info=failure.exc_value)
-    os._exit(70)
+    os._exit(orders.BUG_EXIT_CODE)
 
 
 def main() -> None:

@@ -16,18 +16,18 @@ import zmq
 
 from tensord_daemon import orders
 from tensord_daemon.board import Board
-from tensord_daemon.worker.lane import Lane, failed
+from tensord_daemon.worker.lane import CANCELLED, EXPIRED, Lane, failed
 from tensord_daemon.worker.scheduler import NEVER, Scheduler
 from tensord_daemon.worker.seat import Route, Seat
 from tensord_shm import runs
 from tensord_shm.errors import (
     BusyError,
-    DeadlineExceededError,
     Error,
     InvalidStateError,
     NotFoundError,
     ProtocolError,
     RunCancelledError,
+    as_error,
 )
 from tensord_shm.memory import Descriptor
 from tensord_shm.runs import REPLY, REQUEST
@@ -40,8 +40,6 @@ _NOBLOCK, _SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE | zmq.NOBLOCK)
 _HEADER_BYTES = REQUEST.size
 _RECORDS_PER_TURN = 256
 """A flood of records cannot keep a thread from running what it has read."""
-_EXPIRED = failed(DeadlineExceededError("the deadline passed while the run was waiting; it was not executed"))
-_CANCELLED = failed(RunCancelledError("the run was cancelled before it started"))
 
 
 class Dispatcher:
@@ -50,6 +48,8 @@ class Dispatcher:
         """Guards the sockets, the scheduler and the seats."""
         self.seats: dict[bytes, Seat] = {}
         self._scheduler: Scheduler[Seat] = Scheduler(order.max_lanes, 0, 0)
+        self._leaving: dict[bytes, Seat] = {}
+        """To answer their cancels as unknown would tell the client that the run has let go of its memory."""
         self._bursts: dict[int, Seat] = {}
         self._next: list[Seat] | None = None
         """Started while it was being read, for the reading thread to run."""
@@ -96,12 +96,17 @@ class Dispatcher:
 
     def remove(self, seat: Seat) -> None:
         del self.seats[seat.token]
+        self._leaving[seat.token] = seat
         self._cancel(seat)
         if seat.socket:
             del self._bursts[seat.socket.fileno()]
             self._epoll.unregister(seat.socket)
             seat.socket = None  # A run in progress keeps it open for its reply.
         self._ring()  # A reply may have swallowed the ROUTER's edge.
+
+    def forget(self, seat: Seat) -> None:
+        """The last run of a seat that was removed has ended."""
+        del self._leaving[seat.token]
 
     def _ring(self) -> None:
         """Wake one idle thread. The count is never read: each write is an edge."""
@@ -129,6 +134,8 @@ class Dispatcher:
         started = monotonic_ns()
         outcomes = [lane.run(batch[0])] if len(batch) == 1 else lane.run_merged(batch)
         finished = monotonic_ns()
+        if lane.waited:  # That was time in the queue.
+            started, lane.waited = started + lane.waited, 0
         direct = []
         with self.lock:
             scheduler.finish(batch, finished - started)
@@ -164,7 +171,7 @@ class Dispatcher:
             now = monotonic_ns()
             for seat in scheduler.expire(now):
                 self._ring()  # For the ROUTER's edge.
-                self._transmit(*seat.abandon(_EXPIRED, now))
+                self._transmit(*seat.conclude(EXPIRED, now, now))
             if not self._next:
                 return scheduler.start(now)
         batch, self._next = self._next, None
@@ -228,7 +235,9 @@ class Dispatcher:
                 )
             seat = self.seats.get(token)
             if seat is None:
-                raise NotFoundError("no executor has this token")
+                seat = self._leaving.get(token)
+                if seat is None or not seat.in_flight:
+                    raise NotFoundError("no executor has this token")
             if kind == runs.CANCEL:
                 if not seat.in_flight:
                     raise RunCancelledError("no run is in flight")
@@ -249,7 +258,8 @@ class Dispatcher:
             ports = record[split:]
             plan = seat.plans.get(ports) or seat.add_plan(ports)
             seat.frames = seat.read_frames(record[_HEADER_BYTES:split], plan) if frames else None
-        except Error as error:
+        except Exception as fault:
+            error = as_error(fault)
             now = monotonic_ns()
             self._transmit(
                 route,
@@ -259,6 +269,7 @@ class Dispatcher:
 
         pool = seat.run_pool = seat.pool
         seat.in_flight = True
+        seat.cancelled = False
         seat.route = route
         seat.sequence = sequence
         seat.collecting = kind == runs.COLLECT
@@ -274,8 +285,10 @@ class Dispatcher:
             self._scheduler.submit(seat)
 
     def _cancel(self, seat: Seat) -> None:
+        seat.cancelled = True
         if seat.in_flight and self._scheduler.cancel(seat):
-            self._transmit(*seat.abandon(_CANCELLED, monotonic_ns()))
+            now = monotonic_ns()
+            self._transmit(*seat.conclude(CANCELLED, now, now))
 
     def _transmit(self, route: Route, reply: bytes) -> None:
         """Never blocks: a client that is gone, or does not read, loses its replies."""

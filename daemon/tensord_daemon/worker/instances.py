@@ -22,7 +22,7 @@ from tensord_shm.specs import MAX_RANK, Signature
 
 @dataclass(slots=True)
 class Outcome:
-    """What a run that reached the runtime came to."""
+    """What a run came to."""
 
     status: int
     tail: bytes
@@ -30,6 +30,8 @@ class Outcome:
     copies: int = 0
     held: list[NDArray[Any]] | None = None
     """Outputs that wait for larger memory."""
+    dropped: bool = False
+    """It never reached the runtime."""
 
 
 def deliver(results: Sequence[NDArray[Any]], plan: Plan, signature: Signature) -> Outcome:

@@ -8,21 +8,34 @@ from time import monotonic_ns
 import msgspec
 import numpy as np
 
-from tensord_daemon.worker.instances import Outcome, Slot, deliver
+from tensord_daemon.worker.instances import LoadedModel, Outcome, Slot, deliver
 from tensord_daemon.worker.plan import Plan, private_plan
 from tensord_daemon.worker.seat import Seat
 from tensord_native.frames import Converter
 from tensord_shm import runs
 from tensord_shm.control import Failure
-from tensord_shm.errors import DeviceUnavailableError, Error, InvalidArgumentError, RunFailedError
+from tensord_shm.errors import (
+    DeadlineExceededError,
+    DeviceUnavailableError,
+    Error,
+    InvalidArgumentError,
+    RunCancelledError,
+    RunFailedError,
+)
 
 log = logging.getLogger(__name__)
 
 _STAGING_PLANS = 16
 
 
-def failed(error: Error) -> Outcome:
-    return Outcome(runs.FAILED, msgspec.json.encode(Failure.of(error)))
+def failed(error: Error, *, dropped: bool = False) -> Outcome:
+    return Outcome(runs.FAILED, msgspec.json.encode(Failure.of(error)), dropped=dropped)
+
+
+EXPIRED = failed(
+    DeadlineExceededError("the deadline passed while the run was waiting; it was not executed"), dropped=True
+)
+CANCELLED = failed(RunCancelledError("the run was cancelled before it started"), dropped=True)
 
 
 class Lane:
@@ -30,6 +43,8 @@ class Lane:
 
     def __init__(self, board_row: memoryview) -> None:
         self.device_lost: DeviceUnavailableError | None = None
+        self.waited = 0
+        """Nanoseconds at the gate of an accelerator, for the dispatcher to take."""
         self._row = board_row
         self._converter = Converter()
 
@@ -41,8 +56,8 @@ class Lane:
                 assert seat.held is not None
                 return deliver(seat.held, plan, pool.signature)
             if seat.frames or plan.dma_bufs or pool.model.gated:
-                with self._prepared(seat), pool.model.gate:
-                    return self._call(seat, plan)
+                with self._prepared(seat), self._through_gate(pool.model):
+                    return _too_late(seat) or self._call(seat, plan)
             return self._call(seat, plan)
         except Exception as error:
             return self._failure(error)
@@ -54,13 +69,18 @@ class Lane:
             with contextlib.ExitStack() as stack:
                 for seat in batch:
                     stack.enter_context(self._prepared(seat))
-                stack.enter_context(pool.model.gate)
+                stack.enter_context(self._through_gate(pool.model))
+                late = [_too_late(seat) for seat in batch]
+                plans = [
+                    seat.plan for seat, outcome in zip(batch, late, strict=True) if seat.plan and not outcome
+                ]
                 slot = pool.idle.pop()
                 stack.callback(pool.idle.append, slot)
                 self._row[0] = pool.model.id
                 self._row[1] = monotonic_ns()
                 stack.callback(self._row.__setitem__, 1, 0)
-                return _merge(slot, [seat.plan for seat in batch if seat.plan])
+                merged = iter(_merge(slot, plans) if plans else ())
+                return [outcome or next(merged) for outcome in late]
         except Exception as error:
             log.warning("runs could not be merged and go one by one: %s", error)
             return [self.run(seat) for seat in batch]
@@ -75,6 +95,13 @@ class Lane:
         finally:
             row[1] = 0
             pool.idle.append(slot)
+
+    @contextlib.contextmanager
+    def _through_gate(self, model: LoadedModel) -> Iterator[None]:
+        arrived = monotonic_ns()
+        with model.gate:
+            self.waited += monotonic_ns() - arrived
+            yield
 
     @contextlib.contextmanager
     def _prepared(self, seat: Seat) -> Iterator[None]:
@@ -104,6 +131,11 @@ class Lane:
             return failed(error)
         log.warning("a driver raised %r", error, exc_info=error)
         return failed(RunFailedError(f"the run failed in the driver: {error!r}"))
+
+
+def _too_late(seat: Seat) -> Outcome | None:
+    """Preprocessing, and waiting for an accelerator, come after the scheduler has started a run."""
+    return CANCELLED if seat.cancelled else EXPIRED if monotonic_ns() >= seat.deadline else None
 
 
 def _merge(slot: Slot, plans: list[Plan]) -> list[Outcome]:

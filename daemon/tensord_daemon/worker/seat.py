@@ -33,7 +33,17 @@ class Seat(Ticket):
 
     __slots__ = (
         *("token", "client", "memories", "socket", "input_bytes", "pool", "tally", "plans", "held"),
-        *("in_flight", "waiters", "route", "sequence", "collecting", "run_pool", "plan", "frames"),
+        *(
+            "in_flight",
+            "cancelled",
+            "waiters",
+            "route",
+            "sequence",
+            "collecting",
+            "run_pool",
+            "plan",
+            "frames",
+        ),
     )
 
     def __init__(
@@ -57,6 +67,7 @@ class Seat(Ticket):
         self.held: list[NDArray[Any]] | None = None
 
         self.in_flight = False
+        self.cancelled = False
         self.waiters: list[threading.Event] = []
         self.route: Route = b""
         self.sequence = 0
@@ -91,24 +102,18 @@ class Seat(Ticket):
         return jobs
 
     def conclude(self, outcome: Outcome, started: int, finished: int) -> tuple[Route, bytes]:
-        """End a run that was executed. Returns its reply."""
+        """End the run. Returns its reply."""
         self.held = outcome.held
         tally = self.tally
         tally.copies += outcome.copies
         tally.busy += finished - started
-        if outcome.status == runs.FAILED:
+        if outcome.dropped:
+            tally.dropped += 1
+        elif outcome.status == runs.FAILED:
             tally.failed += 1
         elif not self.collecting:
             tally.runs += 1
             tally.recent.append((self.queued, started, finished))
-        return self._end(outcome, started, finished)
-
-    def abandon(self, outcome: Outcome, now: int) -> tuple[Route, bytes]:
-        """End a run that never started. Returns its reply."""
-        self.tally.dropped += 1
-        return self._end(outcome, now, now)
-
-    def _end(self, outcome: Outcome, started: int, finished: int) -> tuple[Route, bytes]:
         route, self.route = self.route, b""
         self.in_flight = False
         self.plan = self.frames = None

@@ -120,6 +120,7 @@ class Service:
         def finish() -> Message:
             self._leave(seat.pool, plans, idle)
             with self._lock:
+                self._dispatcher.forget(seat)
                 seat.pool.model.departed.add(seat.tally)
                 self._departed_busy[seat.pool.model.device] += seat.tally.busy
             return Done()
