@@ -30,7 +30,8 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
-pkg_check_modules(TENSORD_DEPENDENCIES REQUIRED IMPORTED_TARGET libzmq>=4.2 jansson>=2.11)
+pkg_check_modules(ZMQ REQUIRED libzmq>=4.2)
+pkg_check_modules(JANSSON REQUIRED jansson>=2.11)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(tensord SHARED ${sources})
@@ -42,8 +43,8 @@ target_compile_options(tensord PRIVATE -ffp-contract=off)
 target_include_directories(
   tensord
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE src)
-target_link_libraries(tensord PRIVATE PkgConfig::TENSORD_DEPENDENCIES Threads::Threads m)
+  PRIVATE src ${ZMQ_INCLUDEDIR} ${JANSSON_INCLUDEDIR})
+target_link_libraries(tensord PRIVATE ${ZMQ_LINK_LIBRARIES} ${JANSSON_LINK_LIBRARIES} Threads::Threads m)
 
 # The package files find the rest from where they lie, so they hold under any `cmake --install --prefix`.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensord)

@@ -195,13 +195,13 @@ TENSORD_API void tensord_memory_close(tensord_memory *memory);
 /* But for `has_optimization_level`, the keys of [models.NAME] in the daemon's configuration. */
 typedef struct tensord_compile_options {
   size_t struct_size;
-  const char *device;         /* By default "auto": the first that can run the model. */
-  const char *compile_mode;   /* "none", the default, "default", "reduce_overhead" or "max_autotune". */
-  uint32_t batch_size;        /* Waiting runs, of any clients, that may be merged into one. By default 1. */
-  uint32_t num_workers;       /* Runs of the model in progress at once. By default, one for each lane. */
-  uint32_t threads;           /* For one run. By default 1. */
-  uint8_t optimization_level; /* From 0 to 3. */
-  bool has_optimization_level;
+  const char *device;          /* By default "auto": the first that can run the model. */
+  const char *compile_mode;    /* "none", the default, "default", "reduce_overhead" or "max_autotune". */
+  uint32_t batch_size;         /* Waiting runs, of any clients, that may be merged into one. By default 1. */
+  uint32_t num_workers;        /* Runs of the model in progress at once. By default, one for each lane. */
+  uint32_t threads;            /* For one run. By default 1. */
+  uint8_t optimization_level;  /* From 0 to 3. */
+  bool has_optimization_level; /* Tells level 0 from the default, which is the runtime's own. */
   bool pin_memory;
   bool mixed_precision;
 } tensord_compile_options;

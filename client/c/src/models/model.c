@@ -138,7 +138,6 @@ static tensord_status make_config(const tensord_compile_options *options, json_t
     return FAIL(TENSORD_INVALID_ARGUMENT, "optimization_level must be from 0 to %d, not %u",
                 MAX_OPTIMIZATION_LEVEL, chosen.optimization_level);
   }
-  // The flag is there to tell level 0 from none.
   bool has_level = chosen.has_optimization_level || chosen.optimization_level;
   *config =
       json_pack("{s:s*, s:s*, s:b, s:b, s:o}", "device", chosen.device, "compile_mode", chosen.compile_mode,

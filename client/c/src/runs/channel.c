@@ -1,6 +1,7 @@
 #include "runs/channel.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -9,10 +10,18 @@
 #include "error.h"
 #include "runs/record.h"
 
-enum { MAX_DEALERS = 4096 };
+enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 8, DEALER_DESCRIPTORS = 2 };
 
 static tensord_status zmq_failure(const char *action) {
   return FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %s", action, zmq_strerror(zmq_errno()));
+}
+
+// Short of descriptors, libzmq aborts the process while it starts, and later fails to connect without a word.
+static tensord_status check_spare_descriptors(int any_open, int count) {
+  if (!count) return TENSORD_OK;
+  SCOPED_FD spare = fcntl(any_open, F_DUPFD_CLOEXEC, 0);
+  return spare < 0 ? FAIL_SYSTEM("open a socket to the worker")
+                   : check_spare_descriptors(any_open, count - 1);
 }
 
 static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, const char *name) {
@@ -22,6 +31,8 @@ static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, co
           sizeof endpoint) {
     return FAIL_MALFORMED("endpoint");
   }
+  TRY(check_spare_descriptors(channel->lifeline,
+                              DEALER_DESCRIPTORS + (runtime->zmq ? 0 : CONTEXT_DESCRIPTORS)));
   if (!runtime->zmq) {
     if (!(runtime->zmq = zmq_ctx_new())) return zmq_failure("start ZeroMQ");
     zmq_ctx_set(runtime->zmq, ZMQ_MAX_SOCKETS, MAX_DEALERS);
@@ -93,7 +104,7 @@ Arrival channel_receive(Channel *channel, int bell, Time until, void *buffer, si
   if (poll_until(events, COUNT_OF(events), until) <= 0) return NOTHING_YET;
   eventfd_t rings;
   if (events[BELL].revents) eventfd_read(bell, &rings);
-  Arrival arrival = read_reply(channel, buffer, size);
+  Arrival arrival = events[SOURCE].revents ? read_reply(channel, buffer, size) : NOTHING_YET;
   return arrival == NOTHING_YET && events[LIFELINE].revents ? HUNG_UP : arrival;
 }
 

@@ -1,0 +1,122 @@
+"""Runs the programs of scenarios/ against real daemons: plainly, and as system tests under the sanitizers."""
+
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import c_library, fake
+from tests.support.waiting import wait_until
+
+SOURCES = sorted(Path(__file__).with_name("scenarios").glob("*.c"))
+ADDRESS, THREAD = "address,undefined", "thread"
+WITHOUT_RUNS = ("models.c", "misuse.c")
+"""Their scenarios are the same for a burst."""
+
+
+def cases(macro, builds):
+    return [
+        pytest.param(name, channel, sanitize, marks=[pytest.mark.system] if sanitize else [])
+        for source in SOURCES
+        for name in re.findall(rf"^{macro}\((\w+)\)", source.read_text(), re.MULTILINE)
+        for channel, sanitize in builds
+        if channel == "zeromq" or source.name not in WITHOUT_RUNS
+    ]
+
+
+class Director:
+    """Does what a scenario asks for. Arguments come as text."""
+
+    def __init__(self, daemon, journal):
+        self.daemon = daemon
+        self.journal = journal
+        self.open_gate = journal.open_gate
+        self.kill_worker = daemon.kill_worker
+        self.restart = daemon.restart
+        self.start = daemon.start
+
+    def stop(self):
+        self.daemon.stop()
+
+    def freeze(self):
+        self.daemon.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(self.daemon.process.pid).status() == psutil.STATUS_STOPPED)
+
+    def change_served_model(self):
+        (self.journal.path.parent / "served.fake").write_bytes(fake.model(shape=(5,)))
+
+    def await_run(self, value):
+        self.journal.await_run(int(value))
+
+    def expect_runs(self, *values):
+        assert self.journal.runs() == list(map(int, values))
+
+    def await_dropped(self, count):
+        wait_until(lambda: int(count) in (client.activity.dropped for client in self._clients("scenarios")))
+
+    def await_memory_below(self, name, nbytes):
+        wait_until(lambda: 0 < self._clients(name)[0].shared_memory_bytes < int(nbytes))
+
+    def await_departure(self, name):
+        wait_until(lambda: not self._clients(name))
+
+    def _clients(self, name):
+        return [client for client in self.daemon.status().clients if client.name == name]
+
+
+@pytest.fixture(scope="session")
+def programs(tmp_path_factory):
+    made = {}
+
+    def program(sanitize):
+        if sanitize not in made:
+            build = c_library.build(tmp_path_factory, sanitize=sanitize)
+            path = tmp_path_factory.mktemp("scenarios") / "scenarios"
+            made[sanitize] = build.compile(path, *SOURCES, flags=["-D_GNU_SOURCE", "-rdynamic"])
+        return made[sanitize]
+
+    return program
+
+
+def play(program, name, channel, sanitize, director):
+    # ThreadSanitizer cannot place its shadow memory under every address randomisation.
+    command = ["setarch", "-R"] * (sanitize == THREAD) + [program, name, channel, director.journal.path]
+    env = director.daemon.env | {"TSAN_OPTIONS": f"suppressions={Path(__file__).with_name('tsan.supp')}"}
+    with subprocess.Popen(
+        command, env=env, cwd=program.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            for line in process.stdout:
+                action, *arguments = line.split()
+                getattr(director, action)(*arguments)
+                print(file=process.stdin, flush=True)
+            assert process.wait() == 0
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    ("name", "channel", "sanitize"),
+    cases(
+        "SCENARIO", [(each, sanitize) for each in ("zeromq", "burst") for sanitize in ("", ADDRESS, THREAD)]
+    ),
+)
+def test_scenario(name, channel, sanitize, programs, shared_daemon, journal):
+    play(programs(sanitize), name, channel, sanitize, Director(shared_daemon, journal))
+
+
+@pytest.mark.parametrize(
+    ("name", "channel", "sanitize"),
+    [
+        ("a_run_fails_with_its_worker_and_the_next_goes_to_the_successor", "zeromq", ""),
+        *cases("CRASH_SCENARIO", [("zeromq", ADDRESS), ("burst", ADDRESS), ("zeromq", THREAD)]),
+    ],
+)
+def test_crash(name, channel, sanitize, programs, start_daemon, journal):
+    served = journal.path.parent / "served.fake"
+    served.write_bytes(fake.model(add=100))
+    daemon = start_daemon(f'[models.served]\nmodel_path = "{served}"\ndevice = "fake"')
+    play(programs(sanitize), name, channel, sanitize, Director(daemon, journal))
