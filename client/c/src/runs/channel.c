@@ -10,18 +10,17 @@
 #include "error.h"
 #include "runs/record.h"
 
-enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 8, DEALER_DESCRIPTORS = 2 };
+enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 8 };
 
 static tensord_status zmq_failure(const char *action) {
   return FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %s", action, zmq_strerror(zmq_errno()));
 }
 
-// Short of descriptors, libzmq aborts the process while it starts, and later fails to connect without a word.
+// libzmq aborts the process if it runs out of descriptors while it starts its threads.
 static tensord_status check_spare_descriptors(int any_open, int count) {
   if (!count) return TENSORD_OK;
   SCOPED_FD spare = fcntl(any_open, F_DUPFD_CLOEXEC, 0);
-  return spare < 0 ? FAIL_SYSTEM("open a socket to the worker")
-                   : check_spare_descriptors(any_open, count - 1);
+  return spare < 0 ? FAIL_SYSTEM("start ZeroMQ") : check_spare_descriptors(any_open, count - 1);
 }
 
 static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, const char *name) {
@@ -31,19 +30,17 @@ static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, co
           sizeof endpoint) {
     return FAIL_MALFORMED("endpoint");
   }
-  TRY(check_spare_descriptors(channel->lifeline,
-                              DEALER_DESCRIPTORS + (runtime->zmq ? 0 : CONTEXT_DESCRIPTORS)));
   if (!runtime->zmq) {
+    TRY(check_spare_descriptors(channel->lifeline, CONTEXT_DESCRIPTORS));
     if (!(runtime->zmq = zmq_ctx_new())) return zmq_failure("start ZeroMQ");
     zmq_ctx_set(runtime->zmq, ZMQ_MAX_SOCKETS, MAX_DEALERS);
   }
   if (!(channel->dealer = zmq_socket(runtime->zmq, ZMQ_DEALER)))
     return zmq_failure("open a socket to the worker");
-  int linger = 0, reconnect = -1;
+  int linger = 0;
   int64_t largest = MAX_RECORD_BYTES;
   size_t size = sizeof channel->source;
   if (TEMP_FAILURE_RETRY(zmq_setsockopt(channel->dealer, ZMQ_LINGER, &linger, sizeof linger)) ||
-      TEMP_FAILURE_RETRY(zmq_setsockopt(channel->dealer, ZMQ_RECONNECT_IVL, &reconnect, sizeof reconnect)) ||
       TEMP_FAILURE_RETRY(zmq_setsockopt(channel->dealer, ZMQ_MAXMSGSIZE, &largest, sizeof largest)) ||
       TEMP_FAILURE_RETRY(zmq_getsockopt(channel->dealer, ZMQ_FD, &channel->source, &size)) ||
       TEMP_FAILURE_RETRY(zmq_connect(channel->dealer, endpoint))) {
