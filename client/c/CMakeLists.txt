@@ -40,6 +40,8 @@ set_target_properties(tensord PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 target_compile_definitions(tensord PRIVATE _GNU_SOURCE _FILE_OFFSET_BITS=64 RELEASE="${PROJECT_VERSION}")
 # A fused multiply-add would round a frame's gain and bias otherwise than the Python client does.
 target_compile_options(tensord PRIVATE -ffp-contract=off)
+# Unloading would take libzmq from under its threads, if a plug-in that uses us left a runtime open.
+target_link_options(tensord PRIVATE LINKER:-z,nodelete)
 target_include_directories(
   tensord
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>

@@ -60,8 +60,9 @@ static tensord_status map(Mapping *mapping, int fd, uint64_t offset, size_t nbyt
     mapping->data = start + lead;
     return TENSORD_OK;
   }
-  if (errno == ENOMEM || errno == EAGAIN)
+  if (errno == ENOMEM || errno == EAGAIN) {
     return FAIL(TENSORD_BUDGET_EXCEEDED, "cannot map %zu bytes: %m", nbytes);
+  }
   return FAIL(TENSORD_PERMISSION_DENIED, "cannot map the descriptor (%m); it must be open for reading");
 }
 

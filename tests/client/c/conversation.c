@@ -25,8 +25,9 @@ static tensord_status run_twice(tensord_runtime *runtime, tensord_executor *exec
   if (!status) status = tensord_executor_get_output(executor, 0, &scores);
   if (!status) memset(scores.data, 0, scores.nbytes);
   if (!status) status = tensord_executor_top_k(executor, (tensord_classification[3]){0}, 3, &nbytes);
-  if (!status)
+  if (!status) {
     status = tensord_executor_set_input_with_memory(executor, 0, *memory, &(tensord_shape){4, {1, 4, 2, 3}});
+  }
   return status ? status : tensord_executor_run(executor, TENSORD_FOREVER);
 }
 

@@ -96,9 +96,12 @@ def test_no_null_pointer_crashes_a_function(c, shared_daemon):
             function = getattr(c.raw, name)
             kinds, result = ffi.typeof(function).args, ffi.typeof(function).result
             for position in (index for index, kind in enumerate(kinds) if kind.kind == "pointer"):
-                outcome = function(
-                    *(ffi.NULL if index == position else plausible(kind) for index, kind in enumerate(kinds))
-                )
+                arguments = [
+                    ffi.NULL if index == position else plausible(kind) for index, kind in enumerate(kinds)
+                ]
+                outcome = function(*arguments)
+                if (made := re.fullmatch(r"(\w+) \* \*", kinds[-1].cname)) and arguments[-1]:
+                    getattr(c.raw, f"{made[1]}_close")(arguments[-1][0])
                 is_handle = kinds[position].item.cname.removeprefix("tensord_") in handles
                 if result.cname == "tensord_status" and is_handle and not name.endswith("with_memory"):
                     assert outcome == c.constant("invalid_argument"), name

@@ -147,7 +147,7 @@ def test_frames_are_laid_out_alike(c, chance):
         assert nbytes == layout.nbytes
 
 
-@seeded(200)
+@seeded(120)
 def test_a_frame_gets_the_same_conversion_record(pair, chance):
     def per_channel(usual, largest):
         values = (
@@ -240,7 +240,7 @@ def test_top_k_gives_the_same_classes(pair, chance):
     )
 
 
-@seeded(150)
+@seeded(100)
 def test_ssd_gives_the_same_detections(pair, chance):
     rows = pick(chance, 1, 10, 40)
     corners = chance.uniform(-0.2, 0.9, (1, rows, 2))

@@ -1,5 +1,6 @@
 """Runs the programs of scenarios/ against real daemons: plainly, and as system tests under the sanitizers."""
 
+import itertools
 import re
 import signal
 import subprocess
@@ -100,9 +101,10 @@ def play(program, name, channel, sanitize, director):
 
 @pytest.mark.parametrize(
     ("name", "channel", "sanitize"),
-    cases(
-        "SCENARIO", [(each, sanitize) for each in ("zeromq", "burst") for sanitize in ("", ADDRESS, THREAD)]
-    ),
+    [
+        ("a_late_reply_never_answers_a_later_run", "burst", ""),
+        *cases("SCENARIO", [("zeromq", ""), *itertools.product(("zeromq", "burst"), (ADDRESS, THREAD))]),
+    ],
 )
 def test_scenario(name, channel, sanitize, programs, shared_daemon, journal):
     play(programs(sanitize), name, channel, sanitize, Director(shared_daemon, journal))

@@ -68,8 +68,9 @@ tensord_status tensord_executor_top_k(tensord_executor *executor, tensord_classi
   ENTER(executor);
   TRY(executor_check_has_run(executor));
   Output output = executor->signature->output_count == 1 ? output_of(executor, 0) : (Output){0};
-  if (!is_row_of_scores(&output))
+  if (!is_row_of_scores(&output)) {
     return outputs_refuse(executor, "top_k needs one output with a score for each class");
+  }
 
   const tensord_model_info *model = &executor->model->description.info;
   SCOPED_HEAP float *scores = calloc(output.count, sizeof *scores);

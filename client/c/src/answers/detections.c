@@ -144,8 +144,9 @@ static tensord_status choose(const tensord_executor *executor, const Image *imag
   SCOPED_HEAP Ranked *order = calloc(rows->count + 1, sizeof *order);
   SCOPED_HEAP Corners *kept = calloc(rows->count + 1, sizeof *kept);
   if (!order || !kept) return FAIL_NO_MEMORY();
-  for (uint32_t row = 0; row < rows->count; row++)
+  for (uint32_t row = 0; row < rows->count; row++) {
     order[row] = (Ranked){clip_to_unit(rows->scores[row]), row};
+  }
   rank(order, rows->count);
 
   for (const Ranked *each = order; each < order + rows->count && each->value >= (float)threshold; each++) {
@@ -184,8 +185,9 @@ tensord_status tensord_executor_detections(tensord_executor *executor, double th
                           "detections needs SSD's boxes (1, N, 4), classes and scores (1, N), and a count");
   }
   Image image;
-  if (!executor->picture.port)
+  if (!executor->picture.port) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "the model has no input, so it is no detector");
+  }
   TRY(image_of(executor->picture.port, &executor->picture.shape, &image));
 
   size_t valid;

@@ -308,16 +308,18 @@ bool reply_is(const Reply *reply, const char *type) {
 }
 
 tensord_status reply_expect(const Reply *reply, const char *type, size_t fd_count) {
-  if (!reply_is(reply, type))
+  if (!reply_is(reply, type)) {
     return FAIL(TENSORD_PROTOCOL, "the daemon's answer is not the %s that was due", type);
+  }
   if (reply->fd_count < fd_count) return FAIL(TENSORD_PROTOCOL, "the daemon's %s lacks a descriptor", type);
   return TENSORD_OK;
 }
 
 tensord_status failure_from_json(json_t *failure) {
   const char *code, *message;
-  if (json_unpack(failure, "{s:s, s:s}", "code", &code, "message", &message))
+  if (json_unpack(failure, "{s:s, s:s}", "code", &code, "message", &message)) {
     return FAIL_MALFORMED("Failure");
+  }
   return FAIL(status_from_code(code), "%s", message);
 }
 

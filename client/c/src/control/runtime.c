@@ -60,8 +60,9 @@ void runtime_release(tensord_runtime *runtime, uint32_t handle) {
     }
   }
   // Without room, the daemon keeps the thing until the connection ends.
-  if (runtime->release_count < runtime->release_capacity)
+  if (runtime->release_count < runtime->release_capacity) {
     runtime->releases[runtime->release_count++] = handle;
+  }
   if (!runtime->turn_taken) send_releases(runtime);
   pthread_mutex_unlock(&runtime->lock);
 }

@@ -150,8 +150,9 @@ tensord_status files_from_path(Files *files, const char *path, json_t *companion
 
 tensord_status read_whole_file(int fd, void **data, size_t *nbytes) {
   struct stat file;
-  if (fstat(fd, &file) || !S_ISREG(file.st_mode) || file.st_size > MAX_FILE_BYTES)
+  if (fstat(fd, &file) || !S_ISREG(file.st_mode) || file.st_size > MAX_FILE_BYTES) {
     return FAIL_MALFORMED("file");
+  }
   size_t size = (size_t)file.st_size;
   SCOPED_HEAP char *bytes = file.st_size < PTRDIFF_MAX ? malloc(size + 1) : NULL;
   if (!bytes) return FAIL_NO_MEMORY();

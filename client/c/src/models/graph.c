@@ -252,8 +252,9 @@ tensord_status tensord_graph_set_attribute(tensord_graph *graph, uint32_t operat
   for (size_t index = 0; index < count; index++) {
     double value = element_at(dtype, values, index);
     // JSON has no infinity, so the format spells it as text.
-    if (isinf(value) && count == 1)
+    if (isinf(value) && count == 1) {
       return set_attribute(graph, operation, name, json_string(value < 0 ? "-inf" : "inf"));
+    }
     if (!isfinite(value) || (!dtype_is_float(dtype) && fabs(value) >= 0x1p53)) {
       return FAIL(TENSORD_INVALID_ARGUMENT, "operation %u: the attribute %s cannot be %g", operation, name,
                   value);
@@ -276,8 +277,9 @@ tensord_status tensord_graph_specify_inputs_and_outputs(tensord_graph *graph, co
                                                         size_t input_count, const uint32_t *outputs,
                                                         size_t output_count) {
   REQUIRE(graph);
-  if (graph->outputs)
+  if (graph->outputs) {
     return FAIL(TENSORD_INVALID_STATE, "the graph's inputs and outputs are already specified");
+  }
   json_auto_t *reads = NULL;
   json_auto_t *writes = NULL;
   TRY(list_tensors(graph, "inputs", inputs, input_count, &reads));
@@ -325,7 +327,8 @@ tensord_status tensord_available_operations(tensord_runtime *runtime, const tens
   TRY(runtime_request(runtime, request, files.fd, "Operations", &reply));
   const json_t *answers = json_object_get(reply.body, "supported");
   if (json_array_size(answers) != count) return FAIL_MALFORMED("list of operations");
-  for (size_t index = 0; index < count; index++)
+  for (size_t index = 0; index < count; index++) {
     supported[index] = json_is_true(json_array_get(answers, index));
+  }
   return TENSORD_OK;
 }

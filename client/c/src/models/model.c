@@ -54,9 +54,10 @@ static tensord_status load(tensord_runtime *runtime, json_t *request, int fd, js
     json_t *names = json_object_get(reply.body, "names");
     const char *first = json_string_value(json_array_get(names, 0));
     if (!first) return FAIL_MALFORMED("list of files");
-    if (!needed)
+    if (!needed) {
       return FAIL(TENSORD_INVALID_MODEL, "the model refers to other files, such as '%s'; pass its path",
                   first);
+    }
     *needed = json_incref(names);
     return TENSORD_OK;
   }

@@ -28,8 +28,9 @@ tensord_status bindings_create(tensord_executor *executor) {
   }
   SCOPED_MEMORY *memory = NULL;
   TRY(memory_allocate(executor->model->runtime, aligned(total), NEVER, &memory));
-  for (size_t index = 0; index < executor->port_count; index++)
+  for (size_t index = 0; index < executor->port_count; index++) {
     executor->bindings[index].own = memory_retain(memory);
+  }
   return TENSORD_OK;
 }
 
@@ -76,8 +77,9 @@ tensord_tensor binding_view(const Binding *binding) {
 
 static tensord_status find(Binding *bindings, size_t count, const char *side, size_t index,
                            Binding **binding) {
-  if (index >= count)
+  if (index >= count) {
     return FAIL(TENSORD_NOT_FOUND, "the model has no %s %zu: it has %zu", side, index, count);
+  }
   *binding = &bindings[index];
   return TENSORD_OK;
 }

@@ -35,8 +35,9 @@ static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, co
     if (!(runtime->zmq = zmq_ctx_new())) return zmq_failure("start ZeroMQ");
     zmq_ctx_set(runtime->zmq, ZMQ_MAX_SOCKETS, MAX_DEALERS);
   }
-  if (!(channel->dealer = zmq_socket(runtime->zmq, ZMQ_DEALER)))
+  if (!(channel->dealer = zmq_socket(runtime->zmq, ZMQ_DEALER))) {
     return zmq_failure("open a socket to the worker");
+  }
   int linger = 0;
   int64_t largest = MAX_RECORD_BYTES;
   size_t size = sizeof channel->source;
@@ -52,8 +53,9 @@ static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, co
 tensord_status channel_open(Channel *channel, tensord_runtime *runtime, Reply *attached, bool burst) {
   TRY(reply_expect(attached, "Attached", burst ? 2 : 1));
   channel->lifeline = take_fd(&attached->fds[0]);
-  if (!burst)
+  if (!burst) {
     return open_dealer(channel, runtime, json_string_value(json_object_get(attached->body, "endpoint")));
+  }
   channel->source = take_fd(&attached->fds[1]);
   return TENSORD_OK;
 }

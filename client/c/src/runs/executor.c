@@ -145,8 +145,9 @@ tensord_status executor_admit(tensord_executor *executor, const Binding *input, 
   }
   if (nbytes <= executor->admitted_bytes) return TENSORD_OK;
   TRY(runtime_call(executor->model->runtime, NEVER, resize_if_attached, &change));
-  for (Binding *each = executor->bindings; each < executor->outputs; each++)
+  for (Binding *each = executor->bindings; each < executor->outputs; each++) {
     each->admitted = *shape_after(&change, each);
+  }
   executor->admitted_bytes = nbytes;
   return TENSORD_OK;
 }
@@ -191,8 +192,9 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   made->burst = chosen.burst;
   made->port_count = port_count;
   made->outputs = made->bindings + signature->input_count;
-  if (!(made->record = malloc(sizeof(RequestHeader) + port_count * MAX_BYTES_PER_PORT)))
+  if (!(made->record = malloc(sizeof(RequestHeader) + port_count * MAX_BYTES_PER_PORT))) {
     return FAIL_NO_MEMORY();
+  }
   TRY(runner_create(model->runtime, port_count, &made->runner));
   TRY(bindings_create(made));
   TRY(executor_recover(made, NEVER));

@@ -47,8 +47,9 @@ static tensord_status claim_memory(tensord_executor *executor) {
   size_t count = 0;
   for (const Binding *each = executor->bindings; each < executor->bindings + executor->port_count; each++) {
     const tensord_memory *memory = each->given ? each->given : each->frame;
-    if (memory)
+    if (memory) {
       executor->runner->claims[count++] = (Claim){memory->handle, .writes = each >= executor->outputs};
+    }
   }
   return claims_take(executor->runner, count);
 }
@@ -57,8 +58,9 @@ static tensord_status claim_memory(tensord_executor *executor) {
 static Picture picture_of(const tensord_executor *executor) {
   const Binding *first = executor->bindings;
   for (const Binding *input = first; input < executor->outputs; input++) {
-    if (input->frame)
+    if (input->frame) {
       return (Picture){input->port, input->shape, true, input->conversion.source, input->conversion.target};
+    }
   }
   return first < executor->outputs ? (Picture){.port = first->port, .shape = first->shape} : (Picture){0};
 }
@@ -86,8 +88,9 @@ static tensord_status read_shapes(tensord_executor *executor, Bytes tail) {
 }
 
 static tensord_status collect(tensord_executor *executor) {
-  if (executor->phase == COLLECTING)
+  if (executor->phase == COLLECTING) {
     return FAIL(TENSORD_PROTOCOL, "the worker asked twice for larger outputs");
+  }
   for (size_t index = 0; index < executor->signature->output_count; index++) {
     Binding *output = &executor->outputs[index];
     uint64_t needed = tensor_bytes(output->port->dtype, &output->shape);

@@ -51,8 +51,9 @@ tensord_status runner_attach(Runner *runner, Reply *attached, bool burst) {
   if (!token || strlen(token) != 2 * TOKEN_BYTES || token[strspn(token, "0123456789abcdefABCDEF")]) {
     return FAIL_MALFORMED("token");
   }
-  for (size_t index = 0; index < TOKEN_BYTES; index++)
+  for (size_t index = 0; index < TOKEN_BYTES; index++) {
     sscanf(token + 2 * index, "%2hhx", &runner->token[index]);
+  }
   TRY(channel_open(&runner->channel, runner->runtime, attached, burst));
   if (!watch_channel(runner->epoll, EPOLL_CTL_ADD, &runner->channel)) return FAIL_SYSTEM("watch the worker");
   return TENSORD_OK;

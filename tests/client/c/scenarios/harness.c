@@ -7,7 +7,7 @@
 
 tensord_runtime *runtime;
 bool burst;
-static const char *journal;
+static const char *journal_path, *journal = "";
 
 void fail(const char *file, int line, const char *condition) {
   fprintf(stderr, "%s:%d: %s is false. The last error: %s\n", file, line, condition, tensord_last_error());
@@ -23,6 +23,8 @@ void ask(const char *format, ...) {
   fflush(stdout);
   CHECK(getchar() == '\n');
 }
+
+void keep_journal(void) { journal = journal_path; }
 
 tensord_model *fake_model(const char *fields) {
   char text[1024];
@@ -53,8 +55,9 @@ tensord_executor *fake_executor(const char *fields) {
 void prepare(tensord_executor *executor, int32_t value, Command command, int64_t argument) {
   tensord_tensor data;
   OK(tensord_executor_get_input(executor, 0, &data));
-  for (size_t index = 0; value && index < data.nbytes / sizeof value; index++)
+  for (size_t index = 0; value && index < data.nbytes / sizeof value; index++) {
     ((int32_t *)data.data)[index] = value;
+  }
   int64_t words[] = {command, argument};
   OK(tensord_executor_set_input(executor, 1, words, sizeof words, NULL));
 }
@@ -126,7 +129,7 @@ int main(int argc, char **argv) {
   void (*scenario)(void) = (void (*)(void))dlsym(RTLD_DEFAULT, symbol);
   CHECK(scenario);
   burst = !strcmp(argv[2], "burst");
-  journal = argv[3];
+  journal_path = argv[3];
 
   int descriptors = count_descriptors();
   OK(tensord_connect(&(tensord_connect_options){sizeof(tensord_connect_options), .timeout_ms = PATIENT},

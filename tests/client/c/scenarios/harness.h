@@ -37,6 +37,10 @@ _Noreturn void fail(const char *file, int line, const char *condition);
 // Has the test do something, and returns when it is done: see `Director` in test_scenarios.py.
 void ask(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+// From now on, models note their runs and can wait at gates. That makes them new to the daemon, and slow to
+// load.
+void keep_journal(void);
+
 // `fields` are JSON members that replace the defaults of fake.model, each with a comma before it.
 tensord_model *fake_model(const char *fields);
 tensord_executor *executor_of(tensord_model *model);

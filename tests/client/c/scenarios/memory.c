@@ -106,6 +106,7 @@ static void run_once_free(tensord_executor *executor) {
 }
 
 SCENARIO(runs_may_share_memory_only_to_read_it) {
+  keep_journal();
   tensord_model *model = fake_model("");
   tensord_executor *first = executor_of(model), *second = executor_of(model);
   tensord_memory *memory = allocate(16);
@@ -127,6 +128,7 @@ SCENARIO(runs_may_share_memory_only_to_read_it) {
 }
 
 SCENARIO(an_abandoned_run_holds_its_memory_until_it_ends_even_after_a_close) {
+  keep_journal();
   tensord_model *model = fake_model("");
   tensord_executor *writer = executor_of(model), *reader = executor_of(model), *last = executor_of(model);
   tensord_memory *memory = allocate(16);
@@ -150,6 +152,7 @@ SCENARIO(an_abandoned_run_holds_its_memory_until_it_ends_even_after_a_close) {
 }
 
 SCENARIO(an_input_leaves_memory_that_an_abandoned_frame_may_yet_fill) {
+  keep_journal();
   tensord_executor *executor = fake_executor(", \"shape\": [1, 2, 2, 1], \"dtype\": \"uint8\"");
   tensord_frame frame = {sizeof frame, TENSORD_GRAY, .width = 8, .height = 8};
   tensord_memory *pixels = allocate(64);

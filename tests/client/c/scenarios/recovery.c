@@ -4,6 +4,7 @@
 #include "harness.h"
 
 CRASH_SCENARIO(a_run_fails_with_its_worker_and_the_next_goes_to_the_successor) {
+  keep_journal();
   tensord_executor *executor = fake_executor(""), *idle = fake_executor(""),
                    *stateful = fake_executor(STATEFUL);
   int fd;

@@ -45,6 +45,7 @@ SCENARIO(a_dynamic_input_grows_and_shrinks) {
 }
 
 SCENARIO(an_output_that_outgrows_its_memory_is_collected_without_a_second_run) {
+  keep_journal();
   tensord_executor *executor = fake_executor(DYNAMIC_ROWS);
   tensord_tensor output;
   prepare(executor, 1, ROWS, 100000);
@@ -63,6 +64,7 @@ SCENARIO(an_output_that_outgrows_its_memory_is_collected_without_a_second_run) {
 }
 
 SCENARIO(a_late_reply_never_answers_a_later_run) {
+  keep_journal();
   tensord_executor *executor = fake_executor("");
   abandon_at_gate(executor, 1, 0);
   prepare(executor, 2, ECHO, 0);
@@ -77,6 +79,7 @@ SCENARIO(a_late_reply_never_answers_a_later_run) {
 }
 
 SCENARIO(a_run_that_is_cancelled_or_expires_in_the_queue_never_starts) {
+  keep_journal();
   tensord_model *model = fake_model("");
   tensord_executor *executors[4];
   for (int index = 0; index < 4; index++) executors[index] = executor_of(model);
@@ -100,6 +103,7 @@ SCENARIO(a_run_that_is_cancelled_or_expires_in_the_queue_never_starts) {
 }
 
 SCENARIO(the_descriptor_wakes_for_every_run_and_for_a_timeout) {
+  keep_journal();
   tensord_executor *executor = fake_executor("");
   int fd, again;
   OK(tensord_executor_get_fd(executor, &fd));
@@ -145,6 +149,7 @@ SCENARIO(an_executor_cannot_change_while_its_run_is_in_flight) {
 }
 
 SCENARIO(state_belongs_to_an_executor_and_can_be_reset) {
+  keep_journal();
   tensord_model *model = fake_model(STATEFUL);
   CHECK(tensord_model_get_info(model)->stateful);
   tensord_executor *first = executor_of(model), *second = executor_of(model);
@@ -168,6 +173,7 @@ static void on_alarm(int number) {
 }
 
 SCENARIO(a_signal_cuts_no_call_short_but_its_handler_can_cancel) {
+  keep_journal();
   sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_alarm}, NULL);
   setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, NULL);
   tensord_executor *executor = fake_executor("");
@@ -212,7 +218,7 @@ static void *work(void *argument) {
 }
 
 SCENARIO(threads_share_a_runtime_a_model_memory_and_an_executor) {
-  tensord_model *model = fake_model(", \"journal\": null");
+  tensord_model *model = fake_model("");
   tensord_memory *shared = allocate(16);
   tensord_executor *common = executor_of(model);
   pthread_t threads[4];
