@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import socket
 import stat
 import subprocess
@@ -91,7 +90,7 @@ def test_the_ssd_finds_the_dogs_across_restarts_of_bridge_and_daemon(start_daemo
     assert (frigate.uploads, frigate.timeouts) == (1, 0)
 
     frigate.timeout_ms = 200
-    daemon.stop(signal.SIGKILL)
+    assert daemon.stop() == 0  # A killed daemon's worker could live just long enough to answer.
     with ThreadPoolExecutor() as threads:
         lost = threads.submit(frigate.detect, pets())
         wait_until(lambda: frigate.timeouts)
