@@ -1,51 +1,96 @@
 #include "allocator.h"
 
+#include <string.h>
+
+// GStreamer copies a memory with that memory's allocator, and libav's decoders have it copy every frame that
+// they still refer to. So copies are shared too, and their blocks are used again, which spares a message for
+// each.
+enum { MAX_SPARES = 4 };
+
 struct _GstTensordAllocator {
   GstAllocator parent;
   tensord_runtime *runtime;
+  GQueue spares;  // Of tensord_memory, newest first. Under the object's lock.
 };
 
 G_DEFINE_TYPE(GstTensordAllocator, gst_tensord_allocator, GST_TYPE_ALLOCATOR)
 
-// Goes with each memory. It keeps the allocator alive, so all shared memory in the process is of one
-// connection.
-typedef struct Backing {
-  GstTensordAllocator *allocator;
-  tensord_memory *memory;
-} Backing;
+// It keeps its allocator alive, so all shared memory in the process is of one connection.
+typedef struct SharedMemory {
+  GstMemory base;
+  tensord_memory *block;  // The parent's, if it has one.
+  guint8 *data;
+} SharedMemory;
 
-G_DEFINE_QUARK(GstTensordBacking, backing)
-
-static void free_backing(gpointer data) {
-  Backing *backing = data;
-  tensord_memory_close(backing->memory);
-  gst_object_unref(backing->allocator);
-  g_free(backing);
+// A spare of another size is from an earlier format, and is given back.
+static tensord_status obtain_block(GstTensordAllocator *self, gsize size, tensord_memory **block) {
+  for (;;) {
+    GST_OBJECT_LOCK(self);
+    *block = g_queue_pop_head(&self->spares);
+    GST_OBJECT_UNLOCK(self);
+    if (!*block) {
+      return tensord_allocate_memory(self->runtime, size, block);
+    }
+    gsize room = tensord_memory_get_info(*block)->nbytes;
+    if (room >= size && room / 2 <= size) {
+      return TENSORD_OK;
+    }
+    tensord_memory_close(*block);
+  }
 }
 
-// The result is system memory to GStreamer, since many elements take no other kind.
+static void free_memory(GstAllocator *allocator, GstMemory *memory) {
+  GstTensordAllocator *self = GST_TENSORD_ALLOCATOR(allocator);
+  if (!memory->parent) {
+    GST_OBJECT_LOCK(self);
+    g_queue_push_head(&self->spares, ((SharedMemory *)memory)->block);
+    tensord_memory *excess = self->spares.length > MAX_SPARES ? g_queue_pop_tail(&self->spares) : NULL;
+    GST_OBJECT_UNLOCK(self);
+    tensord_memory_close(excess);
+  }
+  g_free(memory);
+}
+
 tensord_status allocator_allocate(GstTensordAllocator *allocator, gsize size,
                                   const GstAllocationParams *params, GstMemory **memory) {
   GstAllocationParams wanted = params ? *params : (GstAllocationParams){0};
   gsize total = wanted.prefix + size + wanted.padding;
-  tensord_memory *shared;
-  tensord_status status = tensord_allocate_memory(allocator->runtime, total + wanted.align, &shared);
+  tensord_memory *block;
+  tensord_status status = obtain_block(allocator, total + wanted.align, &block);
   if (status != TENSORD_OK) {
     return status;
   }
-  guint8 *data = tensord_memory_get_info(shared)->data;
-  data += -(guintptr)data & wanted.align;
-  Backing *backing = g_new(Backing, 1);
-  *backing = (Backing){gst_object_ref(allocator), shared};
-  *memory = gst_memory_new_wrapped(wanted.flags, data, total, wanted.prefix, size, backing, free_backing);
-  gst_mini_object_set_qdata(GST_MINI_OBJECT(*memory), backing_quark(), backing, NULL);
+  SharedMemory *shared = g_new(SharedMemory, 1);
+  shared->block = block;
+  shared->data = tensord_memory_get_info(block)->data;
+  shared->data += -(guintptr)shared->data & wanted.align;
+  memset(shared->data, 0, wanted.prefix);
+  memset(shared->data + wanted.prefix + size, 0, wanted.padding);
+  *memory = &shared->base;
+  gst_memory_init(*memory, wanted.flags, GST_ALLOCATOR(allocator), NULL, total, wanted.align, wanted.prefix,
+                  size);
   return TENSORD_OK;
 }
 
+static gpointer map(GstMemory *memory, G_GNUC_UNUSED gsize size, G_GNUC_UNUSED GstMapFlags flags) {
+  return ((SharedMemory *)memory)->data;
+}
+
+static void unmap(G_GNUC_UNUSED GstMemory *memory) {}
+
+static GstMemory *share(GstMemory *memory, gssize offset, gssize size) {
+  SharedMemory *part = g_new(SharedMemory, 1);
+  part->block = ((SharedMemory *)memory)->block;
+  part->data = ((SharedMemory *)memory)->data;
+  GstMemory *parent = memory->parent ? memory->parent : memory;
+  gst_memory_init(&part->base, GST_MINI_OBJECT_FLAGS(parent) | GST_MINI_OBJECT_FLAG_LOCK_READONLY,
+                  memory->allocator, parent, memory->maxsize, memory->align, memory->offset + offset,
+                  size < 0 ? memory->size - offset : (gsize)size);
+  return &part->base;
+}
+
 tensord_memory *shared_memory_of(GstMemory *memory) {
-  Backing *backing =
-      gst_mini_object_get_qdata(GST_MINI_OBJECT(memory->parent ? memory->parent : memory), backing_quark());
-  return backing ? backing->memory : NULL;
+  return GST_IS_TENSORD_ALLOCATOR(memory->allocator) ? ((SharedMemory *)memory)->block : NULL;
 }
 
 // A full budget costs a copy of these frames, and does not stop the video.
@@ -59,17 +104,24 @@ static GstMemory *alloc(GstAllocator *allocator, gsize size, GstAllocationParams
 }
 
 static void finalize(GObject *object) {
-  tensord_runtime_close(GST_TENSORD_ALLOCATOR(object)->runtime);
+  GstTensordAllocator *self = GST_TENSORD_ALLOCATOR(object);
+  g_queue_clear_full(&self->spares, (GDestroyNotify)tensord_memory_close);
+  tensord_runtime_close(self->runtime);
   G_OBJECT_CLASS(gst_tensord_allocator_parent_class)->finalize(object);
 }
 
 static void gst_tensord_allocator_class_init(GstTensordAllocatorClass *class) {
   G_OBJECT_CLASS(class)->finalize = finalize;
   GST_ALLOCATOR_CLASS(class)->alloc = alloc;
+  GST_ALLOCATOR_CLASS(class)->free = free_memory;
 }
 
 static void gst_tensord_allocator_init(GstTensordAllocator *self) {
-  GST_ALLOCATOR(self)->mem_type = GST_ALLOCATOR_SYSMEM;
+  GstAllocator *allocator = GST_ALLOCATOR(self);
+  allocator->mem_type = GST_ALLOCATOR_SYSMEM;  // It maps as that does, and many elements take no other kind.
+  allocator->mem_map = map;
+  allocator->mem_unmap = unmap;
+  allocator->mem_share = share;
 }
 
 tensord_status allocator_obtain(GstTensordAllocator **allocator) {

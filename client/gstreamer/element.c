@@ -35,8 +35,9 @@ struct _GstTensordInfer {
 
 G_DEFINE_TYPE(GstTensordInfer, gst_tensord_infer, GST_TYPE_ELEMENT)
 
-// One in the model and one waiting.
-enum { FRAMES_HELD = 2 };
+// One in the model, one waiting and one passing through. With fewer, the pool would have to grow just when
+// the daemon is away.
+enum { FRAMES_HELD = 3 };
 
 #define CAPS GST_STATIC_CAPS(GST_VIDEO_CAPS_MAKE(FRAME_FORMATS))
 static GstStaticPadTemplate sink_template =

@@ -2,7 +2,7 @@
 // sees, one GstStructure a line. Lines of standard input are commands: seek, restart, eos, stop and nothing.
 //
 //   protect  The element gets frames that this process cannot read, so that any copy of them crashes.
-//   strides  Downstream takes a GstVideoMeta, which lets upstream pad its rows.
+//   strides  Downstream takes a GstVideoMeta and a GstVideoCropMeta, as most sinks do.
 
 #include <gst/video/video.h>
 #include <sanitizer/lsan_interface.h>
@@ -80,6 +80,7 @@ static GstPadProbeReturn asking(G_GNUC_UNUSED GstPad *pad, GstPadProbeInfo *info
                                 G_GNUC_UNUSED gpointer data) {
   if (strides && GST_QUERY_TYPE(info->data) == GST_QUERY_ALLOCATION) {
     gst_query_add_allocation_meta(info->data, GST_VIDEO_META_API_TYPE, NULL);
+    gst_query_add_allocation_meta(info->data, GST_VIDEO_CROP_META_API_TYPE, NULL);
     return GST_PAD_PROBE_HANDLED;
   }
   return GST_PAD_PROBE_OK;

@@ -100,7 +100,8 @@ int main(int count, char **words) {
       SCENARIO(exported),
       SCENARIO(options),
       SCENARIO(unreachable),
-      SCENARIO(prioritized), SCENARIO(configured),
+      SCENARIO(prioritized),
+      SCENARIO(configured),
   };
   NEED(count >= 2 && !sem_init(&called_back, 0, 0));
   arguments = words + 2;
