@@ -129,6 +129,14 @@ def test_a_bad_configuration_stops_the_install_before_it_changes_anything(board)
     assert not written(board)
 
 
+def test_a_daemon_that_was_started_by_hand_keeps_its_socket(board):
+    with board.start(f"{TENSORD} serve & cat; kill $!; wait"):
+        wait_until(lambda: not board.sh(f"{TENSORD} status", check=False).returncode)
+        assert "another tensord is serving" in board.sh(f"{TENSORD} service install", check=False).stderr
+        board.sh(f"{TENSORD} status")
+    assert not written(board)
+
+
 def test_a_unit_of_the_administrators_own_is_neither_replaced_nor_removed(board):
     unit, text = "/etc/systemd/system/tensord.service", "[Service]\nExecStart=/bin/true\n"
     board.write(unit, text)

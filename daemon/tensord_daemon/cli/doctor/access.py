@@ -10,7 +10,7 @@ from pathlib import Path
 from tensord_daemon.cli.doctor.finding import Finding, group_name, user_name
 from tensord_daemon.cli.service.units import SERVICE, Scope
 from tensord_daemon.supervisor.main import read_config
-from tensord_shm.control import SOCKET_NAME, SYSTEM_RUNTIME_DIR, runtime_dirs
+from tensord_shm.control import SOCKET_NAME, runtime_dirs
 from tensord_shm.errors import ConfigError, Error
 
 _PACKAGED_UNITS = Path("/lib/systemd/system")
@@ -84,12 +84,8 @@ def _barrier(socket: Path) -> Path | None:
 
 def _installed(runtime_dir: Path) -> Scope | None:
     """The service that should be serving this directory."""
-    if runtime_dir == SYSTEM_RUNTIME_DIR:
-        scope = Scope(user=False)
-        folders = [scope.unit_folder, _PACKAGED_UNITS]
-    elif runtime_dir == Path(os.environ.get("XDG_RUNTIME_DIR", ""), "tensord"):
-        scope = Scope(user=True)
-        folders = [scope.unit_folder]
-    else:
-        return None
-    return scope if any((folder / SERVICE).exists() for folder in folders) else None
+    for scope in (Scope(user=False), Scope(user=True)):
+        folders = [scope.unit_folder] if scope.user else [scope.unit_folder, _PACKAGED_UNITS]
+        if runtime_dir == scope.runtime_dir and any((folder / SERVICE).exists() for folder in folders):
+            return scope
+    return None

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from tensord_daemon.cli.service import account, units
 from tensord_daemon.cli.service.units import Scope
 from tensord_daemon.supervisor.main import read_config
+from tensord_shm.control import SOCKET_NAME
 from tensord_shm.errors import ConfigError, InvalidStateError, PermissionDeniedError
 from tensord_shm.text import printable
 
@@ -62,7 +64,8 @@ def _install(arguments: argparse.Namespace) -> None:
             )
     if scope.config.exists():
         read_config(scope.config)
-    _run(*scope.systemctl, "show", "--property=Version")
+    if _run(*scope.systemctl, "show", "--value", "--property=ActiveState", units.SOCKET) != "active":
+        _check_vacant(scope.runtime_dir)
 
     os.umask(0o022)  # The service's account has to read these, whatever root's habits.
     if not scope.config.exists():
@@ -84,6 +87,14 @@ def _install(arguments: argparse.Namespace) -> None:
     else:
         user = shlex.quote(os.environ.get("SUDO_USER", "USER"))
         _say(f"To let a user in, from the next login on: sudo usermod -aG {account.NAME} {user}")
+
+
+def _check_vacant(runtime_dir: Path) -> None:
+    """systemd would take the socket from a daemon that was started by hand, and then fail to replace it."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if not probe.connect_ex(str(runtime_dir / SOCKET_NAME)):
+            raise InvalidStateError(f"another tensord is serving {runtime_dir}; stop it first")
 
 
 def _uninstall(arguments: argparse.Namespace) -> None:
@@ -114,13 +125,14 @@ def _scope(arguments: argparse.Namespace, action: str) -> Scope:
     return Scope(arguments.user)
 
 
-def _run(*command: str, advice: str = "") -> None:
+def _run(*command: str, advice: str = "") -> str:
     result = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
     if result.returncode:
         lines = [f"`{shlex.join(command)}` failed:", *result.stderr.splitlines(), advice]
         raise InvalidStateError("\n  ".join(filter(None, lines)))
+    return result.stdout.strip()
 
 
 def _say(text: str) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from tensord_shm.control import SYSTEM_RUNTIME_DIR
 from tensord_shm.errors import InvalidArgumentError
 
 SOCKET, SERVICE = "tensord.socket", "tensord.service"
@@ -38,6 +39,12 @@ class Scope:
     @property
     def config(self) -> Path:
         return self._settings / "tensord" / "tensord.toml"
+
+    @property
+    def runtime_dir(self) -> Path:
+        if self.user:
+            return Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}", "tensord")
+        return SYSTEM_RUNTIME_DIR
 
     @property
     def unit_folder(self) -> Path:

@@ -1,0 +1,361 @@
+"""The Debian packages, installed under a real systemd."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.support.container import Container, run
+from tests.support.needs import ROOT, corpus, program
+from tests.support.resident import MODEL, Resident, furnish
+from tests.support.subjects import dense, onnx_dense, sample
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("packaging"), pytest.mark.timeout(900)]
+
+CONFIG = "/etc/tensord/tensord.toml"
+DROP_IN = "/run/systemd/system/tensord.service.d/test.conf"
+PYTHON = "/usr/lib/tensord/env/bin/python"
+DETECTOR = "tflite/ssd_mobilenet_v1_coco_uint8_postprocess.tflite"
+SERVED = f'[models.dense]\nmodel_path = "{MODEL}"\n'
+
+
+@pytest.fixture(scope="module")
+def booted(debian_root):
+    with Container(debian_root) as container:
+        furnish(container)
+        container.sh("useradd --create-home member; useradd --create-home stranger")
+        yield container
+
+
+@pytest.fixture
+def board(booted, debs):
+    """With the package installed and running, and left as it was found."""
+    if not booted.path("/usr/bin/tensord").exists():
+        booted.apt_install(debs["tensord"])
+        booted.sh("usermod -aG tensord member")
+    shipped = booted.path(CONFIG).read_bytes()
+    yield booted
+    print(booted.sh("journalctl --unit='tensord*' --lines=60 --no-pager").stdout)
+    if booted.path("/usr/bin/tensord").exists() and (
+        booted.path(DROP_IN).exists() or booted.path(CONFIG).read_bytes() != shipped
+    ):
+        booted.write(CONFIG, shipped)
+        booted.sh(f"rm -f {DROP_IN}; systemctl daemon-reload; systemctl restart tensord")
+
+
+def drop_in(board, settings):
+    board.write(DROP_IN, f"[Service]\n{settings}\n")
+    board.sh("systemctl daemon-reload; systemctl restart tensord")
+
+
+def doctor(board, user="member", prefix=""):
+    result = board.sh(f"{prefix} tensord doctor --json", user=user, check=False)
+    assert not result.stderr
+    return result.returncode, json.loads(result.stdout)
+
+
+def found(findings, check):
+    (finding,) = (entry for entry in findings if entry["check"] == check)
+    return finding
+
+
+def status(board):
+    code = "import msgspec, tensord; print(msgspec.json.encode(tensord.connect().status()).decode())"
+    return json.loads(board.sh(f"python3 -c '{code}'").stdout)
+
+
+def test_a_member_runs_a_model_straight_after_the_install(board):
+    assert board.show("tensord", "ActiveState") == "active"
+    with Resident(board, "member") as client:
+        client.check_run()
+    assert doctor(board)[0] == 0
+    assert board.sh(f"stat -c %U /proc/{board.show('tensord', 'MainPID')}").stdout == "tensord\n"
+    assert not board.sh("find /dev/shm -mindepth 1").stdout
+
+
+def test_a_stranger_is_refused_and_the_doctor_names_the_fix(board):
+    refusal = board.sh("python3 -c 'import tensord; tensord.connect()'", user="stranger", check=False)
+    assert "PermissionDeniedError: no permission to open /run/tensord/control.sock" in refusal.stderr
+    code, findings = doctor(board, "stranger")
+    assert code == 1
+    assert "sudo usermod -aG tensord stranger" in found(findings, "group")["fix"]
+
+
+def test_the_doctor_notices_a_session_older_than_the_membership(board):
+    _, findings = doctor(board, "root", "setpriv --reuid=member --regid=member --clear-groups env HOME=/")
+    assert found(findings, "group")["fix"].startswith("log in again")
+
+
+def test_debians_own_libraries_are_used_and_satisfy_every_requirement(board):
+    where = board.sh(
+        f"{PYTHON} -c 'import cffi, numpy, zmq; print(cffi.__file__, numpy.__file__, zmq.__file__)'"
+    )
+    assert all(path.startswith("/usr/lib/python3/dist-packages/") for path in where.stdout.split())
+    board.sh(f"{PYTHON} -m pip install --no-index --dry-run 'tensord[kserve]'")
+
+
+def test_the_first_connection_starts_the_daemon(board):
+    board.sh("systemctl stop tensord.service")
+    with Resident(board, "member") as client:
+        client.check_run()
+    assert board.show("tensord", "ActiveState") == "active"
+
+
+def test_the_watchdog_restarts_a_hung_daemon_and_its_client_resumes(board):
+    drop_in(board, "WatchdogSec=5s")
+    with Resident(board, "member") as client:
+        client.check_run()
+        hung, fed = board.show("tensord", "MainPID"), board.show("tensord", "WatchdogTimestampMonotonic")
+        wait_until(lambda: int(board.show("tensord", "WatchdogTimestampMonotonic")) > int(fed) + 5e6)
+        assert board.show("tensord", "MainPID") == hung, "it was restarted while it was well"
+
+        board.sh(f"kill -STOP {hung}")
+        wait_until(lambda: board.show("tensord", "MainPID") not in (hung, "0"))
+        client.check_run()
+    log = board.sh("journalctl --sync; journalctl --unit=tensord --output=cat").stdout
+    assert "Watchdog timeout" in log
+    assert "Fatal Python error: Aborted" in log
+
+
+def test_systemd_never_gives_up_on_a_daemon_that_keeps_dying(board):
+    with Resident(board, "member") as client:
+        for _ in range(7):  # By default it would after five starts.
+            client.check_run()
+            killed = board.show("tensord", "MainPID")
+            board.sh(f"kill -KILL {killed}")
+            wait_until(lambda killed=killed: board.show("tensord", "MainPID") not in (killed, "0"))
+        client.check_run()
+
+
+def test_a_client_in_a_container_needs_only_the_directory_and_outlives_restarts(board):
+    """Another uid, without an account; its own IPC, PID, network and mount namespaces; the directory elsewhere."""
+    board.write(
+        "/srv/contain.sh",
+        """
+        mount --bind /run/tensord /mnt
+        for folder in /run /tmp /dev/shm /etc/tensord /var; do mount -t tmpfs tmpfs $folder; done
+        export TENSORD_RUNTIME_DIR=/mnt HOME=/
+        exec setpriv --reuid=4242 --regid=4242 "$@"
+        """,
+    )
+    contained = "unshare --ipc --pid --net --mount --fork --mount-proc sh -e /srv/contain.sh"
+    group = board.path("/run/tensord").stat().st_gid
+    inode = board.path("/run/tensord").stat().st_ino
+    with Resident(board, "root", f"{contained} --groups={group} python3") as client:
+        client.check_run()
+        for command in ("restart tensord", "stop tensord.socket tensord; systemctl start tensord"):
+            board.sh(f"systemctl {command}")
+            assert board.path("/run/tensord").stat().st_ino == inode
+            client.check_run()
+    assert doctor(board, "root", f"{contained} --groups={group}")[0] == 0
+    assert doctor(board, "root", f"{contained} --clear-groups")[0] == 1
+
+
+def test_reload_serves_a_new_model_and_reports_a_bad_file(board):
+    pid = board.show("tensord", "MainPID")
+    board.write(CONFIG, SERVED)
+    board.sh("systemctl reload tensord")
+    wait_until(lambda: [model["state"] for model in status(board)["models"] if model["served"]] == ["ready"])
+
+    board.write(CONFIG, "[modells]\n")
+    assert board.sh("systemctl reload tensord", check=False).returncode
+    assert "did you mean 'models'" in found(doctor(board)[1], "configuration")["text"]
+    board.sh("python3 -c 'import tensord; tensord.connect().open(\"dense\")'", user="member")
+    assert board.show("tensord", "MainPID") == pid
+
+
+def test_a_bad_configuration_is_not_retried_until_a_client_asks(board):
+    good = board.path(CONFIG).read_bytes()
+    board.write(CONFIG, "[modells]\n")
+    assert board.sh("systemctl restart tensord", check=False).returncode
+    assert board.show("tensord", "SubState") == "failed"
+    code, findings = doctor(board)
+    assert code == 1
+    assert "did you mean 'models'" in found(findings, "configuration")["text"]
+
+    board.write(CONFIG, good)
+    with Resident(board, "member") as client:
+        client.check_run()
+
+
+def test_the_journal_gets_structured_fields(board):
+    board.write(CONFIG, '[models.absent]\nmodel_path = "/srv/models/absent.tflite"\n')
+    board.sh("systemctl reload tensord")
+    line = wait_until(lambda: board.sh("journalctl TENSORD_MODEL=absent --output=json --lines=1").stdout)
+    entry = json.loads(line)
+    assert (entry["PRIORITY"], entry["_SYSTEMD_UNIT"]) == ("3", "tensord.service")
+    assert entry["MESSAGE"].startswith("cannot load the model absent")
+
+
+def test_a_worker_dies_first_when_memory_runs_out(board):
+    pids = board.show("tensord", "MainPID"), wait_until(lambda: status(board)["workers"][0]["pid"])
+    supervisor, worker = (int(board.path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids)
+    assert supervisor <= 0 < worker
+    assert board.show("tensord", "OOMPolicy") == "continue"
+
+
+def test_the_sandbox_admits_accelerators_and_the_doctor_follows_the_daemons_rights(board):
+    """The nodes are /dev/null under other names."""
+    assert (board.show("tensord", "DevicePolicy"), board.show("tensord", "DeviceAllow")) == ("auto", "")
+    board.sh(
+        "groupadd --force apex; mkdir /dev/dri; mknod -m 660 /dev/dri/renderD128 c 1 3; mknod -m 660 /dev/apex_0 c 1 3;"
+        "chgrp render /dev/dri/renderD128; chgrp apex /dev/apex_0"
+    )
+    try:
+        drop_in(board, "ExecStartPre=/bin/sh -c ': <> /dev/dri/renderD128'")
+        apex, render = (entry for entry in doctor(board)[1] if entry["check"] == "node")
+        assert render["level"] == "ok"
+        assert apex["level"] == "warning"
+        assert "/dev/apex_0" in apex["text"]
+        assert "sudo usermod -aG apex tensord" in apex["fix"]
+
+        board.sh("usermod -aG apex tensord; systemctl restart tensord")
+        assert {entry["level"] for entry in doctor(board)[1] if entry["check"] == "node"} == {"ok"}
+
+        drop_in(board, "PrivateDevices=yes")
+        assert all("PrivateDevices" in entry["fix"] for entry in doctor(board)[1] if entry["check"] == "node")
+    finally:
+        board.sh("rm -r /dev/dri /dev/apex_0; groupdel apex")
+
+
+def test_runtimes_that_the_administrator_adds_work_in_the_sandbox(board, wheel):
+    board.write("/srv/models/dense.onnx", onnx_dense(batch=1))
+    run(
+        "/usr/bin/python3",
+        "-m",
+        "pip",
+        "download",
+        f"--dest={board.root}/srv/wheels",
+        f"{wheel}[litert,onnx]",
+        cwd="/",
+    )
+    board.sh(
+        f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[litert,onnx]'"
+    )
+    board.sh("systemctl restart tensord")
+    with Resident(board, "member", device="litert") as client:
+        client.check_run()
+    with Resident(
+        board, "member", model="/srv/models/dense.onnx", device="onnxruntime", dtype="float32"
+    ) as client:
+        client.check_run()
+    assert not board.sh("dpkg --verify tensord").stdout
+    assert board.sh("python3 -c 'import onnxruntime'", check=False).returncode, (
+        "it leaked into the system's Python"
+    )
+
+
+def test_it_is_serving_after_a_power_cut(board):
+    board.write(CONFIG, SERVED)
+    board.reboot()
+    assert board.show("tensord", "ActiveState") == "active"
+    board.sh("python3 -c 'import tensord; tensord.connect().open(\"dense\")'", user="member")
+
+
+def test_the_frigate_bridge_is_off_until_enabled_and_answers_from_its_sandbox(board):
+    assert (board.show("tensord-frigate", "UnitFileState"), board.show("tensord-frigate", "MainPID")) == (
+        "disabled",
+        "0",
+    )
+    board.write("/srv/models/detector.tflite", corpus(DETECTOR).read_bytes())
+    board.write(
+        "/srv/frigate.py",
+        """
+import json, zmq
+def ask(header, *data):
+    link.send_multipart([json.dumps(header).encode(), *data])
+    return link.recv_multipart()[-1]
+link = zmq.Context().socket(zmq.REQ)
+link.RCVTIMEO, link.LINGER = 60_000, 0
+link.connect("ipc:///run/tensord-frigate/detector.sock")
+ask({"model_request": True, "model_name": "detector.tflite"})
+model = open("/srv/models/detector.tflite", "rb").read()
+print(ask({"model_data": True, "model_name": "detector.tflite"}, model).decode())
+""",
+    )
+    board.sh("systemctl start tensord-frigate")
+    try:
+        reply = json.loads(board.sh("python3 /srv/frigate.py", user="member").stdout)
+        assert reply["model_saved"] and reply["model_loaded"], reply
+    finally:
+        board.sh("systemctl stop tensord-frigate")
+    assert board.show("tensord-frigate", "Result") == "success"
+
+
+def test_the_kserve_bridge_is_off_until_enabled_and_answers_from_its_sandbox(board):
+    assert (board.show("tensord-kserve", "UnitFileState"), board.show("tensord-kserve", "MainPID")) == (
+        "disabled",
+        "0",
+    )
+    x = sample(1, "int8")
+    request = {"inputs": [{"name": "x", "shape": x.shape, "datatype": "INT8", "data": x.ravel().tolist()}]}
+    board.write("/srv/request.json", json.dumps(request))
+    board.write(
+        "/srv/kserve.py",
+        """
+from urllib.request import Request, urlopen
+body, headers = open("/srv/request.json", "rb").read(), {"Content-Type": "application/json"}
+print(urlopen(Request("http://127.0.0.1:8000/v2/models/dense/infer", body, headers)).read().decode())
+""",
+    )
+    board.write(CONFIG, SERVED)
+    board.sh("systemctl reload tensord; systemctl start tensord-kserve")
+    try:
+        reply = json.loads(board.sh("python3 /srv/kserve.py").stdout)
+        assert reply["outputs"][0]["data"] == dense(x).ravel().tolist()
+    finally:
+        board.sh("systemctl stop tensord-kserve")
+    assert board.show("tensord-kserve", "Result") == "success"
+
+
+def test_a_c_program_built_against_the_development_package_runs_on_the_library_package(board, debs, tmp_path):
+    for name in ("libtensord0", "libtensord-dev"):
+        run("dpkg-deb", "--extract", debs[name], tmp_path)
+    (description,) = tmp_path.rglob("tensord.pc")
+    flags = run(program("pkg-config"), "--cflags", "--libs", description).stdout.split()
+    run(program("cc"), ROOT / "client/c/examples/run.c", *flags, "-o", board.root / "srv/run")
+    x = sample(1, "int8")
+    board.write("/srv/x.bin", x.tobytes())
+    board.apt_install(debs["libtensord0"])
+    try:
+        output = board.sh(f"/srv/run {MODEL} /srv/x.bin | od -An -v -td1", user="member").stdout
+        assert list(map(int, output.split())) == dense(x).ravel().tolist()
+    finally:
+        board.sh("apt-get purge -y libtensord0")
+
+
+def next_release(package, folder):
+    """With a changed default configuration, which is when dpkg could replace the user's."""
+    tree = folder / "tree"
+    run("dpkg-deb", "--raw-extract", package, tree)
+    control = tree / "DEBIAN/control"
+    control.write_text(re.sub(r"^Version: .*", r"\g<0>+1", control.read_text(), flags=re.MULTILINE))
+    with (tree / CONFIG.lstrip("/")).open("a") as config:
+        config.write("# A new remark.\n")
+    run("dpkg-deb", "--build", "-Znone", tree, folder / "tensord_next.deb")
+    shutil.rmtree(tree)
+    return folder / "tensord_next.deb"
+
+
+def test_upgrade_and_removal_keep_the_configuration_and_purge_leaves_nothing(board, debs, tmp_path):
+    added = "/usr/lib/tensord/env/lib/python3.*/site-packages"
+    board.write(CONFIG, SERVED)
+    board.sh(f"cd {added}; touch added_by_hand.py; systemctl enable --now tensord-frigate")
+    with Resident(board, "member") as client:
+        client.check_run()
+        before = {unit: board.show(unit, "MainPID") for unit in ("tensord", "tensord-frigate")}
+        upgrade = board.apt_install(next_release(debs["tensord"], tmp_path))
+        assert "warning" not in upgrade.stdout + upgrade.stderr
+        assert all(board.show(unit, "MainPID") not in (pid, "0") for unit, pid in before.items())
+        client.check_run()
+    assert board.path(CONFIG).read_text() == SERVED
+    board.sh(f"{PYTHON} -c 'import added_by_hand'")
+
+    board.sh("apt-get remove -y tensord")
+    assert board.path(CONFIG).read_text() == SERVED
+    assert not board.sh("systemctl list-units --state=active --no-legend 'tensord*'").stdout
+
+    board.sh("apt-get purge -y tensord")
+    assert not board.sh("find /etc /usr /var /run -name '*tensord*' -not -path '/run/systemd/*'").stdout
