@@ -19,6 +19,14 @@ DROP_IN = "/run/systemd/system/tensord.service.d/test.conf"
 PYTHON = "/usr/lib/tensord/env/bin/python"
 DETECTOR = "tflite/ssd_mobilenet_v1_coco_uint8_postprocess.tflite"
 SERVED = f'[models.dense]\nmodel_path = "{MODEL}"\n'
+COUNT_DEVICES = """
+#include <neural_network_runtime/neural_network_runtime.h>
+int main(void) {
+  const size_t *ids = 0;
+  uint32_t count = 0;
+  return OH_NNDevice_GetAllDevicesID(&ids, &count) != OH_NN_SUCCESS || count == 0;
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -310,20 +318,30 @@ print(urlopen(Request("http://127.0.0.1:8000/v2/models/dense/infer", body, heade
     assert board.show("tensord-kserve", "Result") == "success"
 
 
-def test_a_c_program_built_against_the_development_package_runs_on_the_library_package(board, debs, tmp_path):
-    for name in ("libtensord0", "libtensord-dev"):
+def test_programs_built_against_the_development_packages_run_on_the_library_packages(board, debs, tmp_path):
+    libraries = ["libtensord0", "libtensord-nnrt0", "gstreamer1.0-tensord"]
+    for name in (*libraries, "libtensord-dev", "libtensord-nnrt-dev"):
         run("dpkg-deb", "--extract", debs[name], tmp_path)
-    (description,) = tmp_path.rglob("tensord.pc")
-    flags = run(program("pkg-config"), "--cflags", "--libs", description).stdout.split()
-    run(program("cc"), ROOT / "client/c/examples/run.c", *flags, "-o", board.root / "srv/run")
+    (folder,) = tmp_path.rglob("pkgconfig")
+
+    def build(source, module):
+        query = [program("pkg-config"), f"--with-path={folder}", "--cflags", "--libs", module]
+        flags = [*run(*query).stdout.split(), f"-Wl,-rpath-link={folder.parent}"]
+        run(program("cc"), source, *flags, "-o", board.root / "srv" / source.stem)
+
+    build(ROOT / "client/c/examples/run.c", "tensord")
+    (tmp_path / "devices.c").write_text(COUNT_DEVICES)
+    build(tmp_path / "devices.c", "neural_network_runtime")
     x = sample(1, "int8")
     board.write("/srv/x.bin", x.tobytes())
-    board.apt_install(debs["libtensord0"])
+    board.apt_install(*(debs[name] for name in libraries), "gstreamer1.0-tools")
     try:
         output = board.sh(f"/srv/run {MODEL} /srv/x.bin | od -An -v -td1", user="member").stdout
         assert list(map(int, output.split())) == dense(x).ravel().tolist()
+        board.sh("/srv/devices", user="member")
+        assert "libgsttensord.so" in board.sh("gst-inspect-1.0 tensordinfer", user="member").stdout
     finally:
-        board.sh("apt-get purge -y libtensord0")
+        board.sh(f"apt-get purge -y {' '.join(libraries)}")
 
 
 def next_release(package, folder):

@@ -110,7 +110,7 @@ class Container:
         return self.sh(f"systemctl show --value --property={name} {unit}").stdout.strip()
 
     def apt_install(self, *packages):
-        """Install these .deb files, and from Debian exactly what they declare to depend on."""
+        """Install these files or names, and from Debian exactly what they declare to depend on."""
         pool = self.root / "srv/pool"
         shutil.rmtree(pool, ignore_errors=True)
         (pool / "partial").mkdir(parents=True)
@@ -128,7 +128,8 @@ class Container:
             *packages,
         )
         for package in packages:
-            shutil.copy(package, pool)
+            if isinstance(package, Path):
+                shutil.copy(package, pool)
         return self.sh(
             "apt-get install -y --no-install-recommends -oDpkg::Options::=--force-confold /srv/pool/*.deb"
         )
