@@ -46,6 +46,13 @@ def quantized(scales, zero_points, bits):
     )
 
 
+def with_scales(scales):
+    """Adds an int8 [3]."""
+    parameters = f"{scales.count(',') + 1}, (uint32_t[]){{8, 8}}, (double[]){{{scales}}}, (int32_t[]){{0, 0}}"
+    tensor = f"OH_NN_INT8, 1, (int32_t[]){{3}}, &(OH_NN_QuantParam){{{parameters}}}, 0"
+    return f"Model_AddTensor(model, &(OH_NN_Tensor){{{tensor}}}); "
+
+
 def set_input(index=0, tensor="TENSOR(OH_NN_FLOAT32, 2, 2)", length=16):
     return f"Executor_SetInput(executor, {index}, {tensor}, buffer, {length})"
 
@@ -85,6 +92,9 @@ TABLE = [Row(*row) for row in [
     ("EMPTY", "Model_Finish(model)", FORBIDDEN, "no operations"),
     ("TENSORS", f"{specify()}; Model_Finish(model)", FORBIDDEN, "no operations"),
     ("OPERATION", "Model_Finish(model)", FORBIDDEN, "SpecifyInputsAndOutputs"),
+    ("SPECIFIED", "Model_AddTensor(model, TENSOR(OH_NN_UNKNOWN, 1)); Model_Finish(model)", INVALID, "dtype"),
+    ("SPECIFIED", with_scales("0") + "Model_Finish(model)", INVALID, "scale"),
+    ("SPECIFIED", with_scales("1, 1") + "Model_Finish(model)", INVALID, "scales"),
     ("SPECIFIED", specify(), FORBIDDEN, "already"),
     ("SPECIFIED", OPERATIONS.format(0, "NULL"), FORBIDDEN, "Finish"),
     ("FINISHED", OPERATIONS.format(12345, "NULL"), FAILED, "12345"),

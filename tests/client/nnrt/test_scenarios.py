@@ -101,10 +101,9 @@ def test_a_scenario_that_checks_itself(play, model, scenario):
     assert play(scenario, model()) == ""
 
 
-def test_threads_and_callbacks_do_not_race(tmp_path_factory, daemon, model, tmp_path):
+def test_threads_and_callbacks_do_not_race(tmp_path_factory, daemon, model):
     program = nnrt.program(tmp_path_factory, nnrt.TESTS / "scenarios.c", sanitize="thread")
-    (tmp_path / "races").write_text("race:libzmq.so\n")  # Not instrumented, so its atomics are unseen.
-    env = daemon.env | {"TSAN_OPTIONS": f"suppressions={tmp_path}/races"}
+    env = daemon.env | {"TSAN_OPTIONS": f"suppressions={nnrt.TESTS.parent}/c/tsan.supp"}
     for scenario, printed in [("threads", ""), ("chained_runs", "destroyed\n")]:
         assert call("setarch", "-R", program, scenario, model(), env=env, input="\n") == printed
 
