@@ -48,6 +48,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.system
 def test_external_data_is_sent_with_the_model(c, shared_daemon, folder):
     pytest.importorskip("onnxruntime")
     onnx = pytest.importorskip("onnx")

@@ -16,6 +16,8 @@ SOURCES = sorted(Path(__file__).with_name("scenarios").glob("*.c"))
 ADDRESS, THREAD = "address,undefined", "thread"
 WITHOUT_RUNS = ("models.c", "misuse.c")
 """Their scenarios are the same for a burst."""
+SLOW = ("models.c", "recovery.c")
+"""Left to the system tests."""
 
 
 def cases(macro, builds):
@@ -25,6 +27,7 @@ def cases(macro, builds):
         for name in re.findall(rf"^{macro}\((\w+)\)", source.read_text(), re.MULTILINE)
         for channel, sanitize in builds
         if channel == "zeromq" or source.name not in WITHOUT_RUNS
+        if sanitize or source.name not in SLOW
     ]
 
 
@@ -112,10 +115,7 @@ def test_scenario(name, channel, sanitize, programs, shared_daemon, journal):
 
 @pytest.mark.parametrize(
     ("name", "channel", "sanitize"),
-    [
-        ("a_run_fails_with_its_worker_and_the_next_goes_to_the_successor", "zeromq", ""),
-        *cases("CRASH_SCENARIO", [("zeromq", ADDRESS), ("burst", ADDRESS), ("zeromq", THREAD)]),
-    ],
+    cases("CRASH_SCENARIO", [("zeromq", ADDRESS), ("burst", ADDRESS), ("zeromq", THREAD)]),
 )
 def test_crash(name, channel, sanitize, programs, start_daemon, journal):
     served = journal.path.parent / "served.fake"
