@@ -38,8 +38,9 @@ static OH_NNModel *two_operations(void) {
 
 static void descriptions(void) {
   OH_NNModel *model = two_operations();
-  OH_NNExecutor *executor = executor_of(OH_NNCompilation_Construct(model));
-  OH_NNModel_Destroy(&model);
+  OH_NNCompilation *compilation = OH_NNCompilation_Construct(model);
+  OH_NNModel_Destroy(&model);  // Before the build, as NNRt's own system tests do.
+  OH_NNExecutor *executor = executor_of(compilation);
   check_description(OH_NNExecutor_CreateInputTensorDesc(executor, 0), "image", OH_NN_FORMAT_NHWC);
   check_description(OH_NNExecutor_CreateOutputTensorDesc(executor, 0), "tensor_3", OH_NN_FORMAT_ND);
   OH_NNExecutor_Destroy(&executor);

@@ -28,7 +28,7 @@ OH_NN_ReturnCode OH_NNDevice_GetName(size_t deviceID, const char **name);
 // An unknown ID gives OH_NN_INVALID_PARAMETER.
 OH_NN_ReturnCode OH_NNDevice_GetType(size_t deviceID, OH_NN_DeviceType *deviceType);
 
-// Compilations. A model or a buffer is borrowed until OH_NNCompilation_Build returns; text is copied.
+// Compilations. A buffer is borrowed until OH_NNCompilation_Build returns. A model may be destroyed at once.
 // The setters only record, so a bad value is reported by the build. After it they are
 // OH_NN_OPERATION_FORBIDDEN.
 

@@ -155,5 +155,6 @@ OH_NN_ReturnCode OH_NNCompilation_Build(OH_NNCompilation *compilation) {
     note_formats(source, &source->inputs, compilation->input_formats);
     note_formats(source, &source->outputs, compilation->output_formats);
   }
+  OH_NNModel_Destroy(&compilation->source_model);
   return code;
 }

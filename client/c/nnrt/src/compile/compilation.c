@@ -5,11 +5,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/model.h"
+
 OH_NNCompilation *OH_NNCompilation_ConstructForCache(void) { return allocate(1, sizeof(OH_NNCompilation)); }
 
 OH_NNCompilation *OH_NNCompilation_Construct(const OH_NNModel *model) {
   REQUIRE_OR_NULL(model != NULL);
-  return duplicate(&(OH_NNCompilation){.source_model = model}, 1, sizeof(OH_NNCompilation));
+  OH_NNCompilation *compilation = OH_NNCompilation_ConstructForCache();
+  if (compilation) {
+    compilation->source_model = hold_model(model);
+  }
+  return compilation;
 }
 
 OH_NNCompilation *OH_NNCompilation_ConstructWithOfflineModelBuffer(const void *modelBuffer,
@@ -47,6 +53,7 @@ void OH_NNCompilation_Destroy(OH_NNCompilation **compilation) {
     next = setting->next;
     free_setting(setting);
   }
+  OH_NNModel_Destroy(&self->source_model);
   free(self->source_path);
   free(self->cache_directory);
   free(self);

@@ -15,7 +15,7 @@ typedef struct Setting {
 
 struct OH_NNCompilation {
   // Where the model comes from: one of these, or else the cache.
-  const OH_NNModel *source_model;
+  OH_NNModel *source_model;  // Held, since programs for API 9 destroy theirs before the build.
   char *source_path;
   Bytes source_bytes, source_export;
 

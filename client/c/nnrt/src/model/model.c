@@ -5,13 +5,25 @@
 
 #include "devices.h"
 
-OH_NNModel *OH_NNModel_Construct(void) { return allocate(1, sizeof(OH_NNModel)); }
+OH_NNModel *OH_NNModel_Construct(void) {
+  return duplicate(&(OH_NNModel){.references = 1}, 1, sizeof(OH_NNModel));
+}
+
+OH_NNModel *hold_model(const OH_NNModel *model) {
+  OH_NNModel *held = (OH_NNModel *)model;
+  held->references++;
+  return held;
+}
 
 void OH_NNModel_Destroy(OH_NNModel **model) {
   if (!model || !*model) {
     return;
   }
   OH_NNModel *self = *model;
+  *model = NULL;
+  if (--self->references) {
+    return;
+  }
   for (uint32_t i = 0; i < self->tensor_count; i++) {
     free(self->tensors[i].description.name);
     free(self->tensors[i].data);
@@ -28,7 +40,6 @@ void OH_NNModel_Destroy(OH_NNModel **model) {
   free(self->supported);
   tensord_graph_close(self->graph);
   free(self);
-  *model = NULL;
 }
 
 static OH_NN_ReturnCode check_unfinished(const OH_NNModel *model) {

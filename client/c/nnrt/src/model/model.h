@@ -2,6 +2,8 @@
 // finished.
 #pragma once
 
+#include <stdatomic.h>
+
 #include "description.h"
 
 struct NN_QuantParam {
@@ -40,6 +42,7 @@ typedef struct Operation {
 } Operation;
 
 struct OH_NNModel {
+  atomic_size_t references;  // The program's, and one for each compilation that is yet to be built.
   Tensor *tensors;
   Operation *operations;
   uint32_t tensor_count, tensor_capacity, operation_count, operation_capacity;
@@ -47,6 +50,9 @@ struct OH_NNModel {
   tensord_graph *graph;  // Once finished.
   bool *supported;       // The latest answer of OH_NNModel_GetAvailableOperations.
 };
+
+// model.c. OH_NNModel_Destroy gives the reference up.
+OH_NNModel *hold_model(const OH_NNModel *model);
 
 // quantization.c. These replace `quantization`, or fail and leave it.
 OH_NN_ReturnCode quantize_like(Quantization *quantization, const NN_QuantParam *parameters);
