@@ -95,6 +95,10 @@ def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, 
     assert samples["tensord_model_ready"].labels["model"] == r'a\x1b[2J\n[bold]"b'
 
 
+def test_a_metrics_port_that_is_taken_does_not_stop_the_daemon(busy_daemon, start_daemon, port):
+    assert "metrics: cannot listen" in start_daemon(f"[metrics]\nport = {port}").log()
+
+
 def test_without_a_daemon_status_says_so_and_inspect_starts_its_own(shared_daemon, monkeypatch, tmp_path):
     monkeypatch.setitem(shared_daemon.env, "TENSORD_RUNTIME_DIR", str(tmp_path))
     status = shared_daemon.cli("status")

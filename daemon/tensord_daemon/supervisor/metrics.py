@@ -1,5 +1,6 @@
 """The status, as Prometheus metrics."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,9 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensord_daemon.config import Metrics
-from tensord_shm.errors import ConfigError
 from tensord_shm.status import Status
 from tensord_shm.text import printable
+
+log = logging.getLogger(__name__)
 
 
 def serve(settings: Metrics, status: Callable[[], Status]) -> None:
@@ -21,9 +23,8 @@ def serve(settings: Metrics, status: Callable[[], Status]) -> None:
     try:
         start_http_server(settings.port, settings.address, registry)
     except OSError as error:
-        raise ConfigError(
-            f"metrics: cannot listen on {settings.address}:{settings.port}: {error.strerror}"
-        ) from None
+        # Inference matters more than its metrics.
+        log.error("metrics: cannot listen on %s:%d: %s", settings.address, settings.port, error.strerror)
 
 
 class _StatusCollector(Collector):
