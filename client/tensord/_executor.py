@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory, _preprocess
-from tensord._background import Background
+from tensord._link.background import Background
+from tensord._link.runner import NO_DEADLINE, Runner
+from tensord._link.session import Session
 from tensord._memory import Frame, Memory, whole_number
 from tensord._owner import Owner
 from tensord._ports import Binding, Key, Port, as_tensor, bind_defaults, find, ports_of
 from tensord._preprocess import ChannelOrder, Filter, Fit, PerChannel, Placement
 from tensord._result import Answers, Evidence
-from tensord._runner import NO_DEADLINE, Runner
-from tensord._session import Session
 from tensord_shm import runs
 from tensord_shm.errors import BusyError, InvalidArgumentError, InvalidStateError, ProtocolError
 from tensord_shm.specs import Priority, Shape

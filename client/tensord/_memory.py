@@ -12,10 +12,10 @@ import numpy as np
 import posix_ipc
 from numpy.typing import NDArray
 
-from tensord._connection import Connection
+from tensord._link.connection import Connection
+from tensord._link.session import Handle, Session
 from tensord._owner import Owner
 from tensord._preprocess import frame_array
-from tensord._session import Handle, Session
 from tensord_shm import control, memory
 from tensord_shm.errors import (
     BudgetExceededError,
@@ -30,7 +30,7 @@ from tensord_shm.memory import Descriptor
 from tensord_shm.specs import ALIGNMENT
 
 if TYPE_CHECKING:
-    from tensord._runner import Runner
+    from tensord._link.runner import Runner
 
 
 def whole_number(name: str, value: Any, low: int = 0) -> int:

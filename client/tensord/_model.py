@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tensord._connection import Connection
 from tensord._executor import DEFAULT_TIMEOUT, Executor
+from tensord._link.connection import Connection
+from tensord._link.session import Handle, Session
 from tensord._owner import Owner
 from tensord._ports import Key, Port, find, ports_of
-from tensord._session import Handle, Session
 from tensord._stream import Stream
 from tensord_shm import control
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensord._link.session import Session
 from tensord._memory import Frame, Memory, Region
 from tensord._preprocess import Conversion
-from tensord._session import Session
 from tensord_shm import runs
 from tensord_shm.errors import BufferTooSmallError, InvalidArgumentError, NotFoundError
 from tensord_shm.specs import ALIGNMENT, PortSpec, QuantParams, Shape, Signature

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from tensord import _memory
-from tensord._connection import Connection, LostError
 from tensord._graph import Graph
-from tensord._launch import PrivateDaemon
+from tensord._link.connection import Connection, LostError
+from tensord._link.launch import PrivateDaemon
+from tensord._link.session import Handle, Session
 from tensord._memory import Frame, Memory
 from tensord._model import CompiledModel, ModelHandle
 from tensord._owner import Owner
-from tensord._session import Handle, Session
 from tensord_shm import control, memory
 from tensord_shm.errors import DaemonUnavailableError, InvalidArgumentError, InvalidModelError
 from tensord_shm.frames import FrameLayout

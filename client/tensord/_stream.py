@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
 from tensord._executor import Executor, deadline_after
+from tensord._link.runner import LONGEST_WAIT_MS
+from tensord._link.session import Session
 from tensord._memory import Frame
 from tensord._owner import Owner
 from tensord._result import Answers, Evidence
-from tensord._runner import LONGEST_WAIT_MS
-from tensord._session import Session
 from tensord_shm.errors import (
     DeadlineExceededError,
     Error,

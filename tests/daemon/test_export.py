@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensord
-from tensord_daemon.supervisor.cache import Cache
+from tensord_daemon.supervisor.models.cache import Cache
 from tests.support import fake, needs
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -11,7 +11,7 @@ from tensord import ConfigError
 from tensord_daemon import logs
 from tensord_daemon.bridges.kserve.access import Address, read_token
 from tensord_daemon.cli.common import add_runtime_dir
-from tensord_daemon.supervisor.cache import default_folder
+from tensord_daemon.supervisor.models.cache import default_folder
 from tensord_daemon.supervisor.systemd import ServiceManager
 from tensord_shm.specs import Priority
 

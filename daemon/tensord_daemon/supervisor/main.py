@@ -13,21 +13,21 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from tensord_daemon import __version__, config
-from tensord_daemon.supervisor.budgets import Budgets, Ledger
-from tensord_daemon.supervisor.cache import Cache, default_folder
+from tensord_daemon.supervisor.clients.budgets import Budgets, Ledger
+from tensord_daemon.supervisor.clients.holdings import Process
+from tensord_daemon.supervisor.clients.session import Session
 from tensord_daemon.supervisor.cores import thread_budget
-from tensord_daemon.supervisor.devices import Device, Devices, catalogue
 from tensord_daemon.supervisor.directory import RuntimeDirectory
-from tensord_daemon.supervisor.exports import Exports
-from tensord_daemon.supervisor.holdings import Process
-from tensord_daemon.supervisor.models import Models
+from tensord_daemon.supervisor.models.cache import Cache, default_folder
+from tensord_daemon.supervisor.models.exports import Exports
+from tensord_daemon.supervisor.models.served import ServedModels, Version
+from tensord_daemon.supervisor.models.store import Models
+from tensord_daemon.supervisor.models.trials import Trials
+from tensord_daemon.supervisor.processes.devices import Device, Devices, catalogue
+from tensord_daemon.supervisor.processes.workers import CPU, Workers
 from tensord_daemon.supervisor.report import report
-from tensord_daemon.supervisor.served import ServedModels, Version
-from tensord_daemon.supervisor.session import Session
 from tensord_daemon.supervisor.systemd import ServiceManager
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_daemon.supervisor.trials import Trials
-from tensord_daemon.supervisor.workers import CPU, Workers
 from tensord_shm.control import SOCKET_NAME
 from tensord_shm.errors import ConfigError
 

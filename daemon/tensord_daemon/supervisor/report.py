@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from tensord_daemon import __version__, orders
-from tensord_daemon.supervisor.models import Model
+from tensord_daemon.supervisor.models.store import Model
 from tensord_shm.status import Activity, ClientStatus, DeviceStatus, ModelStatus, Status
 
 if TYPE_CHECKING:

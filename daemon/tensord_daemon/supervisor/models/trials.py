@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import msgspec
 
 from tensord_daemon import __version__, orders
-from tensord_daemon.supervisor.cache import Cache
-from tensord_daemon.supervisor.devices import AUTO, CrashError, Device, Devices, Examiner, probe
+from tensord_daemon.supervisor.models.cache import Cache
+from tensord_daemon.supervisor.processes.devices import AUTO, CrashError, Device, Devices, Examiner, probe
 from tensord_shm import memory
 from tensord_shm.control import NeedFiles
 from tensord_shm.errors import (

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from tensord._connection import Connection, LostError
+from tensord._link.connection import Connection, LostError
 from tensord_shm import control
 from tensord_shm.errors import (
     DaemonUnavailableError,

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tensord._channel import BurstChannel, Channel, HungUpError, ZmqChannel
-from tensord._connection import Connection
-from tensord._session import Handle, Session
+from tensord._link.channel import BurstChannel, Channel, HungUpError, ZmqChannel
+from tensord._link.connection import Connection
+from tensord._link.session import Handle, Session
 from tensord_shm import control, runs
 from tensord_shm.errors import (
     BusyError,

@@ -12,12 +12,12 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from tensord_daemon import orders
-from tensord_daemon.supervisor.budgets import Budgets, Charge
-from tensord_daemon.supervisor.child import Answered
-from tensord_daemon.supervisor.devices import AUTO, Devices
+from tensord_daemon.supervisor.clients.budgets import Budgets, Charge
+from tensord_daemon.supervisor.models.trials import Source, Trials, Tried
+from tensord_daemon.supervisor.processes.child import Answered
+from tensord_daemon.supervisor.processes.devices import AUTO, Devices
+from tensord_daemon.supervisor.processes.workers import CPU, Death, Life, Worker, Workers
 from tensord_daemon.supervisor.tasks import spawn, succeeded
-from tensord_daemon.supervisor.trials import Source, Trials, Tried
-from tensord_daemon.supervisor.workers import CPU, Death, Life, Worker, Workers
 from tensord_shm.control import Compiled
 from tensord_shm.errors import (
     ConfigError,

@@ -12,8 +12,8 @@ from pathlib import Path
 from tensord_daemon import orders
 from tensord_daemon.board import Board
 from tensord_daemon.config import Service
-from tensord_daemon.supervisor.child import WORKER_OOM_SCORE, Answered, Child
 from tensord_daemon.supervisor.directory import SOCKET_MODE, RuntimeDirectory
+from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import Error, WorkerLostError
 from tensord_shm.memory import Descriptor

@@ -11,14 +11,20 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tensord_daemon import __version__, orders
-from tensord_daemon.supervisor.budgets import Charge
-from tensord_daemon.supervisor.devices import AUTO, CrashError
-from tensord_daemon.supervisor.holdings import Holdings, MemoryRecord, Process, input_bytes, signature_of
+from tensord_daemon.supervisor.clients.budgets import Charge
+from tensord_daemon.supervisor.clients.holdings import (
+    Holdings,
+    MemoryRecord,
+    Process,
+    input_bytes,
+    signature_of,
+)
 from tensord_daemon.supervisor.link import Link
+from tensord_daemon.supervisor.models.served import Version
+from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
+from tensord_daemon.supervisor.processes.devices import AUTO, CrashError
 from tensord_daemon.supervisor.report import report
-from tensord_daemon.supervisor.served import Version
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_daemon.supervisor.trials import FilesNeededError, Source
 from tensord_shm import control, framing, memory
 from tensord_shm.control import Done, Failure
 from tensord_shm.errors import (

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensord_daemon import orders
-from tensord_daemon.supervisor.budgets import Budgets, Charge, Ledger
-from tensord_daemon.supervisor.models import Model, Models
-from tensord_daemon.supervisor.served import Version
+from tensord_daemon.supervisor.clients.budgets import Budgets, Charge, Ledger
+from tensord_daemon.supervisor.models.served import Version
+from tensord_daemon.supervisor.models.store import Model, Models
+from tensord_daemon.supervisor.processes.workers import Life
 from tensord_daemon.supervisor.tasks import spawn, succeeded
-from tensord_daemon.supervisor.workers import Life
 from tensord_shm import control, runs
 from tensord_shm.errors import InvalidArgumentError, NotFoundError, WorkerLostError
 from tensord_shm.memory import Descriptor

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from tensord_daemon.supervisor.cache import private_key
-from tensord_daemon.supervisor.devices import AUTO, Devices
-from tensord_daemon.supervisor.models import Model
-from tensord_daemon.supervisor.trials import Source, Trials, cache_key
+from tensord_daemon.supervisor.models.cache import private_key
+from tensord_daemon.supervisor.models.store import Model
+from tensord_daemon.supervisor.models.trials import Source, Trials, cache_key
+from tensord_daemon.supervisor.processes.devices import AUTO, Devices
 from tensord_shm import memory
 from tensord_shm.errors import InvalidModelError, ProtocolError
 from tensord_shm.memory import Descriptor

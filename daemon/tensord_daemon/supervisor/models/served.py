@@ -10,9 +10,9 @@ import msgspec
 
 from tensord_daemon.config import PerChannel, ServedModel
 from tensord_daemon.labels import read_labels
-from tensord_daemon.supervisor.models import Model, Models
+from tensord_daemon.supervisor.models.store import Model, Models
+from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_daemon.supervisor.trials import FilesNeededError, Source
 from tensord_shm.errors import (
     BudgetExceededError,
     DeviceUnavailableError,

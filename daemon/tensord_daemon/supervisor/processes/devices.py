@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from tensord_daemon import config, orders
-from tensord_daemon.supervisor.child import THROWAWAY_OOM_SCORE, Answered, Child
-from tensord_daemon.supervisor.workers import CPU, Workers
+from tensord_daemon.supervisor.processes.child import THROWAWAY_OOM_SCORE, Answered, Child
+from tensord_daemon.supervisor.processes.workers import CPU, Workers
 from tensord_shm import status
 from tensord_shm.errors import ConfigError, DeviceUnavailableError, Error, NotFoundError, WorkerLostError
 from tensord_shm.memory import Descriptor

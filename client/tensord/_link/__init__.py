@@ -1,0 +1,1 @@
+"""How the client reaches the daemon, and finds it again."""

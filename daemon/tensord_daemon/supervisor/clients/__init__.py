@@ -1,0 +1,1 @@
+"""Connections, what each owns, and what each may use."""

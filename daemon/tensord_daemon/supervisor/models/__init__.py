@@ -1,0 +1,1 @@
+"""Models: tried, cached, shared, served by name, exported."""

@@ -1,0 +1,1 @@
+"""The processes that the supervisor starts: workers, and throwaways that examine devices and models."""
