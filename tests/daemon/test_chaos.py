@@ -3,10 +3,13 @@
 import contextlib
 import os
 import random
+import re
 import select
 import signal
 import time
 import traceback
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -132,14 +135,22 @@ class Clients:
         return int(pid), text
 
 
+def held(process):
+    """Its descriptors and shared mappings, counted by kind."""
+    names = [each.path for each in process.memory_maps(grouped=False) if "memfd:tensord" in each.path]
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.append(f"descriptor of {link.readlink()}")
+    return Counter(re.sub(r"\d+", "", name) for name in names)
+
+
 def footprint(daemon):
-    """Descriptors and shared mappings, and megabytes, of the supervisor and the worker."""
-    processes = [psutil.Process(daemon.process.pid), daemon.worker()]
-    counts = [
-        (process.num_fds(), sum("memfd:tensord" in each.path for each in process.memory_maps(grouped=False)))
-        for process in processes
-    ]
-    return np.array(counts), np.array([process.memory_full_info().uss / 1e6 for process in processes])
+    """What the supervisor and the worker hold, and their megabytes."""
+    processes = {"supervisor": psutil.Process(daemon.process.pid), "worker": daemon.worker()}
+    counts = Counter(
+        {(role, name): count for role, process in processes.items() for name, count in held(process).items()}
+    )
+    return counts, np.array([process.memory_full_info().uss / 1e6 for process in processes.values()])
 
 
 @pytest.mark.system
@@ -184,6 +195,8 @@ def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tm
 
     print({victim: kills.count(victim) for victim in set(kills)})
     wait_until(lambda: daemon.status().budgets == budgets)
-    wait_until(lambda: (footprint(daemon)[0] <= counts).all())
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: footprint(daemon)[0] <= counts, timeout=10)
+    assert footprint(daemon)[0] - counts == Counter()
     assert (footprint(daemon)[1] < megabytes + 10).all()
     assert "Traceback" not in daemon.log()

@@ -65,10 +65,10 @@ class _Link:
         try:
             result = work()
         except Exception as fault:
-            error = as_error(fault)
-            if type(error) is Error:
+            failure = Failure.of(as_error(fault))
+            if failure.code == Error.code:
                 log.exception("an order failed")
-            result = Failure.of(error), ()
+            result = failure, ()
         if callable(result):
             threading.Thread(target=self._answer, args=(order_id, result), daemon=True).start()
         else:

@@ -259,12 +259,10 @@ class Dispatcher:
             plan = seat.plans.get(ports) or seat.add_plan(ports)
             seat.frames = seat.read_frames(record[_HEADER_BYTES:split], plan) if frames else None
         except Exception as fault:
-            error = as_error(fault)
+            # In a variable of this frame, the error would make a cycle that keeps a burst's socket open.
             now = monotonic_ns()
-            self._transmit(
-                route,
-                REPLY.pack(runs.VERSION, runs.FAILED, token, sequence, now, now, now) + failed(error).tail,
-            )
+            header = REPLY.pack(runs.VERSION, runs.FAILED, token, sequence, now, now, now)
+            self._transmit(route, header + failed(as_error(fault)).tail)
             return
 
         pool = seat.run_pool = seat.pool

@@ -119,10 +119,10 @@ class Session:
         except FilesNeededError as needed:
             response = needed.request, ()
         except Exception as fault:
-            error = as_error(fault)
-            if type(error) is Error:
+            failure = Failure.of(as_error(fault))
+            if failure.code == Error.code:
                 log.exception("a request of %s failed", self.name)
-            response = Failure.of(error), ()
+            response = failure, ()
         finally:
             assert self._keepalive is not None
             self._keepalive.cancel()
