@@ -128,6 +128,27 @@ def test_a_device_that_reads_no_tflite_supports_no_operation_of_a_graph(runtime)
     assert runtime.available_operations(graph, "fake") == [False]
 
 
+def test_several_programs_at_once_classify_real_photos(shared_daemon):
+    code = """
+import sys, tensord
+from PIL import Image
+executor = tensord.connect().compile(sys.argv[1]).create_executor()
+executor.get_input()[...] = Image.open(sys.argv[2]).convert("RGB").resize((224, 224), Image.BILINEAR)
+print(flush=True)
+input()
+print(*{executor.run() or executor.top_k(1)[0].label for _ in range(20)})
+"""
+    model = needs.corpus("tflite/mobilenet_v2_1.0_224_uint8.tflite")
+    photos = {"parrot.jpg": "macaw", "hot_dog.jpg": "hotdog", "bird.bmp": "chickadee"}
+    programs = [shared_daemon.python(code, model, needs.corpus(f"images/{name}")) for name in photos]
+    for program in programs:
+        program.stdout.readline()
+    for program in programs:
+        print(file=program.stdin, flush=True)
+    for program, label in zip(programs, photos.values(), strict=True):
+        assert program.communicate(timeout=60)[0].split(",")[0].strip() == label
+
+
 def test_clients_share_one_compiled_model(shared_daemon, journal):
     source = fake.model(journal=journal)
     runtimes = [tensord.connect(shared_daemon.runtime_dir) for _ in range(10)]

@@ -159,6 +159,21 @@ def test_an_exclusive_device_is_opened_once_and_runs_one_thing_at_a_time(start_d
     ]
 
 
+def test_an_accelerators_next_frame_is_converted_while_it_runs(start_daemon, journal):
+    runtime = start_daemon('[devices.stick]\ndriver = "fake"\ntarget = "usb"').connect()
+    model = runtime.compile(fake.model(shape=(1, 8, 8, 3), dtype="uint8", journal=journal), device="stick")
+    following, frame = model.create_executor(), runtime.allocate_frame(16, 16, "rgb")
+    frame.array[...] = 200
+    following.set_input_frame(frame)
+    occupy(model, journal)
+    future = following.submit()
+    wait_until(lambda: (following.get_input() == 200).all())
+    assert journal.runs() == [1]
+    journal.open_gate()
+    future.result()
+    assert journal.runs() == [1, 200]
+
+
 def test_the_thread_budget_follows_the_affinity(start_daemon):
     core = min(os.sched_getaffinity(0))
     daemon = start_daemon(prefix=[needs.program("taskset"), "-c", str(core)])
