@@ -207,10 +207,12 @@ class Worker:
             suspects = {life.culprit}
         elif at_fault and life.child.ended.result() not in _BLAMELESS_EXITS:
             suspects = {running.model for running in life.board.running()}
-            loading = (
-                item.order for item in life.child.pending.values() if isinstance(item.order, _SLOW_ORDERS)
-            )
-            suspects.update(getattr(order, "model", None) for order in loading)
+            # Probation cannot keep runs apart from the loads of a rebuild, and those have passed their trial.
+            if not (suspects and self._probation):
+                pending = (item.order for item in life.child.pending.values())
+                suspects.update(
+                    getattr(order, "model", None) for order in pending if isinstance(order, _SLOW_ORDERS)
+                )
         if len(suspects) > 1:
             # With one run at a time, the next crash will name its cause, and nobody is blamed for a neighbour.
             self._probation = time.monotonic() + _PROBATION_SECONDS
