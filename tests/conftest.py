@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 pytest_plugins = ["tests.support.daemon"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For the tests that import ONNX Runtime as their oracle.
+
+# A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Seeded, so that a failure comes back, and without deadlines, so that a busy machine fails nothing.
 settings.register_profile(
