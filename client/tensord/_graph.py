@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
-from tensord_shm.graph_format import serialize
-from tensord_shm.graph_recorder import GraphRecorder, describe_tensor
+from tensord_shm.graph.format import serialize
+from tensord_shm.graph.recorder import GraphRecorder, describe_tensor
 from tensord_shm.specs import QuantParams, Shape
 
 

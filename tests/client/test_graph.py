@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensord import Graph, InvalidArgumentError, InvalidStateError, QuantParams
-from tensord_shm.graph_format import deserialize
+from tensord_shm.graph.format import deserialize
 
 X, Y, Z, WEIGHTS, DYNAMIC = range(5)
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensord_drivers.lowering import lower
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import is_serialized_graph
-from tensord_shm.graph_format import deserialize, serialize
+from tensord_shm.graph.format import deserialize, serialize
 from tests.support.graph_cases.mutation import joined, parts
 from tests.support.graphs import run_tflite
 

@@ -13,7 +13,7 @@ from tensord_drivers.tflite.shapes import INDEX_DTYPES, infer_outputs, tracked_e
 from tensord_drivers.tflite.sizes import ShapeError, is_known
 from tensord_drivers.tflite.writer import MAX_CONSTANT_BYTES
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
-from tensord_shm.graph_recorder import MAX_TENSOR_BYTES
+from tensord_shm.graph.recorder import MAX_TENSOR_BYTES
 from tensord_shm.specs import ITEM_SIZES, QuantParams, Shape
 
 MAX_OPERATORS = 100_000

@@ -14,9 +14,9 @@ from tensord_drivers.tflite.sizes import ShapeError, differ, with_unknowns
 from tensord_drivers.tflite.writer import write_model
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import GraphForm, Tensor
-from tensord_shm.graph_format import deserialize
-from tensord_shm.graph_operations import OPERATIONS
-from tensord_shm.graph_recorder import describe_operation, describe_tensor, port_name
+from tensord_shm.graph.format import deserialize
+from tensord_shm.graph.operations import OPERATIONS
+from tensord_shm.graph.recorder import describe_operation, describe_tensor, port_name
 from tensord_shm.specs import DYNAMIC, ITEM_SIZES, Shape
 
 _TRIAL_SIZES = (1, 2, 3, 4, 8, 12, 16, 32, 64, 96, 128, 224, 256, 512)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensord_shm.graph_operations import DTYPES, OPERATIONS
+from tensord_shm.graph.operations import DTYPES, OPERATIONS
 from tests.support import nnrt
 from tests.support.c_library import WARNINGS, call
 from tests.support.needs import program

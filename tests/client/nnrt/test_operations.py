@@ -7,8 +7,8 @@ from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_int32, c_size_t,
 import numpy as np
 import pytest
 
-from tensord_shm.graph_format import deserialize
-from tensord_shm.graph_operations import DTYPES, OPERATIONS
+from tensord_shm.graph.format import deserialize
+from tensord_shm.graph.operations import DTYPES, OPERATIONS
 from tests.support import nnrt
 from tests.support.graph_cases import GENERATORS, trial
 

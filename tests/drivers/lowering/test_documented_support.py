@@ -6,7 +6,7 @@ import pytest
 
 from tensord_drivers.lowering import supported_operations
 from tensord_shm.errors import UnsupportedModelError
-from tensord_shm.graph_operations import OPERATIONS, REQUIRED
+from tensord_shm.graph.operations import OPERATIONS, REQUIRED
 from tests.support.drivers import compile_model, open_driver, run_once, source_of
 from tests.support.graph_cases import GENERATORS, trial
 from tests.support.graph_cases.detection import detection_trial

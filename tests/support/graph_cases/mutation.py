@@ -3,7 +3,7 @@
 import json
 import struct
 
-from tensord_shm.graph_operations import DTYPES, OPERATIONS
+from tensord_shm.graph.operations import DTYPES, OPERATIONS
 from tests.support.graph_cases import GENERATORS, trial
 from tests.support.graph_cases.draw import Draw
 

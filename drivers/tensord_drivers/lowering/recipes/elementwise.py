@@ -22,7 +22,7 @@ from tensord_drivers.lowering.encodings import (
     with_sign_of,
 )
 from tensord_drivers.tflite.sizes import ShapeError, agree, axis_of, differ, of_rank
-from tensord_shm.graph_operations import DTYPES
+from tensord_shm.graph.operations import DTYPES
 
 _MAX_SCALE_RATIO = 128
 """Of an input's scale to the output's. Some way beyond it, TFLite's fixed-point multipliers overflow."""

@@ -6,7 +6,7 @@ import msgspec
 
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, InvalidStateError
 from tensord_shm.graph import MAGIC, GraphForm, is_serialized_graph
-from tensord_shm.graph_recorder import GraphRecorder
+from tensord_shm.graph.recorder import GraphRecorder
 from tensord_shm.specs import QuantParams
 
 VERSION = 1

@@ -16,7 +16,7 @@ import msgspec
 
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
 from tensord_shm.graph import GraphForm, Operation, Tensor
-from tensord_shm.graph_operations import DTYPES, OPERATIONS, REQUIRED, OperationType
+from tensord_shm.graph.operations import DTYPES, OPERATIONS, REQUIRED, OperationType
 from tensord_shm.specs import DYNAMIC, ITEM_SIZES, MAX_PORTS, MAX_RANK, QuantParams, Shape
 
 MAX_OPERATIONS = 50_000
