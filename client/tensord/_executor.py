@@ -1,4 +1,4 @@
-"""One set of inputs and outputs of a model, and its runs."""
+"""The public face of a run: checks what the caller gives, and lets one thread in at a time."""
 
 from __future__ import annotations
 
@@ -20,17 +20,16 @@ from tensord._link.session import Session
 from tensord._memory import Frame, Memory, whole_number
 from tensord._owner import Owner
 from tensord._ports import Binding, Key, Port, as_tensor, bind_defaults, find, ports_of
-from tensord._preprocess import ChannelOrder, Filter, Fit, PerChannel, Placement
+from tensord._preprocess import ChannelOrder, Filter, Fit, PerChannel
 from tensord._result import Answers, Evidence
-from tensord_shm import runs
-from tensord_shm.errors import BusyError, InvalidArgumentError, InvalidStateError, ProtocolError
+from tensord._tensors import Tensors
+from tensord_shm.errors import BusyError, InvalidArgumentError, InvalidStateError
 from tensord_shm.specs import Priority, Shape
 
 if TYPE_CHECKING:
     from tensord._model import ModelHandle
 
 DEFAULT_TIMEOUT = 60.0
-_REPLY_BYTES = runs.REPLY.size
 _EXPIRY_NOTICE_NS = 5_000_000
 
 
@@ -63,20 +62,12 @@ class Executor(Owner, Answers):
         self._signature = signature
         self._input_names = [port.name for port in ports.inputs]
         self._output_names = [port.name for port in ports.outputs]
-        self._inputs, self._outputs = bind_defaults(session, ports)
+        bindings = bind_defaults(session, ports)
         self._runner = Runner(session, model, signature, priority, burst)
+        self._tensors = Tensors(session, self._runner, *bindings)
         self._guard = self._runner.guard
         self._background: Background | None = None
         self._closed = False
-        self._has_run = False
-        self._ports = b""
-        """The port entries of the next run, or empty if a binding has changed."""
-        self._plain = True
-        """Only the executor's own memory is bound, so a run is nothing but its record."""
-        self._shapes = b""
-        """Of the outputs, as the latest reply gave them."""
-        self._image: tuple[int, Shape, Placement | None] | None = None
-        """The input that held a frame in the latest run."""
         session.adopt(self)
 
     def get_input(self, key: Key = None) -> NDArray[Any]:
@@ -86,7 +77,7 @@ class Executor(Owner, Answers):
     def get_output(self, key: Key = None) -> NDArray[Any]:
         """The output's shared memory. The next run overwrites it."""
         binding = self._output(key)
-        if not self._has_run:
+        if not self._tensors.has_run:
             raise InvalidStateError(
                 "there is no output: the executor has not run, is running, or its last run failed"
             )
@@ -97,7 +88,7 @@ class Executor(Owner, Answers):
         binding = self._input(key)
         tensor = as_tensor(binding.spec, array)
         with self._changing():
-            self._resize(binding, tensor.shape, None)
+            self._tensors.resize(binding, tensor.shape, None)
             binding.frame = None
             binding.view()[...] = tensor
 
@@ -128,7 +119,7 @@ class Executor(Owner, Answers):
         binding = self._input(key)
         self._check_ours(memory, Memory)
         with self._changing():
-            self._resize(binding, binding.shape if shape is None else _as_shape(shape), memory)
+            self._tensors.resize(binding, binding.shape if shape is None else _as_shape(shape), memory)
             binding.frame = None
 
     def set_output_with_memory(self, key: Key, memory: Memory) -> None:
@@ -140,10 +131,7 @@ class Executor(Owner, Answers):
         if not binding.spec.dynamic:
             binding.check_room("output", binding.spec.shape, memory.nbytes)
         with self._changing():
-            if binding.given is not memory:
-                binding.given = memory
-                self._ports = b""
-                self._has_run = False
+            self._tensors.redirect(binding, memory)
 
     def set_input_frame(
         self,
@@ -168,7 +156,7 @@ class Executor(Owner, Answers):
             crop=crop, fit=fit, filter=filter, mean=mean, scale=scale, channel_order=channel_order, pad=pad,
         )  # fmt: skip
         with self._changing():
-            self._resize(binding, tensor_shape, None, for_frame=True)
+            self._tensors.resize(binding, tensor_shape, None, for_frame=True)
             binding.frame = (frame, conversion)
 
     def run(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
@@ -177,7 +165,7 @@ class Executor(Owner, Answers):
         self._acquire()
         try:
             self._runner.attentive = False
-            self._run(deadline)
+            self._tensors.run(deadline)
         finally:
             self._release()
 
@@ -193,7 +181,7 @@ class Executor(Owner, Answers):
             nonlocal running
             error = None
             try:
-                self._run(deadline)
+                self._tensors.run(deadline)
             except BaseException as failure:
                 error = failure
             running = False
@@ -211,7 +199,7 @@ class Executor(Owner, Answers):
         background = self._background = self._background or Background()
         self._acquire()
         runner.attentive = True
-        self._has_run = False
+        self._tensors.has_run = False
         background.put(work)
         return future
 
@@ -237,21 +225,20 @@ class Executor(Owner, Answers):
     @property
     def has_run(self) -> bool:
         """Whether the outputs hold the result of a run."""
-        return self._has_run
+        return self._tensors.has_run
 
     @property
     def flops(self) -> int:
         """Of one run at the present input shapes, two for each multiply-add."""
         self._check_open()
-        return self._model.cost(self._signature, self._input_shapes()).flops
+        return self._model.cost(self._signature, self._tensors.input_shapes).flops
 
     @property
     def memory_usage(self) -> int:
         """Bytes of weights, working memory and tensors, at the present input shapes."""
         self._check_open()
-        working = self._model.cost(self._signature, self._input_shapes()).working_bytes
-        tensors = sum(binding.spec.nbytes(binding.shape) for binding in (*self._inputs, *self._outputs))
-        return self._model.compiled.weight_bytes + working + tensors
+        working = self._model.cost(self._signature, self._tensors.input_shapes).working_bytes
+        return self._model.compiled.weight_bytes + working + self._tensors.nbytes
 
     def close(self) -> None:
         """Cancel any run. Arrays that were handed out stay valid."""
@@ -267,9 +254,8 @@ class Executor(Owner, Answers):
                 return
         try:
             self._runner.close()
-            self._has_run = False
+            self._tensors.release()
             self._background = None
-            self._inputs, self._outputs = [], []
             vars(self).pop("_model", None)
         finally:
             self._guard.release()
@@ -310,108 +296,8 @@ class Executor(Owner, Answers):
         try:
             yield
         finally:
-            bindings = self._inputs + self._outputs
-            self._plain = not any(
-                each.given or each.frame or each.destination is not None for each in bindings
-            )
+            self._tensors.review()
             self._release()
-
-    def _run(self, deadline: int) -> None:
-        runner = self._runner
-        self._has_run = False
-        runner.prepare(deadline)
-        if not self._ports:
-            self._encode_ports()
-        if self._plain:
-            self._image = None
-            reply = runner.exchange(runs.RUN, 0, self._ports, deadline)
-            if reply[1] != runs.OK or reply[_REPLY_BYTES:] != self._shapes:
-                self._complete(reply, deadline)
-        else:
-            self._run_on_shared_memory(deadline)
-        self._has_run = True
-
-    def _run_on_shared_memory(self, deadline: int) -> None:
-        frames = []
-        reads = [
-            (binding.given, binding.spec.nbytes(binding.shape)) for binding in self._inputs if binding.given
-        ]
-        self._image = None
-        for index, binding in reversed(list(enumerate(self._inputs))):
-            if binding.frame:
-                frame, conversion = binding.frame
-                memory = frame._open()
-                reads.append((memory, frame.nbytes))
-                frames.append(runs.FRAME.pack(index, memory._open().handle.number, conversion.record))
-                self._image = (index, binding.shape, conversion.placement)
-        writes = [(binding.given, True) for binding in self._outputs if binding.given]
-        wanted = [*((memory, False) for memory, _ in reads), *writes]
-        runner = self._runner
-        try:
-            runner.claim(wanted)
-            for memory, nbytes in reads:
-                memory._before_reading(nbytes)
-            reply = runner.exchange(runs.RUN, len(frames), b"".join(frames) + self._ports, deadline)
-            self._complete(reply, deadline)
-        finally:
-            runner.unclaim(wanted)
-
-        for binding in self._outputs:
-            if binding.given:
-                binding.given._after_writing(binding.spec.nbytes(binding.shape))
-            if (destination := binding.destination) is not None:
-                if destination.shape != binding.shape:
-                    raise InvalidArgumentError(
-                        f"output {binding.spec.name!r} has the shape {binding.shape}, "
-                        f"but set_output was given an array of {destination.shape}"
-                    )
-                destination[...] = binding.view()
-
-    def _complete(self, reply: bytes, deadline: int) -> None:
-        if (shapes := reply[_REPLY_BYTES:]) != self._shapes:
-            decoded = runs.decode_shapes(shapes)
-            if len(decoded) != len(self._outputs):
-                raise ProtocolError(f"the worker reported {len(decoded)} outputs, not {len(self._outputs)}")
-            for binding, shape in zip(self._outputs, decoded, strict=True):
-                binding.shape = shape
-            self._shapes = shapes
-        if reply[1] == runs.TOO_SMALL:
-            self._ports = b""
-            for binding in self._outputs:
-                if binding.given:
-                    binding.check_room("output", binding.shape, binding.given.nbytes)
-                elif (needed := binding.spec.nbytes(binding.shape)) > binding.own_bytes:
-                    binding.grow(self._session, needed, deadline / 1e9)
-            self._encode_ports()
-            if self._runner.exchange(runs.COLLECT, 0, self._ports, deadline)[1] != runs.OK:
-                raise ProtocolError("the worker asked twice for larger outputs")
-
-    def _encode_ports(self) -> None:
-        entries = [binding.entry(binding.shape) for binding in self._inputs]
-        self._ports = runs.encode_ports(entries + [binding.entry(()) for binding in self._outputs])
-
-    def _resize(
-        self, binding: Binding, shape: Shape, memory: Memory | None, *, for_frame: bool = False
-    ) -> None:
-        """Give an input a shape and its memory, or change nothing."""
-        spec = binding.spec
-        if shape != binding.shape:
-            spec.check_shape(shape)
-        if memory:
-            binding.check_room("input", shape, memory.nbytes)
-        if shape != binding.shape:
-            shapes = tuple(shape if other is binding else other.shape for other in self._inputs)
-            self._runner.admit(
-                shapes, sum(other.spec.nbytes(size) for other, size in zip(self._inputs, shapes, strict=True))
-            )
-        # An abandoned run may yet convert its frame into this memory, over what the caller is about to write.
-        endangered = binding.frame and not for_frame and self._runner.pending
-        if endangered or (not memory and spec.nbytes(shape) > binding.own_bytes):
-            binding.grow(self._session, 0 if memory else spec.nbytes(shape))
-            self._ports = b""
-        if shape != binding.shape or memory is not binding.given:
-            binding.shape, binding.given = shape, memory
-            self._ports = b""
 
     def _allocate(self, side: str, binding: Binding, length: int | None) -> Memory:
         if length is None:
@@ -421,26 +307,18 @@ class Executor(Owner, Answers):
         return _memory.allocate(self._session, length)
 
     def _evidence(self) -> Evidence:
-        outputs = [(binding.spec, self.get_output(index)) for index, binding in enumerate(self._outputs)]
+        bindings = enumerate(self._tensors.outputs)
+        outputs = [(binding.spec, self.get_output(index)) for index, binding in bindings]
         self._check_open()
-        labels = self._model.compiled.metadata.labels
-        if self._image:
-            index, shape, placement = self._image
-            return Evidence(outputs, labels, (self._inputs[index].spec, shape), placement)
-        return Evidence(
-            outputs, labels, next(((first.spec, first.shape) for first in self._inputs), None), None
-        )
-
-    def _input_shapes(self) -> tuple[Shape, ...]:
-        return tuple(binding.shape for binding in self._inputs)
+        return Evidence(outputs, self._model.compiled.metadata.labels, *self._tensors.picture())
 
     def _input(self, key: Key) -> Binding:
         self._check_open()
-        return self._inputs[find(self._input_names, key, "input")]
+        return self._tensors.inputs[find(self._input_names, key, "input")]
 
     def _output(self, key: Key) -> Binding:
         self._check_open()
-        return self._outputs[find(self._output_names, key, "output")]
+        return self._tensors.outputs[find(self._output_names, key, "output")]
 
     def _check_ours(self, value: Memory | Frame, kind: type) -> None:
         if not isinstance(value, kind):
