@@ -32,13 +32,13 @@ def timed(function, *arguments, **keywords):
     return time.perf_counter() - start, result
 
 
-def measure(runtime, count, seed):
+def measure(runtime, count, seeds):
     """Seconds for each step. A new seed makes a graph that no cache has seen."""
-    building, graph = timed(build, count, seed)
+    building, graph = timed(build, count, next(seeds))
     times = [building, timed(runtime.lower, graph)[0]]
     for device in DEVICES:
         try:
-            compiling, model = timed(runtime.compile, graph, device=device)
+            compiling, model = timed(runtime.compile, build(count, next(seeds)), device=device)
             model.close()
         except tensord.UnsupportedModelError:
             compiling = None
@@ -54,8 +54,8 @@ def main():
     seeds = itertools.count()
     with Daemon() as daemon:
         runtime = daemon.connect()
-        measure(runtime, 2, next(seeds))
-        results = [measure(runtime, count, next(seeds)) for count in COUNTS]
+        measure(runtime, 2, seeds)
+        results = [measure(runtime, count, seeds) for count in COUNTS]
         rows = [
             [f"{count:,}", *(cell(seconds, count) for seconds in times)]
             for count, times in zip(COUNTS, results, strict=True)

@@ -10,6 +10,7 @@ import pytest
 import tensord
 from tensord_daemon.supervisor.models.cache import Cache
 from tests.support import fake, needs
+from tests.support.graphs import Sketch
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -96,6 +97,23 @@ def test_the_cache_outlives_the_daemon_and_is_rebuilt_when_damaged_or_outdated(s
         entry.write_bytes(entry.read_bytes()[:-1])
     daemon.env["FAKE_VERSION"] = "2"  # From the restart after the next compilation on.
     assert [compilations(), compilations(), compilations()] == [2, 3, 3]
+
+
+def test_a_graph_is_lowered_once_for_each_content(start_daemon):
+    daemon = start_daemon()
+    runtime = daemon.connect()
+
+    def lowered(addend):
+        sketch = Sketch()
+        total = sketch.op("ADD", [sketch.input([1]), sketch.constant([addend], "float32")], [1])
+        return runtime.lower(sketch.finish(total))
+
+    first = lowered(1.0)
+    (entry,) = entries(daemon)
+    written = entry.stat().st_ino
+    assert lowered(1.0) == first
+    assert entry.stat().st_ino == written
+    assert lowered(2.0) != first
 
 
 def test_the_cache_drops_what_was_used_longest_ago(tmp_path):

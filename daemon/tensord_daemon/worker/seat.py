@@ -32,19 +32,9 @@ class Seat(Ticket):
     """Guarded by the dispatcher's lock. While a run is in progress, its lane reads that run's fields."""
 
     __slots__ = (
-        *("token", "client", "memories", "socket", "input_bytes", "pool", "tally", "plans", "held"),
-        *(
-            "in_flight",
-            "cancelled",
-            "waiters",
-            "route",
-            "sequence",
-            "collecting",
-            "run_pool",
-            "plan",
-            "frames",
-        ),
-    )
+        "cancelled", "client", "collecting", "frames", "held", "in_flight", "input_bytes", "memories", "plan",
+        "plans", "pool", "route", "run_pool", "sequence", "socket", "tally", "token", "waiters",
+    )  # fmt: skip
 
     def __init__(
         self,

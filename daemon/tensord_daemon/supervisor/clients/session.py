@@ -22,7 +22,7 @@ from tensord_daemon.supervisor.clients.holdings import (
 from tensord_daemon.supervisor.link import Link
 from tensord_daemon.supervisor.models.served import Version
 from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
-from tensord_daemon.supervisor.processes.devices import AUTO, CrashError
+from tensord_daemon.supervisor.processes.devices import AUTO
 from tensord_daemon.supervisor.report import report
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm import control, framing, memory
@@ -32,7 +32,6 @@ from tensord_shm.errors import (
     DeviceUnavailableError,
     Error,
     InvalidArgumentError,
-    InvalidModelError,
     PermissionDeniedError,
     ProtocolError,
     as_error,
@@ -84,9 +83,8 @@ class Session:
             with self._ending_with_the_process():
                 while envelope := await self._link.receive():
                     await self._answer(envelope)
-                    del (
-                        envelope
-                    )  # With its descriptors, which would otherwise stay open until the next request.
+                    # Its descriptors would otherwise stay open until the next request.
+                    del envelope
                     await self._link.drained.wait()
                     await asyncio.sleep(0)  # A client that never stops talking takes turns like the others.
         finally:
@@ -182,7 +180,8 @@ class Session:
                 version = holdings.model(request.model).version
                 return Done(), [await daemon.exports.export(version.model, version.metadata)]
             case control.Lower():
-                return await self._lower(_only(descriptors))
+                with self._borrowing(_only(descriptors)) as (graph, _):
+                    return Done(), [await daemon.trials.lower(graph)]
             case control.ListOperations():
                 return await self._list_operations(request, _only(descriptors)), ()
             case control.Measure():
@@ -259,14 +258,6 @@ class Session:
                     return await self._compile(request.model, source, config, charge, metadata)
                 config = msgspec.structs.replace(config, device=AUTO)
             return await self._compile(request.model, source, config, charge, metadata)
-
-    async def _lower(self, graph: Descriptor) -> _Response:
-        with self._borrowing(graph):
-            async with self._daemon.devices.examiner() as examiner:
-                try:
-                    return await examiner.ask(None, orders.LowerGraph(), [graph])
-                except CrashError as error:
-                    raise InvalidModelError(f"cannot lower the graph: {error}") from None
 
     async def _list_operations(self, request: control.ListOperations, file: Descriptor) -> Message:
         if request.device == AUTO:

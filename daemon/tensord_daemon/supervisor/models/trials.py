@@ -89,7 +89,11 @@ class Tried:
 
 def cache_key(source: Source, device: object, options: CompileOptions) -> str:
     """The runtime's version is not known without opening it, so it is in the entry, and Load checks it."""
-    return hashlib.sha256(msgspec.json.encode([__version__, source.digest, device, options])).hexdigest()
+    return _key(source.digest, device, options)
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode([__version__, *parts])).hexdigest()
 
 
 class Trials:
@@ -115,6 +119,20 @@ class Trials:
             tried = await self._choose(examiner, source, options, autotune=autotune)
             await asyncio.to_thread(self.cache.put, key, [tried.device.name.encode()])
             return tried
+
+    async def lower(self, graph: Descriptor) -> Descriptor:
+        """The graph as a TFLite file. An application builds the same graph at each of its starts."""
+        digest = await asyncio.to_thread(hashlib.sha256, graph.view())
+        key = _key("graph", digest.hexdigest())
+        if cached := await asyncio.to_thread(self.cache.get, key):
+            return await asyncio.to_thread(memory.immutable, [cached])
+        async with self._devices.examiner() as examiner:
+            try:
+                _, (lowered,) = await examiner.ask(None, orders.LowerGraph(), [graph])
+            except CrashError as error:
+                raise InvalidModelError(f"cannot lower the graph: {error}") from None
+        await asyncio.to_thread(self.cache.put, key, [lowered.view()])
+        return lowered
 
     async def forget(self, source: Source, tried: Tried) -> None:
         await asyncio.to_thread(self.cache.discard, cache_key(source, tried.device.recipe, tried.options))
