@@ -30,13 +30,30 @@ _MACS_PER_ELEMENT = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    key: Hashable
-    """Tells apart the filters of one operation."""
     weights: Array
-    """int8 [output channel, y, x, input channel], or for a depthwise convolution [y, x, channel]."""
-    offset: int
-    """To be added to each weight."""
+    """Bytes [output channel, y, x, input channel], or for a depthwise convolution [y, x, channel]."""
+    zero_point: int
     depthwise: bool = False
+    part: Hashable = None
+    """Which of the operation's weights these are, if not all."""
+
+    @property
+    def key(self) -> Hashable:
+        """Tells apart the filters of one operation, which can differ with its input's channels."""
+        return self.part, self.weights.shape, self.depthwise
+
+    @property
+    def offset(self) -> int:
+        """What is left of the zero point once the weights are signed bytes, to be added to each."""
+        return (128 if self.weights.dtype == np.uint8 else 0) - self.zero_point
+
+    def signed(self) -> Array:
+        return (
+            (self.weights ^ np.uint8(0x80)).view(np.int8) if self.weights.dtype == np.uint8 else self.weights
+        )
+
+    def centred(self) -> Array:
+        return self.weights.astype(np.int16) - self.zero_point
 
     @property
     def channels(self) -> int:
@@ -88,7 +105,7 @@ def _operand_zero(layout: Layout, x: Value) -> int:
 
 def _folded_bias(layout: Layout, x: Value, taps: Filter, finish: Finish) -> Array:
     """The input's zero point moves into the bias, and padding is staged as that zero point."""
-    sums = taps.total(taps.weights) + taps.offset * taps.depth
+    sums = taps.total(taps.weights) - taps.zero_point * taps.depth
     return np.asarray(finish.bias - _operand_zero(layout, x) * sums)
 
 
@@ -150,7 +167,7 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
 
     def pack() -> tuple[Value, bool]:
         builder.reserve(panel_bytes * -(-taps.channels // layout.width))
-        weights = taps.weights.reshape(taps.channels, -1, length)
+        weights = taps.signed().reshape(taps.channels, -1, length)
         return builder.constant(packing.pack_product(isa, weights, taps.offset)), weights.min() == -128
 
     def pack_scales() -> Array:
@@ -158,7 +175,7 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
             isa, _folded_bias(layout, x, taps, finish), finish.multipliers, finish.shifts
         )
 
-    weights, full_range = builder.once(("weights", taps.key, columns), pack)
+    weights, full_range = builder.once(("weights", taps.key), pack)
     builder.emit(
         "convolution",
         tasks=bands * -(-taps.channels // slice_channels),
@@ -210,7 +227,7 @@ def _depthwise(
 
     def pack() -> dict[str, Any]:
         builder.reserve(period * layout.width * (3 * taps.depth + 48))
-        weights = packing.pack_depthwise(isa, taps.weights.astype(np.int16) + taps.offset)
+        weights = packing.pack_depthwise(isa, taps.centred())
         return {"weights": builder.constant(weights), "parts": weights.shape[2]}
 
     def pack_scales() -> Array:

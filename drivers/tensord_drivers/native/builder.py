@@ -78,7 +78,7 @@ class Builder:
         """Refuse a constant that would be out of all proportion to the file, before it is made."""
         check_size(nbytes, "a constant")
         if self._constants.nbytes + self._own_bytes + nbytes > self._constants.limit:
-            raise UnsupportedError(f"the packed weights would take more than {self._constants.limit:,} bytes")
+            raise UnsupportedError(f"its constants would take more than {self._constants.limit:,} bytes")
 
     def constant(self, array: Array) -> Value:
         self.reserve(array.nbytes)
@@ -89,7 +89,10 @@ class Builder:
         return Value.constant(array)
 
     def once(self, name: Hashable, make: Callable[[], T], *, any_operation: bool = False) -> T:
-        """What `make` returns, which must not depend on shapes: all the program's plans share it."""
+        """What `make` returns, made once for all the program's plans.
+
+        The engine trusts it, so `name` must hold whatever it depends on that the inputs' shapes can change.
+        """
         key = (self._subgraph, None if any_operation else self.operation, name)
         if key not in self._constants.entries:
             outer, self._caching = self._caching, True

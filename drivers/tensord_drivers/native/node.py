@@ -14,7 +14,6 @@ from tensord_drivers.native.values import (
     MalformedError,
     UnsupportedError,
     Value,
-    aligned_bytes,
     require,
 )
 from tensord_drivers.native.window import Axis, Window
@@ -59,6 +58,7 @@ class Scope:
             tensor = self.graph.tensors[index]
             if tensor.variable:
                 raise UnsupportedError("it keeps state in a variable")
+            check_tensor(tensor.dtype, tensor.shape)
             require(tensor.data is not None, f"it reads tensor {index} before anything has written it")
             array = file_constant(tensor)
             value = self.builder.once(index, lambda: self.builder.constant(array), any_operation=True)
@@ -71,6 +71,8 @@ def check_tensor(dtype: str, shape: Shape) -> None:
         raise UnsupportedError(f"it has a tensor of {dtype}")
     if len(shape) > MAX_RANK:
         raise UnsupportedError(f"it has a tensor of more than {MAX_RANK} dimensions")
+    if 0 in shape:
+        raise UnsupportedError(f"a tensor of shape {shape} is empty")
 
 
 def file_constant(tensor: Tensor) -> Array:
@@ -78,8 +80,6 @@ def file_constant(tensor: Tensor) -> Array:
     assert tensor.data is not None
     if tensor.sparse:
         raise UnsupportedError("it has a sparse constant")
-    if 0 in tensor.shape:
-        raise UnsupportedError(f"a constant of shape {tensor.shape} is empty")
     check_tensor(tensor.dtype, tensor.shape)
     return np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape)
 
@@ -181,7 +181,7 @@ class Node:
         known = dtype in ("int32", "int64") and all(source.buffer.data is not None for source in sources)
         value = self.result(shape, (dtype,), position)
         if known and value.size <= _MAX_FOLDED:
-            value.buffer.data = aligned_bytes(value.buffer.nbytes)
+            value.buffer.data = self.builder.constant(np.zeros(shape, dtype)).buffer.data
         return value
 
     def alias(self, value: Value) -> None:

@@ -22,6 +22,7 @@ from tensord_shm.specs import (
     Shape,
 )
 
+SPARE_CONSTANT_BYTES = 256 << 20
 _CACHED_PLANS = 16
 _MAX_SIGNATURES = 64
 _MAX_NAMED_REFUSALS = 40
@@ -37,7 +38,7 @@ class Planner:
             raise UnsupportedModelError(f"native runs models of at most {_MAX_SIGNATURES} signatures")
         self.subgraphs = sorted({entry.subgraph for entry in self.entries})
         """Those that can be called."""
-        self.constants = Constants(limit=(256 << 20) + 8 * len(data))
+        self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * len(data))
         self._isa = INSTRUCTION_SETS[instruction_set]
         self._threads = min(threads, engine.MAX_THREADS)
         self._lock = threading.Lock()

@@ -1,10 +1,12 @@
 """A model file is untrusted: it gets a plan or a typed error. The system tests run such plans under ASan."""
 
+import tracemalloc
+
 import msgspec
 import numpy as np
 import pytest
 
-from tensord_drivers.native import builder
+from tensord_drivers.native import builder, planner
 from tensord_native.packing import INSTRUCTION_SETS
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import Operation
@@ -101,6 +103,38 @@ def test_a_small_file_cannot_ask_for_endless_steps(driver, case, monkeypatch):
     groups = case.constant(np.ones((64, 1, 1, 2), np.int8), UNIT)
     case.apply("CONV_2D", [case.input("int8", (1, 2, 2, 128)), groups], **case.graph.operations[0].attributes)
     assert_refused(driver, case, UnsupportedModelError, r"more than 1\d\d steps")
+
+
+def reuse_weights(case):
+    x = case.input("uint8", (1, 256))
+    weights, _, output = case.layer(x, (256, 256))
+    for _ in range(200):
+        case.apply("FULLY_CONNECTED", [x, weights], "uint8", output, final=False)
+
+
+def reuse_sizes(case):
+    operands = [case.constant(np.zeros((64, 64), np.int64)), case.constant([1, 0])]
+    for _ in range(400):
+        case.apply("TRANSPOSE", operands, final=False)
+
+
+@pytest.mark.parametrize("extend", [reuse_weights, reuse_sizes])
+def test_a_small_file_cannot_ask_for_endless_constants(driver, case, monkeypatch, extend):
+    monkeypatch.setattr(planner, "SPARE_CONSTANT_BYTES", 0)
+    extend(case)
+    source = source_of(case.model)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UnsupportedModelError, match="would take more than"):
+            compile_model(driver, source)
+        assert tracemalloc.get_traced_memory()[1] < 6 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_empty_constant_is_unsupported_and_not_damage(driver, case):
+    case.apply("MEAN", [Y, case.tensor("int32", (0,))])
+    assert_refused(driver, case, UnsupportedModelError, "empty")
 
 
 def test_mutated_graphs_get_a_plan_or_a_typed_error():

@@ -32,7 +32,7 @@ class _Layer:
     limits: tuple[int, int]
 
     def channels(self, part: slice) -> "_Layer":
-        taps = replace(self.taps, key=part.start, weights=self.taps.weights[part])
+        taps = replace(self.taps, part=part.start, weights=self.taps.weights[part])
         return replace(self, taps=taps, bias=self.bias[part], factors=self.factors[part])
 
 
@@ -66,11 +66,8 @@ def _read_layer(
             raise UnsupportedError("a bias has more than 48 bits")
 
     scales = np.broadcast_to(np.array(quantization.scales, np.float32), channels)
-    signed = (
-        weights if least else node.builder.once("signed", lambda: (weights ^ np.uint8(0x80)).view(np.int8))
-    )
     return _Layer(
-        taps=Filter(key=None, weights=signed, offset=least + 128 - zero_point),
+        taps=Filter(weights=weights, zero_point=zero_point),
         bias=bias,
         factors=scales.astype(float) * float(x.scale) / float(output.scale),
         rounding="round_real" if dense else "round_twice" if narrow_sums else "round_wide",
@@ -107,7 +104,7 @@ def _apply(builder: Builder, x: Value, window: Window, layer: _Layer, output: Va
 def _has_headroom(layer: _Layer, shifts: Array) -> bool:
     """Whether no accumulator can overflow when a vector kernel shifts it left."""
     taps = layer.taps
-    bounds = np.abs(layer.bias) + 255 * taps.total(np.abs(taps.weights.astype(np.int16) + taps.offset))
+    bounds = np.abs(layer.bias) + 255 * taps.total(np.abs(taps.centred()))
     return bool(((shifts < 0) | (np.ldexp(bounds, (shifts + 1).astype(np.int32)) < 2**31)).all())
 
 
@@ -224,12 +221,12 @@ def transposed(node: Node) -> None:
     phases = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))
     reached = ([phase for phase in axis if phase[0]] for axis in phases)
     for (rows, row_taps, down), (columns, column_taps, across) in itertools.product(*reached):
-        taps = replace(layer.taps, key=(row_taps, column_taps))
+        taps = replace(layer.taps, part=(row_taps, column_taps))
         if row_taps and column_taps:
             taps = replace(taps, weights=taps.weights[:, row_taps][:, :, column_taps])
         else:
             zeros = np.zeros((len(weights), down.kernel, across.kernel, x.shape[3]), np.int8)
-            taps = replace(taps, weights=zeros, offset=0)
+            taps = replace(taps, weights=zeros, zero_point=0)
         window = Window(shape[0], down, across, x.shape[3])
         part = output.like(window.output_shape(shape[3]))
         _apply(builder, x, window, replace(layer, taps=taps), part)

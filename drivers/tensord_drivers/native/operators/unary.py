@@ -46,7 +46,8 @@ def look_up(
     builder: Builder, source: Value, output: Value, results: Callable[[], Array], key: Hashable
 ) -> None:
     """`results` gives the output for each bit pattern of the source, yet to be clamped."""
-    table = builder.table(("lookup", key), lambda: as_stored(results(), output))
+    # How the source is stored can change with the shapes: a transpose that moves nothing leaves it as it was.
+    table = builder.table(("lookup", source.stored, key), lambda: as_stored(results(), output))
     builder.lookups[output.buffer] = source, table
     builder.emit(
         "lookup",
