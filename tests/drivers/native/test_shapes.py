@@ -1,6 +1,5 @@
 """One program at several input shapes. Its plans share packed constants, which must suit them all."""
 
-import numpy as np
 import pytest
 
 from tensord_shm.specs import DYNAMIC
