@@ -114,7 +114,7 @@ class Driver(ABC):
 
     @classmethod
     @abstractmethod
-    def recognises(cls, source: ModelSource) -> bool:
+    def recognizes(cls, source: ModelSource) -> bool:
         """Whether the file looks like a format of this driver. A quick look that needs no runtime."""
 
     def companions(self, source: ModelSource) -> Sequence[str]:

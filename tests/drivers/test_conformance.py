@@ -69,10 +69,10 @@ def test_it_describes_the_model(subject, driver, program):
     assert not (program.stateful or program.on_fallback or program.warnings)
 
 
-def test_it_recognises_its_format_and_nothing_foreign(subject, driver):
-    assert driver.recognises(source_of(subject.model))
+def test_it_recognizes_its_format_and_nothing_foreign(subject, driver):
+    assert driver.recognizes(source_of(subject.model))
     for foreign in (b"", b"\x08", bytes(64), b"\x89PNG\r\n\x1a\n" + bytes(64), b"some text\n" * 20):
-        assert not driver.recognises(source_of(foreign))
+        assert not driver.recognizes(source_of(foreign))
 
 
 def test_a_run_sees_the_bytes_that_are_in_the_buffer_now(subject, program):

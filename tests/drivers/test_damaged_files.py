@@ -29,7 +29,7 @@ def damaged(model, changes):
 def test_looking_at_a_damaged_file(subject, changes):
     driver = open_driver(subject.device)
     source = source_of(damaged(subject.model, changes))
-    if driver.recognises(source):
+    if driver.recognizes(source):
         with suppress(InvalidModelError, UnsupportedModelError):
             assert all(isinstance(name, str) for name in driver.companions(source))
 

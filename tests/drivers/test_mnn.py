@@ -12,7 +12,7 @@ def driver():
 
 
 def test_it_does_not_take_tflite_for_its_own(driver):
-    assert not driver.recognises(source_of(tflite_dense()))
+    assert not driver.recognizes(source_of(tflite_dense()))
 
 
 def test_external_weights_come_from_the_companion(driver, tmp_path):

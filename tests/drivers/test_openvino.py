@@ -36,7 +36,7 @@ assert not [name for name, module in sys.modules.items() if module and "telemetr
 
 def test_an_ir_model_runs_in_place_on_the_weights_that_came_with_it(driver, tmp_path):
     xml, weights = as_ir(import_openvino().Core().read_model(model=onnx_dense(batch=1)), tmp_path)
-    assert driver.recognises(source_of(xml))
+    assert driver.recognizes(source_of(xml))
     assert driver.companions(source_of(xml)) == ["net.bin"]
     program = compile_model(driver, xml, companions={"net.bin": weights})
     [signature] = program.signatures

@@ -55,8 +55,8 @@ def examine(order: orders.Examination, descriptors: list[Descriptor]) -> Respons
     source, second = sources_of(recipe, descriptors)
     if isinstance(order, orders.Survey) and is_serialized_graph(source.data):
         return _survey_graph(recipe, source), ()
-    if not driver_class(recipe.device.driver).recognises(source):
-        readers = tuple(name for name, kind in driver_classes().items() if kind.recognises(source))
+    if not driver_class(recipe.device.driver).recognizes(source):
+        readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
         return orders.Unrecognised(readers=readers), ()
     driver = open_for(recipe)
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
@@ -86,7 +86,7 @@ def _survey_graph(recipe: orders.Recipe, graph: ModelSource) -> Operations:
 
     def supports(tflite: bytes) -> Sequence[bool]:
         source = source_of(ModelFiles.from_bytes(tflite))
-        if not driver.recognises(source):
+        if not driver.recognizes(source):
             return [False] * len(read_model(source.data).subgraphs[0].operations)
         return [able for _, able in driver.operations(source)]
 

@@ -53,7 +53,7 @@ class LiteRtDriver(Driver):
             runtime.interpreter_module()
 
     @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
+    def recognizes(cls, source: ModelSource) -> bool:
         return is_tflite(source.data)
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:

@@ -74,7 +74,7 @@ class MnnDriver(Driver):
             )
 
     @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
+    def recognizes(cls, source: ModelSource) -> bool:
         return looks_like_mnn(source.data)
 
     def companions(self, source: ModelSource) -> Sequence[str]:

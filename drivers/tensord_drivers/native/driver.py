@@ -51,7 +51,7 @@ class NativeDriver(Driver):
         self.version = f"{metadata.version('tensord')} ({self.instruction_set})"
 
     @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
+    def recognizes(cls, source: ModelSource) -> bool:
         return is_tflite(source.data)
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:

@@ -50,7 +50,7 @@ class OnnxRuntimeDriver(Driver):
             )
 
     @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
+    def recognizes(cls, source: ModelSource) -> bool:
         return looks_like_onnx(source)
 
     def companions(self, source: ModelSource) -> Sequence[str]:

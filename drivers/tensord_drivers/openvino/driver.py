@@ -55,8 +55,8 @@ class OpenVinoDriver(Driver):
             )
 
     @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
-        return reading.recognises(source)
+    def recognizes(cls, source: ModelSource) -> bool:
+        return reading.recognizes(source)
 
     def companions(self, source: ModelSource) -> Sequence[str]:
         return reading.companions(source)

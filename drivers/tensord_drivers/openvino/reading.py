@@ -43,7 +43,7 @@ def is_ir(source: ModelSource) -> bool:
     return re.search(rb"<net\s", bytes(source.data[:512])) is not None and not is_tflite(source.data)
 
 
-def recognises(source: ModelSource) -> bool:
+def recognizes(source: ModelSource) -> bool:
     return is_tflite(source.data) or looks_like_onnx(source) or is_ir(source)
 
 

@@ -35,7 +35,7 @@ class TorchDriver(Driver):
             ) from error
 
     @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
+    def recognizes(cls, source: ModelSource) -> bool:
         head = bytes(source.data[:4096])
         return head.startswith(b"PK\x03\x04") and _MEMBERS.search(head) is not None
 

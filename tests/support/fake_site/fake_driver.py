@@ -141,7 +141,7 @@ class FakeDriver(Driver):
         note(self.options.get("journal"), f"open {os.getpid()}")
 
     @classmethod
-    def recognises(cls, source):
+    def recognizes(cls, source):
         return source.data[:4] == cls.magic
 
     def operations(self, source):
