@@ -1,5 +1,6 @@
 """Builds of client/c, shared by all tests of a session, and programs that link against them."""
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -20,6 +21,14 @@ def call(*command, **options):
     return done.stdout
 
 
+@contextlib.contextmanager
+def _locked(folder):
+    """Another process of the session may add targets to the tree, which cannot be installed until they are built."""
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @dataclass(frozen=True)
 class CBuild:
     folder: Path
@@ -31,21 +40,14 @@ class CBuild:
         sanitizers = [f"-fsanitize={self.sanitize}", "-fno-sanitize-recover=all"] if self.sanitize else []
         call(
             *("cc", "-std=gnu11", "-g", "-pthread", *WARNINGS, *sanitizers, f"-I{SOURCE / 'include'}"),
-            *(
-                "-o",
-                program,
-                *sources,
-                *flags,
-                f"-L{self.folder}",
-                f"-Wl,-rpath,{self.folder}",
-                "-ltensord",
-                "-lm",
-            ),
+            *("-o", program, *sources, *flags),
+            *(f"-L{self.folder}", f"-Wl,-rpath,{self.folder}", "-ltensord", "-lm"),
         )
         return program
 
     def install(self, prefix):
-        call("cmake", "--install", self.folder, "--prefix", prefix)
+        with _locked(self.folder):
+            call("cmake", "--install", self.folder, "--prefix", prefix)
         return prefix
 
 
@@ -64,8 +66,7 @@ def build(tmp_path_factory, *options, sanitize=""):
         session = session.parent
     folder = session / f"libtensord-{sanitize.replace(',', '-') or 'plain'}"
     folder.mkdir(exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(folder):
         call(
             *("cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, "-DCMAKE_INSTALL_LIBDIR=lib"),
             *("-DTENSORD_WERROR=ON", f"-DTENSORD_SANITIZE={sanitize}", *(f"-D{name}=ON" for name in options)),

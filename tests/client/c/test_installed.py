@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support import c_library, needs, pictures
 from tests.support.c_library import call
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("libtensord")]
 
 EXAMPLES = c_library.SOURCE / "examples"
 SSD = "tflite/ssd_mobilenet_v1_coco_uint8_postprocess.tflite"
@@ -32,25 +32,14 @@ def prefix(tmp_path_factory):
 
 
 def compile_with_pkg_config(prefix, source):
-    flags = call(
-        "pkg-config",
-        "--cflags",
-        "--libs",
-        "tensord",
-        env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"},
-    )
     program = prefix / source.stem
     if not program.exists():
-        call(
-            "cc",
-            "-std=c11",
-            *c_library.WARNINGS,
-            source,
-            *flags.split(),
+        env = os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
+        flags = [
+            *call("pkg-config", "--cflags", "--libs", "tensord", env=env).split(),
             f"-Wl,-rpath,{prefix}/lib",
-            "-o",
-            program,
-        )
+        ]
+        call("cc", "-std=c11", *c_library.WARNINGS, source, *flags, "-o", program)
     return program
 
 

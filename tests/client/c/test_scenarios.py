@@ -67,6 +67,10 @@ class Director:
     def await_departure(self, name):
         wait_until(lambda: not self._clients(name))
 
+    def await_sleeping_threads(self, pid):
+        threads = [psutil.Process(thread.id) for thread in psutil.Process(int(pid)).threads()]
+        wait_until(lambda: all(thread.status() == psutil.STATUS_SLEEPING for thread in threads))
+
     def _clients(self, name):
         return [client for client in self.daemon.status().clients if client.name == name]
 

@@ -109,6 +109,8 @@ SCENARIO(a_forked_child_cannot_disturb_its_parent) {
   tensord_executor *executor = fake_executor("");
   tensord_memory *memory = allocate(16), *refused;
   CHECK(echo(executor, 1) == 1);
+  // A thread that is inside a sanitizer's allocator would leave it locked in the child.
+  ask("await_sleeping_threads %d", getpid());
   pid_t child = fork();
   if (!child) {
     FAILS(tensord_executor_run(executor, PATIENT), INVALID_STATE, "belongs to the parent");
