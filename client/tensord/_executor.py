@@ -260,10 +260,6 @@ class Executor(Owner, Answers):
         finally:
             self._guard.release()
 
-    def _report_dropped(self, frames: int) -> None:
-        with self._changing():
-            self._runner.dropped = min(self._runner.dropped + frames, 2**32 - 1)
-
     def _is_stuck(self) -> bool:
         """Whether the run that timed out is really still going, and was not merely dropped from the queue."""
         with self._changing():
@@ -332,6 +328,12 @@ class Executor(Owner, Answers):
         self._session.check_open()
         if self._closed:
             raise InvalidStateError("the executor is closed")
+
+
+def report_dropped(executor: Executor, frames: int) -> None:
+    """For streams and `tensord run`: the next run tells the daemon's status of frames that were never sent."""
+    with executor._changing():
+        executor._runner.dropped = min(executor._runner.dropped + frames, 2**32 - 1)
 
 
 def _as_shape(shape: Sequence[int]) -> Shape:

@@ -126,7 +126,7 @@ class Runtime(Owner):
 
     def available_operations(self, source: Source, device: str) -> list[bool]:
         """Whether the device runs each operation of a graph or model file. It compiles if all are true."""
-        return list(self._operations(source, device).supported)
+        return list(list_operations(self, source, device).supported)
 
     def allocate_memory(self, nbytes: int) -> Memory:
         return _memory.allocate(self._session, nbytes)
@@ -176,16 +176,6 @@ class Runtime(Owner):
         """Close everything that came from this runtime. Arrays that were handed out stay valid."""
         self._session.close()
 
-    def _operations(self, source: Source, device: str) -> control.Operations:
-        def attempt(files: ModelFiles) -> Any:
-            request = control.ListOperations(parts=files.parts, device=_text("device", device))
-            expected = (control.Operations, control.NeedFiles)
-            return self._session.call(lambda connection: connection.call(request, expected, [files.file]))[0]
-
-        model = source._serialize() if isinstance(source, Graph) else source
-        found: control.Operations = _with_companions(model, attempt)
-        return found
-
     def _load(
         self, request_for: Callable[[int], Message], *files: Descriptor
     ) -> CompiledModel | control.NeedFiles:
@@ -213,6 +203,19 @@ class Runtime(Owner):
                 f"the model lacks files that it refers to: {', '.join(map(repr, model.names))}"
             )
         return model
+
+
+def list_operations(runtime: Runtime, source: Source, device: str) -> control.Operations:
+    """`Runtime.available_operations` with the operations' names, which `tensord inspect` shows."""
+
+    def attempt(files: ModelFiles) -> Any:
+        request = control.ListOperations(parts=files.parts, device=_text("device", device))
+        expected = (control.Operations, control.NeedFiles)
+        return runtime._session.call(lambda connection: connection.call(request, expected, [files.file]))[0]
+
+    model = source._serialize() if isinstance(source, Graph) else source
+    found: control.Operations = _with_companions(model, attempt)
+    return found
 
 
 def _with_companions(source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]) -> _T:

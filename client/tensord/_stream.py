@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
-from tensord._executor import Executor, deadline_after
+from tensord._executor import Executor, deadline_after, report_dropped
 from tensord._link.runner import LONGEST_WAIT_MS
 from tensord._link.session import Session
 from tensord._memory import Frame
@@ -224,7 +224,7 @@ class Stream(Owner):
         executor.set_input_frame(shot.frame, **self._conversion)
         with self._changed:
             unreported, self._unreported = self._unreported, 0
-        executor._report_dropped(unreported)
+        report_dropped(executor, unreported)
         executor.run(timeout=self._timeout)
         with executor._changing():  # Against `close`, from another thread.
             return Result(shot.sequence, shot.captured, executor._evidence())

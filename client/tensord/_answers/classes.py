@@ -20,7 +20,7 @@ class Classification(msgspec.Struct, frozen=True):
     score: float
 
 
-def is_classifier(outputs: Outputs) -> bool:
+def _is_classifier(outputs: Outputs) -> bool:
     """Whether the outputs are one row of class scores."""
     if len(outputs) != 1:
         return False
@@ -34,7 +34,7 @@ def top_k(outputs: Outputs, k: int, labels: Sequence[str]) -> list[Classificatio
     if not isinstance(k, Integral) or k < 1:
         raise InvalidArgumentError(f"k must be a whole number from 1 up, not {k!r}")
     tensors = [Output.of(port, array) for port, array in outputs]
-    if not is_classifier(outputs):
+    if not _is_classifier(outputs):
         raise UnsupportedModelError(
             f"top_k needs one output with a score for each class, but the model gives {describe(tensors)}; "
             f"use detections for a detector, or read the outputs directly"

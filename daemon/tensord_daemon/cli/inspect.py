@@ -8,6 +8,7 @@ import msgspec
 from rich.console import RenderableType
 
 import tensord
+from tensord._runtime import list_operations
 from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, print_json, served_name
 from tensord_daemon.cli.tables import line, show, table
 from tensord_shm.text import size
@@ -55,7 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
         else:
             path = Path(arguments.model)
             model = runtime.compile(path, device=arguments.device)
-            operators.update(runtime._operations(path, model.device).names)
+            operators.update(list_operations(runtime, path, model.device).names)
             devices = {device.name: _obstacle(runtime, path, device) for device in runtime.devices()}
         signatures = [_describe(model, name) for name in model.signatures]
     report = _Report(model.device, signatures, model.metadata, dict(operators.most_common()), devices)
@@ -68,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _obstacle(runtime: tensord.Runtime, path: Path, device: tensord.Device) -> str | None:
     try:
-        found = runtime._operations(path, device.name)
+        found = list_operations(runtime, path, device.name)
     except tensord.Error as error:
         return str(error)
     missing = {name for name, supported in zip(found.names, found.supported, strict=True) if not supported}

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import tensord
-from tensord import _answers
-from tensord._preprocess import image_shape
+from tensord._executor import report_dropped
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.arrays import read_array, write_arrays
 from tensord_daemon.cli.run.drawing import draw_answers
@@ -74,12 +73,14 @@ class Jobs:
                 raise tensord.InvalidArgumentError(f"--size cannot change the input's fixed shape {shape}")
             sizes = list(shape)
             sizes[columns], sizes[rows] = self._arguments.size
-            shape = self._conversion["shape"] = tuple(sizes)
+            self._conversion["shape"] = tuple(sizes)
         elif resizable and 1 in (shape[rows], shape[columns]):
             raise tensord.InvalidArgumentError(
                 "the model takes pictures of any size; choose one with --size WxH"
             )
-        image_shape(self._executor._input(0).spec, shape)
+        # What is wrong with the input or the options is said once, and not for each source.
+        with self._runtime.allocate_frame(1, 1, "rgb") as frame:
+            self._executor.set_input_frame(frame, **self._conversion)
 
     def photo(self, source: Source) -> None:
         picture = read_photo(readable_path(source))
@@ -190,10 +191,11 @@ class Jobs:
 
     def _findings(self, executor: tensord.Executor) -> Findings:
         arguments = self._arguments
-        wants_boxes = arguments.decoder or arguments.iou is not None
-        if not wants_boxes and _answers.is_classifier(executor._evidence().outputs):
-            classes = executor.top_k(arguments.top or options.DEFAULT_TOP, labels=self._labels)
-            return Findings("classes", [each for each in classes if each.score >= (arguments.threshold or 0)])
+        if not arguments.decoder and arguments.iou is None:
+            with contextlib.suppress(tensord.UnsupportedModelError):  # It is no classifier.
+                classes = executor.top_k(arguments.top or options.DEFAULT_TOP, labels=self._labels)
+                least = arguments.threshold or 0
+                return Findings("classes", [each for each in classes if each.score >= least])
         try:
             found = executor.detections(labels=self._labels, **options.given(arguments, options.DETECTION))
         except tensord.UnsupportedModelError as error:
@@ -215,7 +217,7 @@ class _Feed:
         self._shared: tuple[FrameLayout, tensord.Frame] | None = None
 
     def run(self, frame: VideoFrame, conversion: dict[str, Any]) -> None:
-        self.executor._report_dropped(frame.number - self._seen)
+        report_dropped(self.executor, frame.number - self._seen)
         self._seen = frame.number + 1
         layout = frame.layout
         if self._shared is None or self._shared[0] != layout:
