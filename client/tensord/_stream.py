@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -48,6 +49,9 @@ class Result(Answers):
     def _evidence(self) -> Evidence:
         return self._held
 
+    def __repr__(self) -> str:
+        return f"<tensord.Result of frame {self.sequence}>"
+
 
 class _Shot(NamedTuple):
     frame: Frame
@@ -80,15 +84,16 @@ class Stream(Owner):
         self._priority = priority
         self._timeout = timeout
         self._conversion = conversion
-        self._frames: list[Frame] = []
+        self._changed = threading.Condition()
+        self._frames: weakref.WeakSet[Frame] = weakref.WeakSet()
         self._free = [self._new_frame() for _ in range(_POOL)]
-        self._lent: set[Frame] = set()
+        self._lent: weakref.WeakKeyDictionary[Frame, Frame] = weakref.WeakKeyDictionary()
+        """From the caller's frame to the pool's on the same memory. The caller may close or forget its own."""
         self._executor = Executor(session, model, 0, priority, burst=False)
         try:
             self._executor.set_input_frame(self._free[0], **conversion)
         except TypeError as error:
             raise InvalidArgumentError(f"cannot create the stream: {error}") from None
-        self._changed = threading.Condition()
         self._waiting: _Shot | None = None
         self._running = False
         self._result: Result | None = None
@@ -103,22 +108,24 @@ class Stream(Owner):
         """A frame to write the next picture into, and then to `submit`. It never waits for the model."""
         self._check_accepting()
         with self._changed:
-            frame = self._free.pop() if self._free else None
-        frame = frame or self._new_frame()
-        self._lent.add(frame)
+            pooled = self._free.pop() if self._free else None
+        pooled = pooled or self._new_frame()
+        frame = Frame(pooled._open(), self._layout, owns_memory=False)
+        self._lent[frame] = pooled
         return frame
 
     def submit(self, frame: Frame, *, captured: float | None = None) -> int:
         """Hand an acquired frame back to be run. `captured` is by default now, by `time.monotonic`."""
-        self._check_accepting()
+        self._session.check_open()  # In a forked child the lock may never come free.
         with self._changed:
+            self._check_accepting()
             if not isinstance(frame, Frame) or frame not in self._lent:
                 raise InvalidArgumentError("submit takes a frame from this stream's acquire, once")
-            self._lent.remove(frame)
             if self._waiting:
                 self._free.append(self._waiting.frame)
                 self._drop()
-            self._waiting = _Shot(frame, self.submitted, time.monotonic() if captured is None else captured)
+            captured = time.monotonic() if captured is None else captured
+            self._waiting = _Shot(self._lent.pop(frame), self.submitted, captured)
             self.submitted += 1
             self._changed.notify_all()
             return self._waiting.sequence
@@ -130,11 +137,9 @@ class Stream(Owner):
         target = frame.array
         if pixels.dtype != np.uint8 or target.shape not in (pixels.shape, (*pixels.shape, 1)):
             with self._changed:
-                self._lent.remove(frame)
-                self._free.append(frame)
-            raise InvalidArgumentError(
-                f"this stream takes uint8 {target.shape}, not {pixels.dtype} {pixels.shape}"
-            )
+                self._free.append(self._lent.pop(frame))
+            given = f"{pixels.dtype} {pixels.shape}" if pixels.ndim else type(picture).__name__
+            raise InvalidArgumentError(f"this stream takes uint8 {target.shape}, not {given}")
         target[...] = pixels.reshape(target.shape)
         return self.submit(frame, captured=captured)
 
@@ -178,10 +183,15 @@ class Stream(Owner):
             self._model = self._waiting = self._result = self._error = None
             self._running = False
             self.dropped = self.submitted - self.done
+            frames = list(self._frames)
             self._changed.notify_all()
         self._executor.close()
-        for frame in self._frames:
+        for frame in frames:
             frame.close()
+
+    def __repr__(self) -> str:
+        layout, counts = self._layout, f"{self.done} done, {self.dropped} dropped"
+        return f"<tensord.Stream {layout.width}x{layout.height} {layout.format}: {counts}>"
 
     def _work(self) -> None:
         while shot := self._next():
@@ -207,7 +217,7 @@ class Stream(Owner):
             if isinstance(outcome, Result):
                 self._result = outcome
             else:
-                self._drop()
+                self.dropped += 1  # The daemon has its own count of the runs that fail or expire.
                 # Lost state is reported only once, so that error takes the place of any other.
                 self._error = outcome if isinstance(outcome, StateLostError) else self._error or outcome
             self._changed.notify_all()
@@ -248,7 +258,8 @@ class Stream(Owner):
 
     def _new_frame(self) -> Frame:
         frame = Frame(_memory.allocate(self._session, self._layout.nbytes), self._layout, owns_memory=True)
-        self._frames.append(frame)
+        with self._changed:
+            self._frames.add(frame)
         return frame
 
     def _check_accepting(self) -> None:

@@ -1,4 +1,7 @@
+import contextlib
+import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -43,7 +46,7 @@ def test_the_newest_frame_wins_and_every_frame_is_counted(stream_of, journal, ru
     last = list(stream)[-1]
     assert (last.sequence, last.captured, int(last.outputs[0].max()), journal.runs()) == (3, 40.0, 4, [1, 4])
     assert stream.done + stream.dropped == stream.submitted == 4
-    assert next(model for model in reversed(runtime.status().models)).activity.dropped >= 2
+    wait_until(lambda: runtime.status().models[-1].activity.dropped == 2)
     with pytest.raises(tensord.InvalidStateError, match="finished"):
         stream.acquire()
 
@@ -81,13 +84,63 @@ def test_a_failure_is_raised_although_a_result_has_followed_and_the_stream_goes_
 
 
 def test_after_a_timeout_the_stream_goes_on_with_another_executor(stream_of, journal):
-    stream = stream_of(timeout=2)
+    stream = stream_of(timeout=0.2)
     command(stream, fake.GATE, 0)
-    stream.put(picture(1))
-    with pytest.raises(tensord.DeadlineExceededError):
-        stream.get()
+    while not journal.runs():  # On a busy machine the time may pass before the run starts.
+        stream.put(picture(1))
+        with contextlib.suppress(tensord.DeadlineExceededError):
+            stream.get()
+    assert stream.dropped
+    stream._timeout = 60
     stream.put(picture(2))
     assert (stream.get().outputs[0] == 2).all()
+
+
+def test_the_status_counts_a_failed_frame_once(stream_of, runtime):
+    stream = stream_of(refuses_zeros=True)
+    stream.put(picture(0))
+    with pytest.raises(tensord.RunFailedError):
+        stream.get()
+    stream.put(picture(1))
+    stream.get()
+    activity = wait_until(lambda: (counts := runtime.status().models[-1].activity).runs and counts)
+    assert (activity.runs, activity.failed, activity.dropped) == (1, 1, 0)
+
+
+def test_closing_an_acquired_frame_does_not_spoil_the_pool(stream_of):
+    stream = stream_of()
+    for level in range(1, 6):
+        with stream.acquire() as frame:
+            frame.array[...] = level
+            stream.submit(frame)
+        assert (stream.get().outputs[0] == level).all()
+
+
+def test_frames_that_are_never_submitted_are_freed(stream_of, runtime):
+    stream = stream_of()
+    before = len(runtime._session.memories)
+    for _ in range(20):
+        stream.acquire()  # As a loop does whose camera fails to deliver.
+    gc.collect()
+    assert len(runtime._session.memories) <= before
+    assert stream.put(picture(1)) == stream.get().sequence == 0
+
+
+def test_a_frame_that_races_with_the_end_leaves_no_reader_waiting(stream_of):
+    stream = stream_of()
+    frame, check = stream.acquire(), stream._check_accepting
+    finisher = threading.Thread(target=stream.finish)
+
+    def check_and_be_overtaken():
+        check()
+        finisher.start()
+        finisher.join(0.05)
+        time.sleep(0.05)  # Room for the stream's thread to end, were that possible.
+
+    stream._check_accepting = check_and_be_overtaken
+    stream.submit(frame)
+    assert stream.get(timeout=30).sequence == 0
+    assert stream.get() is None
 
 
 def test_closing_ends_a_run_and_a_reader(stream_of, journal):
@@ -107,6 +160,8 @@ def test_misuse_is_named(stream_of, runtime):
     stream = stream_of()
     with pytest.raises(tensord.InvalidArgumentError, match=r"takes uint8 \(16, 16, 1\), not uint8 \(3, 3\)"):
         stream.put(np.zeros((3, 3), np.uint8))
+    with pytest.raises(tensord.InvalidArgumentError, match="not NoneType"):
+        stream.put(None)
     with pytest.raises(tensord.InvalidArgumentError, match="acquire"):
         stream.submit(runtime.allocate_frame(16, 16, "gray"))
     with pytest.raises(tensord.InvalidArgumentError, match="takes no image"):
