@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import mmap
 import operator
 import os
@@ -24,6 +25,7 @@ from tensord_shm.errors import (
     InvalidStateError,
     NotFoundError,
     PermissionDeniedError,
+    as_error,
 )
 from tensord_shm.frames import FrameLayout
 from tensord_shm.memory import Descriptor
@@ -86,8 +88,11 @@ class _Foreign:
     def write_from(self, shadow: NDArray[np.uint8]) -> None:
         if self._copy_by_mapping:
             self.array[: shadow.nbytes] = shadow
-        elif os.pwrite(self._file.fileno(), shadow.data, self._offset) < shadow.nbytes:
-            raise BudgetExceededError("there is no room left to write an output to imported memory")
+            return
+        with contextlib.suppress(OSError):
+            if os.pwrite(self._file.fileno(), shadow.data, self._offset) == shadow.nbytes:
+                return
+        raise BudgetExceededError("cannot write an output to imported memory: it has no room left")
 
 
 class Memory(Owner):
@@ -221,7 +226,9 @@ def import_memory(session: Session, fd_or_name: int | str, nbytes: int, offset: 
 def _duplicate(fd: int) -> Descriptor:
     try:
         return Descriptor(os.dup(whole_number("a descriptor", fd)))
-    except (OSError, OverflowError):
+    except (OSError, OverflowError) as fault:
+        if isinstance(fault, OSError) and fault.errno == errno.EMFILE:
+            raise as_error(fault) from None
         raise InvalidArgumentError(f"{fd} is not an open descriptor") from None
 
 

@@ -160,6 +160,16 @@ def test_a_posix_segment_that_shrinks_harms_nobody(runtime, executor, segment):
         executor.run()
 
 
+def test_a_foreign_output_that_cannot_be_written_is_a_typed_error(runtime, executor):
+    fd = memfd(16)
+    executor.set_output_with_memory(0, runtime.import_memory(fd, 16))
+    os.ftruncate(fd, 0)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+    os.close(fd)
+    with pytest.raises(tensord.BudgetExceededError, match="cannot write an output"):
+        executor.run()
+
+
 def test_the_configuration_can_trust_posix_segments(start_daemon, segment):
     daemon = start_daemon("[service]\ntrust_unsealed_memory = true")
     runtime = daemon.connect()
