@@ -10,7 +10,7 @@ import threading
 import tensord
 
 WIDTH, HEIGHT = 1280, 720
-SCALE = f"scale={WIDTH}:{HEIGHT}:out_color_matrix=bt601,format=nv12"
+SCALE = f"scale={WIDTH}:{HEIGHT}:out_color_matrix=bt601:out_range=tv,format=nv12"
 COMMAND = ["ffmpeg", "-nostdin", "-v", "error", "-re", "-i", sys.argv[2], "-vf", SCALE, "-f", "rawvideo", "-"]
 
 
