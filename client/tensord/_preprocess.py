@@ -201,6 +201,12 @@ def _tensor_format(
     gain, bias = np.ones(3), np.full(3, raw_bias)
     if mean is not None or scale is not None:
         gain = _per_channel("scale", (1.0,) if scale is None else scale, image.channels)
+        if gain.max() > 1:
+            warnings.warn(
+                f"scale multiplies pixels from 0 to 255, so {gain.max():g} is likely a mistake. To divide "
+                f"by 255, give 1/255. For a mean and std from 0 to 1, give 255 * mean and 1 / (255 * std)",
+                stacklevel=4,
+            )
         bias = -_per_channel("mean", (0.0,) if mean is None else mean, image.channels) * gain
         if port.quantization is not None and port.dtype.endswith("int8"):
             steps = _per_channel("the input's quantization", port.quantization.scales, image.channels)

@@ -1,7 +1,7 @@
 """Reading a run's outputs as classes or boxes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ class Answers(ABC):
     def top_k(self, k: int = 5, *, labels: Sequence[str] | None = None) -> list[Classification]:
         """A classifier's best classes, best first. `labels` replace those of the model's metadata."""
         evidence = self._evidence()
-        return _answers.top_k(evidence.outputs, k, evidence.labels if labels is None else labels)
+        return _answers.top_k(evidence.outputs, k, evidence.labels if labels is None else _names(labels))
 
     def detections(
         self,
@@ -40,7 +40,7 @@ class Answers(ABC):
     ) -> list[Detection]:
         """A detector's boxes, best first: in the frame's pixels, or the input's if it was filled with an array."""
         outputs, known, image, placement = self._evidence()
-        labels = known if labels is None else labels
+        labels = known if labels is None else _names(labels)
         if image is None:
             raise InvalidArgumentError("the model has no input, so it is no detector")
         size = image_shape(*image)
@@ -53,3 +53,14 @@ class Answers(ABC):
             iou=iou,
             decoder=decoder,
         )
+
+
+def _names(labels: Sequence[str]) -> tuple[str, ...]:
+    """A file's name is a sequence of strings too, and would label each class with one of its letters."""
+    if isinstance(labels, Iterable) and not isinstance(labels, str):
+        names = tuple(labels)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise InvalidArgumentError(
+        f"labels must be a list of the classes' names, such as the lines of a label file, not {labels!r:.80}"
+    )

@@ -140,6 +140,17 @@ def test_labels_and_normalisation_come_from_the_models_metadata(runtime, name):
     assert executor.top_k(1)[0].label == "macaw"
 
 
+def test_labels_are_names_and_not_the_name_of_a_file(runtime, tmp_path):
+    executor = runtime.compile(fake.model(shape=(3,), dtype="float32", commands=False)).create_executor()
+    executor.get_input()[...] = 0.1, 0.7, 0.2
+    executor.run()
+    assert executor.top_k(1, labels=np.array(["a", "b", "c"]))[0].label == "b"
+    for labels in ("abc", tmp_path, [1, 2, 3], {0: "a", 1: "b", 2: "c"}):
+        for answer in (executor.top_k, executor.detections):
+            with pytest.raises(tensord.InvalidArgumentError, match="a list of the classes' names"):
+                answer(labels=labels)
+
+
 def test_an_int8_nchw_model_with_logits(runtime):
     rgb = photo("parrot.jpg")
     executor = runtime.compile(corpus("tflite/mobilenet_v2_1.0_224_int8_nchw.tflite")).create_executor()

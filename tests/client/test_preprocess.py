@@ -125,7 +125,7 @@ def test_an_input_that_takes_no_image_says_so(target):
         ({"mean": (1, 2)}, "one per channel"),
         ({"mean": "imagenet"}, "must be a number"),
         ({"scale": float("nan")}, "finite"),
-        ({"mean": 1e30, "scale": 1e30}, "overflow"),
+        ({"mean": 1e30, "scale": -1e30}, "overflow"),
     ],
 )
 def test_bad_options(options, words):
@@ -167,3 +167,9 @@ def test_what_is_assumed_for_a_float_model_is_said_once():
         planned(port())
     (warning,) = caught
     assert "'unsaid'; assuming rgb from 0 to 1" in str(warning.message)
+
+
+@pytest.mark.parametrize("scale", [255, (1 / 0.229, 1 / 0.224, 1 / 0.225)])
+def test_a_scale_that_is_a_divisor_or_meant_for_fractions_is_questioned(scale):
+    with pytest.warns(UserWarning, match="multiplies pixels from 0 to 255"):
+        planned(port(dtype="float32", name="overdone"), scale=scale)
