@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,6 +16,9 @@ from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
 
 MODEL = Path(__file__).with_name("digits.tflite")
 _REPORT_INTERVAL = 0.25
+
+Shown = deque[tuple[int, int]]
+"""The sequence number and the digit of each frame, from the latest that was answered."""
 
 
 class Tally(msgspec.Struct, frozen=True):
@@ -40,7 +44,7 @@ def run(number: int, runtime_dir: Path, device: str, rate: float, seconds: float
             tally, scene = Tally(number), Scene(number)
             parent.send(tally)
             parent.recv()
-            shown: dict[int, int] = {}
+            shown: Shown = deque()
             with ThreadPoolExecutor(1) as pool:
                 filming = pool.submit(_film, stream, scene, shown, rate, seconds)
                 try:
@@ -51,19 +55,19 @@ def run(number: int, runtime_dir: Path, device: str, rate: float, seconds: float
         parent.send(None)
     except tensord.Error as error:
         parent.send(error)
-    except (EOFError, BrokenPipeError):
+    except (EOFError, ConnectionError):
         pass  # The parent is gone, and with it anyone to tell.
 
 
-def _film(stream: tensord.Stream, scene: Scene, shown: dict[int, int], rate: float, seconds: float) -> None:
-    """Draws straight into the stream's shared frames, and notes each one's digit by its sequence number."""
+def _film(stream: tensord.Stream, scene: Scene, shown: Shown, rate: float, seconds: float) -> None:
+    """Draws straight into the stream's shared frames, and notes each one's digit."""
     due = time.monotonic()
     end = due + seconds
     try:
         while due < end:
             time.sleep(max(0, due - time.monotonic()))
             frame = stream.acquire()
-            shown[stream.submitted] = scene.draw(frame.array)
+            shown.append((stream.submitted, scene.draw(frame.array)))
             stream.submit(frame)
             due = max(due + 1 / rate, time.monotonic())
         time.sleep(max(0, end - time.monotonic()))
@@ -71,7 +75,7 @@ def _film(stream: tensord.Stream, scene: Scene, shown: dict[int, int], rate: flo
         stream.finish()
 
 
-def _check_answers(stream: tensord.Stream, shown: dict[int, int], tally: Tally, parent: Connection) -> None:
+def _check_answers(stream: tensord.Stream, shown: Shown, tally: Tally, parent: Connection) -> None:
     started = reported = time.monotonic()
     latencies: list[float] = []
     right = 0
@@ -91,7 +95,9 @@ def _check_answers(stream: tensord.Stream, shown: dict[int, int], tally: Tally, 
         )
 
     for result in stream:
-        right += result.top_k(1)[0].index == shown.pop(result.sequence)
+        while shown[0][0] < result.sequence:
+            shown.popleft()
+        right += result.top_k(1)[0].index == shown[0][1]
         now = time.monotonic()
         latencies.append(now - result.captured)
         if now - reported > _REPORT_INTERVAL:
