@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections import deque
@@ -37,6 +38,10 @@ _FORMATS = {
     "gray": "gray",
 }
 """FFmpeg's names of the formats that the daemon takes as they are."""
+_PICTURE_FORMATS = ("image2", "gif", "apng", "webp", "mjpeg")
+"""What FFmpeg picks for the suffix of a picture."""
+_QUICK_ENCODING = {"preset": "veryfast", "deadline": "realtime", "cpu-used": "8"}
+"""For x264 and for VP9, whose defaults take several times as long as most models. Other codecs ignore them."""
 _AVCOL_SPC_BT709 = 1
 _AVCOL_SPC_SMPTE170M = 6  # BT.601, which FFmpeg converts RGB by. Untagged, players guess BT.709 for HD.
 _AVCOL_RANGE_JPEG = 2
@@ -208,11 +213,10 @@ class VideoWriter:
         self._path = path
         try:
             self._container = av.open(str(path.absolute()), "w")
-            stream = self._container.add_stream(self._container.default_video_codec, rate)
+            stream = self._container.add_stream(self._container.default_video_codec, rate, _QUICK_ENCODING)
         except (av.FFmpegError, ValueError):
             stream = None
-        # image2 is what FFmpeg picks for the suffix of a photo.
-        if not isinstance(stream, av.VideoStream) or self._container.format.name == "image2":
+        if not isinstance(stream, av.VideoStream) or self._container.format.name in _PICTURE_FORMATS:
             raise InvalidArgumentError(f"cannot write a video to {path}; use a suffix such as .mp4 or .mkv")
         self._stream, self._rate = stream, rate
         self._start: float | None = None
@@ -229,18 +233,18 @@ class VideoWriter:
         frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
         self._last_pts = max(self._last_pts + 1, round(((time or 0) - self._start) * self._rate))
         frame.pts, frame.time_base = self._last_pts, 1 / self._rate
-        self._encode(frame)
+        with self._naming_failures():
+            self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        try:
+        with self._naming_failures(), self._container:
             if self._stream.codec_context.is_open:
-                self._encode(None)
-        finally:
-            self._container.close()
+                self._container.mux(self._stream.encode(None))
 
-    def _encode(self, frame: av.VideoFrame | None) -> None:
+    @contextlib.contextmanager
+    def _naming_failures(self) -> Iterator[None]:
         try:
-            self._container.mux(self._stream.encode(frame))
+            yield
         except av.FFmpegError as error:
             raise InvalidArgumentError(f"cannot write {self._path}: {_reason(error)}") from None
 

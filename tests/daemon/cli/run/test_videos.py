@@ -90,10 +90,17 @@ def test_a_clips_colors_reach_the_model_and_the_output(run, av, tmp_path, pixels
         assert np.abs(tensor[0, 1, 1] - np.array(color)).max() <= 5, name
 
 
-@pytest.mark.parametrize("name", ["out.png", "out.wav", "out.xyz"])
+@pytest.mark.parametrize("name", ["out.png", "out.gif", "out.wav", "out.xyz"])
 def test_a_video_needs_a_videos_suffix(run, av, name):
     outcome = run(DIGITS, write_clip(av, "clip.mp4", digit_pictures(1)[0]), "--output", name)
     assert (outcome.status, outcome.out) == (1, "") and "such as .mp4" in outcome.err
+
+
+@pytest.mark.parametrize("name", ["full.mp4", "full.mkv"])
+def test_a_full_disk_is_reported(run, av, tmp_path, name):
+    (tmp_path / name).symlink_to("/dev/full")
+    outcome = run(DIGITS, write_clip(av, "clip.mp4", digit_pictures(1)[0]), "--output", name)
+    assert outcome.status == 1 and f"cannot write {name}: No space left" in outcome.err
 
 
 def test_without_pyav_it_says_what_to_install(shared_daemon, tmp_path):
@@ -176,6 +183,7 @@ def test_a_camera_outlives_a_crash_of_the_worker(start_daemon, av):
             os.set_blocking(process.stdout.fileno(), False)
             process.stdout.read()
             os.set_blocking(process.stdout.fileno(), True)
+            process.stdout.readline()  # Perhaps only the end of one.
             results = (line for line in map(json.loads, process.stdout) if "error" not in line)
             assert [best(next(results)) for _ in range(3)] == [digit] * 3
             process.terminate()
