@@ -124,6 +124,7 @@ def test_inspect_shows_ports_operators_cost_and_devices(shared_daemon):
         [83],
     )
     assert signature["flops"] == pytest.approx(2 * 2.66e6, rel=0.02)  # MLPerf Tiny's DS-CNN.
+    assert signature["input_shapes"] == [[1, 49, 10, 1]]
     assert (report["operators"]["CONV_2D"], report["devices"]["native"]) == (5, None)
     assert "does not read this format" in report["devices"]["fake"]
 
@@ -132,6 +133,7 @@ def test_inspect_takes_a_served_name(start_daemon, tmp_path):
     (tmp_path / "model").write_bytes(fake.model())
     daemon = start_daemon(f'[models.echo]\nmodel_path = "{tmp_path}/model"')
     assert daemon.cli("inspect", "echo").stdout.startswith("8 FLOPs and 112 B on fake")
+    assert "did you mean 'echo'" in daemon.cli("inspect", "ecoh").stderr
 
 
 def test_bench_compares_the_able_devices_and_profiles_layers(shared_daemon):

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,11 +35,15 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     return number
 
 
-def served_name(runtime: tensord.Runtime, model: str) -> bool:
-    """Whether a MODEL argument names a served model. A file of that name comes first."""
-    return not Path(model).exists() and any(
-        each.served and each.name == model for each in runtime.status().models
-    )
+def open_served(runtime: tensord.Runtime, arguments: argparse.Namespace) -> tensord.CompiledModel | None:
+    """The served model that MODEL names, or None for a file. A file comes first, and only it takes --device."""
+    name = arguments.model
+    if arguments.device or "/" in name or os.path.lexists(name):
+        return None
+    try:
+        return runtime.open(name)
+    except tensord.NotFoundError as error:
+        raise tensord.NotFoundError(f"there is no model file {name}, and {error}") from None
 
 
 def print_json(value: object) -> None:

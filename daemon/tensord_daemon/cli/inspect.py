@@ -9,7 +9,7 @@ from rich.console import RenderableType
 
 import tensord
 from tensord._runtime import list_operations
-from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, print_json, served_name
+from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, open_served, print_json
 from tensord_daemon.cli.tables import line, show, table
 from tensord_shm.text import size
 
@@ -26,6 +26,8 @@ class _Signature(msgspec.Struct):
     name: str
     inputs: list[_Port]
     outputs: list[_Port]
+    input_shapes: list[tuple[int, ...]]
+    """Those that the figures hold for, since a port's shape may be dynamic."""
     flops: int
     memory_bytes: int
 
@@ -42,7 +44,7 @@ class _Report(msgspec.Struct):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file, or the name of a served model")
-    parser.add_argument("--device", default="auto", help="the device to describe a file on (default: auto)")
+    parser.add_argument("--device", help="the device to describe a file on (default: auto)")
     add_runtime_dir(parser)
     add_json(parser)
 
@@ -50,12 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     with connect_or_launch(arguments) as runtime:
         operators: Counter[str] = Counter()
-        if served_name(runtime, arguments.model):
-            model = runtime.open(arguments.model)
+        if model := open_served(runtime, arguments):
             devices: dict[str, str | None] = {model.device: None}
         else:
             path = Path(arguments.model)
-            model = runtime.compile(path, device=arguments.device)
+            model = runtime.compile(path, device=arguments.device or "auto")
             operators.update(list_operations(runtime, path, model.device).names)
             devices = {device.name: _obstacle(runtime, path, device) for device in runtime.devices()}
         signatures = [_describe(model, name) for name in model.signatures]
@@ -85,7 +86,8 @@ def _describe(model: tensord.CompiledModel, signature: str) -> _Signature:
             ]
             for ports in (executor.inputs, executor.outputs)
         )
-        return _Signature(signature, inputs, outputs, executor.flops, executor.memory_usage)
+        shapes = [executor.get_input(port.index).shape for port in executor.inputs]
+        return _Signature(signature, inputs, outputs, shapes, executor.flops, executor.memory_usage)
 
 
 def _view(report: _Report) -> list[RenderableType]:
@@ -93,6 +95,8 @@ def _view(report: _Report) -> list[RenderableType]:
     for signature in report.signatures:
         name = f"signature {signature.name}: " if signature.name else ""
         cost = f"{signature.flops:,} FLOPs and {size(signature.memory_bytes)} on {report.device}"
+        if signature.input_shapes != [port.shape for port in signature.inputs]:
+            cost += f", for inputs of {', '.join(map(str, signature.input_shapes))}"
         rows = [
             (side, port.name, port.dtype, port.shape, _quantization(port.quantization), _yes(port.zero_copy))
             for side, ports in (("input", signature.inputs), ("output", signature.outputs))
@@ -104,10 +108,11 @@ def _view(report: _Report) -> list[RenderableType]:
             "",
         ]
     metadata = report.metadata
+    first_labels = ", ".join(metadata.labels[:3]) + (", ..." if metadata.labels[3:] else "")
     facts = {
-        "labels": metadata.labels and f"{len(metadata.labels)} ({', '.join(metadata.labels[:3])}, ...)",
-        "input": metadata.scale
-        and f"(pixel - {_numbers(metadata.mean or (0,))}) * {_numbers(metadata.scale)}",
+        "labels": metadata.labels and f"{len(metadata.labels)} ({first_labels})",
+        "input": (metadata.mean or metadata.scale)
+        and f"(pixel - {_numbers(metadata.mean or (0,))}) * {_numbers(metadata.scale or (1,))}",
         "channels": metadata.channel_order,
         "operators": ", ".join(f"{count} {name}" for name, count in report.operators.items()),
     }

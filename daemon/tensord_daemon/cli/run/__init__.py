@@ -6,10 +6,9 @@ import argparse
 import signal
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from pathlib import Path
 
 import tensord
-from tensord_daemon.cli.common import connect_or_launch
+from tensord_daemon.cli.common import connect_or_launch, open_served
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.jobs import Jobs
 from tensord_daemon.cli.run.options import add_arguments
@@ -31,21 +30,13 @@ def main(arguments: argparse.Namespace) -> int:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with connect_or_launch(arguments) as runtime, Report(as_json=arguments.json) as report:
-            model = _load(runtime, arguments.model, arguments.device)
+            model = open_served(runtime, arguments) or runtime.compile(
+                arguments.model, device=arguments.device or "auto"
+            )
             _run_all(Jobs(runtime, model, labels, arguments, report), sources, report)
     finally:
         signal.signal(signal.SIGTERM, handler)
     return 1 if report.failed else 0
-
-
-def _load(runtime: tensord.Runtime, name: str, device: str | None) -> tensord.CompiledModel:
-    path = Path(name)
-    if device or path.exists() or path.name != name:
-        return runtime.compile(path, device=device or "auto")
-    try:
-        return runtime.open(name)
-    except tensord.NotFoundError as error:
-        raise tensord.NotFoundError(f"there is no model file {name}, and {error}") from None
 
 
 def _run_all(jobs: Jobs, sources: list[Source], report: Report) -> None:

@@ -17,7 +17,7 @@ def read_array(path: Path) -> NDArray[Any]:
     try:
         # Mapping it checks the header against the file's length before any memory is spent.
         return np.asarray(np.lib.format.open_memmap(path, "r"))
-    except (OSError, ValueError, EOFError, OverflowError) as error:
+    except Exception as error:  # The header is Python source, and numpy lets its parser's errors through.
         raise InvalidArgumentError(f"{path} is no .npy file of numbers: {error}") from None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from tensord._answers import Classification, Detection
+from tensord import Classification, Detection
 from tensord_shm.text import printable
 
 _GOLDEN_TURN = 0.381966

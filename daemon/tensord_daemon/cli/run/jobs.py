@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 import tensord
@@ -32,7 +31,12 @@ if TYPE_CHECKING:
 
 _MAX_PHOTO_PIXELS = 16_000_000
 """A larger photo is shrunk first, so that it fits a small board's budget of shared memory."""
-_PASSING = tensord.DeadlineExceededError, tensord.WorkerLostError, tensord.DaemonUnavailableError
+_PASSING = (
+    tensord.DeadlineExceededError,
+    tensord.WorkerLostError,
+    tensord.StateLostError,
+    tensord.DaemonUnavailableError,
+)
 """What a camera outlives, at the cost of a frame."""
 
 
@@ -92,12 +96,12 @@ class Jobs:
             self._executor.set_input_frame(frame, **self._conversion)
             self._executor.reset_state()
             self._executor.run()
-        if source.output and source.output.suffix in TENSOR_SUFFIXES:
-            self._report_tensors(source)
+        raw = source.output is not None and source.output.suffix in TENSOR_SUFFIXES
+        if raw and self._deliver_tensors(source):
             return
         findings = _enlarged(self._findings(self._executor), shrink, picture)
         self._report.picture(source.name, findings)
-        if source.output:
+        if source.output and not raw:
             draw_answers(picture, findings.answers)
             write_photo(source.output, picture)
 
@@ -159,7 +163,6 @@ class Jobs:
         return [keyed[0]._replace(further=tuple(keyed[1:]))]
 
     def arrays(self, source: Source) -> None:
-        """Outputs are printed as they are, unless an option asks for answers."""
         for each in (source, *source.further):
             try:
                 path = readable_path(each)
@@ -169,31 +172,31 @@ class Jobs:
             self._executor.set_input(each.key, read_array(path))
         self._executor.reset_state()
         self._executor.run()
-        if not options.given(self._arguments, ("labels", "top", *options.DETECTION)):
-            self._report_tensors(source)
-            return
-        self._report.picture(source.name, self._findings(self._executor))
-        if source.output:
-            write_arrays(source.output, self._outputs())
+        if not self._deliver_tensors(source):
+            self._report.picture(source.name, self._findings(self._executor))
 
     def _new_executor(self) -> tensord.Executor:
         return self._model.create_executor(
             priority=self._arguments.priority, signature=self._arguments.signature
         )
 
-    def _outputs(self) -> dict[str, NDArray[Any]]:
-        return {port.name: self._executor.get_output(port.index) for port in self._executor.outputs}
-
-    def _report_tensors(self, source: Source) -> None:
+    def _deliver_tensors(self, source: Source) -> bool:
+        """Write the raw outputs, and print them unless an option asks for answers. Says whether it printed."""
+        outputs = {port.name: self._executor.get_output(port.index) for port in self._executor.outputs}
         if source.output:
-            write_arrays(source.output, self._outputs())
-        self._report.tensors(source.name, self._outputs())
+            write_arrays(source.output, outputs)
+        if options.given(self._arguments, options.ANSWERS):
+            return False
+        self._report.tensors(source.name, outputs)
+        return True
 
     def _findings(self, executor: tensord.Executor) -> Findings:
         arguments = self._arguments
         if not arguments.decoder and arguments.iou is None:
             with contextlib.suppress(tensord.UnsupportedModelError):  # It is no classifier.
-                classes = executor.top_k(arguments.top or options.DEFAULT_TOP, labels=self._labels)
+                best, *others = executor.top_k(arguments.top or options.DEFAULT_TOP, labels=self._labels)
+                # A quantized model scores most classes 0, and those would come in the order of their indices.
+                classes = [best, *(each for each in others if each.score > 0)]
                 least = arguments.threshold or 0
                 return Findings("classes", [each for each in classes if each.score >= least])
         try:

@@ -17,6 +17,7 @@ from tensord_shm.frames import FILTERS
 DEFAULT_TOP = 3
 CONVERSION = ("fit", "filter", "mean", "scale", "channel_order", "pad")
 DETECTION = ("threshold", "iou", "decoder")
+ANSWERS = ("labels", "top", *DETECTION)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--frames", type=_count, metavar="N", help="stop each video or camera after N results")
     add(
         "--output",
-        type=Path,
         metavar="PATH",
         help="write the picture or video with the answers drawn, or to .npy or .npz the raw outputs; "
         "a folder takes one file for each source",
@@ -78,6 +78,8 @@ def check_all_apply(arguments: argparse.Namespace, kinds: Collection[Kind]) -> N
         if needs.isdisjoint(kinds) and (idle := given(arguments, names)):
             flag = next(iter(idle)).replace("_", "-")
             raise InvalidArgumentError(f"--{flag} is for {what}, and there is none among the sources")
+    if arguments.pad is not None and arguments.fit != "letterbox":
+        raise InvalidArgumentError("--pad is for --fit letterbox: no other fit leaves bars")
 
 
 def _count(text: str) -> int:

@@ -35,7 +35,11 @@ def read_photo(path: Path) -> Image.Image:
             # Phones pass the size that Pillow warns of. Its hard limit, 179 megapixels, still holds.
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             with Image.open(path) as stored:
-                upright = ImageOps.exif_transpose(stored)
+                stored.load()
+                try:
+                    upright = ImageOps.exif_transpose(stored)
+                except SyntaxError:  # Damaged EXIF, which viewers pass over too.
+                    upright = stored.copy()
         return _to_rgb(upright)
     except UnidentifiedImageError:
         raise InvalidArgumentError("it is no photo that Pillow can read; convert it to JPEG or PNG") from None

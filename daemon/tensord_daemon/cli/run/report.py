@@ -104,4 +104,5 @@ class Report:
 
 def _describe(answer: tensord.Classification | tensord.Detection) -> str:
     place = f" at {answer.box}" if isinstance(answer, tensord.Detection) else ""
-    return f"{answer.score:6.1%} {answer.label}{place}"
+    name = f"class {answer.index}" if answer.label == str(answer.index) else answer.label
+    return f"{answer.score:6.1%} {name}{place}"

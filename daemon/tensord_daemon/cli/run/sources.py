@@ -38,11 +38,12 @@ class Source(NamedTuple):
     """The arrays for the model's other inputs."""
 
 
-def find_sources(words: Sequence[str], output: Path | None) -> list[Source]:
+def find_sources(words: Sequence[str], destination: str | None) -> list[Source]:
     sources = [_identify(word) for word in words]
-    if output is None:
+    if destination is None:
         return sources
-    if not output.suffix or (_identity(output) and output.is_dir()):
+    output = Path(destination)
+    if not output.suffix or destination.endswith("/") or (_identity(output) and output.is_dir()):
         outputs = _in_folder(output, sources)
     elif len(sources) == 1 or all(source.kind is Kind.ARRAY for source in sources):
         outputs = [output] * len(sources)
@@ -75,7 +76,8 @@ def readable_path(source: Source) -> Path:
         advice = "; join the group that owns it, usually video" if source.kind is Kind.CAMERA else ""
         raise PermissionDeniedError(f"no permission to read it{advice}") from None
     except OSError as error:
-        raise NotFoundError(f"cannot open it: {error.strerror}") from None
+        advice = f"; a camera is named as in /dev/video{path}" if source.name.isdecimal() else ""
+        raise NotFoundError(f"cannot open it: {error.strerror}{advice}") from None
     return path
 
 

@@ -1,6 +1,7 @@
 """`tensord run` on photos and arrays."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +20,28 @@ def test_it_prints_the_top_labels_of_each_photo(run):
     parrot, hopper = corpus("images/parrot.jpg"), corpus("images/grace_hopper.bmp")
     status, out, err = run(model, parrot, hopper, "--labels", labels, "--top", 2)
     lines = out.splitlines()
-    assert (status, err, len(lines)) == (0, "", 6)
-    assert (lines[0], lines[3]) == (str(parrot), str(hopper))
-    assert lines[1].endswith("% macaw") and lines[4].endswith("% military uniform")
+    # All other classes score 0 for the parrot, and so are no answer.
+    assert (status, err, len(lines)) == (0, "", 5)
+    assert (lines[0], lines[2]) == (str(parrot), str(hopper))
+    assert lines[1].endswith("% macaw") and lines[3].endswith("% military uniform")
+
+
+def test_a_photos_raw_outputs_are_saved_and_answers_printed_if_asked_for(run):
+    (picture,), (digit,) = digit_pictures(1)
+    Image.fromarray(picture).save("digit.png")
+    assert run(DIGITS, "digit.png", "--output=raw.npy", "--top=1").out.endswith(f"% class {digit}\n")
+    assert np.load("raw.npy").argmax() == digit
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder(run, tmp_path):
+    Image.new("RGB", (8, 8)).save("a.png")
+    assert run(DIGITS, "a.png", "--output=v1.2/").status == 0
+    assert (tmp_path / "v1.2/a.jpg").exists()
+
+
+def test_a_model_whose_name_cannot_be_looked_up(run):
+    outcome = run("./" + "m" * 300, "a.png")
+    assert outcome.status == 1 and "File name too long" in outcome.err
 
 
 def test_normalisation_comes_from_the_options_or_is_owned_up_to(run):
@@ -85,6 +105,11 @@ def test_a_photo_is_turned_as_its_exif_says_and_needs_no_suffix(run):
     assert list(map(best, run(DIGITS, *(f"photo{index}" for index in range(4)), "--json").lines)) == digits
 
 
+def test_a_photo_with_damaged_exif_is_taken_as_it_lies(tmp_path):
+    Image.new("RGB", (3, 2)).save(tmp_path / "a.png", exif=b"Exif\0\0garbage")
+    assert read_photo(tmp_path / "a.png").size == (3, 2)
+
+
 def test_what_is_transparent_is_white(tmp_path):
     Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "clear.png")
     assert read_photo(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
@@ -135,6 +160,8 @@ def test_outputs_that_no_decoder_knows_are_an_error_but_can_be_saved(run):
         (["a.png", "a.png", "--output=out.png"], "need a folder"),
         (["a.png", "--output=out.xyz"], "use a suffix such as .jpg"),
         (["a.png", "--frames=3"], "--frames is for videos"),
+        (["a.png", "--pad=114"], "--pad is for --fit letterbox"),
+        (["0"], "/dev/video0"),
         (["a.png", "--size=64x64"], "fixed shape"),
         (["a.png", "--decoder=ssd"], "'ssd' takes boxes"),
         (["a.npy", "--fit=letterbox"], "--fit is for pictures"),
@@ -142,12 +169,14 @@ def test_outputs_that_no_decoder_knows_are_an_error_but_can_be_saved(run):
         (["a.npy", "a.npy", "--output=out.npy"], "need a folder"),
         (["a.npy"], "takes the shape (1, 32, 32, 1)"),
         (["objects.npy"], "no .npy file of numbers"),
+        (["torn.npy"], "no .npy file of numbers"),
     ],
 )
 def test_what_cannot_work_is_refused(run, words, message):
     Image.new("RGB", (8, 8)).save("a.png")
     np.save("a.npy", np.zeros(3, np.int8))
     np.save("objects.npy", np.array([{}]))
+    Path("torn.npy").write_bytes(Path("a.npy").read_bytes().replace(b"}", b"("))
     outcome = run(DIGITS, *words)
     assert outcome.status == 1 and message in outcome.err
 
