@@ -9,7 +9,7 @@ from tensord_shm.errors import InvalidArgumentError, NotFoundError, PermissionDe
 MAX_BYTES = 16 << 20
 MAX_CLASSES = 1 << 20
 
-_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
+_NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]|\s|$)\s*(.*)")
 _WORDNET_ID = re.compile(r"^n[0-9]{8}\s+")
 
 
@@ -37,16 +37,28 @@ def read_labels(path: str | os.PathLike[str]) -> tuple[str, ...]:
 def _parse(text: str) -> tuple[str, ...]:
     if "\0" in text:
         raise ValueError("it is not UTF-8 text; save it as UTF-8")
-    lines = [stripped for line in text.splitlines() if (stripped := line.strip())]
+    lines = {
+        number: stripped for number, line in enumerate(text.splitlines(), 1) if (stripped := line.strip())
+    }
     if not lines:
         raise ValueError("it is empty; write one class name per line")
-    numbered = [(int(match[1]), match[2]) for line in lines if (match := _NUMBERED.fullmatch(line))]
     # Names can begin with a number too ("20 km/h", "30 km/h"), but a list of classes begins at 0 or 1.
-    if len(numbered) < len(lines) or min(numbered)[0] > 1:
-        return tuple(_WORDNET_ID.sub("", line) for line in lines)
+    indices = [int(match[1]) for line in lines.values() if (match := _NUMBERED.fullmatch(line)) and match[2]]
+    if 2 * len(indices) > len(lines) and min(indices) <= 1:
+        return _by_index(lines)
+    return tuple(_WORDNET_ID.sub("", line) for line in lines.values())
 
+
+def _by_index(lines: dict[int, str]) -> tuple[str, ...]:
     names: dict[int, str] = {}
-    for index, name in numbered:
+    for number, line in lines.items():
+        if not (match := _NUMBERED.fullmatch(line)):
+            # Were a heading taken for a class, every name would be off by one.
+            raise ValueError(
+                f"line {number}, {line[:60]!r}, has no class number, though most lines have one; "
+                "remove it, or begin every line with its class number"
+            )
+        index, name = int(match[1]), match[2]
         if index in names:
             raise ValueError(f"class {index} is both {names[index]!r} and {name!r}")
         if index >= MAX_CLASSES:

@@ -27,8 +27,9 @@ def test_files_as_people_save_them(tmp_path, text):
     assert read(tmp_path, text) == ("cat", "hot dog", "café")
 
 
-def test_numbers_may_skip_classes(tmp_path):
-    assert read(tmp_path, "1 person\n3 car\n") == ("", "person", "", "car")
+@pytest.mark.parametrize("text", ["1 person\n3 car\n", "1 person\n2\n3 car\n", "1,person\n2,\n3,car\n"])
+def test_numbers_may_skip_classes(tmp_path, text):
+    assert read(tmp_path, text) == ("", "person", "", "car")
 
 
 @pytest.mark.parametrize("names", [("0", "1", "2"), ("20 km/h", "30 km/h"), ("1 euro", "dollar")])
@@ -57,6 +58,7 @@ def test_published_files(name, count, second):
         ("café".encode("latin-1"), "UTF-8"),
         ("cat".encode("utf-16-le"), "UTF-8"),
         (b"0 cat\n0 dog", "class 0 is both 'cat' and 'dog'"),
+        (b"\nid,name\n0,cat\n1,dog", "line 2, 'id,name', has no class number"),
         (b"0 cat\n999999999 dog", "beyond the limit"),
         pytest.param(b"a" * (MAX_BYTES + 1), "larger than 16 MiB", id="huge"),
     ],
