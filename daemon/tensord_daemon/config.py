@@ -1,10 +1,13 @@
 """The TOML configuration. docs/configuration.md describes every key."""
 
+import contextlib
+import ipaddress
 import math
 import os
 import re
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,14 +20,41 @@ from tensord_shm.text import choices
 
 VERSION = 1
 MAX_BYTES = 1 << 20
+MAX_LINE = 4096
+"""Characters before any comment. The parser's time and memory grow with the square of a dotted key's length."""
 
-_RAM = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+_TOML_WORDS = {
+    " | null": "",
+    " | ": " or ",
+    "object": "a table",
+    "array": "an array",
+    "str": "text in quotes",
+    "int": "a whole number",
+    "float": "a decimal number",
+    "bool": "true or false",
+}
 
 Count = Annotated[int, Meta(ge=1, le=10**6)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 PerChannel = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=4)]
+
+
+def usable_memory(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """The machine's RAM, or less under a limit such as systemd's MemoryMax or Docker's --memory."""
+    nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    with contextlib.suppress(OSError):
+        own = Path(membership.read_text().rpartition("0::/")[2].strip())
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # No such controller, or "max".
+                nbytes = min(nbytes, int((cgroups / group / "memory.max").read_text()))
+    return nbytes
+
+
+_RAM = usable_memory()
 
 
 class Bytes(int):
@@ -68,6 +98,10 @@ class Metrics(_Table, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] = 9464
     address: str = "127.0.0.1"
 
+    def __post_init__(self) -> None:
+        if self.address != "localhost":
+            ipaddress.ip_address(self.address)
+
 
 class Device(DeviceSettings, frozen=True, kw_only=True):
     driver: str
@@ -106,13 +140,16 @@ def load(path: Path | None) -> Config:
         raise ConfigError(f"cannot read the configuration {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
 def _parse(text: str, folder: Path) -> Config:
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line.partition("#")[0]) > MAX_LINE:
+            raise ConfigError(f"line {number} is over the limit of {MAX_LINE} characters")
     document = msgspec.toml.decode(text)
     if (version := _convert(document.get("version", VERSION), int, "version")) != VERSION:
         raise ConfigError(
@@ -137,32 +174,53 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
     if isinstance(value, dict) and table:
         fields = {field.name: field.type for field in msgspec.structs.fields(table)}
         prefix = f"{key}." if key else ""
-        for name in value.keys() - fields.keys():
-            raise ConfigError(f"unknown key {prefix}{name}; {choices(name, fields)}")
+        for name in value:
+            if name not in fields:
+                homes = " or ".join(_tables_with(name, Config))
+                advice = choices(name, fields) + (f"; or move it {homes}" if homes else "")
+                raise ConfigError(f"unknown key {prefix}{name}; {advice}")
         converted = {name: _convert(item, fields[name], prefix + name) for name, item in value.items()}
         try:
             return table(**converted)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{key}: {error}") from None
-    if isinstance(value, dict) and typing.get_origin(kind) is dict and _table_type(typing.get_args(kind)[1]):
+    if isinstance(value, dict) and (entry := _entry_type(kind)):
         for name in value:
             if not _NAME.fullmatch(name):
                 raise ConfigError(f"{key}.{name!r}: a name has up to 64 letters, digits, '_', '.' and '-'")
-        return {
-            name: _convert(item, typing.get_args(kind)[1], f"{key}.{name}") for name, item in value.items()
-        }
+        return {name: _convert(item, entry, f"{key}.{name}") for name, item in value.items()}
     if kind is Bytes:
         return _bytes(value, key)
     if isinstance(value, str) and (words := _literals(kind)):
         if value.lower() not in words:
             raise ConfigError(f"{key}: {value!r} is not valid; {choices(value, words)}")
         return value.lower()
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ConfigError(f"{key}: {value} is not a finite number")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+        if isinstance(item, float) and not math.isfinite(item):
+            raise ConfigError(f"{key}: {item} is not a finite number")
+        if isinstance(item, str) and "\0" in item:
+            raise ConfigError(f"{key}: {item!r} has a null character")
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"{key}: {str(error).replace('`object`', 'a table')}") from None
+        raise ConfigError(f"{key}: {_in_toml_words(error)}") from None
+
+
+def _in_toml_words(error: msgspec.ValidationError) -> str:
+    text = str(error).partition(" - at ")[0].replace("`", "").replace("Expected", "expected")
+    return re.sub(r" \| null| \| |\w+", lambda word: _TOML_WORDS.get(word[0], word[0]), text)
+
+
+def _tables_with(name: str, table: type[msgspec.Struct], path: str = "") -> Iterator[str]:
+    """Where a key is valid. One that stands elsewhere has often lost its table's heading."""
+    for field in msgspec.structs.fields(table):
+        inner = f"{path}.{field.name}".lstrip(".")
+        if field.name == name:
+            yield f"under [{path}]" if path else "to the top level"
+        if child := _table_type(field.type):
+            yield from _tables_with(name, child, inner)
+        elif child := _entry_type(field.type):
+            yield from _tables_with(name, child, f"{inner}.NAME")
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
@@ -173,12 +231,18 @@ def _table_type(kind: Any) -> type[msgspec.Struct] | None:
     return next((item for item in _alternatives(kind) if hasattr(item, "__struct_fields__")), None)
 
 
+def _entry_type(kind: Any) -> type[msgspec.Struct] | None:
+    """Of tables that the user names."""
+    return _table_type(typing.get_args(kind)[1]) if typing.get_origin(kind) is dict else None
+
+
 def _literals(kind: Any) -> list[str]:
     literals = [item for item in _alternatives(kind) if typing.get_origin(item) is Literal]
     return [word for literal in literals for word in typing.get_args(literal)]
 
 
 def _bytes(value: object, key: str) -> Bytes:
-    if match := re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([kmg]i?|)b?\s*", str(value).lower()):
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*([kmg]i?|)b?\s*", str(value).lower())
+    if match and (match[2] or float(match[1]).is_integer()):  # Whoever writes 0.5 does not mean bytes.
         return Bytes(float(match[1]) * _UNITS[match[2]])
     raise ConfigError(f'{key}: {value!r} is not a size; write a number of bytes, or text such as "64MiB"')

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,8 +78,16 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
         ("[models.a]\nmodel_path = 'x'\nbatch_size = 0", "models.a: batch_size must be from 1 to 256"),
         ("[models.a]\ncompile_mode = 'max-autotune'", "models.a.compile_mode: .*did you mean 'max_autotune'"),
         ("[models.'a b']\nmodel_path = 'x'", "a name has up to 64"),
-        ("[[models]]\nmodel_path = 'x'", "models: Expected a table"),
-        ("[service]\nthreads = 'two'", "service.threads: Expected `int"),
+        ("[[models]]\nmodel_path = 'x'", "models: expected a table, got an array"),
+        ("[service]\nthreads = 'two'", "service.threads: expected a whole number, got text in quotes"),
+        ("[models.a]\nscale = '1/255'", "models.a.scale: expected a decimal number or an array, got text"),
+        ("threads = 2", r"unknown key threads; .* move it under \[service] or under \[models.NAME]"),
+        ("[service]\nversion = 1", "unknown key service.version; .* move it to the top level"),
+        ("[models.a]\nmean = [1, inf, 3]", "models.a.mean: inf is not a finite number"),
+        ("[devices.x]\noptions.gain = nan", "devices.x.options: nan is not a finite number"),
+        ('[models.a]\nmodel_path = "~\\u0000"', "models.a.model_path: .* has a null character"),
+        ("[metrics]\naddress = '10.0..1'", "metrics: '10.0..1' does not appear to be an IPv4 or IPv6"),
+        ("[limits]\nshared_memory = 0.5", "limits.shared_memory: 0.5 is not a size"),
         ("[service]\nrun_timeout = nan", "service.run_timeout: nan is not a finite number"),
         ("[limits]\nshared_memory = 'lots'", "limits.shared_memory: 'lots' is not a size"),
         ("[devices.x]\ndriver = 'lite'", "devices.x.driver: .*did you mean 'litert'"),
@@ -86,7 +95,8 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
         ("[devices.native]\ndriver = 'native'", "name is taken"),
         ("version = 2\n[future]", "version 2, and this tensord reads version 1"),
         ("threads = ", "not valid TOML"),
-        ("a = " + "[" * 5000, "not valid TOML"),
+        ("a = " + "[\n" * 5000, "not valid TOML"),
+        ("\n" + "a." * 400_000 + "a = 1", "line 2 is over the limit"),
         ("#" * (2 << 20), "over the limit"),
         ("[service]".encode("utf-16"), "save the file as UTF-8"),
     ],
@@ -95,6 +105,15 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
 def test_an_error_names_the_file_the_key_and_the_nearest_valid_one(tmp_path, content, words):
     with pytest.raises(ConfigError, match=f"^{tmp_path}/tensord.toml: .*{words}"):
         load(tmp_path, content)
+
+
+def test_the_default_budgets_follow_the_tightest_memory_limit_above_the_daemon(tmp_path):
+    (tmp_path / "slice/service").mkdir(parents=True)
+    (tmp_path / "self").write_text("0::/slice/service\n")
+    (tmp_path / "slice/service/memory.max").write_text("max\n")
+    assert config.usable_memory(tmp_path, tmp_path / "self") == psutil.virtual_memory().total
+    (tmp_path / "slice/memory.max").write_text("268435456\n")
+    assert config.usable_memory(tmp_path, tmp_path / "self") == 256 << 20
 
 
 LINES = FIXTURE.read_text().splitlines()
