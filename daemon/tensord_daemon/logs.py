@@ -25,6 +25,11 @@ _PRIORITIES = {
 }
 
 
+def printable_lines(message: str) -> list[str]:
+    """Our own messages indent their further lines. Any other line break came from a user's text."""
+    return [printable(line) for line in message.split("\n  ")]
+
+
 @dataclass
 class _Bucket:
     lines: float
@@ -50,7 +55,7 @@ class RateLimit(logging.Filter):
             return False
         bucket.lines -= 1
         note = f" ({bucket.suppressed} similar lines were suppressed)" if bucket.suppressed else ""
-        record.msg, record.args = printable(record.getMessage()[:_LINE_LENGTH]) + note, ()
+        record.msg, record.args = " | ".join(printable_lines(record.getMessage()[:_LINE_LENGTH])) + note, ()
         bucket.suppressed = 0
         if record.exc_info:
             # An exception can quote a client. Indented, its lines cannot pass for entries of their own.

@@ -1,14 +1,20 @@
 """status, top, devices, inspect, bench and the metrics."""
 
+import io
 import json
 import socket
 import urllib.request
 
 import psutil
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
 
 import tensord
+from tensord_daemon.cli.status import view
+from tensord_shm.status import Activity, Percentiles
+from tensord_shm.text import size
 from tests.support import fake, needs
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
@@ -18,9 +24,11 @@ HOSTILE = 'a\x1b[2J\n[bold]"b'
 
 @pytest.fixture(scope="module")
 def port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Bound but not listening: the kernel gives it to nobody else, and a server that names it may have it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +65,14 @@ def test_the_status_counts_runs_by_model_and_by_client(busy_daemon):
 
 
 def test_the_status_shows_a_devices_busy_share_and_a_clients_rate(start_daemon):
-    daemon = start_daemon("[service]\nthreads = 1\nrun_timeout = 1")
+    daemon = start_daemon("[service]\nthreads = 1")
     runtime = daemon.connect()
     executor = runtime.compile(fake.model()).create_executor()
 
     def half_busy():
-        fake.run(executor, 1, fake.SLEEP, 50)
+        fake.run(executor, 1, fake.SLEEP, 400)  # Long beside the pauses between runs, even on a slow machine.
         status = runtime.status()
-        return status.devices[0].busy > 0.5 and 0 < status.clients[0].activity.rate <= 20
+        return status.devices[0].busy > 0.5 and 0 < status.clients[0].activity.rate <= 2.5
 
     wait_until(half_busy)
 
@@ -76,6 +84,45 @@ def test_a_name_stays_text_in_the_terminal_and_the_log(busy_daemon, words):
     shown = busy_daemon.cli(*words).stdout
     assert shown.count(r'a\x1b[2J\n[bold]"b') == (2 if words[0] == "top" else 1)
     assert "\x1b" not in shown + busy_daemon.log()
+
+
+@pytest.mark.parametrize("width", [60, 80, 200])
+def test_a_narrow_terminal_splits_the_tables_but_no_word_or_number(busy_daemon, width):
+    now = busy_daemon.status()
+    activity = Activity(runs=123456789, failed=4321, run_ms=Percentiles(p50=123.45, p99=678.91))
+    model = replace(now.models[0], name="mobilenet_v2_uint8.tflite", device="onnxruntime", activity=activity)
+    console = Console(width=width, file=io.StringIO())
+    console.print(view(replace(now, models=(model,))))
+    rows = [line.split()[1:] for line in console.file.getvalue().splitlines() if line.startswith(model.name)]
+    assert " ".join(word for row in rows for word in row) == (
+        f"onnxruntime ready {size(model.memory_bytes)} 0.0 123456789 4321 0 0.00/0.00 123.45/678.91 0"
+    )
+    assert (len(rows) == 1) == (width == 200)
+
+
+def test_a_reason_of_several_lines_keeps_them_and_needs_no_utf_8_locale(start_daemon):
+    daemon = start_daemon('[models.lost]\nmodel_path = "caf\\u00e9\\n  second line"')
+    wait_until(lambda: daemon.status().models[0].reason)
+    daemon.env["PYTHONIOENCODING"] = "ascii"
+    assert "caf\\xe9\n  second line" in daemon.cli("status").stdout
+    assert "café" in json.loads(daemon.cli("status", "--json").stdout)["models"][0]["reason"]
+    assert "café | second line" in daemon.log()
+
+
+def test_top_reports_a_restart_and_goes_on(start_daemon):
+    daemon = start_daemon()
+    with daemon.python(
+        "from tensord_daemon.cli import main; main(['top', '--json', '--interval=0.01'])"
+    ) as top:
+        try:
+            updates = map(json.loads, top.stdout)
+            assert any(each.get("pid") == daemon.process.pid for each in updates)
+            daemon.stop()
+            assert next(each for each in updates if "error" in each)["error"]["code"] == "daemon_unavailable"
+            daemon.start()
+            assert any(each.get("pid") == daemon.process.pid for each in updates)
+        finally:
+            top.kill()
 
 
 def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, port):

@@ -7,15 +7,17 @@ failure by raising one of tensord's errors. `tensord_daemon.cli.common` has what
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from tensord_daemon import __version__
+from tensord_daemon.logs import printable_lines
 from tensord_shm.errors import Error
-from tensord_shm.text import printable
 
 COMMANDS = {
     "serve": "run the daemon in the foreground",
@@ -28,15 +30,20 @@ COMMANDS = {
     "top": "show the status, live",
     "bridge": "serve Frigate, or KServe v2 and Triton clients",
     "doctor": "check the socket, the group, versions, drivers and device nodes, and name the fix",
-    "service": "install or remove the systemd service",
+    "service": "install or remove the systemd service, or check a configuration",
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flag: a later release's new flag would break the scripts that used one."""
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(allow_abbrev=False, **keywords)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="tensord", description="The inference service for Linux edge boards."
-    )
+    parser = _Parser(prog="tensord", description="The inference service for Linux edge boards.")
     parser.add_argument("--version", action="version", version=f"tensord {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
@@ -47,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.set_defaults(main=command.main)
     arguments = parser.parse_args(words or ["--help"])
     warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter of a name.
     try:
         status: int = arguments.main(arguments)
         sys.stdout.flush()
@@ -62,5 +71,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(text: str) -> None:
-    # Our own messages indent their further lines. Any other line break came from a user's text.
-    print("tensord: " + "\n  ".join(map(printable, text.split("\n  "))), file=sys.stderr)
+    print("tensord: " + "\n  ".join(printable_lines(text)), file=sys.stderr)

@@ -3,12 +3,14 @@
 import argparse
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 import tensord
+from tensord_shm.status import ModelStatus
 
 
 def add_runtime_dir(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +48,15 @@ def open_served(runtime: tensord.Runtime, arguments: argparse.Namespace) -> tens
         raise tensord.NotFoundError(f"there is no model file {name}, and {error}") from None
 
 
+def model_name(model: ModelStatus) -> str:
+    """One that was compiled from bytes has none."""
+    return model.name or model.digest[:12]
+
+
 def print_json(value: object) -> None:
-    print(msgspec.json.encode(value).decode(), flush=True)
+    """In UTF-8, whatever the locale."""
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    sys.stdout.buffer.flush()
 
 
 def connect_or_launch(arguments: argparse.Namespace) -> tensord.Runtime:

@@ -1,10 +1,19 @@
 """`tensord status`."""
 
 import argparse
+from datetime import timedelta
+
+from rich.console import Group, RenderableType
+from rich.text import Text
 
 import tensord
-from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json
-from tensord_daemon.cli.tables import show, status_view
+from tensord_daemon.cli.common import add_json, add_runtime_dir, model_name, print_json
+from tensord_daemon.cli.tables import WideTable, line, show, table
+from tensord_daemon.logs import printable_lines
+from tensord_shm.status import Activity, Percentiles, Status
+from tensord_shm.text import size
+
+_ACTIVITY = (">runs/s", ">runs", ">failed", ">dropped", ">queue ms\np50/p99", ">run ms\np50/p99", ">copies")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,5 +27,74 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(status)
     else:
-        show(status_view(status))
+        show(view(status))
     return 0
+
+
+def view(status: Status) -> Group:
+    uptime = timedelta(seconds=int(status.uptime_seconds))
+    budgets = ", ".join(
+        f"{name.replace('_', ' ')} {_amount(name, usage.used)} of {_amount(name, usage.limit)}"
+        for name, usage in status.budgets.items()
+    )
+    problems = [f"{model_name(model)}: {model.reason}" for model in status.models if model.reason]
+    if status.config_error:
+        problems.append(f"the last reload was refused: {status.config_error}")
+
+    workers = [
+        (each.name, each.pid or "-", each.lanes, each.queued, each.restarts, each.last_death)
+        for each in status.workers
+    ]
+    devices = [(each.name, f"{each.busy:.0%}", _backends(status, each.name)) for each in status.devices]
+    models = [
+        (model_name(each), each.device, each.state, size(each.memory_bytes), *_cells(each.activity))
+        for each in status.models
+    ]
+    clients = [
+        (each.name, each.pid, size(each.shared_memory_bytes), *_cells(each.activity))
+        for each in status.clients
+    ]
+    parts: list[RenderableType] = [
+        line(f"tensord {status.version}, pid {status.pid}, up {uptime}"),
+        line(budgets),
+    ]
+    for rows, part in (
+        # These come first, because `top` cuts off what does not fit on the screen.
+        (problems, Text("\n".join("\n  ".join(printable_lines(problem)) for problem in problems))),
+        (workers, table(("worker", ">pid", ">lanes", ">queued", ">restarts", "last death"), workers)),
+        (devices, table(("device", ">busy", "running on"), devices)),
+        (models, WideTable(("model", "device", "state", ">memory", *_ACTIVITY), models)),
+        (clients, WideTable(("client", ">pid", ">memory", *_ACTIVITY), clients)),
+    ):
+        if rows:
+            parts += ["", part]
+    return Group(*parts)
+
+
+def _backends(status: Status, device: str) -> str:
+    names = (
+        model.backend + (" (FALLBACK to the CPU)" if model.on_fallback else "")
+        for model in status.models
+        if model.device == device
+    )
+    return "; ".join(dict.fromkeys(names))
+
+
+def _cells(activity: Activity) -> tuple[object, ...]:
+    timed = activity.run_ms != Percentiles()
+    queue, run = (
+        f"{times.p50:.2f}/{times.p99:.2f}" if timed else "-" for times in (activity.queue_ms, activity.run_ms)
+    )
+    return (
+        f"{activity.rate:.1f}",
+        activity.runs,
+        activity.failed,
+        activity.dropped,
+        queue,
+        run,
+        activity.copies,
+    )
+
+
+def _amount(resource: str, amount: int) -> str:
+    return size(amount) if resource.endswith("memory") else str(amount)

@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.live import Live
 
 import tensord
+from tensord_daemon.cli import status
 from tensord_daemon.cli.common import add_json, add_runtime_dir, positive, print_json
-from tensord_daemon.cli.tables import line, show, status_view
+from tensord_daemon.cli.tables import line, show
+from tensord_shm.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +32,12 @@ def main(arguments: argparse.Namespace) -> int:
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         for update in itertools.islice(_updates(runtime, arguments.interval), arguments.count):
             if arguments.json:
-                print_json({"error": str(update)} if isinstance(update, tensord.Error) else update)
+                if isinstance(update, tensord.Error):
+                    print_json({"error": {"code": update.code, "message": printable(str(update))}})
+                else:
+                    print_json(update)
                 continue
-            view = line(update) if isinstance(update, tensord.Error) else status_view(update)
+            view = line(update) if isinstance(update, tensord.Error) else status.view(update)
             if live:
                 live.update(view, refresh=True)
             else:

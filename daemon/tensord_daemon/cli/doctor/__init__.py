@@ -8,6 +8,7 @@ import tensord
 from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json
 from tensord_daemon.cli.doctor import access, health, nodes
 from tensord_daemon.cli.doctor.finding import Finding
+from tensord_daemon.logs import printable_lines
 from tensord_shm.control import SOCKET_NAME
 from tensord_shm.text import printable
 
@@ -23,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
         print_json(findings)
     else:
         for finding in findings:
-            print(f"{finding.level:8} {finding.check:13} {printable(finding.text)}")
+            print(f"{finding.level:8} {finding.check:13}", f"\n{'':25}".join(printable_lines(finding.text)))
             if finding.fix:
                 print(f"{'':8} {'fix:':>13} {printable(finding.fix)}")
     return int(any(finding.level == "problem" for finding in findings))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tensord_daemon import __version__
+from tensord_daemon.cli.common import model_name
 from tensord_daemon.cli.doctor.finding import Finding
 from tensord_shm.status import Device, Status
 
@@ -38,18 +39,19 @@ def of_devices(devices: Sequence[Device]) -> Iterator[Finding]:
 
 def of_models(status: Status) -> Iterator[Finding]:
     for model in status.models:
+        name = model_name(model)
         if model.state in ("failed", "set_aside"):
-            text = f"{model.name} is not loaded: {model.reason}"
+            text = f"{name} is not loaded: {model.reason}"
             yield Finding("problem", "model", text, f"remove the cause, then {_RELOAD}")
         elif model.reason:
-            text = f"{model.name} still serves its old version: {model.reason}"
+            text = f"{name} still serves its old version: {model.reason}"
             yield Finding("problem", "model", text, f"remove the cause, then {_RELOAD}")
         elif model.on_fallback:
-            text = f"{model.name} runs on {model.backend}, in place of {model.device}"
+            text = f"{name} runs on {model.backend}, in place of {model.device}"
             yield Finding(
                 "warning", "model", text, f"check that device's hardware and library, then {_RELOAD}"
             )
         elif model.state == "loading":
-            yield Finding("note", "model", f"{model.name} is loading")
+            yield Finding("note", "model", f"{name} is loading")
         elif model.served:
-            yield Finding("ok", "model", f"{model.name} runs on {model.device} ({model.backend})")
+            yield Finding("ok", "model", f"{name} is ready on {model.device}: {model.backend}")
