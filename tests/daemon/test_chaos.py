@@ -150,7 +150,9 @@ def footprint(daemon):
     counts = Counter(
         {(role, name): count for role, process in processes.items() for name, count in held(process).items()}
     )
-    return counts, np.array([process.memory_full_info().uss / 1e6 for process in processes.values()])
+    # Anonymous memory only: whether a library's pages count as a process's own depends on who else maps them.
+    memories = [process.memory_info() for process in processes.values()]
+    return counts, np.array([(memory.rss - memory.shared) / 1e6 for memory in memories])
 
 
 @pytest.mark.system
@@ -161,7 +163,7 @@ def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tm
         f'[service]\nthreads = 2\n[models.served]\nmodel_path = "{tmp_path}/served"\ndevice = "fake"'
     )
     wait_until(lambda: daemon.status().models[0].state == "ready")
-    budgets = daemon.status().budgets
+    budgets = wait_until(lambda: (now := daemon.status().budgets)["connections"].used == 1 and now)
     counts, megabytes = footprint(daemon)
     generator = random.Random(SEED)
     end = time.monotonic() + SECONDS
@@ -198,5 +200,6 @@ def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tm
     with contextlib.suppress(AssertionError):
         wait_until(lambda: footprint(daemon)[0] <= counts, timeout=10)
     assert footprint(daemon)[0] - counts == Counter()
-    assert (footprint(daemon)[1] < megabytes + 10).all()
+    print("megabytes gained:", gained := footprint(daemon)[1] - megabytes)
+    assert (gained < 10).all()
     assert "Traceback" not in daemon.log()

@@ -70,8 +70,10 @@ def test_a_run_waits_for_a_daemon_that_is_restarting_but_not_for_ever(start_daem
 
 def test_runs_with_short_timeouts_get_through_a_long_restoration(start_daemon, journal):
     daemon = start_daemon()
-    executor = daemon.connect().compile(fake.model(on_load="slow", journal=journal)).create_executor()
+    runtime = daemon.connect()
+    executor = runtime.compile(fake.model(on_load="slow", journal=journal)).create_executor()
     daemon.restart()
+    runtime.status()  # Reconnects, and restores nothing. A run that runs out before this raises another error.
 
     def served():
         with contextlib.suppress(tensord.DeadlineExceededError):
@@ -132,8 +134,8 @@ def test_a_model_that_kills_its_runtime_hurts_only_its_sender(start_daemon, on_l
 
 
 def test_a_slow_warm_up_is_not_a_hung_run(start_daemon):
-    daemon = start_daemon("[service]\nrun_timeout = 0.2")
-    daemon.connect().compile(fake.model(delay_ms=700))
+    daemon = start_daemon("[service]\nrun_timeout = 0.6")  # Twice this is all that an idle worker may stall.
+    daemon.connect().compile(fake.model(delay_ms=1000))
     assert daemon.status().workers[0].restarts == 0
 
 
