@@ -36,7 +36,9 @@ def test_an_activated_daemon_serves_reports_and_leaves_the_socket_to_its_manager
         with Activated(env=variables | {"WATCHDOG_USEC": "300000"}, prefix=ACTIVATE) as daemon:
             runtime = daemon.connect(timeout=60)  # Before the daemon is up.
             assert [manager.recv(100) for _ in range(4)] == [b"READY=1", *[b"WATCHDOG=1"] * 3]
-            assert fake.run(runtime.compile(fake.model(add=1)).create_executor(), 4) == 5
+            # Held, so that the worker closes nothing while its descriptors are listed.
+            executor = runtime.compile(fake.model(add=1)).create_executor()
+            assert fake.run(executor, 4) == 5
 
             worker = daemon.worker()
             assert not [
@@ -47,6 +49,17 @@ def test_an_activated_daemon_serves_reports_and_leaves_the_socket_to_its_manager
 
             assert daemon.stop() == 0
             assert (daemon.runtime_dir / "control.sock").is_socket()
+
+
+def test_a_daemon_started_by_hand_does_not_take_the_socket_that_systemd_holds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("held")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / "control.sock"))
+        listener.listen()
+        command = [sys.executable, "-m", "tensord_daemon", "serve", f"--runtime-dir={folder}"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, "tensord.socket" in result.stderr) == (os.EX_CONFIG, True)
+    assert [path.name for path in folder.iterdir()] == ["control.sock"]
 
 
 def test_variables_meant_for_another_process_are_ignored(monkeypatch):

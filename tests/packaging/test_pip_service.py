@@ -91,7 +91,7 @@ def test_a_user_needs_no_root(board):
 
     board.sh(f"{session} systemctl --user stop tensord.socket", user="pi")
     assert (
-        "systemctl --user restart tensord"
+        "systemctl --user restart tensord.socket"
         in board.sh(f"{session} {TENSORD} doctor", user="pi", check=False).stdout
     )
     board.sh(f"{session} {TENSORD} service uninstall --user", user="pi")

@@ -12,8 +12,8 @@ from pathlib import Path
 from tensord_daemon import logs
 from tensord_daemon.supervisor.main import Supervisor
 from tensord_shm import framing
-from tensord_shm.control import Done, Failure, runtime_dirs
-from tensord_shm.errors import ConfigError, Error
+from tensord_shm.control import SOCKET_NAME, Done, Failure, runtime_dirs
+from tensord_shm.errors import ConfigError, Error, PermissionDeniedError
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,10 @@ def main(arguments: argparse.Namespace) -> int:
     runtime_dir = runtime_dirs(arguments.runtime_dir)[0]
     if arguments.launcher is None:
         try:
+            if os.environ.get("LISTEN_PID") != str(os.getpid()):
+                check_vacant(runtime_dir)
             asyncio.run(_serve(runtime_dir, arguments.config))
-        except ConfigError as error:
+        except (ConfigError, PermissionDeniedError) as error:
             log.error("%s", error)
             return os.EX_CONFIG  # The unit does not restart on this: trying again would not help.
         return 0
@@ -57,6 +59,17 @@ def main(arguments: argparse.Namespace) -> int:
         finally:
             shutil.rmtree(runtime_dir, ignore_errors=True)
     return 0
+
+
+def check_vacant(runtime_dir: Path) -> None:
+    """Whoever binds the socket takes it from its listener. That may be systemd, which holds no lock."""
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.setblocking(False)
+        probe.connect(str(runtime_dir / SOCKET_NAME))
+        raise ConfigError(
+            f"another tensord is serving {runtime_dir}; stop it, and tensord.socket if it is a service, "
+            "or use another runtime directory"
+        )
 
 
 def _tell(launcher: socket.socket, outcome: Done | Failure) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensord_daemon.cli.doctor.finding import Finding, group_name, user_name
-from tensord_daemon.cli.service.units import SERVICE, Scope
+from tensord_daemon.cli.service.units import SERVICE, SOCKET, Scope
 from tensord_daemon.supervisor.main import read_config
 from tensord_shm.control import SOCKET_NAME, runtime_dirs
 from tensord_shm.errors import ConfigError, Error
@@ -61,7 +61,8 @@ def absent(runtime_dir: Path | None, error: Error) -> Iterator[Finding]:
         fix = "run `tensord serve`, or `sudo tensord service install` for a daemon that starts at boot"
         yield Finding("problem", "socket", reason, fix)
         return
-    command = " ".join([*scope.systemctl, "restart", "tensord"])
+    # Only the socket's own unit brings back a socket that was deleted.
+    command = " ".join([*scope.systemctl, "restart", SOCKET, SERVICE])
     fix = f"run `{'' if scope.user else 'sudo '}{command}`; if that fails, `{scope.journalctl}` says why"
     yield Finding("problem", "socket", reason, fix)
     try:

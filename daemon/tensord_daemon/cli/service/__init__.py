@@ -3,15 +3,14 @@
 import argparse
 import os
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from tensord_daemon.cli.serve import check_vacant
 from tensord_daemon.cli.service import account, units
 from tensord_daemon.cli.service.units import Scope
 from tensord_daemon.supervisor.main import read_config
-from tensord_shm.control import SOCKET_NAME
 from tensord_shm.errors import ConfigError, InvalidStateError, PermissionDeniedError
 from tensord_shm.text import printable
 
@@ -65,7 +64,7 @@ def _install(arguments: argparse.Namespace) -> None:
     if scope.config.exists():
         read_config(scope.config)
     if _run(*scope.systemctl, "show", "--value", "--property=ActiveState", units.SOCKET) != "active":
-        _check_vacant(scope.runtime_dir)
+        check_vacant(scope.runtime_dir)
 
     os.umask(0o022)  # The service's account has to read these, whatever root's habits.
     if not scope.config.exists():
@@ -87,14 +86,6 @@ def _install(arguments: argparse.Namespace) -> None:
     else:
         user = shlex.quote(os.environ.get("SUDO_USER", "USER"))
         _say(f"To let a user in, from the next login on: sudo usermod -aG {account.NAME} {user}")
-
-
-def _check_vacant(runtime_dir: Path) -> None:
-    """systemd would take the socket from a daemon that was started by hand, and then fail to replace it."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        if not probe.connect_ex(str(runtime_dir / SOCKET_NAME)):
-            raise InvalidStateError(f"another tensord is serving {runtime_dir}; stop it first")
 
 
 def _uninstall(arguments: argparse.Namespace) -> None:
