@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tensord_daemon.cli import COMMANDS
 from tests.support.container import Container, run
 from tests.support.needs import ROOT, corpus, program
 from tests.support.resident import MODEL, Resident, furnish
@@ -109,6 +110,24 @@ def test_the_first_connection_starts_the_daemon(board):
     with Resident(board, "member") as client:
         client.check_run()
     assert board.show("tensord", "ActiveState") == "active"
+
+
+def test_a_daemon_started_by_hand_leaves_systemds_socket_alone(board):
+    board.sh("systemctl stop tensord.service")
+    refusal = board.sh("timeout 60 tensord serve", check=False)
+    assert (refusal.returncode, "tensord.socket" in refusal.stderr) == (78, True)
+    assert status(board)["pid"] == int(board.show("tensord", "MainPID"))
+
+
+def test_the_doctors_fix_brings_back_a_socket_that_was_deleted(board):
+    board.sh("rm /run/tensord/control.sock")
+    board.sh(re.search("`sudo (.*?)`", found(doctor(board)[1], "socket")["fix"])[1])
+    assert status(board)["pid"] == int(board.show("tensord", "MainPID"))
+
+
+def test_the_manual_page_has_every_command(board):
+    page = board.sh("zcat /usr/share/man/man1/tensord.1.gz").stdout.partition(".SH COMMANDS")[2]
+    assert set(re.findall(r"^\.TP\n\.B ([a-z]+)", page, re.MULTILINE)) == set(COMMANDS)
 
 
 def test_the_watchdog_restarts_a_hung_daemon_and_its_client_resumes(board):
