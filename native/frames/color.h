@@ -3,7 +3,7 @@
 #define TENSORD_FRAMES_COLOR_H
 
 #include "record.h"
-#include "rows.h"
+#include "rows/rows.h"
 
 // Gray from YUV needs no chroma: that mix counts only the first component.
 Mix color_mix(const Record *record, size_t channel);

@@ -7,7 +7,7 @@
 #include "color.h"
 #include "frames.h"
 #include "record.h"
-#include "rows.h"
+#include "rows/rows.h"
 #include "taps.h"
 
 struct tensord_converter {

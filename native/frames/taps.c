@@ -1,6 +1,6 @@
 #include "taps.h"
 
-#include "rows.h"
+#include "rows/rows.h"
 
 static bool averages(const Axis *axis) { return axis->area && axis->length > axis->outputs; }
 

@@ -19,11 +19,11 @@ ROUNDS = 6000
 def build(folder, machine, flags):
     compiler = program(f"{machine}-linux-gnu-gcc")
     kernels, kernel_flags = ("avx2", ["-mavx2", "-mf16c"]) if machine == "x86_64" else ("neon", [])
-    shared = [path for path in SOURCES.glob("*.c") if path.stem not in ("rows_avx2", "rows_neon")]
+    shared = [*SOURCES.glob("*.c"), SOURCES / "rows/plain.c"]
     command = [compiler, *FLAGS, *flags]
-    subprocess.run([*command, *kernel_flags, "-c", SOURCES / f"rows_{kernels}.c"], cwd=folder, check=True)
+    subprocess.run([*command, *kernel_flags, "-c", SOURCES / f"rows/{kernels}.c"], cwd=folder, check=True)
     fuzzer = Path(__file__).with_name("fuzz.c")
-    subprocess.run([*command, fuzzer, *shared, f"rows_{kernels}.o", "-lm", "-ofuzz"], cwd=folder, check=True)
+    subprocess.run([*command, fuzzer, *shared, f"{kernels}.o", "-lm", "-ofuzz"], cwd=folder, check=True)
     return folder / "fuzz"
 
 

@@ -1,5 +1,5 @@
 // The steps that make one row of the tensor, in the order that they run. Each instruction set implements
-// all of them in a file of its own and gives the bytes that rows_plain.c gives.
+// all of them in a file of its own and gives the bytes that plain.c gives.
 //
 //   frame rows --blend--> bytes --resample--> samples --mix--> levels --encode--> elements --interleave-->
 //
@@ -12,7 +12,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "record.h"
+#include "../record.h"
 
 enum {
   ROW_BLOCK = 32,

@@ -1,10 +1,7 @@
 // The row kernels for aarch64. They need nothing beyond ARMv8.0.
 #include <arm_neon.h>
-#include <string.h>
 
-#include "rows.h"
-
-#define INLINE static inline __attribute__((always_inline))
+#include "vector.h"
 
 INLINE uint8x16_t blend_two_vectors(uint8x16_t a, uint8x16_t b, uint8x16_t weight_a, uint8x16_t weight_b) {
   uint16x8_t low = vmull_u8(vget_low_u8(a), vget_low_u8(weight_a));
@@ -62,12 +59,6 @@ static void blend_many(const uint8_t *first, size_t stride, const int16_t *weigh
   vst1q_u8(bytes + last, blend_many_vectors(first + last, stride, weights, rows));
 }
 
-INLINE uint32_t load32(const uint8_t *address) {
-  uint32_t word;
-  memcpy(&word, address, sizeof word);
-  return word;
-}
-
 // Four bytes from each of four offsets.
 INLINE uint8x16_t gather(const uint8_t *bytes, const uint32_t *offsets) {
   uint32x4_t words = vdupq_n_u32(load32(bytes + offsets[0]));
@@ -76,16 +67,12 @@ INLINE uint8x16_t gather(const uint8_t *bytes, const uint32_t *offsets) {
   return vreinterpretq_u8_u32(vsetq_lane_u32(load32(bytes + offsets[3]), words, 3));
 }
 
-enum { NO_BYTE = 0x80 };
-
 // The table look-up that widens two bytes of each 32-bit lane into its two halves.
 INLINE uint8x16_t pick(uint32_t low, uint32_t high) {
   uint32x4_t lanes = {0, 0x40004, 0x80008, 0xC000C};
   return vreinterpretq_u8_u32(vaddq_u32(lanes, vdupq_n_u32(low | high << 16 | 0x80008000)));
 }
 
-// `wide` says that two samples do not fit in the four bytes of one gather. Called with constants for it, for
-// `components` and where possible for `pairs`, so that each case compiles to straight code.
 INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
                         int16_t *const *samples, size_t components, bool wide, size_t pairs) {
   const uint32_t *offsets = columns->offsets;
@@ -115,28 +102,6 @@ INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *c
     for (size_t k = 0; k < components; k++) {
       vst1_s16(rows[k] + i, vrshrn_n_s32(vpaddq_s32(low[k], high[k]), WEIGHT_BITS - SAMPLE_BITS));
     }
-  }
-}
-
-INLINE void resample_pairs(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                           int16_t *const *samples, size_t pairs) {
-  if (grid->components == 1) {
-    resample_as(bytes, grid, columns, count, samples, 1, false, pairs);
-  } else if (grid->components == 3) {
-    resample_as(bytes, grid, columns, count, samples, 3, true, pairs);
-  } else if (grid->step == 2) {
-    resample_as(bytes, grid, columns, count, samples, 2, false, pairs);
-  } else {
-    resample_as(bytes, grid, columns, count, samples, 2, true, pairs);
-  }
-}
-
-static void resample(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                     int16_t *const *samples) {
-  if (columns->pairs == 1) {
-    resample_pairs(bytes, grid, columns, count, samples, 1);
-  } else {
-    resample_pairs(bytes, grid, columns, count, samples, columns->pairs);
   }
 }
 

@@ -1,10 +1,7 @@
 // The row kernels for x86-64 with AVX2 and F16C.
 #include <immintrin.h>
-#include <string.h>
 
-#include "rows.h"
-
-#define INLINE static inline __attribute__((always_inline))
+#include "vector.h"
 
 INLINE __m256i load(const void *address) { return _mm256_loadu_si256(address); }
 INLINE void store(void *address, __m256i value) { _mm256_storeu_si256(address, value); }
@@ -50,11 +47,7 @@ INLINE void add_two_rows(__m256i a, __m256i b, __m256i weights, __m256i sums[4])
   sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), weights));
 }
 
-INLINE __m256i broadcast32(const void *address) {
-  int32_t word;
-  memcpy(&word, address, sizeof word);
-  return _mm256_set1_epi32(word);
-}
+INLINE __m256i broadcast32(const void *address) { return _mm256_set1_epi32((int32_t)load32(address)); }
 
 INLINE __m256i blend_many_vectors(const uint8_t *first, size_t stride, const int16_t *weights, size_t rows) {
   __m256i zero = _mm256_setzero_si256(), sums[4] = {zero, zero, zero, zero};
@@ -94,16 +87,12 @@ INLINE __m256i gather(const uint8_t *bytes, const uint32_t *offsets) {
   return _mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0C), _mm256_blend_epi32(c, d, 0xC0), 0xF0);
 }
 
-enum { NO_BYTE = 0x80 };
-
 // The shuffle that widens two bytes of each 32-bit lane into its two halves.
 INLINE __m256i pick(uint32_t low, uint32_t high) {
   __m256i lanes = _mm256_setr_epi32(0, 0x40004, 0x80008, 0xC000C, 0, 0x40004, 0x80008, 0xC000C);
   return _mm256_add_epi32(lanes, _mm256_set1_epi32((int32_t)(low | high << 16 | 0x80008000)));
 }
 
-// `wide` says that two samples do not fit in the four bytes of one gather. Called with constants for it, for
-// `components` and where possible for `pairs`, so that each case compiles to straight code.
 INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
                         int16_t *const *samples, size_t components, bool wide, size_t pairs) {
   const uint32_t *offsets = columns->offsets;
@@ -133,28 +122,6 @@ INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *c
       __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
       _mm_storeu_si128((void *)(rows[k] + i), packed);
     }
-  }
-}
-
-INLINE void resample_pairs(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                           int16_t *const *samples, size_t pairs) {
-  if (grid->components == 1) {
-    resample_as(bytes, grid, columns, count, samples, 1, false, pairs);
-  } else if (grid->components == 3) {
-    resample_as(bytes, grid, columns, count, samples, 3, true, pairs);
-  } else if (grid->step == 2) {
-    resample_as(bytes, grid, columns, count, samples, 2, false, pairs);
-  } else {
-    resample_as(bytes, grid, columns, count, samples, 2, true, pairs);
-  }
-}
-
-static void resample(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                     int16_t *const *samples) {
-  if (columns->pairs == 1) {
-    resample_pairs(bytes, grid, columns, count, samples, 1);
-  } else {
-    resample_pairs(bytes, grid, columns, count, samples, columns->pairs);
   }
 }
 
