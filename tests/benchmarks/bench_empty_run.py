@@ -36,10 +36,12 @@ def main():
         contenders = {
             "bare eventfd echo": stack.enter_context(peers.eventfd_echo()),
             BASE: stack.enter_context(peers.pyzmq_echo()),
+            "pyzmq echo that polls": stack.enter_context(peers.pyzmq_echo(polling=True)),
             "multiprocessing": stack.enter_context(peers.multiprocessing_echo()),
         }
         _, address = stack.enter_context(triton.server(triton.EMPTY, (64,), (1,)))
         contenders["Triton"] = triton.connect(address, (64,), (1,))[2]
+        contenders["Triton, gRPC stream"] = triton.connect(address, (64,), (1,), stack)[2]
         runtime, crowded = (stack.enter_context(tensord.launch()) for _ in range(2))
         small, large = (runtime.compile(first_byte(nbytes), device="native") for nbytes in (64, 6_000_000))
         contenders |= {

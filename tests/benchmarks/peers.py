@@ -33,7 +33,7 @@ def _zmq_server(endpoint):
 
 
 @contextlib.contextmanager
-def pyzmq_echo():
+def pyzmq_echo(*, polling=False):
     with (
         tempfile.TemporaryDirectory() as folder,
         _process(_SPAWN, _zmq_server, f"ipc://{folder}/echo"),
@@ -46,7 +46,14 @@ def pyzmq_echo():
             dealer.send(RECORD)
             dealer.recv()
 
-        yield call
+        def call_and_poll():
+            dealer.send(RECORD)
+            while not dealer.get(events) & readable:
+                os.sched_yield()
+            dealer.recv()
+
+        events, readable = int(zmq.EVENTS), int(zmq.POLLIN)
+        yield call_and_poll if polling else call
 
 
 def _eventfd_server(ask, answer):

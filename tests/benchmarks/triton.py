@@ -6,6 +6,7 @@ The server comes from NVIDIA's nvidia-pytriton wheel, in an environment of its o
 import contextlib
 import mmap
 import os
+import queue
 import socket
 import subprocess
 import sys
@@ -119,14 +120,16 @@ def server(functions, input_shape, output_shape, instances=1):
                 process.terminate()
 
 
-def connect(address, input_shape, output_shape):
-    """The input and output arrays, and a function that runs the model on them."""
+def connect(address, input_shape, output_shape, stack=None):
+    """The input and output arrays, and a function that runs the model on them.
 
+    With an ExitStack, the calls go over one gRPC stream, which ends with it.
+    """
     from tritonclient import grpc
 
     client = grpc.InferenceServerClient(address)
     sizes = [int(np.prod(shape)) for shape in (input_shape, output_shape)]
-    segment = posix_ipc.SharedMemory(f"/tensord-bench-{os.getpid()}", posix_ipc.O_CREX, size=sum(sizes))
+    segment = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, size=sum(sizes))
     memory = np.frombuffer(mmap.mmap(segment.fd, 0), np.uint8)
     region = segment.name.strip("/")
     client.register_system_shared_memory(region, segment.name, sum(sizes))
@@ -138,4 +141,14 @@ def connect(address, input_shape, output_shape):
     def call():
         client.infer("model", [given], outputs=[wanted])
 
-    return memory[: sizes[0]].reshape(input_shape), memory[sizes[0] :].reshape(output_shape), call
+    def call_in_stream():
+        client.async_stream_infer("model", [given], outputs=[wanted])
+        if error := errors.get():
+            raise error
+
+    if stack:
+        errors = queue.SimpleQueue()
+        client.start_stream(lambda result, error: errors.put(error))
+        stack.callback(client.stop_stream)
+    tensors = memory[: sizes[0]].reshape(input_shape), memory[sizes[0] :].reshape(output_shape)
+    return *tensors, call_in_stream if stack else call

@@ -121,7 +121,8 @@ class BurstChannel(Channel):
             pass
 
     def receive(self, milliseconds: int, attentive: bool) -> bytes | None:
-        events = self._waiting.poll(milliseconds)
+        if not (events := self._waiting.poll(milliseconds)):
+            return None
         try:
             if reply := self._socket.recv(runs.MAX_RECORD_BYTES):
                 return reply

@@ -13,6 +13,7 @@ import msgspec
 
 from tensord._link.channel import BurstChannel, Channel, HungUpError, ZmqChannel
 from tensord._link.connection import Connection
+from tensord._link.polling import WINDOW_NS, Polling
 from tensord._link.session import Handle, Session
 from tensord_shm import control, runs
 from tensord_shm.errors import (
@@ -46,7 +47,7 @@ class Runner:
         self.guard = threading.Lock()
         self.cancelled = False
         self.attentive = False
-        """Whether a cancel must be heard at once, at the price of a slower wait."""
+        """For a run in the background: a cancel is heard at once, and the core is left to the caller."""
         self.pending = False
         """A record is out, and its reply is not in. After a timeout this outlasts the call."""
         self.claims: dict[Region, bool] = {}
@@ -59,6 +60,7 @@ class Runner:
         self._priority = priority
         self._burst = burst
         self._bell = session.call(lambda _: Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
+        self._polling = Polling()
         self._detached = False
         self._sequence = 0
         self._awaited = b""
@@ -145,7 +147,12 @@ class Runner:
         self.dropped = 0
         try:
             self._channel.send(header + body)
-            reply = self._await_reply(deadline)
+            if not self.attentive and self._polling.pays():
+                sent = monotonic_ns()
+                reply = self._await_reply(deadline, poll_until=sent + WINDOW_NS)
+                self._polling.took(monotonic_ns() - sent)
+            else:
+                reply = self._await_reply(deadline)
         except BaseException:
             if self.pending:
                 self._send_cancel()
@@ -184,14 +191,17 @@ class Runner:
             except WorkerLostError:
                 pass
 
-    def _await_reply(self, deadline: int) -> bytes:
+    def _await_reply(self, deadline: int, *, poll_until: int = 0) -> bytes:
         receive = self._channel.receive
         while True:
-            remaining = (deadline - monotonic_ns()) // 1_000_000 + 1
+            now = monotonic_ns()
+            remaining = (deadline - now) // 1_000_000 + 1
             try:
-                reply = receive(
-                    LONGEST_WAIT_MS if remaining > LONGEST_WAIT_MS else max(remaining, 0), self.attentive
-                )
+                if now < poll_until:
+                    os.sched_yield()  # The worker may be waiting for this very core.
+                    reply = receive(0, True)
+                else:
+                    reply = receive(min(max(remaining, 0), LONGEST_WAIT_MS), self.attentive)
             except HungUpError:
                 self.pending = False
                 self._detached = True
