@@ -134,8 +134,8 @@ def test_a_model_that_kills_its_runtime_hurts_only_its_sender(start_daemon, on_l
 
 
 def test_a_slow_warm_up_is_not_a_hung_run(start_daemon):
-    daemon = start_daemon("[service]\nrun_timeout = 0.6")  # Twice this is all that an idle worker may stall.
-    daemon.connect().compile(fake.model(delay_ms=1000))
+    daemon = start_daemon("[service]\nrun_timeout = 0.5")  # Twice this is all that an idle worker may stall.
+    daemon.connect().compile(fake.model(delay_ms=1500))
     assert daemon.status().workers[0].restarts == 0
 
 

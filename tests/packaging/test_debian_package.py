@@ -116,6 +116,7 @@ def test_a_daemon_started_by_hand_leaves_systemds_socket_alone(board):
     board.sh("systemctl stop tensord.service")
     refusal = board.sh("timeout 60 tensord serve", check=False)
     assert (refusal.returncode, "tensord.socket" in refusal.stderr) == (78, True)
+    board.sh("systemctl start tensord.service")
     assert status(board)["pid"] == int(board.show("tensord", "MainPID"))
 
 
