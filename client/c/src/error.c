@@ -61,11 +61,11 @@ tensord_status status_from_code(const char *code) {
   return TENSORD_INTERNAL;
 }
 
-tensord_status copy_extensible(void *ours, size_t size, const void *given, const char *type) {
+tensord_status copy_extensible(void *ours, size_t size, const void *given, size_t least, const char *type) {
   memset(ours, 0, size);
   if (!given) return TENSORD_OK;
   size_t given_size = *(const size_t *)given;
-  if (given_size < sizeof given_size || given_size > LARGEST_STRUCT) {
+  if (given_size < least || given_size > LARGEST_STRUCT) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "struct_size is %zu; set it to sizeof(%s)", given_size, type);
   }
   for (size_t position = size; position < given_size; position++) {

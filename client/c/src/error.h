@@ -25,6 +25,7 @@
 // For a system call that failed for want of memory or descriptors. `action` follows "cannot".
 #define FAIL_SYSTEM(action) FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %m", action)
 #define FAIL_NO_MEMORY() FAIL(TENSORD_BUDGET_EXCEEDED, "this process is out of memory")
+#define FAIL_CANCELLED() FAIL(TENSORD_RUN_CANCELLED, "the run was cancelled")
 
 void error_record(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
 
@@ -35,7 +36,9 @@ void error_record(const char *format, ...) __attribute__((format(printf, 1, 2), 
 tensord_status status_from_code(const char *code);
 
 // Copies a struct that begins with `struct_size`, from any release's header, and zeroes what that release
-// lacked. A NULL `given` is all zeros.
-tensord_status copy_extensible(void *ours, size_t size, const void *given, const char *type);
+// lacked. A NULL `given` is all zeros. `last` is the field that it ended with in the first release.
+#define COPY_EXTENSIBLE(type, last, ours, given) \
+  copy_extensible(ours, sizeof(type), given, offsetof(type, last) + sizeof(((type *)0)->last), #type)
+tensord_status copy_extensible(void *ours, size_t size, const void *given, size_t least, const char *type);
 
 #endif

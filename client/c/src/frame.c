@@ -65,9 +65,10 @@ tensord_status tensord_frame_complete(tensord_frame *frame, size_t *nbytes) {
   REQUIRE(frame);
   REQUIRE(nbytes);
   tensord_frame ours;
-  TRY(copy_extensible(&ours, sizeof ours, frame, "tensord_frame"));
-  TRY(check_range("a frame's struct_size", (int64_t)ours.struct_size, offsetof(tensord_frame, matrix),
-                  INT32_MAX));
+  TRY(COPY_EXTENSIBLE(tensord_frame, reserved, &ours, frame));
+  if (memcmp(ours.reserved, (uint8_t[sizeof ours.reserved]){0}, sizeof ours.reserved)) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "a frame's reserved bytes are not zero; zero the struct first");
+  }
   TRY(check_range("a frame's format", ours.format, TENSORD_NV12, TENSORD_GRAY));
   TRY(check_range("a frame's matrix", ours.matrix, TENSORD_BT601, TENSORD_BT709));
   TRY(check_range("a frame's width", ours.width, 1, MAX_SIDE));

@@ -115,7 +115,7 @@ tensord_status memory_allocate(tensord_runtime *runtime, uint64_t nbytes, Time d
                                tensord_memory **memory) {
   SCOPED_MEMORY *made = NULL;
   TRY(new_memory(runtime, nbytes, &made));
-  TRY(runtime_call(runtime, deadline, ask_for_memory, made));
+  TRY(runtime_call_until(runtime, deadline, NULL, ask_for_memory, made));
   publish(made, &made->shared);
   *memory = TAKE(made);
   return TENSORD_OK;
@@ -159,7 +159,7 @@ tensord_status tensord_import_memory(tensord_runtime *runtime, int fd, size_t nb
   Mapping *theirs = zero_copy ? &made->shared : &made->foreign;
   made->foreign_can_vanish = !stays;
   TRY(map(theirs, take_fd(&ours), offset, nbytes));
-  TRY(runtime_call(runtime, NEVER, zero_copy ? send_memory : ask_for_memory, made));
+  TRY(runtime_call(runtime, zero_copy ? send_memory : ask_for_memory, made));
   publish(made, theirs);
   *memory = TAKE(made);
   return TENSORD_OK;

@@ -26,7 +26,7 @@ typedef struct Errand {
 void reply_clear(Reply *reply) {
   json_decref(reply->body);
   while (reply->fd_count) close_fd(&reply->fds[--reply->fd_count]);
-  reply->body = NULL;
+  *reply = (Reply){0};
 }
 
 static void move_reply(Reply *to, Reply *from) {
@@ -164,9 +164,9 @@ bool connection_release(Connection *connection, uint32_t handle) {
          errno != EAGAIN;
 }
 
-// False if some were lost.
-static bool keep_descriptors(Reply *reply, struct msghdr *message) {
-  bool complete = !(message->msg_flags & MSG_CTRUNC);
+// The kernel drops those that this process has no room for. The bytes still come, so the stream stays sound.
+static void keep_descriptors(Reply *reply, struct msghdr *message) {
+  if (message->msg_flags & MSG_CTRUNC) reply->lost_fds = true;
   for (struct cmsghdr *each = CMSG_FIRSTHDR(message); each; each = CMSG_NXTHDR(message, each)) {
     if (each->cmsg_level != SOL_SOCKET || each->cmsg_type != SCM_RIGHTS) continue;
     for (size_t at = 0; CMSG_LEN(at) < each->cmsg_len; at += sizeof(int)) {
@@ -176,11 +176,10 @@ static bool keep_descriptors(Reply *reply, struct msghdr *message) {
         reply->fds[reply->fd_count++] = fd;
       } else {
         close(fd);
-        complete = false;
+        reply->lost_fds = true;
       }
     }
   }
-  return complete;
 }
 
 // Fills `part`, which is bytes `start` to `end` of the message. Reading no further keeps descriptors apart.
@@ -201,14 +200,9 @@ static tensord_status receive_part(Connection *connection, void *part, size_t st
       connection->lost = true;
       return FAIL(TENSORD_DAEMON_UNAVAILABLE, "the daemon at %s closed the connection",
                   connection->address.sun_path);
-    } else if (keep_descriptors(&connection->incoming, &message)) {
-      connection->received += (size_t)count;
     } else {
-      return FAIL(
-          TENSORD_PROTOCOL,
-          "descriptors were lost: a message had more than %d, or this process is at its limit of open "
-          "files (ulimit -n)",
-          MAX_DESCRIPTORS);
+      keep_descriptors(&connection->incoming, &message);
+      connection->received += (size_t)count;
     }
   }
   return TENSORD_OK;
@@ -228,7 +222,8 @@ static tensord_status receive_message(Connection *connection, Reply *reply) {
   }
   if (!connection->text && !(connection->text = malloc(header->length + 1))) return FAIL_NO_MEMORY();
   TRY(receive_part(connection, connection->text, sizeof *header, sizeof *header + header->length));
-  if (header->descriptors != connection->incoming.fd_count) {
+  bool out_of_room = connection->incoming.lost_fds && header->descriptors <= MAX_DESCRIPTORS;
+  if (header->descriptors != connection->incoming.fd_count && !out_of_room) {
     return FAIL(TENSORD_PROTOCOL, "a message announced %u descriptors and brought %zu", header->descriptors,
                 connection->incoming.fd_count);
   }
@@ -311,8 +306,10 @@ tensord_status reply_expect(const Reply *reply, const char *type, size_t fd_coun
   if (!reply_is(reply, type)) {
     return FAIL(TENSORD_PROTOCOL, "the daemon's answer is not the %s that was due", type);
   }
-  if (reply->fd_count < fd_count) return FAIL(TENSORD_PROTOCOL, "the daemon's %s lacks a descriptor", type);
-  return TENSORD_OK;
+  if (reply->fd_count >= fd_count) return TENSORD_OK;
+  if (!reply->lost_fds) return FAIL(TENSORD_PROTOCOL, "the daemon's %s lacks a descriptor", type);
+  return FAIL(TENSORD_BUDGET_EXCEEDED,
+              "cannot take a descriptor from the daemon: too many open files; raise `ulimit -n`");
 }
 
 tensord_status failure_from_json(json_t *failure) {

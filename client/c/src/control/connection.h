@@ -22,6 +22,7 @@ typedef struct {
   json_t *body;
   int fds[MAX_DESCRIPTORS];
   size_t fd_count;
+  bool lost_fds;  // More came than there was room for.
 } Reply;
 
 void reply_clear(Reply *reply);
@@ -29,7 +30,7 @@ void reply_clear(Reply *reply);
 
 typedef struct {
   struct sockaddr_un address;
-  Time patience;  // With silence.
+  Time patience;  // With silence. It never changes.
   Time deadline;  // Of the present call.
   int fd;
   bool lost;  // It closed because the daemon is not there. That may be a restart, so it is worth another try.

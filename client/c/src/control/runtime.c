@@ -102,26 +102,37 @@ static tensord_status greet(tensord_runtime *runtime) {
   return TENSORD_OK;
 }
 
-static tensord_status keep_trying(tensord_runtime *runtime, Work *work, void *context) {
+// Sets `lost` if it failed for want of a daemon.
+static tensord_status try_once(tensord_runtime *runtime, Time deadline, Work *work, void *context,
+                               bool *lost) {
+  TRY(begin_turn(runtime, deadline));
   Connection *connection = &runtime->connection;
-  Time give_up = connection->deadline;
+  connection->deadline = deadline;
+  tensord_status status = connection->greeted ? TENSORD_OK : greet(runtime);
+  if (!status) status = work(connection, context);
+  *lost = status && connection->lost;
+  end_turn(runtime);
+  return status;
+}
+
+// The turn is free between tries, so that threads wait for a restart side by side and not one after another.
+tensord_status runtime_call_until(tensord_runtime *runtime, Time deadline, const atomic_bool *cancelled,
+                                  Work *work, void *context) {
+  TRY(runtime_check(runtime));
+  Time give_up = deadline;
   for (Time pause = FIRST_RETRY;; pause = earlier(2 * pause, LONGEST_RETRY)) {
-    tensord_status status = connection->greeted ? TENSORD_OK : greet(runtime);
-    if (!status) status = work(connection, context);
-    if (!status || !connection->lost) return status;
-    give_up = earlier(give_up, now() + connection->patience);
+    bool lost = false;
+    tensord_status status = try_once(runtime, deadline, work, context, &lost);
+    if (!lost) return status;
+    if (cancelled && *cancelled) return FAIL_CANCELLED();
+    give_up = earlier(give_up, now() + runtime->connection.patience);
     if (now() >= give_up) return FAIL(status, "%s, and it has not come back", tensord_last_error());
     poll_until(NULL, 0, earlier(now() + pause, give_up));
   }
 }
 
-tensord_status runtime_call(tensord_runtime *runtime, Time deadline, Work *work, void *context) {
-  TRY(runtime_check(runtime));
-  TRY(begin_turn(runtime, deadline));
-  runtime->connection.deadline = deadline;
-  tensord_status status = keep_trying(runtime, work, context);
-  end_turn(runtime);
-  return status;
+tensord_status runtime_call(tensord_runtime *runtime, Work *work, void *context) {
+  return runtime_call_until(runtime, NEVER, NULL, work, context);
 }
 
 typedef struct {
@@ -139,7 +150,7 @@ static tensord_status send_again(Connection *connection, void *context) {
 tensord_status runtime_request(tensord_runtime *runtime, json_t *request, int fd, const char *expected,
                                Reply *reply) {
   json_auto_t *taken = request;
-  return runtime_call(runtime, NEVER, send_again, &(Request){taken, fd, expected, reply});
+  return runtime_call(runtime, send_again, &(Request){taken, fd, expected, reply});
 }
 
 // Made absolute, so that the program may change its working directory before it has to connect again.
@@ -201,7 +212,7 @@ tensord_status tensord_connect(const tensord_connect_options *options, tensord_r
   REQUIRE(runtime);
   *runtime = NULL;
   tensord_connect_options chosen;
-  TRY(copy_extensible(&chosen, sizeof chosen, options, "tensord_connect_options"));
+  TRY(COPY_EXTENSIBLE(tensord_connect_options, timeout_ms, &chosen, options));
   if (chosen.name) TRY(check_text("a client's name", chosen.name));
   if (!chosen.timeout_ms) chosen.timeout_ms = DEFAULT_PATIENCE_MS;
   if (chosen.timeout_ms < LEAST_PATIENCE_MS || chosen.timeout_ms > INT32_MAX) {

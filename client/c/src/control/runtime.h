@@ -32,7 +32,11 @@ struct tensord_runtime {
 
 // Done on a live connection, and again from the start if the daemon restarts meanwhile.
 typedef tensord_status Work(Connection *connection, void *context);
-tensord_status runtime_call(tensord_runtime *runtime, Time deadline, Work *work, void *context);
+tensord_status runtime_call(tensord_runtime *runtime, Work *work, void *context);
+
+// The same for a run. `cancelled`, which may be NULL, ends the wait for a daemon that is away.
+tensord_status runtime_call_until(tensord_runtime *runtime, Time deadline, const atomic_bool *cancelled,
+                                  Work *work, void *context);
 
 // One request that names no handle. The arguments are those of connection_call.
 tensord_status runtime_request(tensord_runtime *runtime, json_t *request, int fd, const char *expected,

@@ -48,7 +48,7 @@ static tensord_status load(tensord_runtime *runtime, json_t *request, int fd, js
   TRY(runtime_new_handle(runtime, &made->handle));
   if (json_object_set_new(taken, "model", json_integer(made->handle))) return FAIL_NO_MEMORY();
   SCOPED_REPLY reply = {0};
-  TRY(runtime_call(runtime, NEVER, send_model, &(Load){made, taken, fd, &reply}));
+  TRY(runtime_call(runtime, send_model, &(Load){made, taken, fd, &reply}));
 
   if (reply_is(&reply, "NeedFiles")) {
     json_t *names = json_object_get(reply.body, "names");
@@ -78,22 +78,25 @@ static json_t *restore_request(const tensord_model *model) {
   return json_object_set_new(request, "model", json_integer(model->handle)) ? NULL : json_incref(request);
 }
 
+static tensord_status check_unchanged(const tensord_model *model, const Description *new) {
+  const Description *old = &model->description;
+  bool same_meaning = !model->served_name || json_equal(json_object_get(old->compiled, "metadata"),
+                                                        json_object_get(new->compiled, "metadata"));
+  if (same_meaning && description_same_ports(&old->info, &new->info)) return TENSORD_OK;
+  return FAIL(TENSORD_INVALID_STATE,
+              "the daemon has restarted with another version of this model; open it again");
+}
+
 tensord_status model_restore(Connection *connection, tensord_model *model) {
   if (model->life == connection->life) return TENSORD_OK;
   SCOPED_REPLY reply = {0};
   SCOPED(description_clear) Description new = {0};
   SCOPED_FD source = -1;
   TRY(connection_resume(connection, model->handle, restore_request(model), model->source, NULL, &reply));
-  TRY(read_compiled(model, &reply, &new, &source));
-
-  const Description *old = &model->description;
-  bool same_meaning = !model->served_name || json_equal(json_object_get(old->compiled, "metadata"),
-                                                        json_object_get(new.compiled, "metadata"));
-  if (!same_meaning || !description_same_ports(&old->info, &new.info)) {
-    connection_release(connection, model->handle);
-    return FAIL(TENSORD_INVALID_STATE,
-                "the daemon has restarted with another version of this model; open it again");
-  }
+  tensord_status status = read_compiled(model, &reply, &new, &source);
+  if (!status) status = check_unchanged(model, &new);
+  if (status) connection_release(connection, model->handle);  // The next try needs the handle.
+  TRY(status);
   // Holding the new daemon's copy, and not the old one's, keeps the weights in memory once.
   close_fd(&model->source);
   model->source = take_fd(&source);
@@ -109,7 +112,7 @@ static tensord_status restore_and_send(Connection *connection, void *context) {
 
 tensord_status model_request(tensord_model *model, json_t *request, const char *expected, Reply *reply) {
   json_auto_t *taken = request;
-  TRY(runtime_call(model->runtime, NEVER, restore_and_send, &(Load){model, taken, -1, reply}));
+  TRY(runtime_call(model->runtime, restore_and_send, &(Load){model, taken, -1, reply}));
   return reply_expect(reply, expected, 0);
 }
 
@@ -132,7 +135,7 @@ static tensord_status check_compile_mode(const char *mode) {
 // `*config` is the caller's even after a failure.
 static tensord_status make_config(const tensord_compile_options *options, json_t **config) {
   tensord_compile_options chosen;
-  TRY(copy_extensible(&chosen, sizeof chosen, options, "tensord_compile_options"));
+  TRY(COPY_EXTENSIBLE(tensord_compile_options, mixed_precision, &chosen, options));
   if (chosen.device) TRY(check_text("a device's name", chosen.device));
   if (chosen.compile_mode) TRY(check_compile_mode(chosen.compile_mode));
   if (chosen.optimization_level > MAX_OPTIMIZATION_LEVEL) {

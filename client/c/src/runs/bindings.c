@@ -184,8 +184,8 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
   tensord_frame layout;
   tensord_frame_options chosen;
   size_t frame_bytes;
-  TRY(copy_extensible(&chosen, sizeof chosen, options, "tensord_frame_options"));
-  TRY(copy_extensible(&layout, sizeof layout, frame, "tensord_frame"));
+  TRY(COPY_EXTENSIBLE(tensord_frame_options, shape, &chosen, options));
+  TRY(COPY_EXTENSIBLE(tensord_frame, reserved, &layout, frame));
   layout.struct_size = sizeof layout;
   TRY(tensord_frame_complete(&layout, &frame_bytes));
   TRY(check_ours(executor, memory));

@@ -10,17 +10,17 @@
 #include "error.h"
 #include "runs/record.h"
 
-enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 8 };
+enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 6, DEALER_DESCRIPTORS = 2 };
 
 static tensord_status zmq_failure(const char *action) {
   return FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %s", action, zmq_strerror(zmq_errno()));
 }
 
-// libzmq aborts the process if it runs out of descriptors while it starts its threads.
+// Short of descriptors, libzmq aborts while it starts its threads, and a dealer tries in silence to connect.
 static tensord_status check_spare_descriptors(int any_open, int count) {
   if (!count) return TENSORD_OK;
   SCOPED_FD spare = fcntl(any_open, F_DUPFD_CLOEXEC, 0);
-  return spare < 0 ? FAIL_SYSTEM("start ZeroMQ") : check_spare_descriptors(any_open, count - 1);
+  return spare < 0 ? FAIL_SYSTEM("connect to the worker") : check_spare_descriptors(any_open, count - 1);
 }
 
 static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, const char *name) {
@@ -30,8 +30,9 @@ static tensord_status open_dealer(Channel *channel, tensord_runtime *runtime, co
           sizeof endpoint) {
     return FAIL_MALFORMED("endpoint");
   }
+  TRY(check_spare_descriptors(channel->lifeline,
+                              DEALER_DESCRIPTORS + (runtime->zmq ? 0 : CONTEXT_DESCRIPTORS)));
   if (!runtime->zmq) {
-    TRY(check_spare_descriptors(channel->lifeline, CONTEXT_DESCRIPTORS));
     if (!(runtime->zmq = zmq_ctx_new())) return zmq_failure("start ZeroMQ");
     zmq_ctx_set(runtime->zmq, ZMQ_MAX_SOCKETS, MAX_DEALERS);
   }

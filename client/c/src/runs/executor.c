@@ -124,7 +124,9 @@ static bool is_registered(const tensord_executor *executor) {
 tensord_status executor_recover(tensord_executor *executor, Time deadline) {
   Runner *runner = executor->runner;
   if (channel_has_hung_up(&runner->channel)) runner_detach(runner);
-  if (!is_registered(executor)) TRY(runtime_call(runner->runtime, deadline, register_all, executor));
+  if (!is_registered(executor)) {
+    TRY(runtime_call_until(runner->runtime, deadline, &runner->cancelled, register_all, executor));
+  }
   if (!executor->state_lost) return TENSORD_OK;
   executor->state_lost = false;
   return FAIL(TENSORD_STATE_LOST,
@@ -144,7 +146,7 @@ tensord_status executor_admit(tensord_executor *executor, const Binding *input, 
     nbytes += tensor_bytes(each->port->dtype, shape_after(&change, each));
   }
   if (nbytes <= executor->admitted_bytes) return TENSORD_OK;
-  TRY(runtime_call(executor->model->runtime, NEVER, resize_if_attached, &change));
+  TRY(runtime_call(executor->model->runtime, resize_if_attached, &change));
   for (Binding *each = executor->bindings; each < executor->outputs; each++) {
     each->admitted = *shape_after(&change, each);
   }
@@ -172,7 +174,7 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   REQUIRE(model);
   TRY(runtime_check(model->runtime));
   tensord_executor_options chosen;
-  TRY(copy_extensible(&chosen, sizeof chosen, options, "tensord_executor_options"));
+  TRY(COPY_EXTENSIBLE(tensord_executor_options, signature, &chosen, options));
   if ((size_t)chosen.priority >= COUNT_OF(PRIORITIES)) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "%d is not a tensord_priority", (int)chosen.priority);
   }

@@ -12,8 +12,6 @@ static const tensord_shape NO_SHAPE = {0};
 
 static tensord_status garbled(void) { return FAIL(TENSORD_PROTOCOL, "the worker's reply is malformed"); }
 
-static tensord_status cancelled(void) { return FAIL(TENSORD_RUN_CANCELLED, "the run was cancelled"); }
-
 static size_t present_bytes(const Binding *binding) {
   return (size_t)tensor_bytes(binding->port->dtype, &binding->shape);
 }
@@ -24,7 +22,7 @@ static PortEntry entry_of(const Binding *binding) {
 }
 
 static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
-  if (executor->runner->cancelled) return cancelled();
+  if (executor->runner->cancelled) return FAIL_CANCELLED();
   uint8_t *end = executor->record + sizeof(RequestHeader);
   uint16_t frames = 0;
   for (size_t index = executor->signature->input_count; kind == KIND_RUN && index--;) {
@@ -140,7 +138,7 @@ static tensord_status await_reply(tensord_executor *executor, Time until, uint8_
             "the worker died during the run; run again to use its successor. `tensord status` says why");
       case WAITING: break;
     }
-    if (runner->cancelled) return cancelled();
+    if (runner->cancelled) return FAIL_CANCELLED();
     Time time = now();
     if (time >= executor->deadline) {
       return FAIL(TENSORD_DEADLINE_EXCEEDED, executor->phase == SETTLING

@@ -73,7 +73,7 @@ SCENARIO(what_is_no_memory_or_no_model_is_refused) {
   tensord_compile_bytes(runtime, "FAKE", 4, \
                         &(tensord_compile_options){sizeof(tensord_compile_options), __VA_ARGS__}, &model)
 
-SCENARIO(options_are_checked_and_those_of_other_releases_understood) {
+SCENARIO(options_are_checked_and_none_is_ignored) {
   tensord_model *model;
   FAILS(COMPILE_WITH(.device = "nowhere"), NOT_FOUND, "nowhere");
   FAILS(COMPILE_WITH(.threads = 257), INVALID_ARGUMENT, "threads must be from 1 to 256");
@@ -101,8 +101,9 @@ SCENARIO(options_are_checked_and_those_of_other_releases_understood) {
   FAILS(tensord_create_executor(model, &options.known, &executor), INVALID_ARGUMENT, "priority");
   options.known = (tensord_executor_options){sizeof options.known, .signature = "decode"};
   FAILS(tensord_create_executor(model, &options.known, &executor), NOT_FOUND, "no signature named 'decode'");
-  options.known.struct_size = offsetof(tensord_executor_options, signature);
-  OK(tensord_create_executor(model, &options.known, &executor));
-  tensord_executor_close(executor);
+  options.known.struct_size = sizeof &options;
+  FAILS(tensord_create_executor(model, &options.known, &executor), INVALID_ARGUMENT, "struct_size is 8");
+  tensord_frame frame = {sizeof frame, TENSORD_GRAY, .width = 4, .height = 4, .reserved[6] = 1};
+  FAILS(tensord_frame_complete(&frame, &(size_t){0}), INVALID_ARGUMENT, "reserved");
   tensord_model_close(model);
 }

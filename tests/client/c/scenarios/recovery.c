@@ -91,6 +91,34 @@ CRASH_SCENARIO(runs_whose_timeout_is_shorter_than_the_recovery_still_recover) {
   tensord_executor_close(second);
 }
 
+static void *allocate_and_close(void *unused) {
+  tensord_memory_close(allocate(16));
+  return unused;
+}
+
+static atomic_bool cancelling = true;
+
+static void *keep_cancelling(void *executor) {
+  for (; cancelling; usleep(1000)) tensord_executor_cancel(executor);
+  return NULL;
+}
+
+CRASH_SCENARIO(a_run_that_awaits_the_daemon_can_be_cancelled_while_another_thread_waits_on) {
+  tensord_executor *executor = fake_executor("");
+  pthread_t waiter, canceller;
+  ask("stop");
+  CHECK(!pthread_create(&waiter, NULL, allocate_and_close, NULL));
+  ask("await_sleeping_threads %d", getpid());
+  CHECK(!pthread_create(&canceller, NULL, keep_cancelling, executor));
+  FAILS(tensord_executor_run(executor, TENSORD_FOREVER), RUN_CANCELLED, "cancelled");
+  cancelling = false;
+  pthread_join(canceller, NULL);
+  ask("start");
+  pthread_join(waiter, NULL);
+  CHECK(echo(executor, 1) == 1);
+  tensord_executor_close(executor);
+}
+
 CRASH_SCENARIO(a_silent_or_absent_daemon_is_an_error_and_never_a_signal) {
   tensord_runtime *hasty, *refused;
   tensord_memory *memory;
@@ -142,9 +170,21 @@ SCENARIO(running_out_of_descriptors_is_an_error_at_every_step) {
   for (rlim_t limit = 3; !executor; limit++) {
     CHECK(limit < 100 && !setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, usual.rlim_max}));
     tensord_status status = tensord_create_executor(model, &options, &executor);
-    CHECK(!status || strstr(tensord_last_error(), "open files"));
+    if (status) FAILS(status, BUDGET_EXCEEDED, "open files");
   }
   CHECK(echo(executor, 1) == 1 && !setrlimit(RLIMIT_NOFILE, &usual));
   tensord_executor_close(executor);
   tensord_model_close(model);
+}
+
+SCENARIO(running_out_of_descriptors_harms_no_other_handle) {
+  tensord_executor *executor = fake_executor(STATEFUL);
+  tensord_memory *refused;
+  struct rlimit usual;
+  CHECK(echo(executor, 10) == 11);
+  CHECK(!getrlimit(RLIMIT_NOFILE, &usual) && !setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, usual.rlim_max}));
+  tensord_status status = tensord_allocate_memory(runtime, 16, &refused);
+  CHECK(!setrlimit(RLIMIT_NOFILE, &usual) && echo(executor, 10) == 12);
+  FAILS(status, BUDGET_EXCEEDED, "open files");
+  tensord_executor_close(executor);
 }
