@@ -1,19 +1,28 @@
 /* libtensord: run models in the tensord daemon from C and C++, on shared memory.
  *
  * Errors.    A call that can fail returns a tensord_status, and tensord_last_error() says why. A call that
- * fails sets the handle that it would have made to NULL. The library never exits, prints or handles a signal,
- *            and a signal that the program handles does not cut a call short.
+ *            fails sets the handle that it would have made to NULL. The library never exits, prints or
+ *            handles a signal, and a signal that the program handles does not cut a call short.
+ *
  * Ownership. Close each handle once, in any order: a handle keeps alive whatever it needs. Closing NULL does
  *            nothing. Arguments are copied, so they need last only for the call. A const pointer that the
- * library returns is valid until the handle that it came from is closed. Threads.   Any thread may use any
- * handle. A runtime, a model and memory take calls from several threads at once. An executor answers
- * TENSORD_BUSY to a call that overlaps another, and a graph must not be changed while another thread uses it.
- * No call may overlap the closing of its handle. Recovery.  After a crash or a restart of the daemon, the
- * next call registers everything again. Handles and addresses stay valid. Fork.      In a child, inherited
- * handles answer TENSORD_INVALID_STATE and closing them does nothing. Connect again. Structs.   One that
- * begins with `struct_size` is yours to fill: zero it, and set `struct_size` to its sizeof. Zero is the
- * default of every field, and a NULL pointer to options means all defaults. Later releases append fields to
- * these, and to those that the library returns by const pointer. The rest never change.
+ *            library returns is valid until the handle that it came from is closed.
+ *
+ * Threads.   Any thread may use any handle. A runtime, a model and memory take calls from several threads at
+ *            once. An executor answers TENSORD_BUSY to a call that overlaps another, and a graph must not be
+ *            changed while another thread uses it. No call may overlap the closing of its handle.
+ *
+ * Recovery.  After a crash or a restart of the daemon, the next call registers everything again. Handles and
+ *            addresses stay valid.
+ *
+ * Fork.      In a child, inherited handles answer TENSORD_INVALID_STATE and closing them does nothing.
+ *            Connect again.
+ *
+ * Structs.   One that begins with `struct_size` is yours to fill: zero it, and set `struct_size` to its
+ *            sizeof. Zero is the default of every field, and a NULL pointer to options means all defaults.
+ *            Later releases may append fields to these, and to the ones that only the library makes: device,
+ *            device_list, memory_info, model_info, signature and port. The rest never change. Any enum may
+ *            gain values.
  */
 #ifndef TENSORD_H
 #define TENSORD_H
@@ -28,7 +37,7 @@ extern "C" {
 
 #define TENSORD_API __attribute__((visibility("default")))
 
-/* As a timeout: no limit. Timeouts are in milliseconds. */
+/* As the timeout of a run or a wait: no limit. Timeouts are in milliseconds. */
 #define TENSORD_FOREVER (-1)
 #define TENSORD_MAX_RANK 10
 /* In a shape: a size that the caller, or for an output the run, decides. */
@@ -42,7 +51,6 @@ typedef struct tensord_graph tensord_graph;
 
 /* ---- Errors ---- */
 
-/* Later releases may add values. */
 typedef enum tensord_status {
   TENSORD_OK = 0,
   TENSORD_PENDING = 1,             /* No failure: tensord_executor_wait found the run still going. */
@@ -58,22 +66,21 @@ typedef enum tensord_status {
   TENSORD_UNSUPPORTED_MODEL = 11,  /* The model is sound, but this device or decoder cannot take it. */
   TENSORD_MODEL_SET_ASIDE = 12,    /* The model kept killing its worker and is no longer loaded. */
   TENSORD_DEVICE_UNAVAILABLE = 13, /* The device's runtime is not installed, or its hardware is absent. */
-  TENSORD_BUDGET_EXCEEDED =
-      14, /* The daemon's limits, or the system's memory or descriptors, do not allow it. */
-  TENSORD_BUFFER_TOO_SMALL = 15,  /* The memory cannot hold the tensor or frame. */
-  TENSORD_BUSY = 16,              /* A run in flight is using the executor or its memory. */
-  TENSORD_RUN_FAILED = 17,        /* The runtime returned an error for these inputs. */
-  TENSORD_DEADLINE_EXCEEDED = 18, /* The run did not finish within its timeout. */
-  TENSORD_RUN_CANCELLED = 19,     /* The run was cancelled. */
-  TENSORD_WORKER_LOST = 20,       /* The worker or the whole daemon died during the run. Run again. */
-  TENSORD_STATE_LOST = 21         /* The model's state died with its worker. The next run starts afresh. */
+  TENSORD_BUDGET_EXCEEDED = 14,    /* The daemon's limits or the system's do not allow it. */
+  TENSORD_BUFFER_TOO_SMALL = 15,   /* The memory cannot hold the tensor or frame. */
+  TENSORD_BUSY = 16,               /* A run in flight is using the executor or its memory. */
+  TENSORD_RUN_FAILED = 17,         /* The runtime returned an error for these inputs. */
+  TENSORD_DEADLINE_EXCEEDED = 18,  /* The run did not finish within its timeout. */
+  TENSORD_RUN_CANCELLED = 19,      /* The run was cancelled. */
+  TENSORD_WORKER_LOST = 20,        /* The worker or the whole daemon died during the run. Run again. */
+  TENSORD_STATE_LOST = 21          /* The model's state died with its worker. The next run starts afresh. */
 } tensord_status;
 
 /* The stable code of a status, such as "worker_lost", as Python's Error.code has it. Never NULL. */
 TENSORD_API const char *tensord_status_name(tensord_status status);
 
 /* What was tried, why it failed and what to do, for the latest call that failed in this thread. Never NULL.
- */
+ * The thread's next call may overwrite the text. */
 TENSORD_API const char *tensord_last_error(void);
 
 /* The library's release, such as "0.1.0". */
@@ -131,8 +138,7 @@ typedef struct tensord_tensor {
 
 typedef struct tensord_connect_options {
   size_t struct_size;
-  /* By default $TENSORD_RUNTIME_DIR if that is set, or else $XDG_RUNTIME_DIR/tensord and then /run/tensord.
-   */
+  /* By default $TENSORD_RUNTIME_DIR if it is set, or else $XDG_RUNTIME_DIR/tensord, then /run/tensord. */
   const char *runtime_dir;
   /* What `tensord status` calls this client. By default, the program's name. */
   const char *name;
@@ -353,7 +359,8 @@ TENSORD_API tensord_status tensord_executor_wait(tensord_executor *executor, int
 TENSORD_API tensord_status tensord_executor_get_fd(tensord_executor *executor, int *fd);
 
 /* Make the run in flight, if there is one, end with TENSORD_RUN_CANCELLED. If it has not started, it never
- * will. This may overlap any call but the close, and a signal handler may call it. */
+ * will. That includes a run that is waiting for the daemon to come back. This may overlap any call but the
+ * close, and a signal handler may call it. */
 TENSORD_API void tensord_executor_cancel(tensord_executor *executor);
 
 /* Put a model with state back to how it began. */
@@ -397,7 +404,7 @@ typedef struct tensord_frame {
   uint32_t offsets[3];
   tensord_matrix matrix;
   bool full_range;
-  uint8_t reserved[7];
+  uint8_t reserved[7]; /* Zero. */
 } tensord_frame;
 
 /* Check a frame, fill in its strides and offsets, and say how much memory it spans. */
@@ -453,7 +460,7 @@ TENSORD_API void tensord_executor_report_dropped(tensord_executor *executor, uin
 /* ---- Classes and boxes ---- */
 
 typedef struct tensord_classification {
-  const char *label; /* From the model's metadata, or "". Valid until the executor is closed. */
+  const char *label; /* From the model's labels, or "". Valid until the executor is closed. */
   uint32_t index;
   float score; /* From 0 to 1. */
 } tensord_classification;
@@ -472,7 +479,7 @@ TENSORD_API tensord_status tensord_executor_top_k(tensord_executor *executor, te
 
 /* The latest run's objects whose score reaches `threshold`, best first: at most `capacity`. One that a better
  * one of its class overlaps by more than `iou` is left out. 0.5 and 0.45 are usual. TENSORD_UNSUPPORTED_MODEL
- * unless the outputs are those of SSD's post-processing: boxes, classes, scores and a count. */
+ * for outputs that it cannot decode. It decodes SSD's post-processing: boxes, classes, scores and a count. */
 TENSORD_API tensord_status tensord_executor_detections(tensord_executor *executor, double threshold,
                                                        double iou, tensord_detection *detections,
                                                        size_t capacity, size_t *count);
@@ -481,8 +488,8 @@ TENSORD_API tensord_status tensord_executor_detections(tensord_executor *executo
  *
  * These calls need no daemon. They check indices, shapes and sizes, and one that fails leaves the graph as it
  * was. The daemon checks operations, attributes and the whole when the graph is compiled. Tensors are
- * numbered from 0 in the order in which they are added, and so are operations. An `index` that is handed back
- * may be NULL.
+ * numbered from 0 in the order in which they are added, and so are operations. If you have no use for that
+ * number, `index` may be NULL.
  */
 
 TENSORD_API tensord_status tensord_graph_create(tensord_graph **graph);

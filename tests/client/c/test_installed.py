@@ -132,7 +132,7 @@ def test_the_manuals_program_runs(prefix, shared_daemon, tmp_path):
         f"#include <poll.h>\n{start}{''.join(fragments)}tensord_executor_close(executor);{closing}"
     )
     output = call(compile_with_pkg_config(prefix, source), cwd=needs.corpus("tflite"), env=shared_daemon.env)
-    assert re.fullmatch(r"[\w ]+ 0\.\d\d\n3 6\n", output)
+    assert re.fullmatch(r"\d+ [\w ]+ 0\.\d\d\n3 6\n", output)
 
 
 def test_what_calls_the_library_from_python_is_clean_under_the_sanitizers(tmp_path_factory):

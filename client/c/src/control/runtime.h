@@ -45,8 +45,7 @@ tensord_status runtime_request(tensord_runtime *runtime, json_t *request, int fd
 // A number that has never named anything on this runtime.
 tensord_status runtime_new_handle(tensord_runtime *runtime, uint32_t *handle);
 
-// Frees the handle in the daemon, unless it is 0. It never blocks, so any thread may call it, even within
-// Work.
+// Frees the handle in the daemon, unless it is 0. It never blocks, so it is safe even within Work.
 void runtime_release(tensord_runtime *runtime, uint32_t handle);
 
 tensord_runtime *runtime_retain(tensord_runtime *runtime);

@@ -1,5 +1,4 @@
-// The path of an executor's records to one life of a worker, and of the replies. One thread at a time uses
-// it.
+// The path of an executor's records to one life of a worker, and back. One thread at a time uses it.
 #ifndef TENSORD_RUNS_CHANNEL_H
 #define TENSORD_RUNS_CHANNEL_H
 

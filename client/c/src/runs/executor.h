@@ -1,5 +1,4 @@
-// One set of inputs and outputs of a model. executor.c makes it, bindings.c gives it memory, and run.c runs
-// it.
+// One set of inputs and outputs of a model. executor.c makes it, bindings.c gives it memory, run.c runs it.
 #ifndef TENSORD_RUNS_EXECUTOR_H
 #define TENSORD_RUNS_EXECUTOR_H
 
