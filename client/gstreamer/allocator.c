@@ -15,6 +15,8 @@ struct _GstTensordAllocator {
 
 G_DEFINE_TYPE(GstTensordAllocator, gst_tensord_allocator, GST_TYPE_ALLOCATOR)
 
+typedef enum Patience { AT_ONCE, AWAIT_DAEMON } Patience;
+
 // It keeps its allocator alive, so all shared memory in the process is of one connection.
 typedef struct SharedMemory {
   GstMemory base;
@@ -22,14 +24,24 @@ typedef struct SharedMemory {
   guint8 *data;
 } SharedMemory;
 
+// A connection that exists waits for a daemon that is away, whereas a new one fails at once.
+static gboolean daemon_is_away(void) {
+  tensord_runtime *probe;
+  tensord_status status = tensord_connect(NULL, &probe);
+  tensord_runtime_close(probe);
+  return status == TENSORD_DAEMON_UNAVAILABLE;
+}
+
 // A spare of another size is from an earlier format, and is given back.
-static tensord_status obtain_block(GstTensordAllocator *self, gsize size, tensord_memory **block) {
+static tensord_status obtain_block(GstTensordAllocator *self, gsize size, Patience patience,
+                                   tensord_memory **block) {
   for (;;) {
     GST_OBJECT_LOCK(self);
     *block = g_queue_pop_head(&self->spares);
     GST_OBJECT_UNLOCK(self);
     if (!*block) {
-      return tensord_allocate_memory(self->runtime, size, block);
+      return patience == AT_ONCE && daemon_is_away() ? TENSORD_DAEMON_UNAVAILABLE
+                                                     : tensord_allocate_memory(self->runtime, size, block);
     }
     gsize room = tensord_memory_get_info(*block)->nbytes;
     if (room >= size && room / 2 <= size) {
@@ -51,12 +63,12 @@ static void free_memory(GstAllocator *allocator, GstMemory *memory) {
   g_free(memory);
 }
 
-tensord_status allocator_allocate(GstTensordAllocator *allocator, gsize size,
-                                  const GstAllocationParams *params, GstMemory **memory) {
+static tensord_status allocate(GstTensordAllocator *allocator, gsize size, const GstAllocationParams *params,
+                               Patience patience, GstMemory **memory) {
   GstAllocationParams wanted = params ? *params : (GstAllocationParams){0};
   gsize total = wanted.prefix + size + wanted.padding;
   tensord_memory *block;
-  tensord_status status = obtain_block(allocator, total + wanted.align, &block);
+  tensord_status status = obtain_block(allocator, total + wanted.align, patience, &block);
   if (status != TENSORD_OK) {
     return status;
   }
@@ -70,6 +82,10 @@ tensord_status allocator_allocate(GstTensordAllocator *allocator, gsize size,
   gst_memory_init(*memory, wanted.flags, GST_ALLOCATOR(allocator), NULL, total, wanted.align, wanted.prefix,
                   size);
   return TENSORD_OK;
+}
+
+tensord_status allocator_allocate(GstTensordAllocator *allocator, gsize size, GstMemory **memory) {
+  return allocate(allocator, size, NULL, AWAIT_DAEMON, memory);
 }
 
 static gpointer map(GstMemory *memory, G_GNUC_UNUSED gsize size, G_GNUC_UNUSED GstMapFlags flags) {
@@ -93,10 +109,10 @@ tensord_memory *shared_memory_of(GstMemory *memory) {
   return GST_IS_TENSORD_ALLOCATOR(memory->allocator) ? ((SharedMemory *)memory)->block : NULL;
 }
 
-// A full budget costs a copy of these frames, and does not stop the video.
+// A full budget or an absent daemon costs a copy of these frames, and does not stop the video.
 static GstMemory *alloc(GstAllocator *allocator, gsize size, GstAllocationParams *params) {
   GstMemory *memory;
-  if (allocator_allocate(GST_TENSORD_ALLOCATOR(allocator), size, params, &memory) == TENSORD_OK) {
+  if (allocate(GST_TENSORD_ALLOCATOR(allocator), size, params, AT_ONCE, &memory) == TENSORD_OK) {
     return memory;
   }
   GST_WARNING_OBJECT(allocator, "using ordinary memory: %s", tensord_last_error());

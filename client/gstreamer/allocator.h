@@ -14,9 +14,8 @@ G_DECLARE_FINAL_TYPE(GstTensordAllocator, gst_tensord_allocator, GST, TENSORD_AL
 tensord_status allocator_obtain(GstTensordAllocator **allocator);
 tensord_runtime *allocator_runtime(GstTensordAllocator *allocator);
 
-// Unlike gst_allocator_alloc, this fails rather than fall back on ordinary memory. `params` may be NULL.
-tensord_status allocator_allocate(GstTensordAllocator *allocator, gsize size,
-                                  const GstAllocationParams *params, GstMemory **memory);
+// Unlike gst_allocator_alloc, this waits for a restarting daemon, and never falls back on ordinary memory.
+tensord_status allocator_allocate(GstTensordAllocator *allocator, gsize size, GstMemory **memory);
 
 // What `memory` is, or is a part of, in the daemon. NULL if it is ordinary memory.
 tensord_memory *shared_memory_of(GstMemory *memory);

@@ -65,8 +65,14 @@ static void post_error(GstTensordInfer *self, const GError *error) {
 
 // Whether a later frame may fare better.
 static gboolean is_passing(tensord_status status) {
-  return status != TENSORD_INVALID_ARGUMENT && status != TENSORD_UNSUPPORTED_MODEL &&
-         status != TENSORD_INVALID_MODEL && status != TENSORD_MODEL_SET_ASIDE;
+  switch (status) {
+    case TENSORD_INVALID_ARGUMENT:
+    case TENSORD_INVALID_STATE:  // The daemon has come back with another version of the served model.
+    case TENSORD_INVALID_MODEL:
+    case TENSORD_UNSUPPORTED_MODEL:
+    case TENSORD_MODEL_SET_ASIDE: return FALSE;
+    default: return TRUE;
+  }
 }
 
 // A camera goes on through a crash, with one warning. A file must not lose frames silently.
@@ -95,6 +101,8 @@ static GstStructure *examine(GstTensordInfer *self, const Frame *frame) {
     count(self, &self->counts.copied);
   }
   if (results) {
+    // A meta, unlike a message, has no source.
+    gst_structure_set(results, "element", G_TYPE_STRING, GST_ELEMENT_NAME(self), NULL);
     self->failing = FALSE;
     count(self, &self->counts.done);
   } else {

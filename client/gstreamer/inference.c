@@ -4,7 +4,7 @@
 
 #include "results.h"
 
-G_DEFINE_QUARK(tensord - error, tensord_error)
+G_DEFINE_QUARK(tensord_error, tensord_error)
 
 struct Inference {
   Settings settings;
@@ -146,7 +146,7 @@ gboolean inference_reserve(Inference *self, const GstVideoInfo *info, GError **e
   }
   gst_clear_buffer(&self->staging);
   GstMemory *room;
-  if (!succeeded(allocator_allocate(self->allocator, info->size, NULL, &room), error)) {
+  if (!succeeded(allocator_allocate(self->allocator, info->size, &room), error)) {
     return FALSE;
   }
   self->staging = gst_buffer_new();
@@ -185,8 +185,11 @@ static gboolean bind_frame(Inference *self, const Frame *frame, gboolean *copied
                    error);
 }
 
-// A cancel touches only a run in flight, so the flag is read after the run has become one.
+// A cancel touches only a run in flight, so the flag is read again after the run has become one.
 static tensord_status run_once(Inference *self) {
+  if (g_atomic_int_get(&self->flushing)) {
+    return TENSORD_RUN_CANCELLED;
+  }
   tensord_status status = tensord_executor_submit(self->executor, (int)self->settings.timeout_ms);
   if (status != TENSORD_OK) {
     return status;

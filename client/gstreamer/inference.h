@@ -1,5 +1,4 @@
-// A loaded model that turns frames into results. One thread at a time may run it; any may make the other
-// calls.
+// A loaded model that turns frames into results. One thread at a time runs it; any makes the other calls.
 #pragma once
 
 #include "frame.h"

@@ -144,9 +144,11 @@ static void attach_region(GstBuffer *buffer, const GstStructure *results, guint 
     box[i] = g_value_get_int(gst_value_array_get_value(element_of(results, "boxes", index), i));
   }
   const gchar *label = g_value_get_string(element_of(results, "labels", index));
+  // Counting on from an earlier element's regions keeps the ids apart.
+  gint id = (gint)gst_buffer_get_n_meta(buffer, GST_VIDEO_REGION_OF_INTEREST_META_API_TYPE);
   GstVideoRegionOfInterestMeta *region = gst_buffer_add_video_region_of_interest_meta(
       buffer, label, box[0], box[1], box[2] - box[0], box[3] - box[1]);
-  region->id = (gint)index;
+  region->id = id;
   GstStructure *detection = gst_structure_new_empty("detection");
   gst_structure_set_value(detection, "index", element_of(results, "indices", index));
   gst_structure_set_value(detection, "score", element_of(results, "scores", index));

@@ -1,5 +1,6 @@
 // play PLUGIN PIPELINE [OPTION...]: plays a pipeline whose tensordinfer is named "infer", and prints what it
-// sees, one GstStructure a line. Lines of standard input are commands: seek, restart, eos, stop and nothing.
+// sees, one GstStructure a line. Lines of standard input are commands: seek, restart, eos, stop, nothing, and
+// hoard, after which downstream gives no frame back.
 //
 //   protect  The element gets frames that this process cannot read, so that any copy of them crashes.
 //   strides  Downstream takes a GstVideoMeta and a GstVideoCropMeta, as most sinks do.
@@ -12,6 +13,8 @@
 
 static GstElement *pipeline, *infer;
 static gboolean protect, strides, in_main;
+static gint hoarding;  // Atomic.
+static GQueue hoard;
 
 // GLib makes its table of quarks before main, and abandons it on purpose when it outgrows it.
 void __sanitizer_malloc_hook(const void *block, G_GNUC_UNUSED size_t size) {
@@ -55,11 +58,15 @@ static GstPadProbeReturn leaving(G_GNUC_UNUSED GstPad *pad, GstPadProbeInfo *inf
   if (protect) {
     set_access(buffer, PROT_READ | PROT_WRITE);
   }
+  if (g_atomic_int_get(&hoarding)) {
+    g_queue_push_tail(&hoard, gst_buffer_ref(buffer));
+  }
   GstVideoMeta *video = gst_buffer_get_video_meta(buffer);
   say("frame", "timestamp", G_TYPE_UINT64, GST_BUFFER_PTS(buffer), "stride", G_TYPE_INT,
       video ? video->stride[0] : 0, NULL);
-  GstCustomMeta *results = gst_buffer_get_custom_meta(buffer, "GstTensordMeta");
-  if (results) {
+  GType api = gst_meta_get_info("GstTensordMeta")->api;
+  gpointer results;
+  for (gpointer state = NULL; (results = gst_buffer_iterate_meta_filtered(buffer, &state, api));) {
     g_autoptr(GstStructure) copy = gst_structure_copy(gst_custom_meta_get_structure(results));
     gst_structure_set_name(copy, "attached");
     print(copy);
@@ -120,6 +127,8 @@ static gboolean on_command(GIOChannel *channel, G_GNUC_UNUSED GIOCondition condi
     gst_element_set_state(pipeline, GST_STATE_PLAYING);
   } else if (g_str_equal(line, "eos\n")) {
     gst_element_send_event(pipeline, gst_event_new_eos());
+  } else if (g_str_equal(line, "hoard\n")) {
+    g_atomic_int_set(&hoarding, TRUE);
   } else if (g_str_equal(line, "stop\n")) {
     g_main_loop_quit(loop);
   }
@@ -149,6 +158,7 @@ static void play(const char *description) {
   gst_element_set_state(pipeline, GST_STATE_PLAYING);
   g_main_loop_run(loop);
   gst_element_set_state(pipeline, GST_STATE_NULL);
+  g_queue_clear_full(&hoard, (GDestroyNotify)gst_buffer_unref);
   guint64 done, dropped, failed, copied;
   g_object_get(infer, "done", &done, "dropped", &dropped, "failed", &failed, "copied", &copied, NULL);
   say("counts", "done", G_TYPE_UINT64, done, "dropped", G_TYPE_UINT64, dropped, "failed", G_TYPE_UINT64,

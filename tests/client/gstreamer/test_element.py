@@ -115,9 +115,10 @@ def test_the_video_passes_unchanged_and_each_frame_carries_its_own_results(start
     assert {each["duration"] for each in run["attached"]} == {10**8}
 
 
-def test_detections_are_pythons_and_become_regions(start, daemon, tmp_path):
+def test_detections_are_pythons_and_become_regions_with_ids_of_their_own(start, daemon, tmp_path):
     rgb = photo("pets.jpg")
-    run = start(raw_file(tmp_path, rgb, "rgb")[0], f"model={corpus(SSD)} threshold=0.4 fit=letterbox").end()
+    settings = f"model={corpus(SSD)} threshold=0.4 fit=letterbox"
+    run = start(f"{raw_file(tmp_path, rgb, 'rgb')[0]} ! tensordinfer {settings}", settings).end()
     with daemon.connect() as runtime:
         frame = runtime.allocate_frame(rgb.shape[1], rgb.shape[0], "rgb")
         frame.array[...] = rgb
@@ -126,7 +127,7 @@ def test_detections_are_pythons_and_become_regions(start, daemon, tmp_path):
         executor.run()
         expected = executor.detections(threshold=0.4)
     assert "dog" in [each.label for each in expected]
-    (found,) = run["tensordinfer"]
+    _, found = run["tensordinfer"]
     assert found["labels"] == [each.label for each in expected]
     assert found["indices"] == [each.index for each in expected]
     assert found["boxes"] == [list(each.box) for each in expected]
@@ -134,7 +135,7 @@ def test_detections_are_pythons_and_become_regions(start, daemon, tmp_path):
     regions = [
         (r["label"], [r["x"], r["y"], r["x"] + r["w"], r["y"] + r["h"]], r["score"]) for r in run["region"]
     ]
-    assert regions == list(zip(found["labels"], found["boxes"], found["scores"], strict=True))
+    assert regions == list(zip(found["labels"], found["boxes"], found["scores"], strict=True)) * 2
 
 
 def test_a_classifier_reports_its_best_classes(start, tmp_path):
@@ -154,9 +155,11 @@ def test_a_served_model_is_opened_by_name(start):
 
 
 def test_two_elements_in_a_row_share_one_pool(start):
-    run = start(f"videotestsrc num-buffers=3 ! {TINY} ! tensordinfer model=served", "", "protect").end()
+    source = f"videotestsrc num-buffers=3 ! {TINY} ! tensordinfer name=first model=served"
+    run = start(source, "", "protect").end()
     assert run.counts() == {"done": 3}
-    assert len(run["tensordinfer"]) == 6
+    assert [each["element"] for each in run["attached"]] == ["first", "infer"] * 3
+    assert run["attached"] == run["tensordinfer"]
 
 
 def test_the_size_and_format_can_change_while_playing(start):

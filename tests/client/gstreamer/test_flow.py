@@ -110,6 +110,19 @@ def test_a_camera_outlives_a_crash_of_the_daemon(start, start_daemon):
     assert "copied" not in run.counts()
 
 
+def test_a_pool_grows_without_the_daemon_and_a_changed_model_is_an_error(start, start_daemon, tmp_path):
+    served = tmp_path / "served"
+    served.write_bytes(fake.model(shape=(1, 4, 4, 3), dtype="uint8", commands=False))
+    own = start_daemon(f"[models.served]\nmodel_path = '{served}'")
+    run = start(CAMERA, "model=served", env=own.env).until("tensordinfer")
+    own.stop(9)
+    # If each new frame waited for the daemon, these would outlast the test.
+    run.command("hoard").until("frame", 30)
+    served.write_bytes(fake.model(shape=(1, 8, 8, 3), dtype="uint8", commands=False))
+    own.start()
+    assert "another version" in run.end()["error"][0]["text"]
+
+
 def test_a_file_loses_no_frame_to_a_crash_of_the_worker(start, start_daemon, journal):
     own = start_daemon()
     source = f"videotestsrc pattern=white num-buffers=3 ! {TINY}"
