@@ -73,7 +73,6 @@ def test_runs_with_short_timeouts_get_through_a_long_restoration(start_daemon, j
     runtime = daemon.connect()
     executor = runtime.compile(fake.model(on_load="slow", journal=journal)).create_executor()
     daemon.restart()
-    runtime.status()  # Reconnects, and restores nothing. A run that runs out before this raises another error.
 
     def served():
         with contextlib.suppress(tensord.DeadlineExceededError):
@@ -220,9 +219,8 @@ def test_a_device_is_picked_up_when_it_comes_and_when_it_comes_back(start_daemon
     wait_until(lambda: daemon.status().models[0].state == "ready")
     executor = runtime.open("echo").create_executor()
     plug.unlink()
-    with pytest.raises(
-        (tensord.DeviceUnavailableError, tensord.WorkerLostError)
-    ):  # Its last reply races its end.
+    # The worker's last reply races its end.
+    with pytest.raises((tensord.DeviceUnavailableError, tensord.WorkerLostError)):
         executor.run()
     wait_until(lambda: daemon.status().models[0].state == "failed")
     with pytest.raises(tensord.DeviceUnavailableError, match="not plugged in"):

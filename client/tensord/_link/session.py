@@ -134,10 +134,10 @@ class Session:
             except LostError as error:
                 self.check_open()
                 now = time.monotonic()
-                give_up = min(give_up, deadline, now + self.patience)
-                if now >= give_up:
+                if now >= give_up:  # Never the first time: the daemon may have been back for long.
                     raise DaemonUnavailableError(f"{error}, and it has not come back") from None
-            time.sleep(min(pause, give_up - now))
+                give_up = min(give_up, deadline, now + self.patience)
+            time.sleep(max(min(pause, give_up - now), 0))
             pause = min(2 * pause, _LONGEST_RETRY)
 
     def _connect(self, deadline: float) -> Connection:
