@@ -1,6 +1,5 @@
 """The TOML configuration. docs/configuration.md describes every key."""
 
-import contextlib
 import ipaddress
 import math
 import os
@@ -14,6 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from tensord_daemon.machine import usable_memory
 from tensord_shm.errors import ConfigError
 from tensord_shm.specs import DeviceSettings, ModelConfig
 from tensord_shm.text import choices
@@ -39,21 +39,6 @@ _TOML_WORDS = {
 Count = Annotated[int, Meta(ge=1, le=10**6)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 PerChannel = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=4)]
-
-
-def usable_memory(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """The machine's RAM, or less under a limit such as systemd's MemoryMax or Docker's --memory."""
-    nbytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-    with contextlib.suppress(OSError):
-        own = Path(membership.read_text().rpartition("0::/")[2].strip())
-        for group in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):  # No such controller, or "max".
-                nbytes = min(nbytes, int((cgroups / group / "memory.max").read_text()))
-    return nbytes
-
-
 _RAM = usable_memory()
 
 

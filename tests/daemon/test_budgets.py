@@ -35,9 +35,8 @@ def daemon():
 def runtime(daemon):
     with tensord.connect(daemon.runtime_dir) as connected:
         yield connected
-    wait_until(
-        lambda: sum(usage.used for usage in daemon.status().budgets.values()) == 1
-    )  # The asking connection.
+    # All that stays is the connection that asks.
+    wait_until(lambda: sum(usage.used for usage in daemon.status().budgets.values()) == 1)
 
 
 def test_memory_over_budget_is_refused_with_what_is_needed_and_free(runtime):

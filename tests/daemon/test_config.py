@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tensord import ConfigError
 from tensord_daemon import config
+from tensord_daemon.machine import usable_memory
 from tensord_daemon.supervisor.main import read_config
 
 FIXTURE = Path(__file__).parent / "fixtures/config-v1.toml"
@@ -111,9 +112,9 @@ def test_the_default_budgets_follow_the_tightest_memory_limit_above_the_daemon(t
     (tmp_path / "slice/service").mkdir(parents=True)
     (tmp_path / "self").write_text("0::/slice/service\n")
     (tmp_path / "slice/service/memory.max").write_text("max\n")
-    assert config.usable_memory(tmp_path, tmp_path / "self") == psutil.virtual_memory().total
+    assert usable_memory(tmp_path, tmp_path / "self") == psutil.virtual_memory().total
     (tmp_path / "slice/memory.max").write_text("268435456\n")
-    assert config.usable_memory(tmp_path, tmp_path / "self") == 256 << 20
+    assert usable_memory(tmp_path, tmp_path / "self") == 256 << 20
 
 
 LINES = FIXTURE.read_text().splitlines()

@@ -13,10 +13,10 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from tensord_daemon import __version__, config
+from tensord_daemon.machine import thread_budget
 from tensord_daemon.supervisor.clients.budgets import Budgets, Ledger
 from tensord_daemon.supervisor.clients.holdings import Process
 from tensord_daemon.supervisor.clients.session import Session
-from tensord_daemon.supervisor.cores import thread_budget
 from tensord_daemon.supervisor.directory import RuntimeDirectory
 from tensord_daemon.supervisor.models.cache import Cache, default_folder
 from tensord_daemon.supervisor.models.exports import Exports
@@ -119,9 +119,8 @@ class Supervisor:
             )
             number = next(self._ids)
             process = Process(number, Ledger(self.budgets, overall=False))
-            if (
-                pid
-            ):  # It is 0 for a client outside our PID namespace, whose connections then each count alone.
+            # It is 0 for a client outside our PID namespace, whose connections then each count alone.
+            if pid:
                 process = self._processes.setdefault(pid, process)
             Session(self, sock, number, pid, uid, process)
             del sock, process
