@@ -139,6 +139,8 @@ def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, 
         families = text_string_to_metric_families(response.read().decode())
     samples = {sample.name: sample for family in families for sample in family.samples}
     assert (samples["tensord_model_runs_total"].value, samples["tensord_model_failed_total"].value) == (20, 1)
+    assert (samples["tensord_model_on_fallback"].value, samples["tensord_config_refused"].value) == (0, 0)
+    assert samples["tensord_model_run_seconds"].value > 0
     assert samples["tensord_model_ready"].labels["model"] == r'a\x1b[2J\n[bold]"b'
 
 

@@ -34,6 +34,8 @@ class _StatusCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status()
         yield GaugeMetricFamily("tensord_clients", "Open connections.", len(status.clients))
+        refused = bool(status.config_error)
+        yield GaugeMetricFamily("tensord_config_refused", "1 if the latest reload was refused.", refused)
         for side in ("used", "limit"):
             budgets = {(name,): getattr(usage, side) for name, usage in status.budgets.items()}
             yield _family(GaugeMetricFamily, f"budget_{side}", "In bytes or items.", ["resource"], budgets)
@@ -49,17 +51,21 @@ class _StatusCollector(Collector):
         for model in status.models:
             labels = (printable(model.name), model.device, model.digest[:12])
             columns["ready"][labels] = model.state == "ready"
-            columns["memory"][labels] += model.memory_bytes
+            columns["on_fallback"][labels] = model.on_fallback
+            columns["memory_bytes"][labels] += model.memory_bytes
             for name in ("runs", "failed", "dropped", "copies", "busy_seconds"):
                 columns[name][labels] += getattr(model.activity, name)
-            for name, times in (("queue", model.activity.queue_ms), ("run", model.activity.run_ms)):
-                columns[name][(*labels, "0.5")] = times.p50 / 1e3
-                columns[name][(*labels, "0.99")] = times.p99 / 1e3
+            if model.activity.run_ms.p99:  # Without a sample, 0 would read as infinitely fast.
+                for name, times in (("queue", model.activity.queue_ms), ("run", model.activity.run_ms)):
+                    columns[name][(*labels, "0.5")] = times.p50 / 1e3
+                    columns[name][(*labels, "0.99")] = times.p99 / 1e3
         names = ["model", "device", "digest"]
-        yield _family(GaugeMetricFamily, "model_ready", "1 if the model can run.", names, columns["ready"])
-        yield _family(
-            GaugeMetricFamily, "model_memory_bytes", "Files, weights and instances.", names, columns["memory"]
-        )
+        for name, meaning in (
+            ("ready", "1 if the model can run."),
+            ("on_fallback", "1 if it runs on the CPU in place of its accelerator."),
+            ("memory_bytes", "Files, weights and instances."),
+        ):
+            yield _family(GaugeMetricFamily, f"model_{name}", meaning, names, columns[name])
         for name, meaning in (
             ("runs", "Runs that succeeded."),
             ("failed", "Runs that the driver failed."),

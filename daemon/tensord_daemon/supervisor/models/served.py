@@ -102,6 +102,13 @@ class ServedModels:
 
     async def _swap(self, served: Served, new: Version) -> None:
         old, served.version, served.error = served.version, new, None
+        device = new.model.config.device
+        log.info(
+            "serving %s on %s",
+            served.name,
+            device,
+            extra={"TENSORD_MODEL": served.name, "TENSORD_DEVICE": device},
+        )
         if old:
             try:
                 await self._on_swap(served.name, new)
