@@ -124,9 +124,9 @@ class Runtime(Owner):
         )
         return bytes(files[0].view())
 
-    def available_operations(self, source: Source, device: str) -> list[bool]:
+    def available_operations(self, graph: Source, device: str) -> list[bool]:
         """Whether the device runs each operation of a graph or model file. It compiles if all are true."""
-        return list(list_operations(self, source, device).supported)
+        return list(list_operations(self, graph, device).supported)
 
     def allocate_memory(self, nbytes: int) -> Memory:
         return _memory.allocate(self._session, nbytes)

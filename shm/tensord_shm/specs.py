@@ -244,8 +244,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
             modes = ", ".join(get_args(CompileMode))
             raise InvalidArgumentError(f"compile_mode must be one of {modes}, not {self.compile_mode!r}")
 
-    def compile_options(self) -> CompileOptions:
-        return CompileOptions(**{name: getattr(self, name) for name in CompileOptions.__struct_fields__})
+
+def compile_options(config: ModelConfig) -> CompileOptions:
+    return CompileOptions(**{name: getattr(config, name) for name in CompileOptions.__struct_fields__})
 
 
 Priority = Literal["low", "medium", "high"]

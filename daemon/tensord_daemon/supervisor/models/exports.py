@@ -18,7 +18,7 @@ from tensord_shm import memory
 from tensord_shm.errors import InvalidModelError, ProtocolError
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles, Part
-from tensord_shm.specs import Metadata, ModelConfig
+from tensord_shm.specs import Metadata, ModelConfig, compile_options
 
 VERSION = 1
 
@@ -66,7 +66,7 @@ class Exports:
         config = manifest.config
         known = self._devices.known.get(config.device)
         if known and compiled:
-            key = cache_key(source, known.recipe, config.compile_options())
+            key = cache_key(source, known.recipe, compile_options(config))
             if hmac.compare_digest(await asyncio.to_thread(self._sign, key, [compiled]), manifest.signature):
                 await asyncio.to_thread(self._trials.cache.put, key, [compiled])
         chosen = device or (config.device if known else AUTO)

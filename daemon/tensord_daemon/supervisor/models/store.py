@@ -28,7 +28,7 @@ from tensord_shm.errors import (
     PermissionDeniedError,
     WorkerLostError,
 )
-from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig, same_ports
+from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig, compile_options, same_ports
 
 log = logging.getLogger(__name__)
 
@@ -175,7 +175,7 @@ class Models:
         key = self._key(source, config, isolate_as)
         model = self._by_key.get(key)
         if model is None:
-            tried = await self._trials.decide(source, config.device, config.compile_options())
+            tried = await self._trials.decide(source, config.device, compile_options(config))
             chosen = msgspec.structs.replace(
                 config, device=tried.device.name, compile_mode=tried.options.compile_mode
             )
