@@ -222,3 +222,8 @@ def test_a_provider_that_takes_nothing_is_a_refusal_or_a_visible_fallback():
     assert program.on_fallback and "CPUExecutionProvider" in program.backend
     x = sample(0, "float32")
     assert_same(run_once(program, x), [dense(x)])
+
+
+def test_a_model_that_no_size_of_1_fits_compiles(compile_text):
+    program = compile_text("(float[N] x) => (float[M] y) { y = MatMul(x, w) }", w=np.ones((3, 2), np.float32))
+    assert_same(run_once(program, np.float32([1, 2, 3])), [np.float32([6, 6])])

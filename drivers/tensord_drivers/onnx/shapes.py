@@ -120,7 +120,7 @@ def inferred(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def tensor_types(graph: onnx.GraphProto) -> Mapping[str, TensorType]:
     values = (*graph.output, *graph.value_info, *graph.input)
-    types = {value.name: TensorType.of(value) for value in values if value.HasField("type")}
+    types = {value.name: TensorType.of(value) for value in values if value.type.WhichOneof("value")}
     return types | {t.name: TensorType(_dtype(t.data_type), tuple(t.dims)) for t in graph.initializer}
 
 

@@ -70,7 +70,6 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
         unbindable=frozenset(unbindable),
         default_cost=cost(at_default),
         weight_bytes=max(model.ByteSize() - skeleton.ByteSize(), 0),
-        skeleton=skeleton.SerializeToString(),
     )
 
 
@@ -80,8 +79,8 @@ def as_trailer(description: Description) -> bytes:
     return bytes(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
 
 
-def cost_at(description: Description, input_shapes: Sequence[Shape]) -> Cost:
-    return cost(_resolved(onnx.ModelProto.FromString(description.skeleton), input_shapes))
+def cost_at(model: onnx.ModelProto, input_shapes: Sequence[Shape]) -> Cost:
+    return cost(_resolved(shapes.skeleton(model), input_shapes))
 
 
 def node_judge(model: onnx.ModelProto, try_model: Callable[[bytes], object]) -> Callable[[int], bool]:

@@ -18,5 +18,3 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     """The outputs that the runtime must allocate, mostly as their shapes depend on the inputs' values."""
     default_cost: Cost
     weight_bytes: int
-    skeleton: bytes
-    """The model without its weights, from which the cost at other shapes is worked out."""

@@ -1,6 +1,5 @@
 import importlib.util
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -100,7 +99,7 @@ class OnnxRuntimeDriver(Driver):
                 raise UnsupportedModelError(f"{provider} takes none of the model's operations")
             if left := sum(len(part.get_nodes()) for part in parts if part.ep_name != provider):
                 warnings.append(f"{provider} leaves {left} of the model's operations to the CPU")
-        return _SessionProgram(session, describe(model, session, in_place=False), provider, warnings)
+        return _SessionProgram(source, session, describe(model, session, in_place=False), provider, warnings)
 
 
 def _level(options: CompileOptions) -> int:
@@ -114,7 +113,8 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
     if exported is not None:
         session = open_session(exported.path, level=0, threads=options.threads, entries=entries)
         encoded = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
-        program = _SessionProgram(session, msgspec.json.decode(encoded, type=Description), CPU, warnings)
+        description = msgspec.json.decode(encoded, type=Description)
+        program = _SessionProgram(source, session, description, CPU, warnings)
         program.optimised = exported
         return program
 
@@ -129,14 +129,17 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
         whole.path, level=_level(options), threads=options.threads, entries=entries, save_to=optimised.path
     )
     whole.close()
-    program = _SessionProgram(session, describe(model, session, in_place=True), CPU, warnings)
+    program = _SessionProgram(source, session, describe(model, session, in_place=True), CPU, warnings)
     program.optimised = optimised
     program.weight_bytes += optimised.size
     return program
 
 
 class _SessionProgram(Program):
-    def __init__(self, session: Any, description: Description, provider: str, warnings: list[str]) -> None:
+    def __init__(
+        self, source: ModelSource, session: Any, description: Description, provider: str, warnings: list[str]
+    ) -> None:
+        self._source = source
         self._session = session
         self._description = description
         self._predictor = ShapePredictor(description)
@@ -146,21 +149,16 @@ class _SessionProgram(Program):
         self.weight_bytes = description.weight_bytes
         self.warnings = warnings
 
-        @lru_cache(maxsize=64)
-        def cost_at(shapes: tuple[Shape, ...]) -> Cost:
-            if shapes == tuple(port.default_shape for port in description.signature.inputs):
-                return description.default_cost
-            from tensord_drivers.onnxruntime import analysis
-
-            return analysis.cost_at(description, shapes)
-
-        self._cost_at = cost_at
-
     def instantiate(self, signature: int) -> Instance:
         return SessionInstance(self._session, self._description, self._predictor)
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
-        return self._cost_at(tuple(map(tuple, shapes)))
+        if list(shapes) == [port.default_shape for port in self._description.signature.inputs]:
+            return self._description.default_cost
+        from tensord_drivers.onnx import files
+        from tensord_drivers.onnxruntime.analysis import cost_at
+
+        return cost_at(files.load(self._source), shapes)
 
     def export(self) -> bytes | None:
         if isinstance(self.optimised, ModelSource):
@@ -173,3 +171,4 @@ class _SessionProgram(Program):
 
     def close(self) -> None:
         self._session = self.optimised = None
+        del self._source
