@@ -38,6 +38,9 @@ class Binding(ABC):
         array, such as one too large for that buffer, is copied out by the worker before the instance is
         used again. Returning the same sequence object as last time says that nothing in it has moved or
         changed shape, and is the fast path.
+
+        Raise RunFailedError for these inputs, or DeviceUnavailableError if the hardware is lost. The worker
+        then ends, and a new one opens the device again.
         """
 
     def close(self) -> None:  # noqa: B027

@@ -235,6 +235,16 @@ class TestDelegate:
         with pytest.raises(DeviceUnavailableError, match="no accelerator is plugged in"):
             open_driver("litert", **settings)
 
+    def test_a_bad_input_is_not_taken_for_lost_hardware(self, settings):
+        tensors = [constant(np.float32([10, 20])), Tensor(dtype="int32", shape=(1,)), floats(1), floats(1)]
+        model = tflite_model(tensors, [("GATHER", [0, 1], [2]), ("NEG", [2], [3])], (1,), (3,))
+        program = compile_model(open_driver("litert", **settings), model)
+        with pytest.raises(RunFailedError, match="GATHER"):
+            run_once(program, np.int32([7]))
+        Path(settings["options"]["device"]).unlink()
+        with pytest.raises(DeviceUnavailableError, match="plugged in"):
+            run_once(program, np.int32([1]))
+
     def test_hardware_that_returns_takes_over_from_the_cpu(self, settings):
         device = Path(settings["options"]["device"])
         device.unlink()

@@ -2,6 +2,7 @@
  *
  * Options:
  *   device  a file. It must exist, only one holder can have it open, and each opening appends the pid to it.
+ *           Removing it unplugs the accelerator: runs fail until it is opened anew.
  *   offset  is added to every result, which shows that the delegate computed it.
  * Built with -DABORT_ON_LOAD, it dies as a delegate for another release of the runtime does.
  */
@@ -12,16 +13,17 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* As much of the runtime's binary interface as is used here. */
-enum { OK = 0, FLOAT32 = 1, NEG = 59, MAX_NODES = 64 };
+enum { OK = 0, FAILED = 1, FLOAT32 = 1, NEG = 59, MAX_NODES = 64 };
 
 typedef struct { int size, items[MAX_NODES]; } List;
 typedef struct { int type; float *data; List *shape; void *unused[11]; } Tensor;
-typedef struct { List *inputs, *outputs; } Node;
 typedef struct Context Context;
 typedef struct Delegate Delegate;
+typedef struct { List *inputs, *outputs; void *unused[6]; Delegate *delegate; } Node;
 
 typedef struct {
     void *init, *free, *prepare;
@@ -56,6 +58,8 @@ __attribute__((constructor)) static void die(void) { abort(); }
 #endif
 
 static int negate(Context *context, Node *node) {
+    struct stat device;
+    if (fstat(node->delegate->device, &device) || !device.st_nlink) return FAILED;
     const Tensor *input = &context->tensors[node->inputs->items[0]];
     Tensor *output = &context->tensors[node->outputs->items[0]];
     size_t count = 1;

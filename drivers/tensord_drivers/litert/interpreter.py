@@ -1,6 +1,7 @@
 """The second path: the Interpreter, which copies each tensor once but runs every model and delegate."""
 
 import ctypes
+import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -92,11 +93,21 @@ class InterpreterInstance(CopyingInstance):
                 else:
                     results.append(deliver(wrapper.tensor(wrapper, index, entry.subgraph), buffer))
         except _FAILURES as error:
+            if self._accelerator_failed(error):
+                raise DeviceUnavailableError(
+                    f"the accelerator failed ({reason(error)}); check that it is plugged in"
+                ) from error
             raise RunFailedError(f"LiteRT failed on these inputs: {reason(error)}") from error
         return results
 
     def close(self) -> None:
         self._interpreter = None
+
+    def _accelerator_failed(self, error: Exception) -> bool:
+        """An accelerator's nodes, which follow the file's, fail for their hardware and not for an input."""
+        own = len(self._entry.graph.operations)
+        nodes = re.findall(r"Node number (\d+) \((.*?)\) failed to invoke", str(error))
+        return bool(self.delegated) and any(int(n) >= own and "XNNPack" not in name for n, name in nodes)
 
     def _resize_inputs(self, shapes: tuple[Shape, ...]) -> None:
         if self._entry.resizable:

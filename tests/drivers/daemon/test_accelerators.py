@@ -1,5 +1,6 @@
 """Devices made by the configuration, on the stand-in accelerator."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -77,6 +78,23 @@ def test_an_unplugged_accelerator_is_reported_and_picked_up_when_it_returns(
     (tmp_path / "device").touch()
     wait_until(lambda: stick(runtime).available)
     assert runtime.compile(negation(2), device="stick")(np.float32([1, 2]))[0].tolist() == [-0.5, -1.5]
+
+
+def test_an_accelerator_that_is_unplugged_in_use_is_opened_again(start_daemon, configure, tmp_path):
+    (tmp_path / "device").touch()
+    runtime = start_daemon(configure()).connect()
+    model, x = runtime.compile(negation(2), device="stick"), np.float32([1, 2])
+    assert model(x)[0].tolist() == [-0.5, -1.5]
+    (tmp_path / "device").unlink()
+    with pytest.raises(tensord.DeviceUnavailableError, match="TestAccelerator"):
+        model(x)
+    (tmp_path / "device").touch()
+
+    def results():
+        with contextlib.suppress(tensord.DeviceUnavailableError, tensord.WorkerLostError):
+            return model(x)
+
+    assert wait_until(results)[0].tolist() == [-0.5, -1.5]
 
 
 def test_a_fallback_to_the_cpu_is_a_warning_and_shows_in_the_status(start_daemon, configure):
