@@ -61,3 +61,25 @@ def test_a_shape_set_by_values_is_refused(driver, tmp_path):
 def test_an_unknown_option_lists_the_known_ones(driver):
     with pytest.raises(DeviceUnavailableError, match="memory, numThread, power, not colour"):
         open_driver("mnn", options={"colour": 1})
+
+
+def test_outputs_keep_the_order_of_the_file(driver, tmp_path):
+    text = "(float[2] x) => (float[2] scores, float[2] boxes) { scores = Neg(x) boxes = Abs(x) }"
+    program = compile_model(driver, to_mnn(onnx_model(text).SerializeToString(), tmp_path))
+    assert [port.name for port in program.signatures[0].outputs] == ["scores", "boxes"]
+    x = np.float32([1, -2])
+    assert_same(run_once(program, x), [-x, abs(x)])
+
+
+@pytest.mark.parametrize("keep_layout", [0, 1])
+def test_ports_are_plain_whatever_layout_the_session_has_them_in(driver, tmp_path, keep_layout):
+    rng = np.random.default_rng(0)
+    weights = rng.integers(-2, 3, (16, 8, 1, 1)).astype(np.float32)
+    text = (
+        "(float[1, 8, 3, 3] x) => (float[1, 16, 3, 3] y, int64[4] sizes) { y = Conv(x, w) sizes = Shape(x) }"
+    )
+    model = onnx_model(text, w=weights).SerializeToString()
+    program = compile_model(driver, to_mnn(model, tmp_path, f"--keepInputFormat={keep_layout}"))
+    x = rng.integers(-2, 3, (1, 8, 3, 3)).astype(np.float32)
+    expected = np.einsum("nchw,oc->nohw", x, weights[..., 0, 0])
+    assert_same(run_once(program, x), [expected, np.int32(x.shape)])

@@ -8,7 +8,7 @@ from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, Shape
 
 # Slots of the tables in MNN's schema.
-_NET_OPERATIONS, _NET_TENSOR_NAMES, _NET_SUBGRAPHS = 3, 7, 10
+_NET_OPERATIONS, _NET_OUTPUT_NAMES, _NET_TENSOR_NAMES, _NET_SUBGRAPHS = 3, 4, 7, 10
 _SUBGRAPH_OPERATIONS = 4
 _OP_PARAMETER_KIND, _OP_PARAMETER, _OP_NAME, _OP_TYPE, _OP_EXTERNAL_PATH = 1, 2, 3, 5, 7
 _INPUT_SIZES = 0
@@ -19,6 +19,8 @@ _EXTERNAL_DATA = {7: 9, 9: 6, 58: 3, 80: 3, 88: 5, 95: 6}
 @dataclass(frozen=True)
 class Net:
     inputs: dict[str, Shape]
+    outputs: list[str]
+    """In the order of the model that was converted. A file need not list them."""
     operations: list[str]
     has_external_weights: bool
 
@@ -43,6 +45,7 @@ def read_net(data: memoryview) -> Net:
             )
         return Net(
             inputs=dict(_input(op) for op in main if _type(op) == "Input"),
+            outputs=root.strings(_NET_OUTPUT_NAMES),
             operations=[kind for op in main + nested if (kind := _type(op)) not in ("Input", "Const")],
             has_external_weights=any(map(_is_external, main + nested)),
         )

@@ -80,9 +80,7 @@ class Table:
         return self._file.table_at(self._target(slot)) if self.has(slot) else None
 
     def tables(self, slot: int) -> list[Table]:
-        start, _ = self._extent(slot)
-        distances = self.vector(slot, "I")
-        return [self._file.table_at(start + 4 * i + distance) for i, distance in enumerate(distances)]
+        return [self._file.table_at(position) for position in self._targets(slot)]
 
     def vector(self, slot: int, code: str) -> tuple[Any, ...]:
         start, count = self._extent(slot)
@@ -97,9 +95,20 @@ class Table:
         return self._file.slice(*self._extent(slot))
 
     def string(self, slot: int) -> str:
-        encoded = self.blob(slot)
+        return self._decode(self.blob(slot))
+
+    def strings(self, slot: int) -> list[str]:
+        file = self._file
+        return [self._decode(file.slice(at + 4, file.unpack("<I", at)[0])) for at in self._targets(slot)]
+
+    def _decode(self, encoded: memoryview) -> str:
         self._file.spend(len(encoded))
         return str(encoded, "utf-8", "replace")
+
+    def _targets(self, slot: int) -> list[int]:
+        """Where each offset of a vector points."""
+        start, _ = self._extent(slot)
+        return [start + 4 * i + distance for i, distance in enumerate(self.vector(slot, "I"))]
 
     def _target(self, slot: int) -> int:
         return self._file.follow(self._position + self._offsets[slot])
