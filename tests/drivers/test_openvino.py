@@ -8,8 +8,18 @@ import pytest
 from tensord_drivers import InvalidModelError, RunFailedError, UnsupportedModelError
 from tensord_drivers.openvino import import_openvino
 from tensord_shm.graph import Tensor
-from tests.support.drivers import Bound, assert_same, compile_model, open_driver, run_once, source_of
-from tests.support.subjects import dense, onnx_dense, onnx_model, sample, tflite_model
+from tensord_shm.specs import QuantParams
+from tests.support.drivers import (
+    Bound,
+    assert_same,
+    compile_model,
+    open_driver,
+    random_tensor,
+    run_once,
+    source_of,
+)
+from tests.support.engine.case import reference
+from tests.support.subjects import constant, dense, onnx_dense, onnx_model, sample, tflite_model
 
 
 @pytest.fixture
@@ -104,6 +114,81 @@ def test_an_operator_that_it_gets_wrong_is_unsupported(driver):
     assert driver.operations(source_of(model)) == [("ABS", True), ("LOG_SOFTMAX", False)]
 
 
+def quantized(*shape, zero_point=-20):
+    return Tensor(dtype="int8", shape=shape, quantization=QuantParams((0.05,), (zero_point,)))
+
+
+def single(op, x, operands, y, **attributes):
+    tensors = [x, *(constant(np.int32(operand)) for operand in operands), y]
+    last = len(tensors) - 1
+    return tflite_model(tensors, [(op, range(last), [last], attributes)], (0,), (last,))
+
+
+def space_to_batch(**zero_point):
+    x, y = quantized(1, 2, 2, 3, **zero_point), quantized(4, 2, 2, 3, **zero_point)
+    return single("SPACE_TO_BATCH_ND", x, [[2, 2], [[1, 1], [1, 1]]], y)
+
+
+def nearest(old, new):
+    x, y = quantized(1, old, old, 2), quantized(1, new, new, 2)
+    return single("RESIZE_NEAREST_NEIGHBOR", x, [[new, new]], y, half_pixel_centers=True)
+
+
+def padded_pool():
+    floats = [Tensor(dtype="float32", shape=(1, side, side, 4)) for side in (4, 6, 4)]
+    window = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "filter_height": 3, "filter_width": 3}
+    operations = [("DEQUANTIZE", [0], [2]), ("PAD", [2, 1], [3]), ("AVERAGE_POOL_2D", [3], [4], window)]
+    return tflite_model([quantized(1, 4, 4, 4), constant(np.int32(MARGINS)), *floats], operations, (0,), (4,))
+
+
+def wide_convolution():
+    x, y = (Tensor(dtype="int16", shape=(1, 2, 2, 1), quantization=QuantParams((1,), (0,), 16)) for _ in "xy")
+    weights = constant(np.ones((1, 1, 1, 1), np.int8), QuantParams((1,), (0,)))
+    window = {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+    return tflite_model([x, weights, y], [("CONV_2D", [0, 1, -1], [2], window)], (0,), (2,))
+
+
+MARGINS = [[0, 0], [1, 1], [1, 1], [0, 0]]
+TFLITE_CASES = {
+    "pad": (single("PAD", quantized(1, 4, 4, 4), [MARGINS], quantized(1, 6, 6, 4)), True),
+    "pad one element": (single("PAD", quantized(1), [[[2, 2]]], quantized(5)), False),
+    "pad and pool": (padded_pool(), False),
+    "space to batch": (space_to_batch(), False),
+    "space to batch after a relu": (space_to_batch(zero_point=-128), True),
+    "maximum": (single("REDUCE_MAX", quantized(1, 4, 4, 4), [[1]], quantized(1, 4, 4)), False),
+    "enlarge by a whole factor": (nearest(3, 9), True),
+    "enlarge": (nearest(4, 7), False),
+    "shrink": (nearest(8, 4), False),
+    "int16 convolution": (wide_convolution(), False),
+}
+"""A model, and whether OpenVINO runs it rightly."""
+
+
+@pytest.mark.parametrize("case", TFLITE_CASES)
+def test_a_tflite_model_gives_the_reference_or_is_refused(driver, case):
+    model, is_right = TFLITE_CASES[case]
+    if not is_right:
+        with pytest.raises(UnsupportedModelError, match="wrongly"):
+            compile_model(driver, model)
+        return
+    program = compile_model(driver, model)
+    x = random_tensor(np.random.default_rng(0), "int8", program.signatures[0].inputs[0].shape)
+    assert_same(run_once(program, x), reference(model, [x]))
+
+
+def test_ports_keep_their_onnx_names_across_operators_that_do_nothing(driver):
+    model = onnx_model("(float[2] x) => (float[2] a) { a = Dropout(x) }")
+    [signature] = compile_model(driver, model.SerializeToString()).signatures
+    assert [port.name for port in signature.inputs + signature.outputs] == ["x", "a"]
+
+
+def test_a_bounded_size_starts_at_its_least(driver, tmp_path):
+    ov = import_openvino()
+    x = ov.opset13.parameter(ov.PartialShape([(8, 16), -1]), np.float32)
+    xml, _ = as_ir(ov.Model([ov.opset13.relu(x)], [x]), tmp_path)
+    assert compile_model(driver, xml).signatures[0].inputs[0].default_shape == (8, 1)
+
+
 def test_a_virtual_device_that_ends_up_on_the_cpu_is_a_refusal_or_a_visible_fallback():
     with pytest.raises(UnsupportedModelError, match=r"on the CPU.*cpu_fallback"):
         compile_model(open_driver("openvino", target="AUTO:CPU"), onnx_dense())
@@ -115,3 +200,17 @@ def test_a_virtual_device_that_ends_up_on_the_cpu_is_a_refusal_or_a_visible_fall
 def test_options_reach_the_device():
     with pytest.raises(UnsupportedModelError, match="NONESUCH"):
         compile_model(open_driver("openvino", target="CPU", options={"NONESUCH": True}), onnx_dense())
+
+
+def test_a_blob_that_computes_something_else_is_not_exported(driver):
+    """In some releases the rotary embedding loses its attributes on the way."""
+    text = """(float[2, 4, 3, 8] x, float[2, 3, 4] c, float[2, 3, 4] s) => (float[2, 4, 3, 8] y) {
+        y = RotaryEmbedding(x, c, s)
+    }"""
+    model = onnx_model(text)
+    model.opset_import[0].version = 23
+    program = compile_model(driver, model.SerializeToString())
+    restored = compile_model(driver, model.SerializeToString(), exported=program.export())
+    rng = np.random.default_rng(1)
+    inputs = [random_tensor(rng, "float32", port.shape) for port in program.signatures[0].inputs]
+    assert_same(run_once(restored, *inputs), run_once(program, *inputs))

@@ -1,9 +1,9 @@
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,7 +18,7 @@ from tensord_drivers.openvino.reading import explain, import_openvino
 from tensord_drivers.tflite.metadata import read_metadata
 from tensord_drivers.tflite.reader import is_tflite
 from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
-from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape, Signature
+from tensord_shm.specs import DYNAMIC, CompileOptions, Cost, DeviceSettings, Shape, Signature
 
 _CPU = "CPU"
 _VIRTUAL_DEVICES = ("AUTO", "BATCH", "HETERO", "MULTI")
@@ -75,25 +75,32 @@ class OpenVinoDriver(Driver):
     def _build(
         self, device: str, source: ModelSource, options: CompileOptions, exported: ModelSource | None
     ) -> Program:
+        def restore(blob: bytes) -> Any:
+            return self._core.import_model(io.BytesIO(blob), device, self._properties(device, options))
+
+        read = partial(reading.read, self._core, source)
+        compiled = None
         if exported is not None:
-            stream = io.BytesIO(exported.data)
-            description = msgspec.json.decode(stream.readline(), type=_Description)
+            line, _, blob = bytes(exported.data).partition(b"\n")
+            description = msgspec.json.decode(line, type=_Description)
             # The device's own driver can change under an unchanged OpenVINO, and refuse the blob.
             with suppress(RuntimeError):
-                blob = io.BytesIO(stream.read())
-                compiled = self._core.import_model(blob, device, self._properties(device, options))
-                return _OpenVinoProgram(self._core, source, options, compiled, description)
-
-        model = reading.read(self._core, source)
-        compiled = self._compile_on(device, model, options)
-        signature = reading.signature(model, source, in_place=device == _CPU)
-        description = _Description(
-            signature=signature,
-            default_cost=cost(reading.resized(model, tuple(port.default_shape for port in signature.inputs))),
-            weight_bytes=constant_bytes(model),
-            stateful=bool(model.get_variables()),
-        )
-        return _OpenVinoProgram(self._core, source, options, compiled, description)
+                compiled = restore(blob)
+        if compiled is None:
+            model = read()
+            compiled = self._compile_on(device, model, options)
+            signature = reading.signature(model, source, in_place=device == _CPU)
+            defaults = tuple(port.default_shape for port in signature.inputs)
+            description = _Description(
+                signature=signature,
+                default_cost=cost(reading.resized(model, defaults)),
+                weight_bytes=constant_bytes(model),
+                stateful=bool(model.get_variables()),
+            )
+        program = _OpenVinoProgram(compiled, description, options, read=read, restore=restore)
+        if is_tflite(source.data):
+            program.metadata = read_metadata(source.data)
+        return program
 
     def _compile_on(self, device: str, model: Any, options: CompileOptions) -> Any:
         try:
@@ -106,21 +113,17 @@ class OpenVinoDriver(Driver):
 
     def _properties(self, device: str, options: CompileOptions) -> dict[str, Any]:
         properties: dict[str, Any] = {}
-        if device == _CPU:
-            # A stream serves one run at a time, and the streams of a model share its weights.
-            streams = max(len(os.sched_getaffinity(0)) // options.threads, 1)
-            properties = {
-                "NUM_STREAMS": str(streams),
-                "INFERENCE_NUM_THREADS": str(streams * options.threads),
-                "ENABLE_CPU_PINNING": "NO",
-            }
         if not options.mixed_precision and not device.startswith("NPU"):
             properties["INFERENCE_PRECISION_HINT"] = "f32"
         if device == _CPU:
-            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "32" if options.mixed_precision else "0"
-            if options.mixed_precision and "BF16" in self._core.get_property(
-                _CPU, "OPTIMIZATION_CAPABILITIES"
-            ):
+            # A stream serves one run at a time, and the streams of a model share its weights.
+            streams = max(len(os.sched_getaffinity(0)) // options.threads, 1)
+            properties["NUM_STREAMS"] = str(streams)
+            properties["INFERENCE_NUM_THREADS"] = str(streams * options.threads)
+            properties["ENABLE_CPU_PINNING"] = "NO"
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"  # Or it rounds float activations to int8.
+            abilities = self._core.get_property(_CPU, "OPTIMIZATION_CAPABILITIES")
+            if options.mixed_precision and "BF16" in abilities:
                 properties["INFERENCE_PRECISION_HINT"] = "bf16"
         if device == self._device:
             for key, value in self._settings.options.items():
@@ -134,22 +137,44 @@ def _devices(compiled: Any) -> list[str]:
     return [re.sub(r"[()]", "", name) for name in ([names] if isinstance(names, str) else names)]
 
 
+def _agree(compiled: Any, restored: Any, signature: Signature) -> bool:
+    """Whether a sample shows no difference. A blob can lack attributes, as those of a rotary embedding."""
+    rng = np.random.default_rng(0)
+    inputs = []
+    for port in signature.inputs:
+        # A size of 1 would hide what depends on positions. Wide integers are indices, so they stay small.
+        sizes = zip(port.shape, port.default_shape, strict=True)
+        shape = [max(default, 2) if size == DYNAMIC else size for size, default in sizes]
+        inputs.append(rng.uniform(0, 128 if port.dtype.endswith("int8") else 2, shape).astype(port.dtype))
+    try:
+        expected = compiled.create_infer_request().infer(inputs).to_tuple()
+    except RuntimeError:
+        return True  # The model refuses the sample.
+    try:
+        actual = restored.create_infer_request().infer(inputs).to_tuple()
+    except RuntimeError:
+        return False
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(actual, expected, strict=True))
+
+
 class _OpenVinoProgram(Program):
     def __init__(
         self,
-        core: Any,
-        source: ModelSource,
-        options: CompileOptions,
         compiled: Any,
         description: _Description,
+        options: CompileOptions,
+        *,
+        read: Callable[[], Any],
+        restore: Callable[[bytes], Any],
     ) -> None:
+        """`read` gives the model as it was before compiling, and `restore` a compiled model from its blob."""
+        self._read = read
+        self._restore = restore
         self._compiled = compiled
         self._description = description
         self.signatures = [description.signature]
         self.weight_bytes = description.weight_bytes
         self.stateful = description.stateful
-        if is_tflite(source.data):
-            self.metadata = read_metadata(source.data)
         precision = ""
         if "INFERENCE_PRECISION_HINT" in compiled.get_property("SUPPORTED_PROPERTIES"):
             precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
@@ -158,19 +183,13 @@ class _OpenVinoProgram(Program):
         ignored = ["optimization_level", "compile_mode", *(["mixed_precision"] if precision == "f32" else [])]
         self.warnings = unhonoured(options, self.backend, *ignored)
 
-        @lru_cache(maxsize=64)
-        def cost_at(shapes: tuple[Shape, ...]) -> Cost:
-            if shapes == tuple(port.default_shape for port in description.signature.inputs):
-                return description.default_cost
-            return cost(reading.resized(reading.read(core, source), shapes))
-
-        self._cost_at = cost_at
-
     def instantiate(self, signature: int) -> Instance:
         return _Request(self._compiled.create_infer_request(), self._description.signature)
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
-        return self._cost_at(tuple(map(tuple, shapes)))
+        if list(shapes) == [port.default_shape for port in self._description.signature.inputs]:
+            return self._description.default_cost
+        return cost(reading.resized(self._read(), tuple(shapes)))
 
     def export(self) -> bytes | None:
         if self.on_fallback:
@@ -178,13 +197,16 @@ class _OpenVinoProgram(Program):
         stream = io.BytesIO()
         try:
             self._compiled.export_model(stream)
+            restored = self._restore(stream.getvalue())
         except RuntimeError:
             return None  # Not every device can.
+        if not _agree(self._compiled, restored, self._description.signature):
+            return None
         return msgspec.json.encode(self._description) + b"\n" + stream.getvalue()
 
     def close(self) -> None:
         self._compiled = None
-        del self._cost_at
+        del self._read
 
 
 class _Request(Instance):

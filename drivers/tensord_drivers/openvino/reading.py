@@ -3,6 +3,7 @@
 import re
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
@@ -12,11 +13,10 @@ import numpy as np
 
 from tensord_drivers.adapters import checked_signature, import_runtime, reason, smallest
 from tensord_drivers.interface import ModelSource
-from tensord_drivers.litert import survey
 from tensord_drivers.onnx import looks_like_onnx
+from tensord_drivers.openvino.tflite_faults import checked_entry
 from tensord_drivers.tflite.reader import is_tflite, read_model
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
-from tensord_shm.graph import ABSENT, GraphForm, Operation
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature
 
 _DTYPES = {
@@ -76,7 +76,7 @@ def read(core: Any, source: ModelSource) -> Any:
     ov = import_openvino()
     try:
         if is_tflite(source.data):
-            _tflite_entry(source)
+            checked_entry(source.data)
             with tempfile.TemporaryDirectory() as folder:
                 link = Path(folder, "model.tflite")  # This frontend goes by the name.
                 link.symlink_to(source.path)
@@ -132,9 +132,15 @@ def signature(model: Any, source: ModelSource, *, in_place: bool) -> Signature:
         for port, example in zip(outputs, at_default, strict=True)
     ]
     if not is_tflite(source.data):
+        if looks_like_onnx(source):
+            from tensord_drivers.onnx import files, shapes
+
+            # An operator that does nothing is dropped, and the tensors on its two sides then share a name.
+            graph = files.parse(source).graph
+            inputs, outputs = _named(inputs, shapes.real_inputs(graph)), _named(outputs, graph.output)
         return checked_signature(inputs, outputs)
 
-    entry = _tflite_entry(source)
+    entry = checked_entry(source.data)
     for ports, tensors in ((inputs, entry.inputs), (outputs, entry.outputs)):
         if [port.dtype for port in ports] != [entry.graph.tensors[i].dtype for i in tensors.values()]:
             raise UnsupportedModelError("OpenVINO changes the number or the types of the model's ports")
@@ -145,51 +151,25 @@ def signature(model: Any, source: ModelSource, *, in_place: bool) -> Signature:
     return checked_signature(inputs, outputs, entry.name)
 
 
+def _named(ports: list[PortSpec], values: Sequence[Any]) -> list[PortSpec]:
+    if len(ports) != len(values):
+        return ports
+    return [msgspec.structs.replace(port, name=value.name) for port, value in zip(ports, values, strict=True)]
+
+
 def _port(port: Any, unnamed: str, in_place: bool, *, is_input: bool) -> PortSpec:
     known = sizes(port)
     shape = (DYNAMIC,) if known is None else known
+    # IR can bound a size from below.
+    least = (1,) if known is None else [max(size.get_min_length(), 1) for size in port.get_partial_shape()]
     return PortSpec(
         name=port.get_any_name() if port.get_names() else unnamed,
         dtype=dtype(port),
         shape=shape,
-        default_shape=smallest(shape),
+        default_shape=tuple(low if size == DYNAMIC else size for size, low in zip(shape, least, strict=True)),
         zero_copy=in_place and (is_input or DYNAMIC not in shape),
         any_rank=is_input and known is None,
     )
-
-
-def _tflite_entry(source: ModelSource) -> survey.Entry:
-    model = survey.read_self_contained(source.data)
-    entry, *others = survey.entries(model)
-    # The frontend reads the main subgraph alone, and forgets a variable tensor's value after each run.
-    if others or entry.subgraph or survey.is_stateful(model):
-        raise UnsupportedModelError(
-            "OpenVINO runs no TFLite model with state or several signatures; use litert"
-        )
-    used = {i for operation in entry.graph.operations for i in (*operation.inputs, *operation.outputs)} - {
-        ABSENT
-    }
-    if len({entry.graph.tensors[index].name for index in used}) < len(used):
-        raise UnsupportedModelError(
-            "OpenVINO would mix up the model's tensors, as some share a name; use litert"
-        )
-    if wrong := {step.op for step in entry.graph.operations if _is_misread(entry.graph, step)}:
-        raise UnsupportedModelError(f"OpenVINO computes {', '.join(sorted(wrong))} wrongly here; use litert")
-    return entry
-
-
-def _is_misread(graph: GraphForm, operation: Operation) -> bool:
-    if operation.op == "PRELU" and len(operation.inputs) == 2:
-        # A vector of slopes that could fit the second axis is applied along that one, not the last.
-        x, slopes = (graph.tensors[index].shape for index in operation.inputs)
-        if len(x) <= 2 or len(slopes) != 1 or slopes == (1,):
-            return False
-        return x[1] == slopes[0] or DYNAMIC in (x[1], slopes[0])
-    if operation.op == "LOG_SOFTMAX":  # It too is taken along the second axis.
-        return any(len(graph.tensors[index].shape) != 2 for index in operation.outputs)
-    if operation.op in ("DIV", "TRANSPOSE_CONV"):  # Their activation is dropped.
-        return bool(operation.attributes.get("fused_activation_function", "NONE") != "NONE")
-    return operation.op == "SCATTER_ND"  # Repeated indices are not added up.
 
 
 def _layer_types(source: ModelSource) -> list[str]:
