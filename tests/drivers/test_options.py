@@ -1,6 +1,5 @@
 """Each of CompileOptions does something that can be observed, or warns. docs/devices.md has the table."""
 
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import pytest
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
 from tests.support.in_process import interpreter
 from tests.support.needs import ROOT, corpus
-from tests.support.subjects import DEPTH, SUBJECTS, dense, onnx_dense, tflite_dense, to_mnn, torch_dense
+from tests.support.subjects import DEPTH, SUBJECTS, dense, onnx_dense, tflite_dense, torch_dense
 
 FLOAT_SUBJECTS = [subject for subject in SUBJECTS if subject.dtype == "float32"]
 FINE = np.random.default_rng(0).uniform(-1, 1, (16, DEPTH)).astype(np.float32)
@@ -90,37 +89,38 @@ def test_torchscript_levels_freeze_the_module():
     assert not list(programs[2]._module.parameters())
 
 
-@pytest.mark.parametrize("device", ["litert", "onnxruntime", "openvino", "mnn"])
-def test_threads_bounds_the_threads_that_work_on_a_run(device, tmp_path):
+@pytest.mark.parametrize("device", ["litert", "onnxruntime", "mnn"])
+def test_a_run_gets_a_helper_thread_only_when_threads_allows_it(device, tmp_path):
     open_driver(device)
-    model = corpus("onnx/derived_squeezenet_float32.onnx")
-    if device == "litert":
-        model = corpus("tflite/mobilenet_v2_1.0_224_uint8.tflite")
-    elif device == "mnn":
-        model = to_mnn(model.read_bytes(), tmp_path)
+    (tmp_path / "model").write_bytes(next(s for s in FLOAT_SUBJECTS if s.device == device).model)
     script = """
-import sys, time
+import sys
 from tests.support.drivers import *
 
-def nanoseconds():
-    files = Path("/proc/self/task").glob("*/schedstat")
-    return {file: int(file.read_text().split()[0]) for file in files}
+def tasks():
+    return set(os.listdir("/proc/self/task"))
 
+driver, model = open_driver(sys.argv[1]), Path(sys.argv[2])
+exported = compile_model(driver, model).export()
 for threads in (1, 2):
-    program = compile_model(open_driver(sys.argv[1]), Path(sys.argv[2]), threads=threads)
-    [port] = program.signatures[0].inputs
-    bound = Bound(program.instantiate(0), program.signatures[0], [np.zeros(port.default_shape, port.dtype)])
+    before = tasks()
+    program = compile_model(driver, model, exported=exported, threads=threads)
+    bound = Bound(program.instantiate(0), program.signatures[0], [np.zeros((16, 48), np.float32)], 4096)
     bound.run()
-    counts = []
-    # On a busy machine a helper thread often gets no turn.
-    while len(counts) < 5 or (threads not in counts and len(counts) < 500):
-        before = nanoseconds()
-        bound.run()
-        time.sleep(0.001)  # The kernel brings a thread's time up to date when it sleeps.
-        spent = [total - before.get(task, 0) for task, total in nanoseconds().items()]
-        counts.append(sum(share > sum(spent) / 5 for share in spent))
-    print(max(counts))
+    print(len(tasks() - before))
 """
-    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    output = subprocess.check_output([sys.executable, "-c", script, device, model], cwd=ROOT, env=environment)
-    assert output.split() == [b"1", b"2"]
+    output = subprocess.check_output([sys.executable, "-c", script, device, tmp_path / "model"], cwd=ROOT)
+    assert output.split() == [b"0", b"1"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_openvino_gives_each_stream_as_many_threads_as_allowed(threads):
+    compiled = compile_model(open_driver("openvino"), onnx_dense(), threads=threads)._compiled
+    assert compiled.get_property("INFERENCE_NUM_THREADS") == threads * compiled.get_property("NUM_STREAMS")
+
+
+def test_torch_runs_with_as_many_threads_as_allowed():
+    torch, model = pytest.importorskip("torch"), torch_dense("trace")
+    for threads in (2, 1):
+        run_once(compile_model(open_driver("torch"), model, threads=threads), FINE)
+        assert torch.get_num_threads() == threads

@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -29,7 +28,6 @@ class TorchProgram(Program):
         self._module = loaded.module
         self._options = options
         self._device = torch.device(device)
-        self._cost_at = lru_cache(maxsize=64)(self._measure)
         self.weight_bytes = sum(tensor.nbytes for tensor in _state(loaded.module))
         self.backend = f"PyTorch {torch.__version__}, {device}"
 
@@ -95,9 +93,8 @@ class TorchProgram(Program):
             mode = options.compile_mode.replace("_", "-")
             compiled = torch.compile(_twin(module) if self.stateful else module, mode=mode)
             try:
-                self.run(
-                    compiled, [example.clone() for example in self._loaded.examples]
-                )  # It compiles lazily.
+                # It compiles lazily.
+                self.run(compiled, [example.clone() for example in self._loaded.examples])
             except RunFailedError as error:
                 return [*notes, f"torch.compile failed, so the model runs eagerly: {reason(error.__cause__)}"]
             self.backend += f", torch.compile in mode {mode}"
@@ -140,7 +137,7 @@ class TorchProgram(Program):
             raise RunFailedError(f"PyTorch failed on these inputs: {reason(error)}") from error
         return arrays
 
-    def _measure(self, shapes: tuple[Shape, ...]) -> Cost:
+    def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         module = _twin(self._loaded.module) if self.stateful else self._loaded.module
         inputs = [
             torch.zeros(shape, dtype=getattr(torch, port.dtype), device=self._device)
@@ -155,11 +152,8 @@ class TorchProgram(Program):
     def instantiate(self, signature: int) -> Instance:
         return _Module(self, self._prepare(_twin(self._module)) if self.stateful else self._module)
 
-    def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
-        return self._cost_at(tuple(map(tuple, shapes)))
-
     def close(self) -> None:
-        del self._loaded, self._module, self._cost_at
+        del self._loaded, self._module
 
 
 def _twin(module: Any) -> Any:
