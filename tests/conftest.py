@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 pytest_plugins = ["tests.support.daemon"]
 
@@ -16,6 +17,8 @@ settings.register_profile(
     "tensord", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("tensord")
+# Hypothesis also draws literals from whichever of our modules are imported, which depends on the order of the tests.
+providers.is_local_module_file = lambda path: False
 
 
 def forbid_skip(report):
