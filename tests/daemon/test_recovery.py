@@ -56,6 +56,14 @@ def test_lost_state_is_reported_once(start_daemon):
     assert [fake.run(used, 0), fake.run(unused, 0)] == [1, 1]
 
 
+def test_once_a_burst_has_seen_the_death_the_others_go_to_the_successor(start_daemon):
+    model = start_daemon().connect().compile(fake.model())
+    crashing, other = (model.create_executor(burst=True) for _ in range(2))
+    with pytest.raises(tensord.WorkerLostError):
+        fake.run(crashing, 1, fake.CRASH)
+    assert fake.run(other, 2) == 2
+
+
 def test_a_run_waits_for_a_daemon_that_is_restarting_but_not_for_ever(start_daemon):
     daemon = start_daemon()
     executor = daemon.connect(timeout=60).compile(fake.model()).create_executor()

@@ -18,6 +18,7 @@ from tensord_shm.memory import Descriptor
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _DEAF_MS = 10
 """A blocking receive is the cheapest wait, but hears neither lifeline nor bell. So a wait only begins with one."""
+_LAST_BREATH_MS = 1000
 _BURST_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
@@ -38,7 +39,7 @@ class Channel(ABC):
         alive = select.poll()
         alive.register(lifeline, select.POLLIN)
         self.hung_up = alive.poll
-        """Call it with 0."""
+        """Takes the milliseconds to wait for that."""
 
     @abstractmethod
     def send(self, record: bytes) -> None:
@@ -131,6 +132,9 @@ class BurstChannel(Channel):
             return None
         except ConnectionError:
             pass
+        # A dying worker's descriptors close one by one. Other executors go by the lifeline, and a run that one of
+        # them begins after this error must find the successor.
+        self.hung_up(_LAST_BREATH_MS)
         raise HungUpError
 
     def close(self) -> None:
