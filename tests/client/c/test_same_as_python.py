@@ -13,7 +13,7 @@ from tensord_shm import frames, runs
 from tensord_shm.specs import PortSpec, QuantParams
 from tests.client.c.puppet import Puppet
 
-pytestmark = pytest.mark.filterwarnings("ignore:the model does not say how to normalise")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Python doubts the normalisations drawn here.
 CONVERSION = slice(runs.REQUEST.size + 8, runs.REQUEST.size + runs.FRAME.size)
 
 

@@ -55,6 +55,7 @@ struct tensord_executor {
   uint64_t admitted_bytes;  // Of all inputs in the largest Resize, or 0.
   bool owes_resize;         // It was attached again, and has yet to repeat that Resize.
   bool state_lost;          // And the application has yet to be told.
+  uint32_t polling_pause;   // How many blocking runs have yet to go without polling.
   uint8_t *record;          // Room for any request.
   Binding bindings[];       // The inputs, and then the outputs.
 };

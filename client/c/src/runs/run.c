@@ -1,12 +1,17 @@
 // A run, as a state machine that the caller's own thread drives: `begin` sends, and `advance` takes in
 // replies. Nothing here allocates, unless the run fails, an output outgrows its memory, or the daemon must be
 // told again.
+#include <sched.h>
+
 #include "error.h"
 #include "runs/claims.h"
 #include "runs/executor.h"
 #include "tensor.h"
 
 enum { RESET_TIMEOUT_MS = 60000 };
+
+// As in client/tensord/_link/polling.py. The price is what polling in vain may cost for each run, on average.
+enum { POLLING_WINDOW_NS = 250000, POLLING_PRICE_NS = 16000, LONGEST_POLLING_PAUSE = 1024 };
 
 static const tensord_shape NO_SHAPE = {0};
 
@@ -189,11 +194,31 @@ void run_end(tensord_executor *executor) {
   executor->phase = IDLE;
 }
 
+// Polls before it sleeps, because waking a core can cost more than a small model's run. After a late reply,
+// enough runs go without to make up for the whole wait.
+static tensord_status finish(tensord_executor *executor, Time began) {
+  if (executor->phase == SETTLING) return advance(executor, NEVER);
+  if (executor->polling_pause) {
+    executor->polling_pause--;
+    return advance(executor, NEVER);
+  }
+  tensord_status outcome;
+  do {
+    sched_yield();  // The worker may be waiting for this very core.
+    outcome = advance(executor, 0);
+  } while (outcome == TENSORD_PENDING && now() - began < POLLING_WINDOW_NS);
+  if (outcome == TENSORD_PENDING) outcome = advance(executor, NEVER);
+  Time waited = now() - began, pause = waited > POLLING_WINDOW_NS ? waited / POLLING_PRICE_NS : 0;
+  executor->polling_pause = pause < LONGEST_POLLING_PAUSE ? (uint32_t)pause : LONGEST_POLLING_PAUSE;
+  return outcome;
+}
+
 tensord_status tensord_executor_run(tensord_executor *executor, int timeout_ms) {
   ENTER(executor);
   TRY(executor_check_idle(executor));
+  Time began = now();
   tensord_status outcome = start(executor, timeout_ms);
-  if (outcome == TENSORD_PENDING) outcome = advance(executor, NEVER);
+  if (outcome == TENSORD_PENDING) outcome = finish(executor, began);
   run_end(executor);
   return outcome;
 }

@@ -1,4 +1,5 @@
 #include <signal.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 
 #include "harness.h"
@@ -161,6 +162,27 @@ SCENARIO(state_belongs_to_an_executor_and_can_be_reset) {
   tensord_executor_close(first);
   tensord_executor_close(second);
   tensord_model_close(model);
+}
+
+static _Thread_local int yields;
+
+// It stands in for libc's.
+int sched_yield(void) {
+  yields++;
+  return (int)syscall(SYS_sched_yield);
+}
+
+SCENARIO(only_a_blocking_run_polls_and_a_late_reply_stops_that) {
+  tensord_executor *executor = fake_executor("");
+  prepare(executor, 1, SLEEP, 20);
+  OK(tensord_executor_submit(executor, PATIENT));
+  OK(tensord_executor_wait(executor, PATIENT));
+  CHECK(!yields);
+  OK(tensord_executor_run(executor, PATIENT));
+  CHECK(yields);
+  yields = 0;
+  CHECK(echo(executor, 2) == 2 && !yields);
+  tensord_executor_close(executor);
 }
 
 static atomic_int alarms;
