@@ -148,6 +148,7 @@ def test_frames_are_laid_out_alike(c, chance):
 
 
 @seeded(120)
+@pytest.mark.filterwarnings("ignore:scale multiplies")
 def test_a_frame_gets_the_same_conversion_record(pair, chance):
     def per_channel(usual, largest):
         values = (
