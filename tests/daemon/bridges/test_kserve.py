@@ -214,6 +214,12 @@ def test_health_metadata_configuration_and_index(client):
         client.unload_model("echo")
 
 
+def test_health_replies_have_the_bodies_that_kserves_own_client_reads(bridge):
+    assert call(bridge, "/v2/health/live") == (200, {"live": True})
+    assert call(bridge, "/v2/health/ready") == (200, {"live": True, "ready": True})
+    assert call(bridge, "/v2/models/echo/ready") == (200, {"name": "echo", "ready": True})
+
+
 def test_the_index_can_list_only_what_is_ready(bridge):
     names = [entry["name"] for entry in call(bridge, "/v2/repository/index", {"ready": True})[1]]
     assert names == ["echo", "rows", "counter", "obedient"]

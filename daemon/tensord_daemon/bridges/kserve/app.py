@@ -73,7 +73,7 @@ class Application:
             ("GET", models, "/config", self._configuration),
             ("GET", models, "/ready", self._model_ready),
             ("GET", ("/v2",), "", self._server_metadata),
-            ("GET", ("/v2",), "/health/live", _nothing),
+            ("GET", ("/v2",), "/health/live", _live),
             ("GET", ("/v2",), "/health/ready", self._ready),
             ("POST", ("/v2/repository",), "/index", self._index),
             ("POST", ("/v2/repository/models/{model}",), "/load", _refuse_loading),
@@ -143,11 +143,12 @@ class Application:
             raise HttpError(503, "the daemon does not answer; the bridge's log says why") from None
         if any(status.state == "loading" for status in statuses.values()):
             raise HttpError(503, "models are loading")
-        return Response()
+        # The specification names the first key, and KServe's client reads the second.
+        return Response.of({"live": True, "ready": True})
 
     async def _model_ready(self, request: Request) -> Response:
-        await asyncio.to_thread(self._repository.ready_status, _model_name(request))
-        return Response()
+        status = await asyncio.to_thread(self._repository.ready_status, _model_name(request))
+        return Response.of({"name": status.name, "ready": True})
 
     async def _index(self, request: Request) -> Response:
         body = await self._bodies.read(request)
@@ -290,6 +291,10 @@ def _model_name(request: Request) -> str:
     if (version := request.parameters.get("version", wire.VERSION)) != wire.VERSION:
         raise tensord.NotFoundError(f"a model has only the version {wire.VERSION}, not {version!r:.40}")
     return name
+
+
+async def _live(request: Request) -> Response:
+    return Response.of({"live": True})
 
 
 async def _nothing(request: Request) -> Response:
