@@ -105,11 +105,14 @@ class Frigate:
         self.socket.linger = 0
         self.socket.connect(self.endpoint)
 
-    def exchange(self, *parts, timeout_ms=30_000):
-        self.socket.rcvtimeo = timeout_ms
+    def send(self, *parts):
         self.socket.send_multipart(
             [json.dumps(part).encode() if isinstance(part, dict) else part for part in parts]
         )
+
+    def exchange(self, *parts, timeout_ms=30_000):
+        self.socket.rcvtimeo = timeout_ms
+        self.send(*parts)
         return self.socket.recv_multipart()
 
     def check(self):

@@ -128,16 +128,37 @@ def test_checks_neither_load_nor_run_the_model(bridge, connect, journal, shared_
     assert model.activity.runs == 1
 
 
-def test_late_replies_are_counted_and_frames_that_frigate_gave_up_on_never_run(bridge, connect, journal):
-    slow = fake.model(shape=(1, 8, 8, 3), dtype="uint8", commands=False, journal=journal, delay_ms=400)
-    frigate = connect(bridge, "slow", slow, timeout_ms=30)
+def test_late_replies_are_counted_and_frames_that_frigate_gave_up_on_never_run(
+    bridge, connect, journal, shared_daemon, runtime, tmp_path
+):
+    def worker():
+        return next(worker for worker in shared_daemon.status().workers if worker.name == "cpu")
+
+    def pixels(value):
+        return np.full((1, 8, 8, 3), value, np.uint8)
+
+    frigate = connect(
+        bridge, "slow", fake.model(shape=(1, 8, 8, 3), dtype="uint8", commands=False, journal=journal)
+    )
+    (tmp_path / "blocker").write_bytes(fake.model(journal=journal))
+    blocker = runtime.compile(tmp_path / "blocker")
+    blocked = []
+    for lane in range(worker().lanes):
+        blocked.append(fake.prepare(blocker.create_executor(), 100 + lane, fake.GATE).submit())
+        journal.await_run(100 + lane)
+
     late = frigate.check()["counts"]["late"]
-    for number in range(1, 9):
-        frigate.detect(np.full((1, 8, 8, 3), number, np.uint8))
-    assert frigate.timeouts == 8
-    wait_until(lambda: frigate.check()["counts"]["late"] >= late + 8)
-    assert len(journal.runs()) < 8
-    assert "too late for Frigate" in bridge.log()
+    frigate.send(header(shape=[1, 8, 8, 3], dtype="uint8"), pixels(1).tobytes())
+    wait_until(lambda: worker().queued)
+    frigate.reconnect()
+    wait_until(lambda: frigate.check()["counts"]["late"] > late and not worker().queued)
+    wait_until(lambda: "too late for Frigate" in bridge.log())
+
+    journal.open_gate()
+    for run in blocked:
+        run.result()
+    frigate.detect(pixels(2))
+    assert [value for value in journal.runs() if value < 100] == [2]
 
 
 def test_each_detector_gets_its_own_models_answer_to_its_own_frame(bridge, connect):
