@@ -159,9 +159,7 @@ class Server:
         elif crowded:
             finish(_logged(request, "too many checks and uploads are waiting; try again"))
         else:
-            if isinstance(
-                request, wire.Check
-            ):  # Which is what Frigate sends when it has given up on a frame.
+            if isinstance(request, wire.Check):  # Frigate sends one when it has given up on a frame.
                 self._models.abandon(request.name, self._timeout)
             deadline = arrived + DAEMON_WAIT_SECONDS
             self._handshake_thread.submit(lambda: finish(self._shake_hands(request, deadline)))
