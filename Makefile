@@ -12,6 +12,7 @@ C_SOURCES := CMakeLists.txt $(shell find native -type f ! -name '*.py' ! -name '
 
 demo: $(VENV)/.package ## Several cameras share one model through a private daemon.
 	$(BIN)/tensord demo
+	@echo "To have the tensord command in this shell: . $(BIN)/activate"
 
 test: $(VENV)/.package $(VENV)/.test ## Tests that lack the corpus, a runtime or a tool are skipped.
 	$(PYTEST) -n auto --maxprocesses 4 -m 'not system'
@@ -42,6 +43,7 @@ clean:
 	rm -rf $(VENV) build dist
 
 $(VENV)/.created:
+	@echo "Setting up $(VENV) and building the C kernels. The first time takes a minute or two."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install 'pip>=25.1'
 	touch $@

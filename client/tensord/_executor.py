@@ -318,7 +318,10 @@ class Executor(Owner, Answers):
 
     def _check_ours(self, value: Memory | Frame, kind: type) -> None:
         if not isinstance(value, kind):
-            raise InvalidArgumentError(f"expected a tensord.{kind.__name__}, not {type(value).__name__}")
+            maker = f"runtime.allocate_{kind.__name__.lower()}(...)"
+            raise InvalidArgumentError(
+                f"expected a tensord.{kind.__name__}, not {type(value).__name__}; copy it into {maker}.array"
+            )
         memory = value._open() if isinstance(value, Frame) else value
         memory._open()
         if memory._session is not self._session:
