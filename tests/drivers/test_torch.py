@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from tensord_drivers import InvalidModelError, RunFailedError
+from tensord_drivers import InvalidModelError, RunFailedError, UnsupportedModelError
 from tests.support.drivers import Bound, assert_same, compile_model, open_driver, run_once
 from tests.support.subjects import dense, sample, torch_dense, torch_file
 
@@ -41,6 +41,16 @@ class Ranker(torch.nn.Module):
         return x.argmax()
 
 
+class Nested(torch.nn.Module):
+    def forward(self, x):
+        return x + 1, (x.dim(), x + 2, x + 3)
+
+
+class Listed(torch.nn.Module):
+    def forward(self, x):
+        return [x + 1, x + 2]
+
+
 @pytest.mark.parametrize("how", ["export", "trace", "script"])
 def test_each_instance_has_its_own_state(driver, how):
     program = compile_model(driver, torch_file(Accumulator(), torch.zeros(2), how=how))
@@ -72,6 +82,14 @@ def test_nested_and_keyword_arguments_become_ports(driver):
 def test_a_scripted_module_does_not_pass_integers_off_as_floats(driver):
     with pytest.raises(RunFailedError, match="trace or export"):
         run_once(compile_model(driver, torch_file(Ranker(), how="script")), X)
+
+
+def test_a_scripted_module_has_an_output_for_each_tensor_that_it_declares(driver, capfd):
+    program = compile_model(driver, torch_file(Nested(), how="script"))
+    assert_same(run_once(program, X, room=64), [X + 1, X + 2, X + 3])
+    assert "restore shapes" not in capfd.readouterr().err
+    with pytest.raises(UnsupportedModelError, match=r"List\[Tensor\].*trace or export"):
+        compile_model(driver, torch_file(Listed(), how="script"))
 
 
 def test_a_checkpoint_is_refused_with_advice(driver):

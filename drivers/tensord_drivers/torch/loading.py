@@ -27,9 +27,9 @@ class Loaded:
     """Inputs on which the module runs. A scripted module that was not traced has none."""
     output_shapes: list[Shape] | None
     """None where only a run can tell."""
-    output_count: int
-    """For a module without examples."""
     operations: list[str]
+    output_count: int = 0
+    """Of a module without examples."""
     sets_attributes: bool = False
 
 
@@ -52,7 +52,9 @@ def load(source: ModelSource, device: str) -> Loaded:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That TorchScript is deprecated, which is no news for the log.
-            return _load_script(file, device) if scripted else _load_export(file, device)
+            if scripted:
+                return _load_script(file, device, traced="traced_inputs.pkl" in members)
+            return _load_export(file, device)
     except UnsupportedModelError:
         raise
     except Exception as error:  # Loading unpickles, and so can raise anything.
@@ -96,7 +98,6 @@ def _load_export(file: io.BytesIO, device: str) -> Loaded:
         arguments=arguments,
         examples=list(tensors.values()),
         output_shapes=[_sizes(result) for result in results if isinstance(result, torch.Tensor)],
-        output_count=len(results),
         operations=[
             str(getattr(node.target, "__name__", node.target)).removesuffix(".default")
             for node in program.graph.nodes
@@ -105,15 +106,15 @@ def _load_export(file: io.BytesIO, device: str) -> Loaded:
     )
 
 
-def _load_script(file: io.BytesIO, device: str) -> Loaded:
-    module = torch.jit.load(file, map_location=device, _restore_shapes=True).eval()
+def _load_script(file: io.BytesIO, device: str, *, traced: bool) -> Loaded:
+    module = torch.jit.load(file, map_location=device, _restore_shapes=traced).eval()
     schema = module.forward.schema
     parameters = [argument for argument in schema.arguments[1:] if not argument.has_default_value()]
     if any(str(argument.type) != "Tensor" for argument in parameters):
         raise UnsupportedModelError(f"every argument must be a tensor, but the model has {schema}")
     types = [value.type() for value in module.graph.inputs()][1 : 1 + len(parameters)]
-    traced = all(kind.sizes() is not None for kind in types)
-    examples = [torch.zeros(kind.sizes(), dtype=kind.dtype()) for kind in types] if traced else None
+    shaped = all(kind.sizes() is not None for kind in types)
+    examples = [torch.zeros(kind.sizes(), dtype=kind.dtype()) for kind in types] if shaped else None
     inputs = []
     for place, argument in enumerate(parameters):
         if examples:
@@ -127,7 +128,6 @@ def _load_script(file: io.BytesIO, device: str) -> Loaded:
                 name=argument.name, dtype=dtype, shape=shape, default_shape=default, any_rank=not examples
             )
         )
-    returned = schema.returns[0].type
     graph = module.inlined_graph
     return Loaded(
         module=module,
@@ -135,7 +135,17 @@ def _load_script(file: io.BytesIO, device: str) -> Loaded:
         arguments=lambda tensors: (tensors, {}),
         examples=examples,
         output_shapes=None,
-        output_count=len(returned.elements()) if returned.kind() == "TupleType" else 1,
+        output_count=_count_tensors(schema.returns[0].type) if examples is None else 0,
         operations=[node.kind() for node in graph.nodes() if not node.kind().startswith("prim::")],
         sets_attributes=bool(graph.findAllNodes("prim::SetAttr")),
     )
+
+
+def _count_tensors(returned: Any) -> int:
+    if returned.kind() == "TupleType":
+        return sum(map(_count_tensors, returned.elements()))
+    if returned.kind() != "TensorType" and "Tensor" in str(returned):
+        raise UnsupportedModelError(
+            f"the model returns {returned}, so only a run tells how many outputs it has; trace or export it"
+        )
+    return int(returned.kind() == "TensorType")
