@@ -1,12 +1,13 @@
 """What every driver must do, checked at the driver interface on the real runtime."""
 
+import ctypes
 import gc
-import os
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -231,6 +232,11 @@ def test_a_truncated_file_is_refused(subject, driver, kept):
         compile_model(driver, subject.model[: int(len(subject.model) * kept)])
 
 
+def open_files():
+    """Without sockets and the like, which the clients of other tests open in the background."""
+    return sum(link.is_file() for link in Path("/proc/self/fd").iterdir())
+
+
 def test_it_prints_nothing_and_closes_its_descriptors(subject, driver, capfd):
     def use():
         program = compile_model(driver, subject.model)
@@ -239,8 +245,12 @@ def test_it_prints_nothing_and_closes_its_descriptors(subject, driver, capfd):
         program.close()
         del program
         gc.collect()
-        return len(os.listdir("/proc/self/fd"))  # noqa: PTH208
+        return open_files()
 
+    # What earlier tests left in C's buffers, or to the collector, is not this one's.
+    gc.collect()
+    ctypes.CDLL(None).fflush(None)
+    capfd.readouterr()
     assert use() >= use()
     assert capfd.readouterr() == ("", "")
 

@@ -86,12 +86,13 @@ def test_an_accelerator_that_is_unplugged_in_use_is_opened_again(start_daemon, c
     model, x = runtime.compile(negation(2), device="stick"), np.float32([1, 2])
     assert model(x)[0].tolist() == [-0.5, -1.5]
     (tmp_path / "device").unlink()
-    with pytest.raises(tensord.DeviceUnavailableError, match="TestAccelerator"):
+    lost = tensord.DeviceUnavailableError, tensord.WorkerLostError  # The worker's last reply races its end.
+    with pytest.raises(lost):
         model(x)
     (tmp_path / "device").touch()
 
     def results():
-        with contextlib.suppress(tensord.DeviceUnavailableError, tensord.WorkerLostError):
+        with contextlib.suppress(*lost):
             return model(x)
 
     assert wait_until(results)[0].tolist() == [-0.5, -1.5]
