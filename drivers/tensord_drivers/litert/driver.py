@@ -15,13 +15,14 @@ from tensord_drivers.adapters import (
     verdicts,
 )
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
-from tensord_drivers.litert import capi, runtime, survey
+from tensord_drivers.litert import capi, runtime
 from tensord_drivers.litert.in_place import InPlaceModel
 from tensord_drivers.litert.interpreter import InterpreterInstance, load_delegate
-from tensord_drivers.litert.survey import Entry
+from tensord_drivers.tflite import survey
 from tensord_drivers.tflite.cost import estimate_cost
 from tensord_drivers.tflite.metadata import read_metadata
 from tensord_drivers.tflite.reader import TfliteModel, is_tflite, read_model
+from tensord_drivers.tflite.survey import Entry
 from tensord_drivers.tflite.writer import write_model
 from tensord_shm.errors import DeviceUnavailableError, Error, RunFailedError, UnsupportedModelError
 from tensord_shm.graph import ABSENT, GraphForm

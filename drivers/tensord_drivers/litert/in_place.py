@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tensord_drivers.adapters import MemoryFile, view_of
 from tensord_drivers.interface import Binding, Instance, ModelSource
 from tensord_drivers.litert import capi
-from tensord_drivers.litert.survey import Entry
+from tensord_drivers.tflite.survey import Entry
 from tensord_shm.errors import RunFailedError
 from tensord_shm.specs import ALIGNMENT, ITEM_SIZES, Shape
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.adapters import CopyingInstance, deliver, reason
-from tensord_drivers.litert.survey import Entry
+from tensord_drivers.tflite.survey import Entry
 from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import Shape
 

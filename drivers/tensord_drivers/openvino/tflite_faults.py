@@ -2,7 +2,7 @@
 
 import math
 
-from tensord_drivers.litert import survey
+from tensord_drivers.tflite import survey
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import DYNAMIC
