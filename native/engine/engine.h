@@ -44,8 +44,7 @@ struct td_staging {
 
 enum td_narrowing_mode {
     TD_RAW,       /* Store the int32 accumulators. */
-    TD_RECTIFIED, /* All scales are below 1/2 and negative results are clamped, so their ties do not matter.
-                   */
+    TD_RECTIFIED, /* Scales are below 1/2, and negative results are clamped: their ties do not matter. */
     TD_GENERAL
 };
 
@@ -188,12 +187,10 @@ struct td_channel {
     struct td_scale scale;
 };
 
-/* Scale the accumulators `input + 256 * upper + bias`. With TD_ROUND_REAL there is no bias without `upper`.
- */
+/* Scale the accumulators `input + 256 * upper + bias`. TD_ROUND_REAL has a bias only with `upper`. */
 struct td_rescale {
     struct td_address input, upper, output;
-    struct td_address
-        channels; /* struct td_channel; for TD_ROUND_REAL all biases, then all factors, as double. */
+    struct td_address channels; /* struct td_channel. For TD_ROUND_REAL, doubles: biases, then factors. */
     int32_t rows, channel_count, rounding;
     uint8_t has_upper;
     struct td_range range;
@@ -218,9 +215,8 @@ struct td_reduce {
 
 struct td_softmax {
     struct td_address input, output;
-    struct td_address
-        exponentials; /* int32[256] by distance from the maximum, or for int16 input int16[513]. */
-    struct td_address reciprocals; /* int16[513], for int16 input. */
+    struct td_address exponentials; /* int32[256] by distance from the maximum; for int16 input int16[513]. */
+    struct td_address reciprocals;  /* int16[513], for int16 input. */
     int32_t rows, size, type;
     struct td_scale input_scale; /* For int16 input. */
     struct td_range range;

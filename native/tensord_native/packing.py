@@ -146,9 +146,11 @@ def strip_channels(isa: InstructionSet, channels: int) -> Array:
 
 
 def tap_order(isa: InstructionSet, height: int, width: int) -> list[int]:
-    """A kernel's taps in whole groups, with -1 as filling. In fours, each row of a 3x3 kernel is a group."""
+    """A kernel's taps in whole groups, with -1 as filling. Those of 3x3 are what output rows can share."""
     if (height, width, isa.depthwise.group) == (3, 3, 4):
         return [0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1]
+    if (height, width, isa.depthwise.group) == (3, 3, 2):
+        return [0, 1, 3, 4, 6, 7, 2, 5, -1, 8]
     return [*range(height * width), *[-1] * (-height * width % isa.depthwise.group)]
 
 

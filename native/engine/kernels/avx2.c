@@ -6,55 +6,29 @@
 #include <immintrin.h>
 #include <string.h>
 
-#include "kernels.h"
 #include "plain.h"
 
-enum { LANES = 8, STRIP = 16 };
+typedef __m256i vector;
+#define X86(name) _mm256_##name
+enum { MAX_ROWS = 6, MAX_PANELS = 2, STRIP = 16, BLOCK_ROWS = 4 };
 
-/* For one panel. VPMULDQ takes the even lanes only, hence the second form of what the odd ones need. */
-struct scales {
-    __m256i bias, multiplier, odd_multiplier, rounding, odd_rounding, right, left, ties;
-};
-
-struct limits {
-    __m256i zero_point, low, high, flip;
-};
-
-TD_INLINE struct limits spread(struct td_narrowing narrowing) {
-    return (struct limits){_mm256_set1_epi16(narrowing.zero_point), _mm256_set1_epi8((char)narrowing.low),
-                           _mm256_set1_epi8((char)narrowing.high), _mm256_set1_epi8((char)narrowing.flip)};
-}
-
-TD_INLINE __m256i load(const void *address) { return _mm256_loadu_si256(address); }
+#include "x86.h"
 
 /* One statement, so that GCC does not start all of a tile's products at once and run out of registers. */
 TD_INLINE __m256i dot(__m256i sum, __m256i operands, __m256i weights) {
     __m256i products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
             : "+x"(sum), "=&x"(products)
-            : "x"(operands), "x"(weights));
+            : "x"(operands), "xm"(weights));
     return sum;
 }
 
-/* scale_twice, as one 64-bit multiply-add and one shift. */
-TD_INLINE __m256i scale(__m256i sum, const struct scales *scales, const bool general) {
-    if (general) sum = _mm256_sllv_epi32(sum, scales->left);
-    __m256i even = _mm256_add_epi64(_mm256_mul_epi32(sum, scales->multiplier), scales->rounding);
-    __m256i odd = _mm256_mul_epi32(_mm256_shuffle_epi32(sum, 0xF5), scales->odd_multiplier);
-    odd = _mm256_add_epi64(odd, scales->odd_rounding);
-    if (general) {
-        __m256i signs = _mm256_and_si256(sum, scales->ties);
-        even = _mm256_sub_epi64(even, _mm256_blend_epi32(signs, _mm256_setzero_si256(), 0xAA));
-        odd = _mm256_sub_epi64(odd, _mm256_srli_epi64(signs, 32));
-    }
-    return _mm256_srav_epi32(_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xF5), odd, 0xAA), scales->right);
+TD_INLINE __m256i dot_words(__m256i sum, __m256i operands, __m256i weights) {
+    return dot(sum, operands, weights);
 }
 
-/* Each 128-bit half of the result holds that half of a, b, c and d. */
-TD_INLINE __m256i narrow(__m256i a, __m256i b, __m256i c, __m256i d, const struct limits *limits) {
-    __m256i bytes = _mm256_packus_epi16(_mm256_adds_epi16(_mm256_packs_epi32(a, b), limits->zero_point),
-                                        _mm256_adds_epi16(_mm256_packs_epi32(c, d), limits->zero_point));
-    return _mm256_xor_si256(_mm256_min_epu8(_mm256_max_epu8(bytes, limits->low), limits->high), limits->flip);
+TD_INLINE __m256i upper_halves(__m256i even, __m256i odd) {
+    return _mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xF5), odd, 0xAA);
 }
 
 /* Store the first `count` bytes, or all sixteen. */
@@ -105,11 +79,9 @@ static void stage(const struct td_runs *runs) {
 
 /* The matrix product */
 
-enum { MAX_ROWS = 6, MAX_PANELS = 2 };
-
 TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX_PANELS], size_t pixel,
-                          size_t channel, const struct limits *limits, const int rows, const int panels,
-                          const bool general) {
+                          size_t channel, const int rows, const int panels, const bool general) {
+    const struct limits limits = spread(p->narrowing);
     const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
     const size_t count = p->channels - channel;
@@ -120,7 +92,7 @@ TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX
             bool exists = row + i / 2 < rows && i % 2 < panels;
             v[i] = exists ? scale(sums[row + i / 2][i % 2], scales + i % 2, general) : v[0];
         }
-        __m256i bytes = _mm256_permutevar8x32_epi32(narrow(v[0], v[1], v[2], v[3], limits), order);
+        __m256i bytes = _mm256_permutevar8x32_epi32(narrow(v[0], v[1], v[2], v[3], &limits), order);
         store_bytes(output + row * p->output_stride, _mm256_castsi256_si128(bytes), count);
         if (row + 1 < rows) {
             store_bytes(output + (row + 1) * p->output_stride, _mm256_extracti128_si256(bytes, 1), count);
@@ -128,94 +100,114 @@ TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX
     }
 }
 
-TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel,
-                             const struct limits *limits, const int rows, const int panels) {
-    const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
-    const uint8_t *patches[MAX_ROWS];
-    __m256i sums[MAX_ROWS][MAX_PANELS];
+TD_INLINE void store_sums(const struct td_product *p, __m256i sums[MAX_ROWS][MAX_PANELS], size_t pixel,
+                          size_t channel, const int rows, const int panels) {
+    const size_t count = p->channels - channel < 2 * LANES ? p->channels - channel : 2 * LANES;
     TD_UNROLL for (int row = 0; row < rows; row++) {
-        patches[row] = p->input + p->pixels[pixel + row];
-        TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = scales[panel].bias;
-    }
-
-    const uint8_t *weights = p->weights + channel / LANES * p->panel_bytes;
-    size_t segment = 0;
-    do {
-        size_t k = p->segments[segment];
-        const size_t end = k + p->segment_bytes;
-        do {
-            __m256i columns[MAX_PANELS];
-            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                columns[panel] = load(weights + panel * p->panel_bytes);
-            }
-            TD_UNROLL for (int row = 0; row < rows; row++) {
-                int32_t pair;
-                memcpy(&pair, patches[row] + k, sizeof pair);
-                __m256i operands = _mm256_set1_epi32(pair);
-                TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                    sums[row][panel] = dot(sums[row][panel], operands, columns[panel]);
-                }
-            }
-            weights += sizeof(__m256i);
-        } while ((k += 4) < end);
-    } while (++segment < p->segment_count);
-    /* Without this, GCC carries a second copy of each accumulator through the loop, in another vector type.
-     */
-    TD_UNROLL for (int i = 0; i < rows * panels; i++) __asm__("" : "+x"(sums[i / panels][i % panels]));
-
-    if (p->narrowing.mode == TD_RECTIFIED) {
-        store_tile(p, sums, pixel, channel, limits, rows, panels, false);
-    } else if (p->narrowing.mode == TD_GENERAL) {
-        store_tile(p, sums, pixel, channel, limits, rows, panels, true);
-    } else {
-        const size_t count = p->channels - channel < 2 * LANES ? p->channels - channel : 2 * LANES;
-        TD_UNROLL for (int row = 0; row < rows; row++) {
-            const __m256i line[MAX_PANELS] = {sums[row][0], sums[row][panels - 1]};
-            memcpy((int32_t *)(p->output + (pixel + row) * p->output_stride) + channel, line, 4 * count);
-        }
+        const __m256i line[MAX_PANELS] = {sums[row][0], sums[row][panels - 1]};
+        memcpy((int32_t *)(p->output + (pixel + row) * p->output_stride) + channel, line, 4 * count);
     }
 }
 
-TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const struct limits *limits,
-                               const int panels) {
-    size_t pixel = 0;
-    struct lookahead ahead = look_ahead(p, channel, LANES, panels, MAX_ROWS);
-    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
-        fetch_share(&ahead);
-        multiply_tile(p, pixel, channel, limits, MAX_ROWS, panels);
+TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, struct stream *ahead,
+                             const int rows, const int panels, const int mode) {
+    __m256i sums[MAX_ROWS][MAX_PANELS];
+    begin_tile(p, sums, channel, rows, panels);
+    add_patches(p, sums, pixel, channel, ahead, rows, panels);
+    /* Without this, GCC carries a second copy of each accumulator through the loop, in another type. */
+    TD_UNROLL for (int i = 0; i < rows * panels; i++) __asm__("" : "+x"(sums[i / panels][i % panels]));
+    if (mode == TD_RAW) {
+        store_sums(p, sums, pixel, channel, rows, panels);
+    } else {
+        store_tile(p, sums, pixel, channel, rows, panels, mode == TD_GENERAL);
     }
-    for (; pixel + 2 <= p->pixel_count; pixel += 2) multiply_tile(p, pixel, channel, limits, 2, panels);
-    if (pixel < p->pixel_count) multiply_tile(p, pixel, channel, limits, 1, panels);
+}
+
+TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int panels, const int mode) {
+    size_t pixel = 0;
+    struct stream ahead = next_weights(p, channel, MAX_ROWS, panels);
+    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
+        multiply_tile(p, pixel, channel, &ahead, MAX_ROWS, panels, mode);
+    }
+    for (; pixel + 2 <= p->pixel_count; pixel += 2) multiply_tile(p, pixel, channel, &ahead, 2, panels, mode);
+    if (pixel < p->pixel_count) multiply_tile(p, pixel, channel, &ahead, 1, panels, mode);
+}
+
+TD_INLINE void multiply_all(const struct td_product *p, const int mode) {
+    size_t channel = 0;
+    for (; channel + LANES < p->channels; channel += 2 * LANES) multiply_panels(p, channel, 2, mode);
+    if (channel < p->channels) multiply_panels(p, channel, 1, mode);
 }
 
 static void multiply(const struct td_product *product) {
     const struct td_product p = *product;
-    const struct limits limits = spread(p.narrowing);
-    size_t channel = 0;
-    for (; channel + LANES < p.channels; channel += 2 * LANES) multiply_panels(&p, channel, &limits, 2);
-    if (channel < p.channels) multiply_panels(&p, channel, &limits, 1);
+    switch (p.narrowing.mode) {
+    case TD_RECTIFIED: multiply_all(&p, TD_RECTIFIED); break;
+    case TD_GENERAL: multiply_all(&p, TD_GENERAL); break;
+    default: multiply_all(&p, TD_RAW); break;
+    }
 }
 
 /* Depthwise convolution */
 
-/* One strip of several rows, which share the loads of weights and scales. */
-TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t start, size_t phase,
-                              const struct limits *limits, const int rows, const bool general) {
-    const struct scales *scales = (const struct scales *)s->scales + 2 * phase;
-    const __m256i *weights = (const __m256i *)s->weights + phase * s->tap_count;
-    const uint8_t *input = s->input + row * s->input_stride + start * sizeof(int16_t);
-    __m256i sums[4][2];
-    TD_UNROLL for (int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = scales[i % 2].bias;
+/* Put two taps of each channel side by side. `narrow` undoes the order in which this leaves the channels. */
+TD_INLINE void interleave(__m256i pairs[2], __m256i a, __m256i b) {
+    __asm__("" : "+x"(b)); /* Or GCC loads it twice. */
+    pairs[0] = _mm256_unpacklo_epi16(a, b);
+    pairs[1] = _mm256_unpackhi_epi16(a, b);
+}
+
+TD_INLINE void add_pairs(__m256i sums[2], const __m256i pairs[2], const __m256i weights[2]) {
+    TD_UNROLL for (int i = 0; i < 2; i++) sums[i] = dot(sums[i], pairs[i], weights[i]);
+}
+
+TD_INLINE void add_any_taps(const struct td_strips *s, __m256i sums[BLOCK_ROWS][2], const uint8_t *input,
+                            const __m256i *weights, const int rows) {
     size_t tap = 0;
     do {
         const uint8_t *first = input + s->taps[tap], *second = input + s->taps[tap + 1];
-        TD_UNROLL for (int i = 0; i < rows; i++) {
-            __m256i a = load(first + i * s->input_stride), b = load(second + i * s->input_stride);
-            __asm__("" : "+x"(b)); /* Or GCC loads it twice. */
-            sums[i][0] = dot(sums[i][0], _mm256_unpacklo_epi16(a, b), weights[tap]);
-            sums[i][1] = dot(sums[i][1], _mm256_unpackhi_epi16(a, b), weights[tap + 1]);
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            __m256i pairs[2];
+            interleave(pairs, load(first + row * s->input_stride), load(second + row * s->input_stride));
+            add_pairs(sums[row], pairs, weights + tap);
         }
     } while ((tap += 2) < s->tap_count);
+}
+
+/* The pairs are the first two taps of each kernel row, then the third column's upper two and lower two, of
+ * which one has a weight of zero. Each is interleaved once for all the output rows that cover it. */
+TD_INLINE void add_3x3(const struct td_strips *s, __m256i sums[BLOCK_ROWS][2], const uint8_t *input,
+                       const __m256i *weights, const int rows, const int stride) {
+    const size_t second = s->taps[1], down = s->taps[2], third = s->taps[6];
+    __m256i pairs[2], above = load(input + third);
+    TD_UNROLL for (int y = 0; y < (rows - 1) * stride + 3; y++, input += down) {
+        interleave(pairs, load(input), load(input + second));
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            const int tap_row = y - row * stride;
+            if (tap_row >= 0 && tap_row <= 2) add_pairs(sums[row], pairs, weights + 2 * tap_row);
+        }
+        if (y == 0) continue;
+        __m256i last = load(input + third);
+        __asm__("" : "+x"(last));
+        interleave(pairs, above, last);
+        above = last;
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            const int tap_row = y - row * stride;
+            if (tap_row == 1 || tap_row == 2) add_pairs(sums[row], pairs, weights + 4 + 2 * tap_row);
+        }
+    }
+}
+
+/* One strip of several rows. `stride` is 0 for any kernel but a 3x3 one. */
+TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t start, size_t phase,
+                              const struct limits *limits, const int rows, const int stride,
+                              const bool general) {
+    const struct scales *scales = (const struct scales *)s->scales + 2 * phase;
+    const __m256i *weights = (const __m256i *)s->weights + phase * s->tap_count;
+    const uint8_t *input = s->input + row * s->input_stride + start * sizeof(int16_t);
+    __m256i sums[BLOCK_ROWS][2];
+    TD_UNROLL for (int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = scales[i % 2].bias;
+    stride ? add_3x3(s, sums, input, weights, rows, stride) : add_any_taps(s, sums, input, weights, rows);
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) __asm__("" : "+x"(sums[i / 2][i % 2]));
 
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) {
@@ -233,52 +225,47 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
 }
 
 TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const struct limits *limits,
-                              const int rows, const bool general) {
+                              const int rows, const int stride, const bool general) {
     size_t phase = 0;
     for (size_t start = 0; start < s->length; start += STRIP, phase = phase + 1 < s->period ? phase + 1 : 0) {
-        depthwise_tile(s, row, start, phase, limits, rows, general);
+        depthwise_tile(s, row, start, phase, limits, rows, stride, general);
     }
 }
 
-TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
+TD_INLINE void depthwise_strips(const struct td_strips *s, const int stride, const bool general) {
     const struct limits limits = spread(s->narrowing);
     size_t row = 0;
-    for (; row + 4 <= s->rows; row += 4) depthwise_rows(s, row, &limits, 4, general);
+    for (; row + 4 <= s->rows; row += 4) depthwise_rows(s, row, &limits, 4, stride, general);
     switch (s->rows - row) {
-    case 3: depthwise_rows(s, row, &limits, 3, general); break;
-    case 2: depthwise_rows(s, row, &limits, 2, general); break;
-    case 1: depthwise_rows(s, row, &limits, 1, general); break;
+    case 3: depthwise_rows(s, row, &limits, 3, stride, general); break;
+    case 2: depthwise_rows(s, row, &limits, 2, stride, general); break;
+    case 1: depthwise_rows(s, row, &limits, 1, stride, general); break;
     }
+}
+
+TD_INLINE void depthwise_band(const struct td_strips *s, const int stride) {
+    s->narrowing.mode == TD_RECTIFIED ? depthwise_strips(s, stride, false)
+                                      : depthwise_strips(s, stride, true);
 }
 
 static void depthwise(const struct td_strips *strips) {
     const struct td_strips s = *strips;
-    s.narrowing.mode == TD_RECTIFIED ? depthwise_strips(&s, false) : depthwise_strips(&s, true);
+    switch (rolling_stride(&s, 2)) {
+    case 1: depthwise_band(&s, 1); break;
+    case 2: depthwise_band(&s, 2); break;
+    default: depthwise_band(&s, 0); break;
+    }
 }
 
 /* Elementwise */
 
 static void linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
                    size_t count) {
-    const struct limits limits = spread(step->narrowing);
-    const __m256i flips = _mm256_set1_epi16((short)(step->first_flip | step->second_flip << 8));
-    const __m256i lower = _mm256_set1_epi32(both_factors(step->lower)),
-                  lower_bias = _mm256_set1_epi32(step->lower.bias);
-    const __m256i upper = _mm256_set1_epi32(both_factors(step->upper)),
-                  upper_bias = _mm256_set1_epi32(step->upper.bias);
-    const __m256i shift = _mm256_set1_epi32(step->shift), zero = _mm256_setzero_si256();
+    const struct line line = spread_line(step);
     size_t start = 0;
     for (; start + 32 <= count; start += 32) {
-        __m256i a = load(first + start), b = load(second + start);
-        __m256i low = _mm256_xor_si256(_mm256_unpacklo_epi8(a, b), flips);
-        __m256i high = _mm256_xor_si256(_mm256_unpackhi_epi8(a, b), flips);
-        __m256i v[4] = {_mm256_unpacklo_epi8(low, zero), _mm256_unpackhi_epi8(low, zero),
-                        _mm256_unpacklo_epi8(high, zero), _mm256_unpackhi_epi8(high, zero)};
-        TD_UNROLL for (int i = 0; i < 4; i++) {
-            __m256i carry = _mm256_srai_epi32(dot(lower_bias, v[i], lower), 15);
-            v[i] = _mm256_srav_epi32(dot(_mm256_add_epi32(upper_bias, carry), v[i], upper), shift);
-        }
-        _mm256_storeu_si256((__m256i *)(output + start), narrow(v[0], v[1], v[2], v[3], &limits));
+        const __m256i bytes = evaluate(&line, load(first + start), load(second + start));
+        _mm256_storeu_si256((__m256i *)(output + start), bytes);
     }
     td_portable_kernels.linear(step, first + start, second + start, output + start, count - start);
 }

@@ -6,24 +6,13 @@
 #include <immintrin.h>
 #include <string.h>
 
-#include "kernels.h"
 #include "plain.h"
 
-enum { LANES = 16, STRIP = 64, BLOCK_ROWS = 4 };
+typedef __m512i vector;
+#define X86(name) _mm512_##name
+enum { MAX_ROWS = 8, MAX_PANELS = 4, STRIP = 64, BLOCK_ROWS = 4 };
 
-/* For one panel. VPMULDQ takes the even lanes only, hence the second form of what the odd ones need. */
-struct scales {
-    __m512i bias, multiplier, odd_multiplier, rounding, odd_rounding, right, left, ties;
-};
-
-struct limits {
-    __m512i zero_point, low, high, flip;
-};
-
-TD_INLINE struct limits spread(struct td_narrowing narrowing) {
-    return (struct limits){_mm512_set1_epi16(narrowing.zero_point), _mm512_set1_epi8((char)narrowing.low),
-                           _mm512_set1_epi8((char)narrowing.high), _mm512_set1_epi8((char)narrowing.flip)};
-}
+#include "x86.h"
 
 TD_INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX; }
 
@@ -33,26 +22,12 @@ TD_INLINE __m512i dot(__m512i sum, __m512i operands, __m512i weights) {
     return sum;
 }
 
-/* scale_twice, as one 64-bit multiply-add and one shift. */
-TD_INLINE __m512i scale(__m512i sum, const struct scales *scales, const bool general) {
-    if (general) sum = _mm512_sllv_epi32(sum, scales->left);
-    __m512i even = _mm512_mul_epi32(sum, scales->multiplier);
-    __m512i odd = _mm512_mul_epi32(_mm512_shuffle_epi32(sum, _MM_PERM_DDBB), scales->odd_multiplier);
-    even = _mm512_add_epi64(even, scales->rounding);
-    odd = _mm512_add_epi64(odd, scales->odd_rounding);
-    if (general) {
-        __m512i signs = _mm512_and_si512(sum, scales->ties);
-        even = _mm512_sub_epi64(even, _mm512_maskz_mov_epi32(0x5555, signs));
-        odd = _mm512_sub_epi64(odd, _mm512_srli_epi64(signs, 32));
-    }
-    return _mm512_srav_epi32(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB), scales->right);
+TD_INLINE __m512i dot_words(__m512i sum, __m512i operands, __m512i weights) {
+    return _mm512_dpwssd_epi32(sum, operands, weights);
 }
 
-/* Each 128-bit quarter of the result holds that quarter of a, b, c and d. */
-TD_INLINE __m512i narrow(__m512i a, __m512i b, __m512i c, __m512i d, const struct limits *limits) {
-    __m512i bytes = _mm512_packus_epi16(_mm512_adds_epi16(_mm512_packs_epi32(a, b), limits->zero_point),
-                                        _mm512_adds_epi16(_mm512_packs_epi32(c, d), limits->zero_point));
-    return _mm512_xor_si512(_mm512_min_epu8(_mm512_max_epu8(bytes, limits->low), limits->high), limits->flip);
+TD_INLINE __m512i upper_halves(__m512i even, __m512i odd) {
+    return _mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB);
 }
 
 TD_INLINE __m512i narrow_in_order(__m512i a, __m512i b, __m512i c, __m512i d, const struct limits *limits) {
@@ -86,8 +61,6 @@ static void stage(const struct td_runs *runs) {
 
 /* The matrix product */
 
-enum { MAX_ROWS = 8, MAX_PANELS = 4 };
-
 /* Narrowing takes four vectors at a time, so narrow tiles fill it from several rows. */
 TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX_PANELS], uint8_t *output,
                           __mmask64 mask, const int rows, const int panels) {
@@ -120,15 +93,11 @@ TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX
     }
 }
 
-TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const int rows,
-                             const int panels) {
+TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, struct stream *ahead,
+                             const int rows, const int panels) {
     const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
-    const uint8_t *patches[MAX_ROWS];
     __m512i sums[MAX_ROWS][MAX_PANELS];
-    TD_UNROLL for (int row = 0; row < rows; row++) {
-        patches[row] = p->input + p->pixels[pixel + row];
-        TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = scales[panel].bias;
-    }
+    begin_tile(p, sums, channel, rows, panels);
     if (p->terms) {
         TD_UNROLL for (int row = 0; row < rows; row++) {
             __m512i term = _mm512_set1_epi32(p->terms[pixel + row]);
@@ -137,28 +106,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
             }
         }
     }
-
-    const uint8_t *weights = p->weights + channel / LANES * p->panel_bytes;
-    size_t segment = 0;
-    do {
-        size_t k = p->segments[segment];
-        const size_t end = k + p->segment_bytes;
-        do {
-            __m512i columns[MAX_PANELS];
-            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                columns[panel] = _mm512_load_si512(weights + panel * p->panel_bytes);
-            }
-            TD_UNROLL for (int row = 0; row < rows; row++) {
-                int32_t four;
-                memcpy(&four, patches[row] + k, sizeof four);
-                __m512i operands = _mm512_set1_epi32(four);
-                TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                    sums[row][panel] = dot(sums[row][panel], operands, columns[panel]);
-                }
-            }
-            weights += sizeof(__m512i);
-        } while ((k += 4) < end);
-    } while (++segment < p->segment_count);
+    add_patches(p, sums, pixel, channel, ahead, rows, panels);
 
     const __mmask64 mask = first_bytes(p->channels - channel);
     uint8_t *output = p->output + pixel * p->output_stride;
@@ -188,13 +136,12 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int rows, const int panels) {
     size_t pixel = 0;
-    struct lookahead ahead = look_ahead(p, channel, LANES, panels, rows);
+    struct stream ahead = next_weights(p, channel, rows, panels);
     for (; pixel + rows <= p->pixel_count; pixel += rows) {
-        fetch_share(&ahead);
-        multiply_tile(p, pixel, channel, rows, panels);
+        multiply_tile(p, pixel, channel, &ahead, rows, panels);
     }
-    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, 4, panels);
-    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, panels);
+    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, &ahead, 4, panels);
+    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, &ahead, 1, panels);
 }
 
 static void multiply(const struct td_product *product) {
@@ -331,7 +278,7 @@ TD_INLINE void walk_3x3(const struct td_strips *s, struct column c, const struct
 
 TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
     const struct limits limits = spread(s->narrowing);
-    const int stride = s->parts <= 2 ? rolling_stride(s) : 0;
+    const int stride = s->parts <= 2 ? rolling_stride(s, 4) : 0;
     for (size_t phase = 0; phase < s->period; phase++) {
         for (size_t start = phase * STRIP; start < s->length; start += s->period * STRIP) {
             const struct column c = {
@@ -361,27 +308,12 @@ static void depthwise(const struct td_strips *strips) {
 
 static void linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
                    size_t count) {
-    const struct limits limits = spread(step->narrowing);
-    const __m512i flips = _mm512_set1_epi16((short)(step->first_flip | step->second_flip << 8));
-    const __m512i lower = _mm512_set1_epi32(both_factors(step->lower)),
-                  lower_bias = _mm512_set1_epi32(step->lower.bias);
-    const __m512i upper = _mm512_set1_epi32(both_factors(step->upper)),
-                  upper_bias = _mm512_set1_epi32(step->upper.bias);
-    const __m512i shift = _mm512_set1_epi32(step->shift), zero = _mm512_setzero_si512();
+    const struct line line = spread_line(step);
     for (size_t start = 0; start < count; start += 64) {
         const __mmask64 mask = first_bytes(count - start);
-        __m512i a = _mm512_maskz_loadu_epi8(mask, first + start),
-                b = _mm512_maskz_loadu_epi8(mask, second + start);
-        __m512i low = _mm512_xor_si512(_mm512_unpacklo_epi8(a, b), flips);
-        __m512i high = _mm512_xor_si512(_mm512_unpackhi_epi8(a, b), flips);
-        __m512i v[4] = {_mm512_unpacklo_epi8(low, zero), _mm512_unpackhi_epi8(low, zero),
-                        _mm512_unpacklo_epi8(high, zero), _mm512_unpackhi_epi8(high, zero)};
-        TD_UNROLL for (int i = 0; i < 4; i++) {
-            __m512i carry = _mm512_srai_epi32(_mm512_dpwssd_epi32(lower_bias, v[i], lower), 15);
-            v[i] = _mm512_srav_epi32(_mm512_dpwssd_epi32(_mm512_add_epi32(upper_bias, carry), v[i], upper),
-                                     shift);
-        }
-        _mm512_mask_storeu_epi8(output + start, mask, narrow(v[0], v[1], v[2], v[3], &limits));
+        const __m512i a = _mm512_maskz_loadu_epi8(mask, first + start);
+        const __m512i b = _mm512_maskz_loadu_epi8(mask, second + start);
+        _mm512_mask_storeu_epi8(output + start, mask, evaluate(&line, a, b));
     }
 }
 

@@ -108,26 +108,6 @@ struct td_kernels {
     void (*blend_integers)(const struct td_blend *blend, const int32_t *line);
 };
 
-/* While the tiles of some panels are computed, fetch the next `panels`, a share before each tile. Otherwise
- * the first tile of each would wait for memory, and the rest leave it idle. */
-struct lookahead {
-    const uint8_t *weights;
-    size_t at, end, share;
-};
-
-TD_INLINE struct lookahead look_ahead(const struct td_product *p, size_t channel, const size_t lanes,
-                                      const size_t panels, const size_t rows) {
-    const size_t all = (p->channels + lanes - 1) / lanes, next = channel / lanes + panels;
-    const size_t end = next + panels < all ? next + panels : all;
-    const size_t share = panels * p->panel_bytes / (p->pixel_count / rows + 1);
-    return (struct lookahead){p->weights, next * p->panel_bytes, end * p->panel_bytes, share};
-}
-
-TD_INLINE void fetch_share(struct lookahead *ahead) {
-    const size_t end = ahead->at + ahead->share < ahead->end ? ahead->at + ahead->share : ahead->end;
-    for (; ahead->at < end; ahead->at += 64) __builtin_prefetch(ahead->weights + ahead->at, 0, 2);
-}
-
 /* Store the lowest `count` bytes, fewer than eight. */
 TD_INLINE void store_few(uint8_t *output, uint64_t bytes, size_t count) {
     TD_UNROLL for (size_t size = 4; size; size /= 2) {
@@ -138,15 +118,12 @@ TD_INLINE void store_few(uint8_t *output, uint64_t bytes, size_t count) {
     }
 }
 
-/* For taps packed in fours, where each row of a 3x3 kernel is one group: by how many kernel rows the window
- * moves from one output row to the next, if by 1 or 2. Otherwise 0. */
-static inline int rolling_stride(const struct td_strips *s) {
+/* For a 3x3 kernel, whose second row starts with the second `group` of taps: by how many kernel rows the
+ * window moves from one output row to the next, if by 1 or 2. Otherwise 0. */
+static inline int rolling_stride(const struct td_strips *s, size_t group) {
     if (!s->three_by_three) return 0;
-    return s->input_stride == s->taps[4] ? 1 : s->input_stride == 2 * (size_t)s->taps[4] ? 2 : 0;
-}
-
-static inline int32_t both_factors(struct td_line line) {
-    return (int32_t)((uint16_t)line.first | (uint32_t)line.second << 16);
+    const size_t down = s->taps[group];
+    return s->input_stride == down ? 1 : s->input_stride == 2 * down ? 2 : 0;
 }
 
 extern const struct td_kernels td_portable_kernels, td_avx2_kernels, td_avx512_kernels, td_neon_kernels,

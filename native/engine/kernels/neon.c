@@ -136,7 +136,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors,
                                const bool full_range) {
     size_t pixel = 0;
-    struct lookahead ahead = look_ahead(p, channel, LANES, vectors / 2, MAX_ROWS);
+    struct lookahead ahead = look_ahead(p, channel, vectors / 2);
     for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
         fetch_share(&ahead);
         multiply_tile(p, pixel, channel, MAX_ROWS, vectors, full_range);

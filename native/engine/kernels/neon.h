@@ -93,6 +93,25 @@ TD_INLINE int8x16_t load_now(const int8_t *address) {
     return bytes;
 }
 
+/* While the tiles of some panels are computed, fetch the next `panels`, a share before each tile. Otherwise
+ * the first tile of each would wait for memory, and the rest leave it idle. */
+struct lookahead {
+    const uint8_t *weights;
+    size_t at, end, share;
+};
+
+TD_INLINE struct lookahead look_ahead(const struct td_product *p, size_t channel, const size_t panels) {
+    const size_t all = (p->channels + LANES - 1) / LANES, next = channel / LANES + panels;
+    const size_t end = next + panels < all ? next + panels : all;
+    const size_t share = panels * p->panel_bytes / (p->pixel_count / MAX_ROWS + 1);
+    return (struct lookahead){p->weights, next * p->panel_bytes, end * p->panel_bytes, share};
+}
+
+TD_INLINE void fetch_share(struct lookahead *ahead) {
+    const size_t end = ahead->at + ahead->share < ahead->end ? ahead->at + ahead->share : ahead->end;
+    for (; ahead->at < end; ahead->at += 64) __builtin_prefetch(ahead->weights + ahead->at, 0, 2);
+}
+
 /* A tile of the matrix product is `rows` pixels by `vectors` times four channels. */
 struct tile {
     const uint8_t *patches[MAX_ROWS];

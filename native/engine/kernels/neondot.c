@@ -63,7 +63,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
 
 TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors) {
     size_t pixel = 0;
-    struct lookahead ahead = look_ahead(p, channel, LANES, vectors / 2, MAX_ROWS);
+    struct lookahead ahead = look_ahead(p, channel, vectors / 2);
     for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
         fetch_share(&ahead);
         multiply_tile(p, pixel, channel, MAX_ROWS, vectors);
@@ -163,7 +163,7 @@ TD_INLINE void depthwise_band(const struct td_strips *s, const int stride, const
 
 static void depthwise(const struct td_strips *strips) {
     const struct td_strips s = *strips;
-    const int stride = s.parts <= 2 ? rolling_stride(&s) : 0;
+    const int stride = s.parts <= 2 ? rolling_stride(&s, 4) : 0;
     if (stride == 0) {
         depthwise_band(&s, 0, 0);
     } else if (s.parts == 1) {
