@@ -1,12 +1,15 @@
 """The native engine beside XNNPACK and OpenVINO, all in this process: python -m tests.benchmarks.bench_native
 
-Name tables (speed, threads, compile) to print only those.
+Name tables (speed, avx2, threads, compile) to print only those.
 """
 
 import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -70,24 +73,33 @@ def openvino(name):
 
 
 def speed():
-    rows, ratios = [], {each: [] for each in VECTOR_SETS}
+    """Each contender with the best that the CPU offers."""
+    rows, ratios = [], []
     for name in MODELS:
-        contenders = {"xnnpack": xnnpack(name), "openvino": openvino(name)}
-        contenders |= {each: native(name, each) for each in VECTOR_SETS}
+        contenders = {
+            "xnnpack": xnnpack(name),
+            "openvino": openvino(name),
+            "native": native(name, VECTOR_SETS[0]),
+        }
         timings = interleave({key: run for key, run in contenders.items() if run}, rounds=10, calls=10)
-        times = {key: 1e3 * timing.median for key, timing in timings.items()}
-        row = [name, *(f"{times[key]:.3f}" if key in times else "refused" for key in ("xnnpack", "openvino"))]
-        for each in VECTOR_SETS:
-            ratios[each].append(times[each] / times["xnnpack"])
-            row.append(f"{times[each]:.3f} ({ratios[each][-1]:.2f}×)")
-        rows.append(row)
-    rows.append(
-        ["geometric mean", "", "", *(f"{statistics.geometric_mean(each):.2f}×" for each in ratios.values())]
-    )
-    return table(
-        ["one thread, ms (× XNNPACK)", "XNNPACK", "OpenVINO", *(f"native, {each}" for each in VECTOR_SETS)],
-        rows,
-    )
+        ratios.append(timings["native"].median / timings["xnnpack"].median)
+        cells = (f"{1e3 * timings[key].median:.3f}" if key in timings else "refused" for key in contenders)
+        rows.append([name, *cells, f"{ratios[-1]:.2f}"])
+    rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}"])
+    return table([f"{VECTOR_SETS[0]}, one thread, ms", "XNNPACK", "OpenVINO", "native", "× XNNPACK"], rows)
+
+
+def speed_with_avx2_only():
+    """The same table from a process that sees no AVX-512, so that the peers too are held to AVX2."""
+    if "avx512" not in VECTOR_SETS:
+        return ""
+    if "cpuid_fault" not in Path("/proc/cpuinfo").read_text().split():
+        return "This CPU cannot hide its AVX-512 from the peers."
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("avx2_only.c"), f"{folder}/avx2_only.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        command = [sys.executable, "-m", __spec__.name, "speed"]
+        return subprocess.check_output(command, env=os.environ | {"LD_PRELOAD": library}, text=True).strip()
 
 
 def threads():
@@ -121,5 +133,5 @@ def compile_cost():
 
 
 if __name__ == "__main__":
-    tables = {"speed": speed, "threads": threads, "compile": compile_cost}
-    print("\n\n".join(tables[name]() for name in sys.argv[1:] or tables))
+    tables = {"speed": speed, "avx2": speed_with_avx2_only, "threads": threads, "compile": compile_cost}
+    print("\n\n".join(filter(None, (tables[name]() for name in sys.argv[1:] or tables))))
