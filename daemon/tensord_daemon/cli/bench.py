@@ -1,6 +1,7 @@
 """`tensord bench`."""
 
 import argparse
+import os
 import statistics
 import time
 from pathlib import Path
@@ -22,8 +23,8 @@ class _Timing(msgspec.Struct):
     runs: int
     median_ms: float
     p99_ms: float
-    gmacs: float
-    """Billions of multiply-adds a second."""
+    gmacs_per_second: float
+    """In billions of multiply-adds."""
 
 
 class _Report(msgspec.Struct):
@@ -61,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
             each.device,
             f"{each.median_ms:.3f}",
             f"{each.p99_ms:.3f}",
-            f"{each.gmacs:.1f}",
+            f"{each.gmacs_per_second:.1f}",
             f"{each.median_ms / best:.2f}×",
         )
         for each in report.devices
@@ -107,7 +108,7 @@ def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _Report
             runs=len(seconds),
             median_ms=statistics.median(seconds) * 1e3,
             p99_ms=float(np.percentile(seconds, 99)) * 1e3,
-            gmacs=executors[device].flops / 2e9 / statistics.median(seconds),
+            gmacs_per_second=executors[device].flops / 2e9 / statistics.median(seconds),
         )
         for device, seconds in laps.items()
     ]
@@ -128,25 +129,21 @@ def _warm_executor(model: tensord.CompiledModel) -> tensord.Executor:
 
 
 def _profile_layers(arguments: argparse.Namespace) -> None:
-    from tensord_daemon.worker.devices import source_of
-    from tensord_drivers.native import profile_layers
+    from tensord_drivers.native.profile import profile_layers
 
-    source = source_of(ModelFiles.from_path(arguments.model))
-    layers = profile_layers(source, threads=arguments.threads, seconds=arguments.seconds)
+    cores = len(os.sched_getaffinity(0))
+    if arguments.threads > cores:
+        raise tensord.InvalidArgumentError(f"threads must be from 1 to {cores} here, not {arguments.threads}")
+    model = ModelFiles.from_path(arguments.model).file.view()
+    layers = profile_layers(model, threads=arguments.threads, seconds=arguments.seconds)
     if arguments.json:
         print_json({"layers": layers})
         return
-    total = sum(layer.seconds for layer in layers)
+    total = sum(layer.median_ms for layer in layers)
 
-    def figures(macs: int, seconds: float) -> tuple[str, ...]:
-        return (
-            f"{seconds * 1e3:.3f}",
-            f"{seconds / (total or 1):.1%}",
-            f"{macs / seconds / 1e9:.1f}" if macs and seconds else "",
-        )
+    def figures(macs: int, ms: float) -> tuple[str, ...]:
+        return f"{ms:.3f}", f"{ms / (total or 1):.1%}", f"{macs / ms / 1e6:.1f}" if macs and ms else ""
 
-    rows = [
-        (layer.index, layer.operator, layer.shape, *figures(layer.macs, layer.seconds)) for layer in layers
-    ]
-    footer = ("", "all", "", *figures(sum(layer.macs for layer in layers), total))
+    rows = [(each.index, each.operator, each.shape, *figures(each.macs, each.median_ms)) for each in layers]
+    footer = ("", "all", "", *figures(sum(each.macs for each in layers), total))
     show(table((">#", "operator", "output", ">ms", ">share", ">GMAC/s"), [*rows, footer]))

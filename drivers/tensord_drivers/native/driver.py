@@ -10,19 +10,9 @@ from tensord_drivers.native.planner import Planner
 from tensord_drivers.tflite.metadata import read_metadata
 from tensord_drivers.tflite.reader import TfliteSignature, is_tflite
 from tensord_native import engine
-from tensord_shm.errors import (
-    DeviceUnavailableError,
-)
+from tensord_shm.errors import DeviceUnavailableError
 from tensord_shm.graph import GraphForm
-from tensord_shm.specs import (
-    DYNAMIC,
-    CompileOptions,
-    Cost,
-    DeviceSettings,
-    PortSpec,
-    Shape,
-    Signature,
-)
+from tensord_shm.specs import DYNAMIC, CompileOptions, Cost, DeviceSettings, PortSpec, Shape, Signature
 
 
 class NativeDriver(Driver):

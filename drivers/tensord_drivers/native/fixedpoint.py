@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tensord_drivers.native.values import UnsupportedError
+from tensord_drivers.native.steps.values import UnsupportedError
 
 Integers = NDArray[np.int64]
 

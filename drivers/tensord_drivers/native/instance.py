@@ -1,5 +1,6 @@
 """Working memory and threads, and their bindings to a client's buffers."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,17 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.interface import Binding, Instance
-from tensord_drivers.native.plan import Plan
 from tensord_drivers.native.planner import Planner
-from tensord_drivers.native.values import aligned_bytes
+from tensord_drivers.native.steps.plan import Plan
+from tensord_drivers.native.steps.values import Value, aligned_bytes
 from tensord_native import engine
-from tensord_shm.errors import (
-    BudgetExceededError,
-    InvalidArgumentError,
-)
-from tensord_shm.specs import (
-    Shape,
-)
+from tensord_shm.errors import BudgetExceededError, InvalidArgumentError
+from tensord_shm.specs import Shape
 
 
 class NativeInstance(Instance):
@@ -77,12 +73,7 @@ class NativeBinding(Binding):
     ) -> None:
         self.plan = plan
         self._outputs = tuple(
-            (given if len(given) >= value.buffer.nbytes else aligned_bytes(value.buffer.nbytes))[
-                : value.buffer.nbytes
-            ]
-            .view(value.dtype)
-            .reshape(value.shape)
-            for given, value in zip(outputs, plan.outputs, strict=True)
+            _lay_out(value, given) for value, given in zip(plan.outputs, outputs, strict=True)
         )
         self._memory = (*inputs, working)
         self.job = plan.job(
@@ -98,6 +89,13 @@ class NativeBinding(Binding):
         vars(self).clear()
 
 
+def _lay_out(value: Value, given: NDArray[np.uint8]) -> NDArray[Any]:
+    """In the client's buffer, unless a dynamic output has outgrown that."""
+    nbytes = value.buffer.nbytes
+    memory = given[:nbytes] if len(given) >= nbytes else aligned_bytes(nbytes)
+    return memory.view(value.dtype).reshape(value.shape)
+
+
 class _ReplanningBinding(Binding):
     """For a model with an input that gives a shape. The plan embodies it; the engine never reads it."""
 
@@ -108,18 +106,14 @@ class _ReplanningBinding(Binding):
         outputs: Sequence[NDArray[np.uint8]],
         size_inputs: Mapping[int, NDArray[Any]],
     ) -> None:
-        self._instance, self._inputs, self._outputs, self._size_inputs = (
-            instance,
-            inputs,
-            outputs,
-            size_inputs,
-        )
+        self._join = functools.partial(instance.join, inputs, outputs)
+        self._size_inputs = size_inputs
         self._latest: tuple[Mapping[int, Shape], Binding] | None = None
 
     def run(self) -> Sequence[NDArray[Any]]:
         sizes = {index: tuple(array.ravel().tolist()) for index, array in self._size_inputs.items()}
         if self._latest is None or self._latest[0] != sizes:
-            self._latest = sizes, self._instance.join(self._inputs, self._outputs, sizes)
+            self._latest = sizes, self._join(sizes)
         return self._latest[1].run()
 
     def close(self) -> None:

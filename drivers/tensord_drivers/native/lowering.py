@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensord_drivers.native.builder import Builder
-from tensord_drivers.native.fusion import fuse
 from tensord_drivers.native.node import Node, Scope, check_tensor
 from tensord_drivers.native.operators import OPERATORS
-from tensord_drivers.native.plan import Plan, needed
-from tensord_drivers.native.values import (
+from tensord_drivers.native.steps.builder import Builder
+from tensord_drivers.native.steps.fusion import fuse
+from tensord_drivers.native.steps.plan import Plan, needed
+from tensord_drivers.native.steps.values import (
     Buffer,
     MalformedError,
     RefusalError,

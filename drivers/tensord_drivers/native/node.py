@@ -7,16 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensord_drivers.native.builder import Builder
 from tensord_drivers.native.fixedpoint import round_away
-from tensord_drivers.native.values import (
-    RANGES,
-    MalformedError,
-    UnsupportedError,
-    Value,
-    require,
-)
-from tensord_drivers.native.window import Axis, Window
+from tensord_drivers.native.steps.builder import Builder
+from tensord_drivers.native.steps.values import RANGES, MalformedError, UnsupportedError, Value, require
+from tensord_drivers.native.steps.window import Axis, Window
 from tensord_native.packing import Array
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import ITEM_SIZES, MAX_RANK, Shape

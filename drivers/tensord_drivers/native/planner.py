@@ -4,23 +4,16 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from tensord_drivers.native.builder import Builder, Constants
 from tensord_drivers.native.lowering import Lowered, lower
-from tensord_drivers.native.plan import Plan
-from tensord_drivers.native.values import MalformedError, RefusalError
+from tensord_drivers.native.steps.builder import Builder, Constants
+from tensord_drivers.native.steps.plan import Plan
+from tensord_drivers.native.steps.values import MalformedError, RefusalError
 from tensord_drivers.tflite.reader import TfliteSignature, read_model
 from tensord_native import engine
 from tensord_native.packing import INSTRUCTION_SETS
-from tensord_shm.errors import (
-    InvalidArgumentError,
-    InvalidModelError,
-    RunFailedError,
-    UnsupportedModelError,
-)
+from tensord_shm.errors import InvalidArgumentError, InvalidModelError, RunFailedError, UnsupportedModelError
 from tensord_shm.graph import GraphForm
-from tensord_shm.specs import (
-    Shape,
-)
+from tensord_shm.specs import Shape
 
 SPARE_CONSTANT_BYTES = 256 << 20
 _CACHED_PLANS = 16

@@ -1,7 +1,6 @@
 """What the native driver does beyond the conformance suite: settings, threads, and the client's memory."""
 
 import contextlib
-import os
 import threading
 from pathlib import Path
 
@@ -9,13 +8,14 @@ import numpy as np
 import psutil
 import pytest
 
-from tensord_drivers.native import builder
+from tensord_drivers.native.steps import builder
 from tensord_native import engine
 from tensord_shm.errors import DeviceUnavailableError, InvalidArgumentError
 from tests.support.drivers import Bound, assert_same, compile_model, open_driver, run_once
 from tests.support.engine.case import Case, reference
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.subjects import dense, sample, tflite_dense
+from tests.support.waiting import wait_until
 
 
 def helper_threads():
@@ -23,11 +23,6 @@ def helper_threads():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
             if (task / "comm").read_text() == "tensord-native\n":
                 yield task
-
-
-def wait_until(condition):
-    while not condition():
-        os.sched_yield()
 
 
 def test_the_fastest_instruction_set_that_the_cpu_reports_is_the_default(driver):
@@ -126,12 +121,13 @@ def test_a_client_that_scribbles_during_runs_spoils_only_those_runs(driver, name
     monkeypatch.setattr(builder, "MIN_TASK_WORK", 1)
     case = make_case(name, 3)
     program = compile_model(driver, case.model, threads=2)
-    bound = Bound(program.instantiate(0), program.signatures[0], case.inputs)
-    expected = bound.run()
-    runner = threading.Thread(target=lambda: [bound.binding.run() for _ in range(10)])
-    runner.start()
-    while runner.is_alive():
-        for array in (*bound.inputs, *bound.buffers):
-            array.reshape(-1).view(np.uint8)[...] = case.elements("uint8", array.nbytes)
-        runner.join(0.0001)
-    assert_same(bound.run(*case.inputs), expected)
+    with contextlib.closing(program.instantiate(0)) as instance:
+        bound = Bound(instance, program.signatures[0], case.inputs)
+        expected = bound.run()
+        runner = threading.Thread(target=lambda: [bound.binding.run() for _ in range(10)])
+        runner.start()
+        while runner.is_alive():
+            for array in (*bound.inputs, *bound.buffers):
+                array.reshape(-1).view(np.uint8)[...] = case.elements("uint8", array.nbytes)
+            runner.join(0.0001)
+        assert_same(bound.run(*case.inputs), expected)

@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pytest
 
-from tensord_drivers.native import profile_layers
+from tensord_drivers.native.profile import profile_layers
 from tensord_drivers.tflite.cost import estimate_cost
 from tensord_drivers.tflite.reader import read_model
 from tensord_drivers.tflite.writer import write_model
@@ -119,8 +119,13 @@ def test_labels_and_shapes_come_with_the_model(driver):
 
 
 def test_a_profile_gives_each_layers_time_and_multiplications():
-    layers = profile_layers(source_of(model_bytes("mlperf_kws_dscnn_int8")), seconds=0)
+    layers = profile_layers(memoryview(model_bytes("mlperf_kws_dscnn_int8")), threads=1, seconds=0)
     assert [layer.operator for layer in layers[:2]] == ["CONV_2D", "DEPTHWISE_CONV_2D"]
     assert (layers[0].shape, layers[0].macs) == ((1, 25, 5, 64), 25 * 5 * 64 * 10 * 4)
     assert layers[-1].operator == "SOFTMAX"
-    assert all(layer.seconds > 0 for layer in layers)
+    assert all(layer.median_ms > 0 for layer in layers)
+
+
+def test_a_profile_does_not_call_a_file_of_another_format_damaged():
+    with pytest.raises(UnsupportedModelError, match="only TFLite"):
+        profile_layers(memoryview(b"\x08\x07\x12\x07pytorch"), threads=1, seconds=0)

@@ -12,18 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensord_drivers.native.builder import loops
 from tensord_drivers.native.fixedpoint import Integers, scale_twice, split_scale
 from tensord_drivers.native.node import Node, narrowing
 from tensord_drivers.native.operators.unary import as_stored, every_value, look_up, origin, parent
-from tensord_drivers.native.values import (
-    BYTES,
-    QUANTIZED,
-    RANGES,
-    UnsupportedError,
-    Value,
-    require,
-)
+from tensord_drivers.native.steps.builder import loops
+from tensord_drivers.native.steps.values import BYTES, QUANTIZED, RANGES, UnsupportedError, Value, require
 from tensord_native import engine
 from tensord_native.packing import Array, pack_scales
 

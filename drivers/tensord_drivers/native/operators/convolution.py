@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensord_drivers.native.banding import Filter, Finish, accumulate
-from tensord_drivers.native.builder import Builder
 from tensord_drivers.native.fixedpoint import split_scale
 from tensord_drivers.native.node import Node, narrowing
 from tensord_drivers.native.operators.rescale import channel_table, rescale
-from tensord_drivers.native.values import QUANTIZED, RANGES, UnsupportedError, Value, require
-from tensord_drivers.native.window import Axis, Window
+from tensord_drivers.native.steps.banding import Filter, Finish, accumulate
+from tensord_drivers.native.steps.builder import Builder
+from tensord_drivers.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value, require
+from tensord_drivers.native.steps.window import Axis, Window
 from tensord_native.packing import Array
 from tensord_shm.specs import QuantParams
 

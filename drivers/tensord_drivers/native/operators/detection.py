@@ -4,7 +4,7 @@ from typing import Any
 
 from tensord_drivers.native.node import Node
 from tensord_drivers.native.operators.unary import to_reals
-from tensord_drivers.native.values import BYTES, Value, require
+from tensord_drivers.native.steps.values import BYTES, Value, require
 
 _BOX_BYTES, _CANDIDATE_BYTES = 16, 12
 

@@ -8,7 +8,7 @@ import numpy as np
 from tensord_drivers.native.fixedpoint import Integers, round_away
 from tensord_drivers.native.node import Node
 from tensord_drivers.native.operators.unary import tabulate
-from tensord_drivers.native.values import QUANTIZED, UnsupportedError, Value, View, require
+from tensord_drivers.native.steps.values import QUANTIZED, UnsupportedError, Value, View, require
 from tensord_native.packing import Array
 from tensord_shm.specs import Shape
 
@@ -159,10 +159,7 @@ def _all_inputs(node: Node) -> list[Value]:
 def _join(node: Node, parts: Sequence[Value], axis: int, *, requantize: bool) -> None:
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     for part in parts:
-        fits = len(part.shape) == len(parts[0].shape) and (part.shape[:axis], part.shape[axis + 1 :]) == (
-            before,
-            after,
-        )
+        fits = len(part.shape) > axis and (part.shape[:axis], part.shape[axis + 1 :]) == (before, after)
         require(fits, f"the shapes {parts[0].shape} and {part.shape} do not join along axis {axis}")
     output = node.moved_result((*before, sum(part.shape[axis] for part in parts), *after), parts)
     start = 0

@@ -11,7 +11,7 @@ from tensord_drivers.native.fixedpoint import round_away, split_scale
 from tensord_drivers.native.node import Node, stored_range
 from tensord_drivers.native.operators.movement import single_axis
 from tensord_drivers.native.operators.rescale import channel_table, rescale
-from tensord_drivers.native.values import QUANTIZED, RANGES, UnsupportedError, Value
+from tensord_drivers.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value
 from tensord_native import engine
 from tensord_native.packing import Array
 
@@ -78,7 +78,7 @@ def mean(node: Node) -> None:
         type=engine.constant(x.stored),
     )
     # The reference divides the multiplier by the count, after shifting it left as far as it can.
-    bias = (x.offset - x.zero_point) * count
+    bias = -x.stored_zero * count
     table = channel_table("round_twice", np.array([float(x.scale) / float(output.scale)]), np.array([bias]))
     extra = min(count.bit_length() - 1, 31 + int(table["shift"][0]))
     table["multiplier"] = (int(table["multiplier"][0]) << extra) // count

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tensord_drivers.native.builder import Builder
 from tensord_drivers.native.fixedpoint import split_scale
 from tensord_drivers.native.node import stored_range
-from tensord_drivers.native.values import Value
+from tensord_drivers.native.steps.builder import Builder
+from tensord_drivers.native.steps.values import Value
 from tensord_native import engine
 from tensord_native.packing import Array
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensord_drivers.native.fixedpoint import round_away
 from tensord_drivers.native.node import Node
-from tensord_drivers.native.values import QUANTIZED, check_size, require
+from tensord_drivers.native.steps.values import QUANTIZED, check_size, require
 from tensord_native import engine
 from tensord_native.packing import Array
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from tensord_drivers.native import fixedpoint
-from tensord_drivers.native.builder import Builder
 from tensord_drivers.native.fixedpoint import Integers, round_away, scale_twice
 from tensord_drivers.native.node import Node, stored_range
-from tensord_drivers.native.values import BYTES, QUANTIZED, RANGES, Buffer, UnsupportedError, Value
+from tensord_drivers.native.steps.builder import Builder
+from tensord_drivers.native.steps.values import BYTES, QUANTIZED, RANGES, Buffer, UnsupportedError, Value
 from tensord_native import engine
 from tensord_native.packing import Array
 
 
 def _values(patterns: Array, x: Value) -> Integers:
-    return np.asarray(patterns.view(x.stored), np.int64) + (x.offset - x.zero_point)
+    return np.asarray(patterns.view(x.stored), np.int64) - x.stored_zero
 
 
 def every_value(x: Value) -> Integers:
@@ -24,9 +24,8 @@ def every_value(x: Value) -> Integers:
 
 
 def as_stored(results: Array, output: Value) -> Array:
-    return np.asarray(np.nan_to_num(results).clip(*RANGES[output.dtype]) - output.offset).astype(
-        output.stored
-    )
+    clamped = np.nan_to_num(results).clip(*RANGES[output.dtype])
+    return np.asarray(clamped - output.offset).astype(output.stored)
 
 
 def origin(builder: Builder, x: Value) -> tuple[Value, Callable[[], Integers]]:
@@ -145,10 +144,7 @@ def quantize(node: Node) -> None:
     if x.dtype in BYTES and declared.dtype in BYTES:
         flipped = x.flipped != (x.dtype != declared.dtype)
         same_bytes = replace(x, dtype=declared.dtype, flipped=flipped, quantization=declared.quantization)
-        if (same_bytes.scale, same_bytes.zero_point - same_bytes.offset) == (
-            x.scale,
-            x.zero_point - x.offset,
-        ):
+        if same_bytes.scale == x.scale and same_bytes.stored_zero == x.stored_zero:
             node.alias(same_bytes)
             return
     y = node.result(x.shape, QUANTIZED)
@@ -174,7 +170,7 @@ def to_reals(builder: Builder, x: Value, output: Value) -> None:
         output=output,
         count=x.size,
         type=engine.constant(x.stored),
-        zero_point=x.zero_point - x.offset,
+        zero_point=x.stored_zero,
         scale=float(x.scale),
     )
 

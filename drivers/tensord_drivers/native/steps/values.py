@@ -121,6 +121,11 @@ class Value:
             raise UnsupportedError("int16 needs a zero point of 0")
         return zero_point
 
+    @property
+    def stored_zero(self) -> int:
+        """The stored element that stands for zero."""
+        return self.zero_point - self.offset
+
     def _per_tensor(self) -> QuantParams:
         if self.quantization is None:
             raise UnsupportedError(f"its {self.dtype} tensors are not quantized")

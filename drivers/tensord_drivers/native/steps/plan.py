@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensord_drivers.native import memory
-from tensord_drivers.native.values import Buffer, UnsupportedError, Value, View
-from tensord_drivers.native.window import Window
+from tensord_drivers.native.steps import memory
+from tensord_drivers.native.steps.values import Buffer, UnsupportedError, Value, View
+from tensord_drivers.native.steps.window import Window
 from tensord_native import engine
 from tensord_native.packing import round_up
 from tensord_shm.specs import ALIGNMENT

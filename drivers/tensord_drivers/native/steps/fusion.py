@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensord_drivers.native.banding import SLACK, even_bands
-from tensord_drivers.native.plan import Step
-from tensord_drivers.native.values import Value
-from tensord_drivers.native.window import Axis
+from tensord_drivers.native.steps.banding import SLACK, even_bands
+from tensord_drivers.native.steps.plan import Step
+from tensord_drivers.native.steps.values import Value
+from tensord_drivers.native.steps.window import Axis
 from tensord_native.packing import round_up
 from tensord_shm.specs import ALIGNMENT
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensord_drivers.native.builder import Builder
-from tensord_drivers.native.values import RANGES, Value, check_size
-from tensord_drivers.native.window import Axis, Window
+from tensord_drivers.native.steps.builder import Builder
+from tensord_drivers.native.steps.values import RANGES, Value, check_size
+from tensord_drivers.native.steps.window import Axis, Window
 from tensord_native import engine, packing
 from tensord_native.packing import Array, Layout, round_up
 

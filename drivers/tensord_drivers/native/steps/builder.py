@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
-from tensord_drivers.native.plan import Step
-from tensord_drivers.native.values import BYTES, Buffer, UnsupportedError, Value, View, check_size
+from tensord_drivers.native.steps.plan import Step
+from tensord_drivers.native.steps.values import BYTES, Buffer, UnsupportedError, Value, View, check_size
 from tensord_native.packing import Array, InstructionSet
 from tensord_shm.specs import Shape
 

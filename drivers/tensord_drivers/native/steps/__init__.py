@@ -1,0 +1,1 @@
+"""The engine's steps and the memory that they name. Nothing here knows of TFLite."""
