@@ -44,6 +44,11 @@ def has_kernels(encoding: Encoding, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> 
     return encoding.dtype != "int16" or q.zero_points == (0,)
 
 
+def can_sum(encoding: Encoding, count: int) -> bool:
+    """Whether so many stored integers surely fit the 32 bits in which kernels add them up."""
+    return not count * 2 ** (8 * ITEM_SIZES[encoding.dtype]) > 2**31  # An unknown count passes.
+
+
 def scale_of(encoding: Encoding) -> float:
     assert encoding.quantization is not None
     return encoding.quantization.scales[0]
@@ -108,6 +113,14 @@ def convert(b: Builder, x: Value, to: Encoding) -> Value:
     scales, zero_points = _along_axis(q, x.rank)
     steps = b.emit("ADD", b.emit("ROUND", b.emit("DIV", to_float(b, x), scales)), zero_points)
     return cast(b, _saturate(b, steps, q), to)
+
+
+def clamp_for(b: Builder, x: Value, to: Encoding) -> Value:
+    """Limit floats to what a quantized encoding holds. QUANTIZE wraps beyond 2**31 steps, as for 1 / 0."""
+    assert to.quantization is not None
+    (scale,), (zero_point,), limits = to.quantization.scales, to.quantization.zero_points, np.iinfo(to.dtype)
+    raised = b.emit("MAXIMUM", x, real(scale * (limits.min - zero_point)))
+    return b.emit("MINIMUM", raised, real(scale * (limits.max - zero_point)))
 
 
 def narrow(b: Builder, x: Value, to: Encoding, num_bits: int) -> Value:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tensord_drivers.lowering import layout
-from tensord_drivers.lowering.builder import Builder, Encoding, Node, NoLoweringError, Value, constant
-from tensord_drivers.lowering.encodings import convert, narrow, quantized
+from tensord_drivers.lowering.builder import FLOAT, Builder, Encoding, Node, NoLoweringError, Value, constant
+from tensord_drivers.lowering.encodings import clamp_for, convert, has_kernels, narrow, quantized
 from tensord_drivers.lowering.recipes import RECIPES
 from tensord_drivers.tflite.shapes import infer_shapes
 from tensord_drivers.tflite.sizes import ShapeError, differ, with_unknowns
@@ -46,7 +46,8 @@ def supported_operations(data: memoryview, supports: Callable[[bytes], Sequence[
         except UnsupportedModelError:
             del translation.builder.operators[start:]
             translation.bypass(index)
-    answers = supports(translation.file()) if translation.builder.operators else []
+    whole = len(spans) == len(order)
+    answers = supports(translation.file(strict=whole)) if translation.builder.operators else []
     return [index in spans and all(answers[spans[index]]) for index in range(len(order))]
 
 
@@ -55,7 +56,7 @@ class _Translation:
         self.builder = Builder()
         self._graph = graph
         self._values: dict[int, Value] = {}
-        self._inputs: list[int] = []
+        self._inputs: dict[int, None] = {}
         self._outputs = dict.fromkeys(graph.outputs)
         for index in graph.inputs:
             self._add_input(index)
@@ -78,12 +79,13 @@ class _Translation:
             self._outputs.pop(tensor, None)
             self._add_input(tensor)
 
-    def file(self) -> bytes:
+    def file(self, *, strict: bool = True) -> bytes:
+        """Unless `strict`, sizes are estimated where none are found that the graph takes."""
         inputs = [self._values[index] for index in self._inputs]
         form = self.builder.form(inputs, [self._values[index] for index in self._outputs])
         if any(DYNAMIC in value.shape for value in inputs):
-            shapes = _default_shapes(form, [self._graph.tensors[index] for index in self._inputs])
-            for tensor, shape in zip(form.tensors, shapes, strict=True):
+            declared = [self._graph.tensors[index] for index in self._inputs]
+            for tensor, shape in zip(form.tensors, _default_shapes(form, declared, strict), strict=True):
                 tensor.default_shape = shape
         try:
             return write_model(form)
@@ -94,7 +96,7 @@ class _Translation:
         tensor = self._graph.tensors[index]
         name = port_name(self._graph, index)
         self._values[index] = Value(_encoding(tensor), with_unknowns(tensor.shape), name=name)
-        self._inputs.append(index)
+        self._inputs[index] = None
 
     def _value(self, index: int) -> Value:
         if index not in self._values:
@@ -149,6 +151,9 @@ class _Translation:
             raise ShapeError(f"its result, of the shape {result.shape}, is empty")
         if not _may_hold(target, result.encoding, node):
             raise ShapeError(f"its result is {result.encoding}, but {who} is {target}")
+        computed = result.array is None and result not in node.inputs
+        if computed and result.encoding == FLOAT and has_kernels(target):
+            result = clamp_for(self.builder, result, target)
         q = tensor.quantization
         if q is not None and q.num_bits < 8 * ITEM_SIZES[tensor.dtype]:
             return narrow(self.builder, result, target, q.num_bits)
@@ -182,7 +187,7 @@ def _may_hold(target: Encoding, result: Encoding, node: Node) -> bool:
     return target == result or (result.dtype != "bool" and any(x.encoding == target for x in node.inputs))
 
 
-def _default_shapes(form: GraphForm, declared: Sequence[Tensor]) -> list[Shape]:
+def _default_shapes(form: GraphForm, declared: Sequence[Tensor], strict: bool) -> list[Shape]:
     """Every tensor's shape for some inputs that the graph takes. A runtime plans for these when it loads."""
     failure = None
     for trial in _trials(form, declared):
@@ -190,6 +195,8 @@ def _default_shapes(form: GraphForm, declared: Sequence[Tensor]) -> list[Shape]:
             return infer_shapes(form, dict(zip(form.inputs, trial, strict=True)))
         except InvalidArgumentError as error:
             failure = failure or error
+    if not strict:
+        return infer_shapes(form, {}, strict=False)
     names = [form.tensors[index].name for index in form.inputs if DYNAMIC in form.tensors[index].shape]
     raise InvalidModelError(
         f"found no sizes for the dynamic inputs {names[:_MAX_TENSORS_IN_MESSAGE]} that the graph takes; "

@@ -84,6 +84,31 @@ def test_a_cast_keeps_to_the_bit_count_and_the_channels(dtype, q, reference):
     np.testing.assert_allclose(reals, q.dequantize(integers), 1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize("reference", [True, False])
+def test_an_infinite_result_saturates(dtype, reference):
+    sketch, limits = Sketch(), np.iinfo(dtype)
+    q = QuantParams([0.01], [0], limits.bits)
+    graph = sketch.finish(
+        sketch.op("RECIPROCAL", [sketch.input([2], dtype, quantization=q)], [2], dtype, quantization=q)
+    )
+    (result,) = run_tflite(lowered(graph), [np.array([0, 100], dtype)], reference=reference)
+    assert result.tolist() == [limits.max, 100]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "attributes"),
+    [("int16", 300, {"kernel_size": 300}), ("uint8", 3000, {"global_": True})],
+)
+def test_an_average_of_more_than_32_bits_can_sum_is_right(dtype, side, attributes):
+    sketch, limits = Sketch(), np.iinfo(dtype)
+    q, image = QuantParams([1], [0], limits.bits), np.full((1, side, side, 1), limits.max, dtype)
+    x = sketch.input(image.shape, dtype, quantization=q)
+    graph = sketch.finish(sketch.op("AVG_POOL", [x], [1, 1, 1, 1], dtype, quantization=q, **attributes))
+    # So long a sum is not exact in float32 either.
+    assert run_tflite(lowered(graph), [image], reference=False)[0].item() == pytest.approx(limits.max, 0.01)
+
+
 def test_a_cast_of_a_quantized_tensor_gives_its_stored_integers():
     sketch = Sketch()
     graph = sketch.finish(

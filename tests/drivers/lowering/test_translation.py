@@ -85,6 +85,29 @@ def test_what_tflite_cannot_express_is_unsupported_and_not_invalid(op, inputs, r
     assert supported_operations(memoryview(graph._serialize()), pytest.fail) == [False]
 
 
+@pytest.mark.parametrize("dtype", ["int64", "uint32"])
+def test_a_division_that_would_load_but_never_run_is_unsupported(dtype):
+    sketch = Sketch()
+    graph = sketch.finish(sketch.op("DIV", [sketch.input([2], dtype), sketch.input([2], dtype)], [2], dtype))
+    with pytest.raises(UnsupportedModelError, match="does not divide"):
+        lowered(graph)
+
+
+def test_a_range_whose_length_would_overflow_is_unsupported():
+    sketch = Sketch()
+    sketch.input([1])
+    graph = sketch.finish(sketch.op("RANGE", [], [-1], "int32", start=-(2**30), limit=2**30, delta=2**29))
+    with pytest.raises(UnsupportedModelError, match="less than 2"):
+        lowered(graph)
+
+
+def test_support_is_answered_although_a_missing_operation_leaves_sizes_unknown():
+    sketch = Sketch()
+    unknown = sketch.op("ASSERT", [sketch.input([1]), sketch.input([7, 1, 11])], [-1, -1, -1])
+    graph = sketch.finish(sketch.op("RESHAPE", [unknown, sketch.constant([77])], [-1]))
+    assert supported_operations(memoryview(graph._serialize()), lambda _: [True]) == [False, True]
+
+
 def test_a_changed_graph_lowers_to_a_consistent_file_or_is_refused():
     outcomes = []
     for seed in range(1000):
@@ -159,6 +182,14 @@ def test_a_shape_can_be_computed_from_another():
     form = form_of(graph)
     assert form.tensors[form.outputs[0]].shape == (-1, 6)
     assert run_tflite(lowered(graph), [np.ones((5, 2, 3), np.float32)])[0].shape == (5, 6)
+
+
+def test_a_stated_size_that_only_a_run_can_tell_does_not_bind_the_run():
+    sketch = Sketch()
+    graph = sketch.finish(sketch.op("RELU", [sketch.input([-1, 3])], [4, 3]))
+    form = form_of(graph)
+    assert form.tensors[form.outputs[0]].shape == (-1, 3)
+    assert run_tflite(lowered(graph), [np.ones((2, 3), np.float32)])[0].shape == (2, 3)
 
 
 def test_each_port_is_its_own_tensor_under_its_own_name():

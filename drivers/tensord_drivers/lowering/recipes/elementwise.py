@@ -5,7 +5,17 @@ from functools import partial
 from typing import Any
 
 from tensord_drivers.lowering import layout
-from tensord_drivers.lowering.builder import BOOL, FLOAT, Builder, Encoding, Node, Recipe, Value, real
+from tensord_drivers.lowering.builder import (
+    BOOL,
+    FLOAT,
+    Builder,
+    Encoding,
+    Node,
+    NoLoweringError,
+    Recipe,
+    Value,
+    real,
+)
 from tensord_drivers.lowering.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -99,6 +109,13 @@ def _arithmetic(b: Builder, op: str, x: Value, y: Value, target: Encoding, activ
 def _binary(op: str, b: Builder, node: Node) -> Value:
     x, y = node.inputs
     return _arithmetic(b, op, x, y, node.target, node.activation)
+
+
+def _div(b: Builder, node: Node) -> Value:
+    x, y = promote(b, *node.inputs)
+    if x.dtype == "int64":  # Its kernel would load, and then fail each run.
+        raise NoLoweringError("TFLite does not divide int64 or uint32; use int32 or float32")
+    return activate(b, _broadcasting(b, "DIV", [x, y]), node.activation)
 
 
 def _extreme(op: str, b: Builder, node: Node) -> Value:
@@ -283,7 +300,7 @@ RECIPES: dict[str, Recipe] = {
     "BIAS_ADD": _bias_add,
     "CAST": _cast,
     "CLIP": _clip,
-    "DIV": lambda b, node: activate(b, _broadcasting(b, "DIV", promote(b, *node.inputs)), node.activation),
+    "DIV": _div,
     "ELTWISE": _eltwise,
     "ERF": _erf,
     "EXP": _exp,

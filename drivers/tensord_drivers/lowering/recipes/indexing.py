@@ -71,6 +71,8 @@ def _range(b: Builder, node: Node) -> Value:
     start, limit, delta = node["start"], node["limit"], node["delta"]
     if delta == 0 or not range(start, limit, delta):
         raise ShapeError(f"there is nothing from {start} to {limit} in steps of {delta}")
+    if max(abs(start), abs(limit), abs(limit - start) + abs(delta)) >= 2**31:
+        raise NoLoweringError("TFLite counts in int32, so the range must span less than 2**31")
     steps = b.emit("RANGE", integers(start), integers(limit), integers(delta))
     return cast(b, steps, FLOAT if node.target.is_real else node.target)
 

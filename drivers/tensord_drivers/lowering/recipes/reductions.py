@@ -1,5 +1,6 @@
 """Reductions, and the normalisations and rankings that are built on them."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ from tensord_drivers.lowering.builder import INT32, Builder, Encoding, Node, Rec
 from tensord_drivers.lowering.encodings import (
     EIGHT_BITS,
     as_indices,
+    can_sum,
     known_integer,
     known_integers,
     movable,
@@ -27,7 +29,8 @@ from tensord_drivers.tflite.sizes import ShapeError, agree, axes_of, axis_of
 
 
 def mean(b: Builder, x: Value, axes: Sequence[int], target: Encoding, *, keep_dims: bool) -> Value:
-    if stays_quantized(target, x, dtypes=EIGHT_BITS):
+    count = math.prod(x.shape[axis] for axis in axes)
+    if stays_quantized(target, x, dtypes=EIGHT_BITS) and can_sum(x.encoding, count):
         return b.emit("MEAN", x, integers(axes), to=target, keep_dims=keep_dims)
     return b.emit("MEAN", *promote(b, x), integers(axes), keep_dims=keep_dims)
 

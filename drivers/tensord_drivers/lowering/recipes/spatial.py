@@ -18,7 +18,14 @@ from tensord_drivers.lowering.builder import (
     integers,
     real,
 )
-from tensord_drivers.lowering.encodings import EIGHT_BITS, KERNEL_DTYPES, has_kernels, movable, to_float
+from tensord_drivers.lowering.encodings import (
+    EIGHT_BITS,
+    KERNEL_DTYPES,
+    can_sum,
+    has_kernels,
+    movable,
+    to_float,
+)
 from tensord_drivers.lowering.recipes.elementwise import activate, affine
 from tensord_drivers.lowering.recipes.reductions import mean
 from tensord_drivers.tflite.sizes import UNKNOWN, ShapeError, ceil_div, exact_div, is_known, of_rank
@@ -78,6 +85,8 @@ def _pool(op: str, b: Builder, node: Node) -> Value:
         return _global_pool(op, b, node, x)
     if kernel is None:
         raise ShapeError("it needs kernel_size, or global")
+    if op == "AVERAGE_POOL_2D" and not can_sum(x.encoding, math.prod(kernel)):
+        x = to_float(b, x)
     margins = _margins(node)
     if any(max(margin) >= span for margin, span in zip(margins, kernel, strict=True)):
         raise ShapeError(f"pad must be less than the kernel's size, {kernel}, so that no window is empty")
