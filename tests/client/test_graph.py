@@ -157,6 +157,12 @@ def test_a_tensor_without_a_producer_is_named_and_can_still_get_one(graph):
     assert deserialize(memoryview(graph._serialize()))[1] == [1, 0, 2]
 
 
+def test_only_an_input_may_have_a_default_shape(graph):
+    result = graph.add_tensor("float32", [-1, 3], default_shape=[2, 3])
+    with pytest.raises(InvalidArgumentError, match="tensor 5 has a default shape, but is no input"):
+        graph.specify_inputs_and_outputs([X], [result])
+
+
 def test_a_short_cycle_is_refused_by_the_operation_that_closes_it(graph):
     graph.add_operation("ADD", [X, Z], [Y])
     with pytest.raises(InvalidArgumentError, match=r"1 \(RELU\) would close a cycle: its input, tensor 1"):

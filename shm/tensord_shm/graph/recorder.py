@@ -146,6 +146,11 @@ class GraphRecorder:
                 raise InvalidArgumentError(
                     f"{describe_tensor(self.form, index)} cannot be an input of the graph: it is {source}"
                 )
+        for index, tensor in enumerate(self.form.tensors):
+            if tensor.default_shape is not None and index not in inputs:
+                raise InvalidArgumentError(
+                    f"{describe_tensor(self.form, index)} has a default shape, but is no input of the graph"
+                )
         seen = set()
         for index in inputs + outputs:
             if (name := port_name(self.form, index)) in seen:
