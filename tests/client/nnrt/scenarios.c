@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "check.h"
@@ -83,6 +84,8 @@ int main(int count, char **words) {
     void (*play)(void);
   } scenarios[] = {
       SCENARIO(queued_runs),
+      SCENARIO(full_queue),
+      SCENARIO(destroyed_in_a_child),
       SCENARIO(timeouts),
       SCENARIO(chained_runs),
       SCENARIO(crash),
@@ -95,6 +98,7 @@ int main(int count, char **words) {
       SCENARIO(memory_is_returned),
       SCENARIO(descriptions),
       SCENARIO(devices),
+      SCENARIO(partly_supported),
       SCENARIO(offline),
       SCENARIO(cached),
       SCENARIO(exported),

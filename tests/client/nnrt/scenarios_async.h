@@ -44,6 +44,55 @@ static void queued_runs(void) {
   NEED(latest == &runs[63] && sem_trywait(&called_back) && finish(&runs[64]) == 0);
 }
 
+static void submit_another(void *user_data, OH_NN_ReturnCode code, void *outputs[], int32_t count) {
+  (void)outputs, (void)count;
+  Run *run = user_data;
+  OK(code);
+  if (run->repeats-- > 0) {
+    OK(submit(run->executor, run, 60000));
+  } else {
+    sem_post(&called_back);
+  }
+}
+
+// A run whose callback has begun is finished, so its place in a full queue is free.
+static void full_queue(void) {
+  OH_NNExecutor *executor = load_with_callbacks();
+  Run first = prepare(1, GATE, 0), other = prepare(2, ECHO, 0);
+  first.executor = executor;
+  first.repeats = 1;
+  OK(OH_NNExecutor_SetOnRunDone(executor, submit_another));
+  OK(submit(executor, &first, 60000));
+  for (int i = 1; i < 64; i++) {
+    OK(submit(executor, &other, 60000));
+  }
+  pause_at("full");
+  for (int i = 0; i < 64; i++) {
+    NEED(!sem_wait(&called_back));
+  }
+  OH_NNExecutor_Destroy(&executor);
+  NEED(finish(&first) == 1 && finish(&other) == 2);
+}
+
+// As the destructors of a C++ program do when its child exits.
+static void destroyed_in_a_child(void) {
+  OH_NNExecutor *executor = load_with_callbacks();
+  Run run = prepare(1, GATE, 0);
+  OK(submit(executor, &run, 60000));
+  pause_at("running");
+  pid_t child = fork();
+  if (!child) {
+    bool refused = submit(executor, &run, 60000) == OH_NN_OPERATION_FORBIDDEN;
+    OH_NNExecutor_Destroy(&executor);
+    _exit(refused && !executor ? 0 : 1);
+  }
+  int status;
+  NEED(waitpid(child, &status, 0) == child && status == 0);
+  pause_at("child ended");
+  OH_NNExecutor_Destroy(&executor);
+  NEED(run.code == OH_NN_SUCCESS && finish(&run) == 1);
+}
+
 static void timeouts(void) {
   OH_NNExecutor *executor = load_with_callbacks();
   Run held = prepare(1, GATE, 0), behind = prepare(2, ECHO, 0);

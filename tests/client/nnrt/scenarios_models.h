@@ -36,6 +36,23 @@ static OH_NNModel *two_operations(void) {
   return model;
 }
 
+// No device runs the second operation, so auto answers as the device that runs the most.
+static void partly_supported(void) {
+  OH_NNModel *model = OH_NNModel_Construct();
+  for (int i = 0; i < 3; i++) {
+    OK(OH_NNModel_AddTensor(model, TENSOR(OH_NN_FLOAT32, 1)));
+  }
+  OK(OH_NNModel_AddOperation(model, OH_NN_OPS_SIN, NO_INDICES, INDICES(0), INDICES(1)));
+  OK(OH_NNModel_AddOperation(model, OH_NN_OPS_ASSERT, NO_INDICES, INDICES(0, 1), INDICES(2)));
+  OK(OH_NNModel_SpecifyInputsAndOutputs(model, INDICES(0), INDICES(2)));
+  OK(OH_NNModel_Finish(model));
+  const bool *supported = NULL;
+  uint32_t count;
+  OK(OH_NNModel_GetAvailableOperations(model, 0, &supported, &count));
+  NEED(count == 2 && supported[0] && !supported[1]);
+  OH_NNModel_Destroy(&model);
+}
+
 static void descriptions(void) {
   OH_NNModel *model = two_operations();
   OH_NNCompilation *compilation = OH_NNCompilation_Construct(model);

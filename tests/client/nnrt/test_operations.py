@@ -22,6 +22,14 @@ LEAST_INPUTS = {
     "RANGE": 1,
 }
 """Where NNRt asks for more than a Graph does."""
+TYPES_OF_THE_HEADER = {
+    ("LAYER_NORM", "begin_norm_axis"): np.int32,
+    ("LAYER_NORM", "begin_param_axis"): np.int32,
+    ("PAD", "constant_value"): np.int32,
+    ("RESIZE_BILINEAR", "coordinate_transform_mode"): np.int32,
+    ("TOP_K", "axis"): np.int32,
+}
+"""Where NNRt's header names another type than its code takes."""
 
 
 class Indices(ctypes.Structure):
@@ -93,7 +101,7 @@ def api(tmp_path_factory, shared_daemon):
         yield api
 
 
-def add_case(api, model, form, first):
+def add_case(api, model, form, first, types):
     """Adds a graph's tensors from the index `first` on, and its operation. Returns the next free index."""
     (operation,) = form.operations
     for index, each in enumerate(form.tensors, first):
@@ -103,6 +111,7 @@ def add_case(api, model, form, first):
     start = end = first + len(form.tensors)
     for name, value in operation.attributes.items():
         if (values := attribute_tensor(operation.op, name, value)).size:
+            values = values.astype(types.get((operation.op, name), values.dtype))
             tag = NUMBERS[f"{operation.op}_{name.upper()}"]
             api("Model_AddTensor", model, tensor(values.dtype, values.shape, tag=tag))
             api("Model_SetTensorData", model, end, *span(values))
@@ -112,13 +121,13 @@ def add_case(api, model, form, first):
     return end
 
 
-def check_together(api, pairs):
+def check_together(api, pairs, types=()):
     """The cases go side by side into one model, since each build starts a process in the daemon."""
     model, first, inputs, outputs = api("Model_Construct"), 0, [], []
     for form, _ in pairs:
         inputs += [first + index for index in form.inputs]
         outputs += [first + index for index in form.outputs]
-        first = add_case(api, model, form, first)
+        first = add_case(api, model, form, first, dict(types))
     api("Model_SpecifyInputsAndOutputs", model, indices(inputs), indices(outputs))
     api("Model_Finish", model)
     compilation = api("Compilation_Construct", model)
@@ -144,12 +153,7 @@ def cases(op, reals):
         case = trial(op, seed, reals)
         form = deserialize(memoryview(case.graph._serialize()))[0]
         (operation,) = form.operations
-        one_axis = op != "UNSQUEEZE" or len(operation.attributes["axis"]) == 1
-        if (
-            len(operation.inputs) >= LEAST_INPUTS.get(op, 0)
-            and one_axis
-            and all(x.size for x in case.expected)
-        ):
+        if len(operation.inputs) >= LEAST_INPUTS.get(op, 0) and all(x.size for x in case.expected):
             yield form, case
 
 
@@ -167,6 +171,17 @@ def few_cases(op):
 @pytest.mark.parametrize("part", range(3))
 def test_each_operation_matches_numpy(api, part):
     check_together(api, [pair for op in sorted(GENERATORS)[part::3] for pair in few_cases(op)])
+
+
+def test_attributes_may_have_the_types_and_lengths_of_nnrts_header(api):
+    def first_with(op, tag, wanted):
+        return next(
+            pair for pair in cases(op, "float32") if wanted(pair[0].operations[0].attributes.get(tag))
+        )
+
+    pairs = [first_with(op, tag, bool) for op, tag in TYPES_OF_THE_HEADER]
+    pairs.append(first_with("UNSQUEEZE", "axis", lambda axes: len(axes) > 1))
+    check_together(api, pairs, TYPES_OF_THE_HEADER)
 
 
 def test_per_channel_scales_find_their_axis(api):

@@ -117,12 +117,35 @@ def test_names_and_formats_reach_the_executor(play):
     assert play("descriptions") == ""
 
 
+def test_auto_tells_which_operations_keep_a_model_from_running(play):
+    pytest.importorskip("ai_edge_litert")
+    assert play("partly_supported") == ""
+
+
 def test_asynchronous_runs_queue_and_end_in_order(start, model, journal):
     player = start("queued_runs", model(journal=journal))
     player.reaches("queued")
     journal.open_gate()
     player.finish()
     assert journal.runs() == list(range(1, 65))
+
+
+def test_a_callback_may_refill_a_full_queue(start, model, journal):
+    player = start("full_queue", model(journal=journal))
+    player.reaches("full")
+    journal.open_gate()
+    player.finish()
+    assert journal.runs() == [1, *[2] * 63, 1]
+
+
+def test_a_child_is_refused_an_inherited_executor_and_may_destroy_it(start, model, journal):
+    player = start("destroyed_in_a_child", model(journal=journal))
+    player.reaches("running")
+    journal.await_run(1)
+    player.go_on()
+    player.reaches("child ended")
+    journal.open_gate()
+    player.finish()
 
 
 def test_a_late_run_times_out_and_never_answers_the_next(start, model, journal):
@@ -194,8 +217,9 @@ def test_destroyed_memory_goes_back_to_the_daemon(start, model, daemon):
 
 def test_the_devices_are_auto_and_then_the_available_ones(play, daemon):
     pytest.importorskip("ai_edge_litert")
-    rows = {name: rest for name, *rest in map(str.split, play("devices", "native", "litert").splitlines())}
-    assert [rows.pop("native:operations"), rows.pop("litert:operations")] == [["0", "0"], ["1", "1"]]
+    supported = {"native": ["0", "0"], "litert": ["1", "1"], "auto": ["1", "1"], "fake_code": ["0", "0"]}
+    rows = {name: rest for name, *rest in map(str.split, play("devices", *supported).splitlines())}
+    assert {name: rows.pop(f"{name}:operations") for name in supported} == supported
     with daemon.connect() as runtime:
         assert list(rows) == ["auto", *(device.name for device in runtime.devices() if device.available)]
     assert "unplugged" not in rows

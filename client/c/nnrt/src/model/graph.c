@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/catalog.h"
 #include "model/model.h"
 
 enum { MAX_NAME_LENGTH = 1024, NO_AXIS = INT32_MAX };
@@ -111,12 +112,12 @@ static OH_NN_ReturnCode add_tensor(const OH_NNModel *model, uint32_t index, int3
 
 static OH_NN_ReturnCode add_operation(const OH_NNModel *model, uint32_t index, tensord_graph *graph) {
   const Operation *operation = &model->operations[index];
-  TRY(from_status(tensord_graph_add_operation(graph, operation_name(operation->type), operation->inputs.data,
-                                              operation->inputs.size, operation->outputs.data,
-                                              operation->outputs.size, NULL)));
+  const char *op = signature_of(operation->type)->name;
+  TRY(from_status(tensord_graph_add_operation(graph, op, operation->inputs.data, operation->inputs.size,
+                                              operation->outputs.data, operation->outputs.size, NULL)));
   for (uint32_t i = 0; i < operation->attribute_count; i++) {
     char name[32];
-    snprintf(name, sizeof name, "%s", attribute_name(operation->attributes[i].tag));
+    snprintf(name, sizeof name, "%s", TAGS[operation->attributes[i].tag].name);
     for (char *at = name; *at; at++) {
       *at = *at >= 'A' && *at <= 'Z' ? (char)(*at - 'A' + 'a') : *at;  // tolower obeys the locale.
     }

@@ -3,8 +3,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "devices.h"
-
 OH_NNModel *OH_NNModel_Construct(void) {
   return duplicate(&(OH_NNModel){.references = 1}, 1, sizeof(OH_NNModel));
 }
@@ -247,27 +245,4 @@ OH_NN_ReturnCode OH_NNModel_Finish(OH_NNModel *model) {
     model->tensors[i].data = NULL;
   }
   return OH_NN_SUCCESS;
-}
-
-OH_NN_ReturnCode OH_NNModel_GetAvailableOperations(OH_NNModel *model, size_t deviceID,
-                                                   const bool **isSupported, uint32_t *opCount) {
-  REQUIRE(model != NULL && isSupported != NULL && *isSupported == NULL && opCount != NULL);
-  if (!model->graph) {
-    return FORBIDDEN("cannot ask about a model's operations before OH_NNModel_Finish");
-  }
-  if (!model->supported && !(model->supported = allocate(model->operation_count, sizeof(bool)))) {
-    return OH_NN_MEMORY_ERROR;
-  }
-  Device device;
-  TRY(find_device(deviceID, &device));
-  tensord_runtime *runtime;
-  TRY(hold_connection(&runtime));
-  OH_NN_ReturnCode code = from_status(tensord_available_operations(runtime, model->graph, device.name,
-                                                                   model->supported, model->operation_count));
-  release_connection();
-  if (code == OH_NN_SUCCESS) {
-    *isSupported = model->supported;
-    *opCount = model->operation_count;
-  }
-  return code;
 }

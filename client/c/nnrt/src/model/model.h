@@ -63,9 +63,6 @@ void free_quantization(Quantization *quantization);
 OH_NN_ReturnCode check_operation(const OH_NNModel *model, Operation *operation,
                                  const OH_NN_UInt32Array *parameters);
 bool is_tensor_type(OH_NN_TensorType type);
-// As libtensord spells them.
-const char *operation_name(OH_NN_OperationType type);
-const char *attribute_name(OH_NN_TensorType tag);
 // The tensor that holds the attribute, or NULL.
 const Tensor *find_attribute(const OH_NNModel *model, const Operation *operation, OH_NN_TensorType tag);
 

@@ -1,6 +1,7 @@
 #include "run/executor.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "compile/compilation.h"
 #include "run/tensor.h"
@@ -47,6 +48,7 @@ OH_NNExecutor *OH_NNExecutor_Construct(OH_NNCompilation *compilation) {
     free(self);
     return NULL;
   }
+  self->process = getpid();
   pthread_mutex_init(&self->run_lock, NULL);
   pthread_mutex_init(&self->state_lock, NULL);
   if (attach(self, compilation) != OH_NN_SUCCESS) {
@@ -71,10 +73,9 @@ void OH_NNExecutor_Destroy(OH_NNExecutor **executor) {
   if (!executor || !*executor) {
     return;
   }
-  if ((*executor)->queue) {
-    close_queue(*executor);
-  } else {
-    free_executor(*executor);
+  OH_NNExecutor *self = *executor;
+  if (self->process == getpid()) {
+    self->queue ? close_queue(self) : free_executor(self);
   }
   *executor = NULL;
 }

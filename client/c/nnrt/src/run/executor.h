@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/types.h>
 
 #include "description.h"
 
@@ -28,6 +29,7 @@ typedef struct Port {
 } Port;
 
 struct OH_NNExecutor {
+  pid_t process;  // That made it. A child inherits neither its thread nor its locks in a usable state.
   tensord_runtime *runtime;
   size_t input_count, output_count;
   Port *inputs, *outputs;
@@ -35,8 +37,8 @@ struct OH_NNExecutor {
   pthread_mutex_t run_lock;  // Held through a run. Guards `executor` and the bindings.
   tensord_executor *executor;
 
-  pthread_mutex_t
-      state_lock;  // Held briefly, and taken after run_lock. Guards the outputs' shapes and these:
+  // Held briefly, and taken after run_lock. Guards the outputs' shapes and the fields below.
+  pthread_mutex_t state_lock;
   NN_OnRunDone on_run_done;
   NN_OnServiceDied on_service_died;
   Queue *queue;  // From the first asynchronous run on.

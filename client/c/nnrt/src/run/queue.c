@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "run/executor.h"
 
@@ -17,8 +18,8 @@ typedef struct Job {
   NN_OnServiceDied on_service_died;
 } Job;
 
-// The executor's state_lock guards it. The first job keeps its place until its callbacks have returned, so
-// the thread reads it without the lock.
+// The executor's state_lock guards it. The first job keeps its place until its run has ended, so the thread
+// reads it without the lock.
 struct Queue {
   pthread_t thread;
   pthread_cond_t changed;
@@ -39,27 +40,34 @@ static NN_Tensor **tensors_of(const OH_NNExecutor *executor, size_t slot) {
   return &executor->queue->tensors[slot * (executor->input_count + executor->output_count)];
 }
 
-static void perform(OH_NNExecutor *executor, size_t slot) {
-  const Job *job = &executor->queue->jobs[slot];
-  NN_Tensor **inputs = tensors_of(executor, slot), **outputs = inputs + executor->input_count;
+// Runs the first job. It leaves the ring before its callbacks, so that they, or whoever they wake, find room.
+static void perform(OH_NNExecutor *executor) {
+  Queue *queue = executor->queue;
+  const Job job = queue->jobs[queue->first];
+  NN_Tensor **inputs = tensors_of(executor, queue->first), **outputs = inputs + executor->input_count;
 
   pthread_mutex_lock(&executor->run_lock);
-  int64_t left_ms = job->deadline_ms - now_ms();
+  int64_t left_ms = job.deadline_ms - now_ms();
   tensord_status status = left_ms > 0 ? run_tensors(executor, inputs, outputs, (int)left_ms) : TENSORD_OK;
   pthread_mutex_unlock(&executor->run_lock);
   OH_NN_ReturnCode code =
       left_ms > 0 ? from_status(status) : FAIL(OH_NN_TIMEOUT, "the run's time was up before its turn came");
 
-  bool died =
-      status == TENSORD_WORKER_LOST || status == TENSORD_STATE_LOST || status == TENSORD_DAEMON_UNAVAILABLE;
-  if (died && job->on_service_died) {
-    job->on_service_died(job->user_data);
-  }
   void *results[MAX_PORTS];
   for (size_t i = 0; i < executor->output_count; i++) {
     results[i] = outputs[i];
   }
-  job->on_run_done(job->user_data, code, results, (int32_t)executor->output_count);
+  pthread_mutex_lock(&executor->state_lock);
+  queue->first = (queue->first + 1) % CAPACITY;
+  queue->count--;
+  pthread_mutex_unlock(&executor->state_lock);
+
+  bool died =
+      status == TENSORD_WORKER_LOST || status == TENSORD_STATE_LOST || status == TENSORD_DAEMON_UNAVAILABLE;
+  if (died && job.on_service_died) {
+    job.on_service_died(job.user_data);
+  }
+  job.on_run_done(job.user_data, code, results, (int32_t)executor->output_count);
 }
 
 static void free_with_queue(OH_NNExecutor *executor) {
@@ -77,12 +85,9 @@ static void *serve(void *argument) {
       pthread_cond_wait(&queue->changed, &executor->state_lock);
       continue;
     }
-    size_t slot = queue->first;
     pthread_mutex_unlock(&executor->state_lock);
-    perform(executor, slot);
+    perform(executor);
     pthread_mutex_lock(&executor->state_lock);
-    queue->first = (slot + 1) % CAPACITY;
-    queue->count--;
   }
   pthread_mutex_unlock(&executor->state_lock);
   if (queue->closed_by_callback) {
@@ -160,6 +165,9 @@ OH_NN_ReturnCode OH_NNExecutor_RunAsync(OH_NNExecutor *executor, NN_Tensor *inpu
   REQUIRE(executor != NULL && inputTensor != NULL && outputTensor != NULL && outputCount <= MAX_PORTS);
   REQUIRE(timeout >= 0 && userData != NULL);
   TRY(check_tensors(executor, inputTensor, inputCount, outputTensor, outputCount));
+  if (executor->process != getpid()) {
+    return FORBIDDEN("the executor was inherited through fork; build the model again in this process");
+  }
   pthread_mutex_lock(&executor->state_lock);
   OH_NN_ReturnCode code = enqueue(executor, inputTensor, outputTensor, timeout, userData);
   pthread_mutex_unlock(&executor->state_lock);
