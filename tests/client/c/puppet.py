@@ -77,10 +77,13 @@ class Puppet:
 
     def hang_up(self):
         """As a daemon that dies. It goes on listening, as the next one would."""
+        former, self._lifeline = self._lifeline, os.pipe()
         for key in list(self._selector.get_map().values()):
             if key.fileobj is not self._listener:
                 with contextlib.suppress(OSError):
                     key.fileobj.shutdown(socket.SHUT_RDWR)
+        for fd in former:
+            os.close(fd)
 
     def send_message(self, peer, data, fds):
         socket.send_fds(peer, [data], fds)

@@ -5,7 +5,9 @@ import os
 import queue
 import random
 import re
+import socket
 import subprocess
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -171,20 +173,30 @@ def test_each_answer_of_a_recovery_may_come_after_the_run_has_given_up(c, puppet
         withheld, send = queue.Queue(), puppet.send_message
         puppet.send_message = lambda peer, data, fds: withheld.put((peer, data, list(map(os.dup, fds))))
         puppet.hang_up()
-        with pytest.raises(tensord.WorkerLostError):
-            c.executor_run(executor, -1)
-
         puppet.requests.clear()
+
+        with pytest.raises(tensord.DeadlineExceededError):  # And not "has not come back", for it has.
+            c.executor_run(executor, 0)
         steps = ["Hello", "Compile", "CreateExecutor", "Resize", "ImportMemory"]
         for _ in steps:
-            while True:
-                with pytest.raises((tensord.DeadlineExceededError, tensord.DaemonUnavailableError)):
+            while withheld.empty():
+                with pytest.raises(tensord.DeadlineExceededError):
                     c.executor_run(executor, 2)
-                if not withheld.empty():
-                    break
             peer, data, fds = withheld.get()
             send(peer, data, fds)
             for fd in fds:
                 os.close(fd)
         c.executor_run(executor, -1)
         assert [request["type"] for request in puppet.requests] == steps
+
+
+@pytest.mark.system
+def test_a_burst_whose_socket_closes_gives_the_lifeline_a_second_to_follow(c, puppet):
+    """Other executors go by the lifeline, and a run that they begin after this error must find the successor."""
+    puppet.serve_model([], [])
+    puppet.send_reply = lambda peer, _: peer.shutdown(socket.SHUT_RDWR)
+    with c.runtime(puppet.runtime_dir) as runtime, c.executor(runtime, b"model") as executor:
+        began = time.monotonic()
+        with pytest.raises(tensord.WorkerLostError):
+            c.executor_run(executor, -1)
+        assert time.monotonic() - began >= 1

@@ -119,14 +119,15 @@ static tensord_status try_once(tensord_runtime *runtime, Time deadline, Work *wo
 tensord_status runtime_call_until(tensord_runtime *runtime, Time deadline, const atomic_bool *cancelled,
                                   Work *work, void *context) {
   TRY(runtime_check(runtime));
-  Time give_up = deadline;
+  Time give_up = NEVER;
   for (Time pause = FIRST_RETRY;; pause = earlier(2 * pause, LONGEST_RETRY)) {
     bool lost = false;
     tensord_status status = try_once(runtime, deadline, work, context, &lost);
     if (!lost) return status;
     if (cancelled && *cancelled) return FAIL_CANCELLED();
-    give_up = earlier(give_up, now() + runtime->connection.patience);
+    // Never the first time: the daemon may have been back for long.
     if (now() >= give_up) return FAIL(status, "%s, and it has not come back", tensord_last_error());
+    give_up = earlier(give_up, earlier(deadline, now() + runtime->connection.patience));
     poll_until(NULL, 0, earlier(now() + pause, give_up));
   }
 }

@@ -11,6 +11,7 @@
 #include "runs/record.h"
 
 enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 6, DEALER_DESCRIPTORS = 2 };
+#define LAST_BREATH SECOND
 
 static tensord_status zmq_failure(const char *action) {
   return FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %s", action, zmq_strerror(zmq_errno()));
@@ -79,6 +80,14 @@ void channel_send(Channel *channel, const void *record, size_t size) {
   }
 }
 
+// A dying worker's descriptors close one by one. Other executors go by the lifeline, and a run that one of
+// them begins after this one's error must find the successor.
+static void await_lifeline(const Channel *channel) {
+  struct pollfd lifeline = {.fd = channel->lifeline, .events = POLLIN};
+  Time until = now() + LAST_BREATH;
+  while (poll_until(&lifeline, 1, until) <= 0 && now() < until) continue;
+}
+
 static Arrival read_reply(Channel *channel, void *buffer, size_t *size) {
   ssize_t count;
   if (channel->dealer) {
@@ -105,6 +114,7 @@ Arrival channel_receive(Channel *channel, int bell, Time until, void *buffer, si
   eventfd_t rings;
   if (events[BELL].revents) eventfd_read(bell, &rings);
   Arrival arrival = events[SOURCE].revents ? read_reply(channel, buffer, size) : NOTHING_YET;
+  if (arrival == HUNG_UP) await_lifeline(channel);
   return arrival == NOTHING_YET && events[LIFELINE].revents ? HUNG_UP : arrival;
 }
 
