@@ -303,7 +303,10 @@ model = open("/srv/models/detector.tflite", "rb").read()
 print(ask({"model_data": True, "model_name": "detector.tflite"}, model).decode())
 """,
     )
-    board.sh("systemctl start tensord-frigate")
+    # An option of the administrator's must not move the socket.
+    options = '[Service]\nEnvironment="OPTIONS=--priority high"\n'
+    board.write("/run/systemd/system/tensord-frigate.service.d/test.conf", options)
+    board.sh("systemctl daemon-reload; systemctl start tensord-frigate")
     try:
         reply = json.loads(board.sh("python3 /srv/frigate.py", user="member").stdout)
         assert reply["model_saved"] and reply["model_loaded"], reply
