@@ -83,8 +83,10 @@ static void handle_failure(GstTensordInfer *self, const Frame *frame, const GErr
   }
   count(self, &self->counts.failed);
   if (!frame->live || !is_passing(error->code)) {
-    if (g_atomic_int_compare_and_exchange(&self->broken, FALSE, TRUE)) {
+    // The reason goes first: once the flow stops, the source posts an error of its own that names none.
+    if (!g_atomic_int_get(&self->broken)) {
       post_error(self, error);
+      g_atomic_int_set(&self->broken, TRUE);
     }
   } else if (!self->failing) {
     GST_ELEMENT_WARNING(self, RESOURCE, FAILED, ("%s", error->message),
