@@ -6,7 +6,7 @@ import pytest
 from tensord_drivers.native.operators import OPERATORS
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
-from tests.support.drivers import assert_same, compile_model, open_driver, run_once
+from tests.support.drivers import assert_same, compile_model, open_driver, random_tensor, run_once
 from tests.support.engine.case import Case, reference, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
 
@@ -82,6 +82,27 @@ def test_a_sum_is_exact_for_every_pair_of_bytes(each_driver, seed):
     operands = [case.input(dtype, (256, 256)) for _ in range(2)]
     case.apply(case.pick("ADD", "SUB"), operands, dtype, case.quantization(dtype, 0.1))
     inputs = list(np.indices((256, 256)).astype(dtype))
+    assert_same(run_once(compile_model(each_driver, case.model), *inputs), reference(case.model, inputs))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "scales", "attributes"),
+    [
+        ("RELU", "int16", (0.00079, 0.00018), {}),
+        ("LEAKY_RELU", "int16", (0.00062, 0.00042), {"alpha": 0.7}),
+        ("MUL", "int16", (0.00031, 0.00017, 0.0007), {}),
+        ("MUL", "int8", (0.045, 0.06, 0.032), {}),
+        ("PRELU", "int8", (0.015, 0.035, 0.044), {}),
+        ("SOFTMAX", "int16", (1.8e-05, 1 / 32768), {"beta": 0.9}),
+    ],
+)
+def test_a_factor_is_worked_out_in_double_precision(each_driver, op, dtype, scales, attributes):
+    """Single precision would change a few of these results, too few for the random cases to meet."""
+    case = Case(0)
+    *sources, target = (QuantParams((scale,), (0,), np.iinfo(dtype).bits) for scale in scales)
+    operands = [case.input(dtype, (1 << 15, 2), quantization) for quantization in sources]
+    case.apply(op, operands, dtype, target, **attributes)
+    inputs = [random_tensor(case.rng, dtype, (1 << 15, 2)) for _ in operands]
     assert_same(run_once(compile_model(each_driver, case.model), *inputs), reference(case.model, inputs))
 
 

@@ -86,8 +86,12 @@ def _tabulate_as_unary(
     return True
 
 
+def _product_factor(a: Value, b: Value, y: Value) -> float:
+    return float(a.scale) * float(b.scale) / float(y.scale)
+
+
 def _multiply(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, int]) -> bool:
-    multiplier, shift = split_scale(a.scale * b.scale / y.scale)
+    multiplier, shift = split_scale(_product_factor(a, b, y))
     if shift > _MAX_PRODUCT_SHIFT:
         return False
     isa, least = node.builder.isa, RANGES[y.dtype][0]
@@ -121,7 +125,7 @@ def arithmetic(node: Node) -> None:
 
     def function(p: Integers, q: Integers) -> Array:
         if node.op == "MUL":
-            scaled = scale_twice(p * q, a.scale * b.scale / y.scale)
+            scaled = scale_twice(p * q, _product_factor(a, b, y))
         else:
             first, second, last = _sum_factors(a, b, y, 20)
             scaled = scale_twice(scale_twice(p << 20, first) + sign * scale_twice(q << 20, second), last)
@@ -167,7 +171,7 @@ def _arithmetic16(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, i
     exponents = [math.log2(value.scale) for value in (a, b, y)]
     if node.attribute("pot_scale_int16") and all(abs(each - round(each)) < 1e-3 for each in exponents):
         raise UnsupportedError("it asks for int16 arithmetic by shifts alone")
-    factors = (1, 1, float(a.scale * b.scale / y.scale)) if node.op == "MUL" else _sum_factors(a, b, y, 15)
+    factors = (1, 1, _product_factor(a, b, y)) if node.op == "MUL" else _sum_factors(a, b, y, 15)
     first, second, last = zip(*(part.tolist() for part in split_scale(factors)), strict=True)
     node.builder.emit(
         "arithmetic",
@@ -187,7 +191,7 @@ def prelu(node: Node) -> None:
     require(y.shape == x.shape, f"slopes of shape {slope.shape} do not fit an input of shape {x.shape}")
 
     def function(q: Integers, s: Integers) -> Array:
-        negative = scale_twice(q * s, x.scale * slope.scale / y.scale)
-        return np.where(q >= 0, scale_twice(q, x.scale / y.scale), negative) + y.zero_point
+        negative = scale_twice(q * s, _product_factor(x, slope, y))
+        return np.where(q >= 0, scale_twice(q, float(x.scale) / float(y.scale)), negative) + y.zero_point
 
     _tabulate(node, x, slope, y, function)

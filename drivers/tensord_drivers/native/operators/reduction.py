@@ -131,7 +131,7 @@ def softmax(node: Node) -> None:
     builder, x = node.builder, node.input(0, QUANTIZED)
     size = x.shape[node.axis(-1, len(x.shape))]
     output = node.result(x.shape, (x.dtype, "int16"))
-    beta = np.float32(node.attribute("beta", 0.0))
+    step = float(x.scale) * node.attribute("beta", 0.0)
     # The arithmetic fixes what the output's integers mean, whatever the file says they do.
     steps = 32768 if x.dtype == "int16" else 1 << 8 * output.itemsize
     if abs(float(output.scale) * steps - 1) > 0.01:
@@ -142,11 +142,11 @@ def softmax(node: Node) -> None:
         tables = {
             "exponentials": builder.table("exp", lambda: _interpolation_table(np.exp, -10, 0)),
             "reciprocals": builder.table("1/x", lambda: _interpolation_table(np.reciprocal, 1, 2)),
-            "input_scale": tuple(map(int, split_scale(float(x.scale * beta) / (10 / 65535)))),
+            "input_scale": tuple(map(int, split_scale(step / (10 / 65535)))),
         }
     else:
         limits = RANGES[output.dtype]
-        tables = {"exponentials": builder.table("exp", lambda: _exponentials(float(beta) * float(x.scale)))}
+        tables = {"exponentials": builder.table("exp", lambda: _exponentials(step))}
     builder.emit(
         "softmax",
         tasks=min(builder.threads_for(8 * x.size), x.size // size),

@@ -77,16 +77,21 @@ def _operands(node: Node, dtypes: tuple[str, ...]) -> tuple[Value, Value]:
 def relu(node: Node) -> None:
     x, y = _operands(node, QUANTIZED)
     limits = node.limits(y, node.op)
-    tabulate(node.builder, x, y, lambda q: (scale_twice(q, x.scale / y.scale) + y.zero_point).clip(*limits))
+    tabulate(
+        node.builder,
+        x,
+        y,
+        lambda q: (scale_twice(q, float(x.scale) / float(y.scale)) + y.zero_point).clip(*limits),
+    )
 
 
 def leaky_relu(node: Node) -> None:
     x, y = _operands(node, QUANTIZED)
-    slope = x.scale * np.float32(node.attribute("alpha", 0.0)) / y.scale
+    slope = float(x.scale) * node.attribute("alpha", 0.0) / float(y.scale)
 
     def function(q: Integers) -> Array:
         negative = scale_twice(q, abs(slope)) * (-1 if slope < 0 else 1)
-        return np.where(q >= 0, scale_twice(q, x.scale / y.scale), negative) + y.zero_point
+        return np.where(q >= 0, scale_twice(q, float(x.scale) / float(y.scale)), negative) + y.zero_point
 
     tabulate(node.builder, x, y, function)
 
