@@ -48,8 +48,10 @@ $(VENV)/.created:
 	$(PIP) install 'pip>=25.1'
 	touch $@
 
+# pip leaves an editable install without bytecode, and where Python may not write it, every worker starts slower.
 $(VENV)/.package: pyproject.toml $(C_SOURCES) | $(VENV)/.created
 	$(PIP) install $(EDITABLE) .
+	$(BIN)/python -m compileall -q shm client/tensord native drivers daemon
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(VENV)/.created
