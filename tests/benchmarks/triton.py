@@ -7,6 +7,7 @@ import contextlib
 import mmap
 import os
 import queue
+import secrets
 import socket
 import subprocess
 import sys
@@ -129,7 +130,9 @@ def connect(address, input_shape, output_shape, stack=None):
 
     client = grpc.InferenceServerClient(address)
     sizes = [int(np.prod(shape)) for shape in (input_shape, output_shape)]
-    segment = posix_ipc.SharedMemory(None, posix_ipc.O_CREX, size=sum(sizes))
+    segment = posix_ipc.SharedMemory(
+        f"/tensord-bench-{secrets.token_hex(8)}", posix_ipc.O_CREX, size=sum(sizes)
+    )
     memory = np.frombuffer(mmap.mmap(segment.fd, 0), np.uint8)
     region = segment.name.strip("/")
     client.register_system_shared_memory(region, segment.name, sum(sizes))

@@ -1,6 +1,6 @@
 """Decides whether to poll for a reply before sleeping. Waking a core can cost more than a small model's run."""
 
-WINDOW_NS = 250_000
+WINDOW_NS = 500_000
 _PRICE_NS = 16_000
 """What polling in vain may cost for each run, on average."""
 _LONGEST_PAUSE = 1024
