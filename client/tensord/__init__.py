@@ -31,8 +31,8 @@ from tensord_shm.errors import (
     UnsupportedModelError,
     WorkerLostError,
 )
+from tensord_shm.protocol.status import Device, Status
 from tensord_shm.specs import Metadata, ModelConfig, QuantParams
-from tensord_shm.status import Device, Status
 
 __all__ = [
     "BudgetExceededError",

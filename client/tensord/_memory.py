@@ -17,7 +17,7 @@ from tensord._link.connection import Connection
 from tensord._link.session import Handle, Session
 from tensord._owner import Owner
 from tensord._preprocess import frame_array
-from tensord_shm import control, memory
+from tensord_shm import memory
 from tensord_shm.errors import (
     BudgetExceededError,
     BufferTooSmallError,
@@ -27,8 +27,9 @@ from tensord_shm.errors import (
     PermissionDeniedError,
     as_error,
 )
-from tensord_shm.frames import FrameLayout
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import control
+from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import ALIGNMENT
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ from tensord._link.session import Handle, Session
 from tensord._owner import Owner
 from tensord._ports import Key, Port, find, ports_of
 from tensord._stream import Stream
-from tensord_shm import control
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
-from tensord_shm.frames import FrameLayout
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import control
+from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Cost, Metadata, Priority, Shape, same_ports
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tensord._link.session import Session
 from tensord._memory import Frame, Memory, Region
 from tensord._preprocess import Conversion
-from tensord_shm import runs
 from tensord_shm.errors import BufferTooSmallError, InvalidArgumentError, NotFoundError
+from tensord_shm.protocol import runs
 from tensord_shm.specs import ALIGNMENT, PortSpec, QuantParams, Shape, Signature
 from tensord_shm.text import choices
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_shm.errors import BufferTooSmallError, InvalidArgumentError
-from tensord_shm.frames import (
+from tensord_shm.protocol.frames import (
     FILTERS,
     MAX_SIDE,
     PACKED_CHANNELS,

@@ -19,14 +19,15 @@ from tensord._link.session import Handle, Session
 from tensord._memory import Frame, Memory
 from tensord._model import CompiledModel, ModelHandle
 from tensord._owner import Owner
-from tensord_shm import control, memory
+from tensord_shm import memory
 from tensord_shm.errors import DaemonUnavailableError, InvalidArgumentError, InvalidModelError
-from tensord_shm.frames import FrameLayout
-from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
+from tensord_shm.protocol import control
+from tensord_shm.protocol.frames import FrameLayout
+from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.status import Device, Status
 from tensord_shm.specs import ModelConfig
-from tensord_shm.status import Device, Status
 from tensord_shm.text import choices
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph

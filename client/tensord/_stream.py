@@ -26,7 +26,7 @@ from tensord_shm.errors import (
     StateLostError,
     as_error,
 )
-from tensord_shm.frames import FrameLayout
+from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Priority
 
 if TYPE_CHECKING:

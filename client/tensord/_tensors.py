@@ -5,8 +5,8 @@ from tensord._link.session import Session
 from tensord._memory import Memory
 from tensord._ports import Binding
 from tensord._preprocess import Placement
-from tensord_shm import runs
 from tensord_shm.errors import InvalidArgumentError, ProtocolError
+from tensord_shm.protocol import runs
 from tensord_shm.specs import PortSpec, Shape
 
 _REPLY_BYTES = runs.REPLY.size

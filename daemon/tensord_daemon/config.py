@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tensord_daemon.machine import usable_memory
+from tensord_daemon.machine_limits import usable_memory
 from tensord_shm.errors import ConfigError
 from tensord_shm.specs import DeviceSettings, ModelConfig
 from tensord_shm.text import choices

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensord_drivers.openvino import import_openvino
+from tensord_drivers.runtimes.openvino import import_openvino
 from tests.benchmarks.measure import interleave, table
 from tests.support.daemon import Daemon
 from tests.support.drivers import open_driver

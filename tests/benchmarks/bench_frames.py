@@ -7,7 +7,7 @@ import numpy as np
 
 from tensord._preprocess import plan
 from tensord_native.frames import Converter, instruction_sets
-from tensord_shm.frames import FrameLayout
+from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Metadata, PortSpec
 from tests.benchmarks.measure import interleave, table
 from tests.support.pictures import frame_bytes, photo

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensord_drivers.openvino.reading import import_openvino
+from tensord_drivers.runtimes.openvino.reading import import_openvino
 from tensord_native import engine
 from tests.benchmarks.measure import interleave, table
 from tests.support.drivers import Bound, compile_model, open_driver, random_tensor, source_of

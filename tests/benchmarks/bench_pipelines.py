@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import tensord
-from tensord_shm.frames import FrameLayout
+from tensord_shm.protocol.frames import FrameLayout
 from tests.benchmarks import triton
 from tests.benchmarks.crowd import Member, drive, gathered
 from tests.benchmarks.measure import table

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import tensord
-from tensord_shm.frames import FORMATS, FrameLayout
+from tensord_shm.protocol.frames import FORMATS, FrameLayout
 from tests.support import fake
 from tests.support.needs import ROOT, corpus, program
 from tests.support.pictures import assert_two_dogs, frame_bytes, opencv_rgb, overlap, padded_layout, photo

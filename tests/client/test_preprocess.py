@@ -8,7 +8,7 @@ import pytest
 
 from tensord._preprocess import frame_array, image_shape, plan
 from tensord_shm.errors import BufferTooSmallError, InvalidArgumentError
-from tensord_shm.frames import FrameLayout
+from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Metadata, PortSpec, QuantParams
 
 HD = FrameLayout.create(1920, 1080, "nv12")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tensord import ConfigError
 from tensord_daemon import config
-from tensord_daemon.machine import usable_memory
+from tensord_daemon.machine_limits import usable_memory
 from tensord_daemon.supervisor.main import read_config
 
 FIXTURE = Path(__file__).parent / "fixtures/config-v1.toml"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensord
-from tensord_daemon.machine import thread_budget
+from tensord_daemon.machine_limits import thread_budget
 from tests.support import fake, needs
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until

@@ -13,7 +13,7 @@ from rich.console import Console
 
 import tensord
 from tensord_daemon.cli.status import view
-from tensord_shm.status import Activity, Percentiles
+from tensord_shm.protocol.status import Activity, Percentiles
 from tensord_shm.text import size
 from tests.support import fake, needs
 from tests.support.daemon import Daemon

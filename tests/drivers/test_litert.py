@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensord_drivers import DeviceUnavailableError, RunFailedError, UnsupportedModelError
-from tensord_drivers.litert import runtime
+from tensord_drivers.runtimes.litert import runtime
 from tensord_shm.graph import Tensor
 from tensord_shm.specs import QuantParams
 from tests.support.delegates import build_delegate, negation
@@ -50,7 +50,7 @@ from tests.support.drivers import *
 from tests.support.subjects import *
 run_once(compile_model(open_driver("litert"), tflite_dense()), sample(0, "float32"))
 assert "libpywrap" not in Path("/proc/self/maps").read_text()
-from tensord_drivers.litert import runtime
+from tensord_drivers.runtimes.litert import runtime
 runtime.c_library = lambda: None
 run_once(compile_model(open_driver("litert"), tflite_dense()), sample(0, "float32"))
 """

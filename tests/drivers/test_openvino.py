@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensord_drivers import InvalidModelError, RunFailedError, UnsupportedModelError
-from tensord_drivers.openvino import import_openvino
+from tensord_drivers.runtimes.openvino import import_openvino
 from tensord_shm.graph import Tensor
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import (
@@ -36,7 +36,7 @@ def test_it_never_imports_the_telemetry_client(driver, tmp_path):
     script = """
 import sys
 from tensord_drivers import DeviceSettings
-from tensord_drivers.openvino import OpenVinoDriver
+from tensord_drivers.runtimes.openvino import OpenVinoDriver
 OpenVinoDriver(DeviceSettings())
 assert not [name for name, module in sys.modules.items() if module and "telemetry" in name]
 """

@@ -34,7 +34,7 @@ def test_precision_is_lowered_only_when_allowed_and_then_really_or_with_a_warnin
 
 
 def test_litert_computes_in_float16_where_the_processor_can(monkeypatch):
-    monkeypatch.setattr("tensord_drivers.litert.driver.has_float16_arithmetic", lambda: True)
+    monkeypatch.setattr("tensord_drivers.runtimes.litert.driver.has_float16_arithmetic", lambda: True)
     program = compile_model(open_driver("litert"), tflite_dense(), mixed_precision=True)
     assert 1e-4 < error_of(program) < 0.1
     assert "float16" in program.backend and not program.warnings

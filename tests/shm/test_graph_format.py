@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensord_drivers.lowering import lower
+from tensord_drivers.formats.graph import lower
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import is_serialized_graph
 from tensord_shm.graph.format import deserialize, serialize

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensord_shm import control, framing, runs
 from tensord_shm.errors import PermissionDeniedError, ProtocolError
 from tensord_shm.model_files import ModelFiles
+from tensord_shm.protocol import control, framing, runs
 
 U32, U64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
 

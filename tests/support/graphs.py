@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensord import Graph, QuantParams
-from tensord_drivers.lowering import lower
+from tensord_drivers.formats.graph import lower
 
 
 class Sketch:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tensord_shm.frames import FrameLayout, planes
+from tensord_shm.protocol.frames import FrameLayout, planes
 from tests.support.needs import corpus
 
 LUMA_SHARES = {"bt601": (0.299, 0.587, 0.114), "bt709": (0.2126, 0.7152, 0.0722)}

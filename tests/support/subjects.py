@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensord_drivers.tflite.writer import write_model
+from tensord_drivers.formats.tflite.writer import write_model
 from tensord_shm.graph import GraphForm, Operation, Tensor
 from tensord_shm.specs import QuantParams
 

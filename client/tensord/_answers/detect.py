@@ -14,7 +14,7 @@ from tensord._answers.geometry import suppress_overlaps
 from tensord._answers.outputs import Array, Candidates, Output, Outputs, Size, describe, fit_labels, label_of
 from tensord._preprocess import Placement
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
-from tensord_shm.frames import Box, check_choice
+from tensord_shm.protocol.frames import Box, check_choice
 
 
 class Detection(msgspec.Struct, frozen=True):

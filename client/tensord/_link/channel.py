@@ -11,8 +11,8 @@ from typing import Any
 
 import zmq
 
-from tensord_shm import runs
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import runs
 
 # pyzmq's constants are enums and its Socket wraps these calls in Python; both cost microseconds a run.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from tensord_shm import control, framing
 from tensord_shm.errors import (
     DaemonUnavailableError,
     DeadlineExceededError,
     PermissionDeniedError,
     ProtocolError,
 )
-from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import control, framing
+from tensord_shm.protocol.framing import Message
 
 _M = TypeVar("_M", bound=Message)
 

@@ -10,8 +10,8 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from tensord_shm import control, framing
 from tensord_shm.errors import DaemonUnavailableError
+from tensord_shm.protocol import control, framing
 
 _START_SECONDS = 60
 _STOP_SECONDS = 5

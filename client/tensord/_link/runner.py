@@ -15,7 +15,6 @@ from tensord._link.channel import BurstChannel, Channel, HungUpError, ZmqChannel
 from tensord._link.connection import Connection
 from tensord._link.polling import WINDOW_NS, Polling
 from tensord._link.session import Handle, Session
-from tensord_shm import control, runs
 from tensord_shm.errors import (
     BusyError,
     DeadlineExceededError,
@@ -25,7 +24,8 @@ from tensord_shm.errors import (
     WorkerLostError,
 )
 from tensord_shm.memory import Descriptor
-from tensord_shm.runs import REPLY, REQUEST
+from tensord_shm.protocol import control, runs
+from tensord_shm.protocol.runs import REPLY, REQUEST
 from tensord_shm.specs import Priority, Shape
 
 if TYPE_CHECKING:

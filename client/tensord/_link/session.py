@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tensord._link.connection import Connection, LostError
-from tensord_shm import control
 from tensord_shm.errors import (
     DaemonUnavailableError,
     DeadlineExceededError,
     InvalidStateError,
     as_error,
 )
-from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import control
+from tensord_shm.protocol.framing import Message
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.005, 0.1
 _FORKED = "this runtime belongs to the parent process; call tensord.connect() again after fork"

@@ -129,7 +129,7 @@ def _warm_executor(model: tensord.CompiledModel) -> tensord.Executor:
 
 
 def _profile_layers(arguments: argparse.Namespace) -> None:
-    from tensord_drivers.native.profile import profile_layers
+    from tensord_drivers.runtimes.native.profile import profile_layers
 
     cores = len(os.sched_getaffinity(0))
     if arguments.threads > cores:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 import tensord
-from tensord_shm.status import ModelStatus
+from tensord_shm.protocol.status import ModelStatus
 
 
 def add_runtime_dir(parser: argparse.ArgumentParser) -> None:

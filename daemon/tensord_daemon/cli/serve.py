@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tensord_daemon import logs
 from tensord_daemon.supervisor.main import Supervisor
-from tensord_shm import framing
-from tensord_shm.control import SOCKET_NAME, Done, Failure, runtime_dirs
 from tensord_shm.errors import ConfigError, Error, PermissionDeniedError
+from tensord_shm.protocol import framing
+from tensord_shm.protocol.control import SOCKET_NAME, Done, Failure, runtime_dirs
 
 log = logging.getLogger(__name__)
 

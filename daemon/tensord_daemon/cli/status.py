@@ -10,7 +10,7 @@ import tensord
 from tensord_daemon.cli.common import add_json, add_runtime_dir, model_name, print_json
 from tensord_daemon.cli.tables import WideTable, line, show, table
 from tensord_daemon.logs import printable_lines
-from tensord_shm.status import Activity, Percentiles, Status
+from tensord_shm.protocol.status import Activity, Percentiles, Status
 from tensord_shm.text import size
 
 _ACTIVITY = (">runs/s", ">runs", ">failed", ">dropped", ">queue ms\np50/p99", ">run ms\np50/p99", ">copies")

@@ -8,9 +8,9 @@ import socket
 import stat
 from pathlib import Path
 
-from tensord_shm.control import SOCKET_NAME
 from tensord_shm.errors import ConfigError, PermissionDeniedError
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol.control import SOCKET_NAME
 
 SOCKET_MODE = 0o660
 _MAX_SOCKET_PATH = 107

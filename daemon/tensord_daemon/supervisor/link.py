@@ -5,11 +5,11 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from tensord_shm import framing
-from tensord_shm.control import Failure
 from tensord_shm.errors import ProtocolError
-from tensord_shm.framing import Envelope, Message
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import framing
+from tensord_shm.protocol.control import Failure
+from tensord_shm.protocol.framing import Envelope, Message
 
 _READ_AHEAD = 4
 """Messages that may wait for `receive`. Reading on meanwhile is what notices a peer that has left."""

@@ -13,9 +13,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from tensord_daemon import __version__, config
-from tensord_daemon.machine import thread_budget
+from tensord_daemon.machine_limits import thread_budget
 from tensord_daemon.supervisor.clients.budgets import Budgets, Ledger
-from tensord_daemon.supervisor.clients.holdings import Process
+from tensord_daemon.supervisor.clients.resources import Process
 from tensord_daemon.supervisor.clients.session import Session
 from tensord_daemon.supervisor.directory import RuntimeDirectory
 from tensord_daemon.supervisor.models.cache import Cache, default_folder
@@ -28,8 +28,8 @@ from tensord_daemon.supervisor.processes.workers import CPU, Workers
 from tensord_daemon.supervisor.report import report
 from tensord_daemon.supervisor.systemd import ServiceManager
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_shm.control import SOCKET_NAME
 from tensord_shm.errors import ConfigError
+from tensord_shm.protocol.control import SOCKET_NAME
 
 log = logging.getLogger(__name__)
 
@@ -151,5 +151,5 @@ class Supervisor:
         log.info("reloaded the configuration")
 
     async def _swap(self, name: str, version: Version) -> None:
-        if moves := [move for session in self.sessions for move in session.holdings.follow(name, version)]:
+        if moves := [move for session in self.sessions for move in session.resources.follow(name, version)]:
             await asyncio.wait(moves)

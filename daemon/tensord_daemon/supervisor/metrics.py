@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensord_daemon.config import Metrics
-from tensord_shm.status import Status
+from tensord_shm.protocol.status import Status
 from tensord_shm.text import printable
 
 log = logging.getLogger(__name__)

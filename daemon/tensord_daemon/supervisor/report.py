@@ -5,9 +5,9 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from tensord_daemon import __version__, orders
+from tensord_daemon import __version__, worker_protocol
 from tensord_daemon.supervisor.models.store import Model
-from tensord_shm.status import Activity, ClientStatus, DeviceStatus, ModelStatus, Status
+from tensord_shm.protocol.status import Activity, ClientStatus, DeviceStatus, ModelStatus, Status
 
 if TYPE_CHECKING:
     from tensord_daemon.supervisor.main import Supervisor
@@ -17,14 +17,16 @@ _COUNTS = ("runs", "failed", "dropped", "copies", "busy_seconds", "rate")
 
 
 async def report(daemon: "Supervisor") -> Status:
-    asked = {worker: worker.life.child.tell(orders.Report()) for worker in daemon.workers if worker.life}
+    asked = {
+        worker: worker.life.child.tell(worker_protocol.Report()) for worker in daemon.workers if worker.life
+    }
     if asked:
         await asyncio.wait(asked.values(), timeout=_PATIENCE)
     answers = {
         worker: message
         for worker, answer in asked.items()
         if answer.done() and not answer.exception()
-        if isinstance(message := answer.result().message, orders.Activities)
+        if isinstance(message := answer.result().message, worker_protocol.Activities)
     }
     reports = answers.values()
     by_model = {number: activity for entry in reports for number, activity in entry.models.items()}
@@ -49,8 +51,8 @@ async def report(daemon: "Supervisor") -> Status:
                 name=session.name or "",
                 pid=session.pid,
                 uid=session.uid,
-                shared_memory_bytes=sum(memory.nbytes for memory in session.holdings.memories.values()),
-                executors=len(session.holdings.executors),
+                shared_memory_bytes=sum(memory.nbytes for memory in session.resources.memories.values()),
+                executors=len(session.resources.executors),
                 activity=_combine(
                     [entry.clients[session.id] for entry in reports if session.id in entry.clients]
                 ),
@@ -77,8 +79,8 @@ def _models(daemon: "Supervisor", activities: dict[int, Activity]) -> list[Model
             reason=set_aside or failure or reason,
             digest=model.source.digest,
             device=model.config.device,
-            backend=model.verdict.backend,
-            on_fallback=model.verdict.on_fallback,
+            backend=model.report.backend,
+            on_fallback=model.report.on_fallback,
             worker=model.worker.name,
             memory_bytes=model.memory_bytes,
             executors=model.executors,

@@ -16,12 +16,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensord_daemon import logs, orders
-from tensord_daemon.worker.examine import Response, examine
-from tensord_shm import framing
-from tensord_shm.control import Done, Failure
+from tensord_daemon import logs, worker_protocol
+from tensord_daemon.worker.trials import Response, examine
 from tensord_shm.errors import Error, as_error
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import framing
+from tensord_shm.protocol.control import Done, Failure
 
 if TYPE_CHECKING:
     from tensord_daemon.worker.service import Service
@@ -41,10 +41,14 @@ class _Link:
     def obey_next(self) -> None:
         while (envelope := self._reader.pop()) is None:
             self._reader.receive(self._socket)
-        self._answer(envelope.id, lambda: self._obey(envelope.open(orders.ORDERS), envelope.descriptors))
+        self._answer(
+            envelope.id, lambda: self._obey(envelope.open(worker_protocol.ORDERS), envelope.descriptors)
+        )
 
-    def _obey(self, order: orders.Order, descriptors: list[Descriptor]) -> Response | Callable[[], Response]:
-        if isinstance(order, orders.Examination):
+    def _obey(
+        self, order: worker_protocol.Order, descriptors: list[Descriptor]
+    ) -> Response | Callable[[], Response]:
+        if isinstance(order, worker_protocol.Examination):
             gate = (self._service and self._service.gate) or contextlib.nullcontext()
 
             def later() -> Response:
@@ -52,7 +56,7 @@ class _Link:
                     return examine(order, descriptors)
 
             return later
-        if isinstance(order, orders.Serve):
+        if isinstance(order, worker_protocol.Serve):
             from tensord_daemon.worker.service import Service
 
             self._service = Service(order, descriptors[0])
@@ -79,7 +83,7 @@ class _Link:
 def _abort(failure: threading.ExceptHookArgs) -> None:
     """A worker that lacks a thread would be wrong in silence. A dead one is rebuilt."""
     log.critical("a thread of the worker failed", exc_info=failure.exc_value)
-    os._exit(orders.BUG_EXIT_CODE)
+    os._exit(worker_protocol.BUG_EXIT_CODE)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tensord_shm.status import Activity, Percentiles
+from tensord_shm.protocol.status import Activity, Percentiles
 
 _SAMPLES = 256
 _WINDOW_NS = 5 * 10**9

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from importlib import metadata
 
-from tensord_daemon.orders import DeviceRecipe, Recipe
+from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
 from tensord_drivers import Driver, ModelSource
 from tensord_shm.errors import DeviceUnavailableError, PermissionDeniedError
 from tensord_shm.memory import Descriptor

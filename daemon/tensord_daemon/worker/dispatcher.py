@@ -14,12 +14,11 @@ from typing import Any
 
 import zmq
 
-from tensord_daemon import orders
-from tensord_daemon.board import Board
+from tensord_daemon import worker_protocol
+from tensord_daemon.running_table import RunningTable
+from tensord_daemon.worker.executor import Executor, Route
 from tensord_daemon.worker.lane import CANCELLED, EXPIRED, Lane, failed
 from tensord_daemon.worker.scheduler import NEVER, Scheduler
-from tensord_daemon.worker.seat import Route, Seat
-from tensord_shm import runs
 from tensord_shm.errors import (
     BusyError,
     Error,
@@ -30,7 +29,8 @@ from tensord_shm.errors import (
     as_error,
 )
 from tensord_shm.memory import Descriptor
-from tensord_shm.runs import REPLY, REQUEST
+from tensord_shm.protocol import runs
+from tensord_shm.protocol.runs import REPLY, REQUEST
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,15 @@ _RECORDS_PER_TURN = 256
 
 
 class Dispatcher:
-    def __init__(self, order: orders.Serve, board: Board) -> None:
+    def __init__(self, order: worker_protocol.Serve, board: RunningTable) -> None:
         self.lock = threading.Lock()
-        """Guards the sockets, the scheduler and the seats."""
-        self.seats: dict[bytes, Seat] = {}
-        self._scheduler: Scheduler[Seat] = Scheduler(order.max_lanes, 0, 0)
-        self._leaving: dict[bytes, Seat] = {}
+        """Guards the sockets, the scheduler and the executors."""
+        self.executors: dict[bytes, Executor] = {}
+        self._scheduler: Scheduler[Executor] = Scheduler(order.max_lanes, 0, 0)
+        self._leaving: dict[bytes, Executor] = {}
         """To answer their cancels as unknown would tell the client that the run has let go of its memory."""
-        self._bursts: dict[int, Seat] = {}
-        self._next: list[Seat] | None = None
+        self._bursts: dict[int, Executor] = {}
+        self._next: list[Executor] | None = None
         """Started while it was being read, for the reading thread to run."""
         self._alarm = NEVER
         """When some idle thread will wake by itself."""
@@ -83,30 +83,30 @@ class Dispatcher:
     def queued(self) -> int:
         return self._scheduler.waiting
 
-    def tune(self, order: orders.Tune) -> None:
+    def tune(self, order: worker_protocol.Tune) -> None:
         self._scheduler.configure(order.lanes, order.priority_floor, int(order.batch_delay_ms * 1e6))
         self._ring()
 
-    def add(self, seat: Seat) -> None:
-        self.seats[seat.token] = seat
-        if seat.socket:
-            os.set_blocking(seat.socket.fileno(), False)
-            self._bursts[seat.socket.fileno()] = seat
-            self._epoll.register(seat.socket, select.EPOLLIN | select.EPOLLET)
+    def add(self, executor: Executor) -> None:
+        self.executors[executor.token] = executor
+        if executor.socket:
+            os.set_blocking(executor.socket.fileno(), False)
+            self._bursts[executor.socket.fileno()] = executor
+            self._epoll.register(executor.socket, select.EPOLLIN | select.EPOLLET)
 
-    def remove(self, seat: Seat) -> None:
-        del self.seats[seat.token]
-        self._leaving[seat.token] = seat
-        self._cancel(seat)
-        if seat.socket:
-            del self._bursts[seat.socket.fileno()]
-            self._epoll.unregister(seat.socket)
-            seat.socket = None  # A run in progress keeps it open for its reply.
+    def remove(self, executor: Executor) -> None:
+        del self.executors[executor.token]
+        self._leaving[executor.token] = executor
+        self._cancel(executor)
+        if executor.socket:
+            del self._bursts[executor.socket.fileno()]
+            self._epoll.unregister(executor.socket)
+            executor.socket = None  # A run in progress keeps it open for its reply.
         self._ring()  # A reply may have swallowed the ROUTER's edge.
 
-    def forget(self, seat: Seat) -> None:
-        """The last run of a seat that was removed has ended."""
-        del self._leaving[seat.token]
+    def forget(self, executor: Executor) -> None:
+        """The last run of a executor that was removed has ended."""
+        del self._leaving[executor.token]
 
     def _ring(self) -> None:
         """Wake one idle thread. The count is never read: each write is an edge."""
@@ -128,7 +128,7 @@ class Dispatcher:
             while batch:
                 batch, timeout = self._execute(lane, batch)
 
-    def _execute(self, lane: Lane, batch: list[Seat]) -> tuple[list[Seat] | None, float]:
+    def _execute(self, lane: Lane, batch: list[Executor]) -> tuple[list[Executor] | None, float]:
         """Run, reply, and return what to run next and how long to sleep if that is nothing."""
         scheduler = self._scheduler
         started = monotonic_ns()
@@ -139,8 +139,8 @@ class Dispatcher:
         direct = []
         with self.lock:
             scheduler.finish(batch, finished - started)
-            for index, seat in enumerate(batch):
-                route, reply = seat.conclude(outcomes[index], started, finished)
+            for index, executor in enumerate(batch):
+                route, reply = executor.conclude(outcomes[index], started, finished)
                 if isinstance(route, bytes):
                     self._send(route, _SNDMORE)
                     self._send(reply, _NOBLOCK)
@@ -159,25 +159,25 @@ class Dispatcher:
 
     def _read(self, events: list[tuple[int, int]]) -> None:
         for fd, _ in events:
-            if seat := self._bursts.get(fd):
-                self._read_burst(seat)
+            if executor := self._bursts.get(fd):
+                self._read_burst(executor)
             else:
                 self._read_router(signalled=fd == self._router_fd)
 
-    def _turn(self) -> list[Seat] | None:
+    def _turn(self) -> list[Executor] | None:
         """Take what this thread should run."""
         scheduler = self._scheduler
         if scheduler.waiting:
             now = monotonic_ns()
-            for seat in scheduler.expire(now):
+            for executor in scheduler.expire(now):
                 self._ring()  # For the ROUTER's edge.
-                self._transmit(*seat.conclude(EXPIRED, now, now))
+                self._transmit(*executor.conclude(EXPIRED, now, now))
             if not self._next:
                 return scheduler.start(now)
         batch, self._next = self._next, None
         return batch
 
-    def _hand_over(self, batch: list[Seat] | None) -> float:
+    def _hand_over(self, batch: list[Executor] | None) -> float:
         """See that the runs still waiting are looked after. Returns how long this thread may sleep."""
         now = monotonic_ns()
         due = self._scheduler.next_event(now)
@@ -208,8 +208,8 @@ class Dispatcher:
             self._accept(record, route)
         self._ring()
 
-    def _read_burst(self, seat: Seat) -> None:
-        burst = seat.socket
+    def _read_burst(self, executor: Executor) -> None:
+        burst = executor.socket
         assert burst is not None
         for _ in range(_RECORDS_PER_TURN):
             try:
@@ -219,7 +219,7 @@ class Dispatcher:
             if not record:
                 return
             self._accept(record, burst)
-            if self._next and self._next[0] is seat:
+            if self._next and self._next[0] is executor:
                 return  # Only a cancel can follow a run, and it is too late for that.
         self._epoll.modify(burst, select.EPOLLIN | select.EPOLLET)  # Comes back for the rest.
 
@@ -233,31 +233,31 @@ class Dispatcher:
                 raise ProtocolError(
                     f"the run record has version {version}; this daemon speaks {runs.VERSION}"
                 )
-            seat = self.seats.get(token)
-            if seat is None:
-                seat = self._leaving.get(token)
-                if seat is None or not seat.in_flight:
+            executor = self.executors.get(token)
+            if executor is None:
+                executor = self._leaving.get(token)
+                if executor is None or not executor.in_flight:
                     raise NotFoundError("no executor has this token")
             if kind == runs.CANCEL:
-                if not seat.in_flight:
+                if not executor.in_flight:
                     raise RunCancelledError("no run is in flight")
-                if sequence == seat.sequence:
-                    self._cancel(seat)
+                if sequence == executor.sequence:
+                    self._cancel(executor)
                 return
-            if seat.in_flight:
+            if executor.in_flight:
                 raise BusyError("the executor already has a run in flight")
             if kind == runs.RUN:
-                seat.held = None
+                executor.held = None
             elif kind != runs.COLLECT:
                 raise ProtocolError(f"there is no kind of run record with the number {kind}")
-            elif seat.held is None:
+            elif executor.held is None:
                 raise InvalidStateError("no outputs are waiting to be collected")
             split = _HEADER_BYTES + frames * runs.FRAME.size
             if not split <= len(record) <= runs.MAX_RECORD_BYTES:
                 raise ProtocolError(f"the run record is cut short, or over {runs.MAX_RECORD_BYTES} bytes")
             ports = record[split:]
-            plan = seat.plans.get(ports) or seat.add_plan(ports)
-            seat.frames = seat.read_frames(record[_HEADER_BYTES:split], plan) if frames else None
+            plan = executor.plans.get(ports) or executor.add_plan(ports)
+            executor.frames = executor.read_frames(record[_HEADER_BYTES:split], plan) if frames else None
         except Exception as fault:
             # In a variable of this frame, the error would make a cycle that keeps a burst's socket open.
             now = monotonic_ns()
@@ -265,28 +265,28 @@ class Dispatcher:
             self._transmit(route, header + failed(as_error(fault)).tail)
             return
 
-        pool = seat.run_pool = seat.pool
-        seat.in_flight = True
-        seat.cancelled = False
-        seat.route = route
-        seat.sequence = sequence
-        seat.collecting = kind == runs.COLLECT
-        seat.plan = plan
-        seat.group = pool.model.group
-        seat.batch_key = None if kind else plan.batch_key
-        seat.deadline = deadline
-        seat.queued = now = monotonic_ns()
-        seat.tally.dropped += dropped
-        if not self._next and now < deadline and self._scheduler.start_alone(seat):
-            self._next = [seat]
+        pool = executor.run_pool = executor.pool
+        executor.in_flight = True
+        executor.cancelled = False
+        executor.route = route
+        executor.sequence = sequence
+        executor.collecting = kind == runs.COLLECT
+        executor.plan = plan
+        executor.group = pool.model.group
+        executor.batch_key = None if kind else plan.batch_key
+        executor.deadline = deadline
+        executor.queued = now = monotonic_ns()
+        executor.tally.dropped += dropped
+        if not self._next and now < deadline and self._scheduler.start_alone(executor):
+            self._next = [executor]
         else:
-            self._scheduler.submit(seat)
+            self._scheduler.submit(executor)
 
-    def _cancel(self, seat: Seat) -> None:
-        seat.cancelled = True
-        if seat.in_flight and self._scheduler.cancel(seat):
+    def _cancel(self, executor: Executor) -> None:
+        executor.cancelled = True
+        if executor.in_flight and self._scheduler.cancel(executor):
             now = monotonic_ns()
-            self._transmit(*seat.conclude(CANCELLED, now, now))
+            self._transmit(*executor.conclude(CANCELLED, now, now))
 
     def _transmit(self, route: Route, reply: bytes) -> None:
         """Never blocks: a client that is gone, or does not read, loses its replies."""
@@ -306,4 +306,4 @@ class Dispatcher:
             self._transmit(route, reply)
         self._router.close(linger=200)
         zmq.Context.instance().term()
-        os._exit(orders.DEVICE_LOST_EXIT_CODE)
+        os._exit(worker_protocol.DEVICE_LOST_EXIT_CODE)

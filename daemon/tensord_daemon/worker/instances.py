@@ -10,13 +10,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensord_daemon import orders
+from tensord_daemon import worker_protocol
 from tensord_daemon.worker.activity import Tally
-from tensord_daemon.worker.plan import Plan, default_plan
+from tensord_daemon.worker.buffers import RunBuffers, default_plan
 from tensord_daemon.worker.scheduler import Group
 from tensord_drivers import Binding, Instance, Program
-from tensord_shm import runs
 from tensord_shm.errors import RunFailedError
+from tensord_shm.protocol import runs
 from tensord_shm.specs import MAX_RANK, Signature
 
 
@@ -34,7 +34,7 @@ class Outcome:
     """It never reached the runtime."""
 
 
-def deliver(results: Sequence[NDArray[Any]], plan: Plan, signature: Signature) -> Outcome:
+def deliver(results: Sequence[NDArray[Any]], plan: RunBuffers, signature: Signature) -> Outcome:
     """Copy into the plan's memory whichever results are not there already."""
     for spec, result in zip(signature.outputs, results, strict=True):
         if (
@@ -70,15 +70,15 @@ class Slot:
 
     def __init__(self, instance: Instance, signature: Signature) -> None:
         self.signature = signature
-        self.staging: dict[object, Plan] = {}
+        self.staging: dict[object, RunBuffers] = {}
         """Buffers for merged runs."""
         self._instance = instance
         self._input_copies = sum(not spec.zero_copy for spec in signature.inputs)
-        self._bindings: dict[Plan, _Bound] = {}
+        self._bindings: dict[RunBuffers, _Bound] = {}
         self._lock = threading.Lock()
         self._chores: deque[Callable[[], None]] = deque()
 
-    def run(self, plan: Plan) -> Outcome:
+    def run(self, plan: RunBuffers) -> Outcome:
         try:
             with self._lock:
                 bound = self._bindings.get(plan) or self._bind(plan)
@@ -95,7 +95,7 @@ class Slot:
                 self._do_chores()
 
     @contextlib.contextmanager
-    def results(self, plan: Plan) -> Iterator[Sequence[NDArray[Any]]]:
+    def results(self, plan: RunBuffers) -> Iterator[Sequence[NDArray[Any]]]:
         """Run, and lend the results where the driver left them."""
         try:
             with self._lock:
@@ -110,7 +110,7 @@ class Slot:
             self.run(plan)
         self.forget([plan])
 
-    def forget(self, plans: Collection[Plan]) -> threading.Event:
+    def forget(self, plans: Collection[RunBuffers]) -> threading.Event:
         """Close the bindings of plans that will not run again: now, or when the present run ends."""
         done = threading.Event()
 
@@ -134,7 +134,7 @@ class Slot:
         self.staging.clear()
         self._instance.close()
 
-    def _bind(self, plan: Plan) -> _Bound:
+    def _bind(self, plan: RunBuffers) -> _Bound:
         bound = self._bindings[plan] = _Bound(self._instance.bind(plan.inputs, plan.outputs))
         return bound
 
@@ -180,7 +180,7 @@ class Pool:
         if self.model.program.stateful:
             self.close()
 
-    def forget(self, plans: Collection[Plan]) -> list[threading.Event]:
+    def forget(self, plans: Collection[RunBuffers]) -> list[threading.Event]:
         return [slot.forget(plans) for slot in self._slots]
 
     def close(self) -> None:
@@ -191,7 +191,7 @@ class Pool:
 
 class LoadedModel:
     def __init__(
-        self, order: orders.Load, program: Program, gate: "threading.Lock | None", lanes: int
+        self, order: worker_protocol.Load, program: Program, gate: "threading.Lock | None", lanes: int
     ) -> None:
         self.id = order.model
         self.device = order.recipe.device.name

@@ -8,12 +8,10 @@ from time import monotonic_ns
 import msgspec
 import numpy as np
 
+from tensord_daemon.worker.buffers import RunBuffers, private_plan
+from tensord_daemon.worker.executor import Executor
 from tensord_daemon.worker.instances import LoadedModel, Outcome, Slot, deliver
-from tensord_daemon.worker.plan import Plan, private_plan
-from tensord_daemon.worker.seat import Seat
 from tensord_native.frames import Converter
-from tensord_shm import runs
-from tensord_shm.control import Failure
 from tensord_shm.errors import (
     DeadlineExceededError,
     DeviceUnavailableError,
@@ -22,6 +20,8 @@ from tensord_shm.errors import (
     RunCancelledError,
     RunFailedError,
 )
+from tensord_shm.protocol import runs
+from tensord_shm.protocol.control import Failure
 
 log = logging.getLogger(__name__)
 
@@ -48,31 +48,33 @@ class Lane:
         self._row = board_row
         self._converter = Converter()
 
-    def run(self, seat: Seat) -> Outcome:
-        plan, pool = seat.plan, seat.run_pool
+    def run(self, executor: Executor) -> Outcome:
+        plan, pool = executor.plan, executor.run_pool
         assert plan is not None
         try:
-            if seat.collecting:
-                assert seat.held is not None
-                return deliver(seat.held, plan, pool.signature)
-            if seat.frames or plan.dma_bufs or pool.model.gated:
-                with self._prepared(seat), self._through_gate(pool.model):
-                    return _too_late(seat) or self._call(seat, plan)
-            return self._call(seat, plan)
+            if executor.collecting:
+                assert executor.held is not None
+                return deliver(executor.held, plan, pool.signature)
+            if executor.frames or plan.dma_bufs or pool.model.gated:
+                with self._prepared(executor), self._through_gate(pool.model):
+                    return _too_late(executor) or self._call(executor, plan)
+            return self._call(executor, plan)
         except Exception as error:
             return self._failure(error)
 
-    def run_merged(self, batch: list[Seat]) -> list[Outcome]:
+    def run_merged(self, batch: list[Executor]) -> list[Outcome]:
         """Run all as one. If that fails, run each alone, so that nobody fails for another's input."""
         pool = batch[0].run_pool
         try:
             with contextlib.ExitStack() as stack:
-                for seat in batch:
-                    stack.enter_context(self._prepared(seat))
+                for executor in batch:
+                    stack.enter_context(self._prepared(executor))
                 stack.enter_context(self._through_gate(pool.model))
-                late = [_too_late(seat) for seat in batch]
+                late = [_too_late(executor) for executor in batch]
                 plans = [
-                    seat.plan for seat, outcome in zip(batch, late, strict=True) if seat.plan and not outcome
+                    executor.plan
+                    for executor, outcome in zip(batch, late, strict=True)
+                    if executor.plan and not outcome
                 ]
                 slot = pool.idle.pop()
                 stack.callback(pool.idle.append, slot)
@@ -83,10 +85,10 @@ class Lane:
                 return [outcome or next(merged) for outcome in late]
         except Exception as error:
             log.warning("runs could not be merged and go one by one: %s", error)
-            return [self.run(seat) for seat in batch]
+            return [self.run(executor) for executor in batch]
 
-    def _call(self, seat: Seat, plan: Plan) -> Outcome:
-        pool, row = seat.run_pool, self._row
+    def _call(self, executor: Executor, plan: RunBuffers) -> Outcome:
+        pool, row = executor.run_pool, self._row
         slot = pool.idle.pop()
         row[0] = pool.model.id
         row[1] = monotonic_ns()
@@ -104,11 +106,11 @@ class Lane:
             yield
 
     @contextlib.contextmanager
-    def _prepared(self, seat: Seat) -> Iterator[None]:
+    def _prepared(self, executor: Executor) -> Iterator[None]:
         """The inputs hold the frames, and the CPU owns any dma-buf."""
-        assert seat.plan is not None
-        frames = seat.frames or ()
-        dma_bufs = {*seat.plan.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
+        assert executor.plan is not None
+        frames = executor.frames or ()
+        dma_bufs = {*executor.plan.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
         for mapping in dma_bufs:
             mapping.sync(end=False)
         try:
@@ -133,12 +135,12 @@ class Lane:
         return failed(RunFailedError(f"the run failed in the driver: {error!r}"))
 
 
-def _too_late(seat: Seat) -> Outcome | None:
+def _too_late(executor: Executor) -> Outcome | None:
     """Preprocessing, and waiting for an accelerator, come after the scheduler has started a run."""
-    return CANCELLED if seat.cancelled else EXPIRED if monotonic_ns() >= seat.deadline else None
+    return CANCELLED if executor.cancelled else EXPIRED if monotonic_ns() >= executor.deadline else None
 
 
-def _merge(slot: Slot, plans: list[Plan]) -> list[Outcome]:
+def _merge(slot: Slot, plans: list[RunBuffers]) -> list[Outcome]:
     signature = slot.signature
     rows = [plan.inputs[0].shape[0] for plan in plans]
     total = sum(rows)

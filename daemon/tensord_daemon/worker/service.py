@@ -10,30 +10,30 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
-from tensord_daemon import orders
-from tensord_daemon.board import Board
+from tensord_daemon import worker_protocol
+from tensord_daemon.running_table import RunningTable
 from tensord_daemon.worker.activity import Tally, summarise
+from tensord_daemon.worker.buffers import RunBuffers
 from tensord_daemon.worker.devices import open_for, sources_of
 from tensord_daemon.worker.dispatcher import Dispatcher
+from tensord_daemon.worker.executor import Executor
 from tensord_daemon.worker.instances import LoadedModel, Pool
 from tensord_daemon.worker.mapping import Mapping
-from tensord_daemon.worker.plan import Plan
 from tensord_daemon.worker.scheduler import Account
-from tensord_daemon.worker.seat import Seat
-from tensord_shm.control import Done
-from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol.control import Done
+from tensord_shm.protocol.framing import Message
 
 Later = Callable[[], Message]
 
 
 class Service:
-    def __init__(self, order: orders.Serve, board: Descriptor) -> None:
+    def __init__(self, order: worker_protocol.Serve, board: Descriptor) -> None:
         self.gate = threading.Lock() if order.one_run_at_a_time else None
         self._max_lanes = order.max_lanes
-        self._dispatcher = Dispatcher(order, Board(board))
+        self._dispatcher = Dispatcher(order, RunningTable(board))
         self._lock = self._dispatcher.lock
-        self._seats = self._dispatcher.seats
+        self._executors = self._dispatcher.executors
         self._models: dict[int, LoadedModel] = {}
         self._sources: dict[int, object] = {}
         self._memories: dict[int, dict[int, Mapping]] = {}
@@ -42,44 +42,44 @@ class Service:
 
     def obey(self, order: Message, descriptors: list[Descriptor]) -> Message | Later:
         match order:
-            case orders.Load():
+            case worker_protocol.Load():
                 return lambda: self._load(order, descriptors)
-            case orders.Unload():
+            case worker_protocol.Unload():
                 return lambda: self._unload(order)
-            case orders.Attach():
+            case worker_protocol.Attach():
                 return lambda: self._attach(order, descriptors)
-            case orders.Move():
+            case worker_protocol.Move():
                 return lambda: self._move(order)
-            case orders.Report():
+            case worker_protocol.Report():
                 return self._report
-            case orders.Map():
+            case worker_protocol.Map():
                 mapping = Mapping(descriptors[0], order.offset, order.nbytes)
                 with self._lock:
                     self._memories.setdefault(order.client, {})[order.memory] = mapping
                 return Done()
         with self._lock:
             match order:
-                case orders.Ping():
+                case worker_protocol.Ping():
                     return self._pong()
-                case orders.Unmap():
+                case worker_protocol.Unmap():
                     return self._unmap(order)
-                case orders.Detach():
+                case worker_protocol.Detach():
                     return self._detach(order)
-                case orders.Tune():
+                case worker_protocol.Tune():
                     self._dispatcher.tune(order)
-                case orders.Admit():
-                    self._seats[order.token].input_bytes = order.input_bytes
+                case worker_protocol.Admit():
+                    self._executors[order.token].input_bytes = order.input_bytes
         return Done()
 
-    def _load(self, order: orders.Load, descriptors: list[Descriptor]) -> Message:
+    def _load(self, order: worker_protocol.Load, descriptors: list[Descriptor]) -> Message:
         driver = open_for(order.recipe)
         if driver.version != order.version:
-            return orders.Stale()
+            return worker_protocol.Stale()
         source, exported = sources = sources_of(order.recipe, descriptors)
         program = driver.compile(source, order.recipe.options, exported)
         if program.on_fallback != order.on_fallback:
             program.close()
-            return orders.Stale()
+            return worker_protocol.Stale()
         model = LoadedModel(order, program, self.gate, self._max_lanes)
         try:
             model.join(0).leave()  # Ready means warm.
@@ -91,7 +91,7 @@ class Service:
             self._sources[order.model] = sources
         return Done()
 
-    def _unload(self, order: orders.Unload) -> Message:
+    def _unload(self, order: worker_protocol.Unload) -> Message:
         with self._lock:
             model = self._models.pop(order.model)
         with model.gate:
@@ -99,60 +99,62 @@ class Service:
         del self._sources[order.model]
         return Done()
 
-    def _attach(self, order: orders.Attach, descriptors: list[Descriptor]) -> Message:
+    def _attach(self, order: worker_protocol.Attach, descriptors: list[Descriptor]) -> Message:
         burst = descriptors[0] if descriptors else None
         pool = self._models[order.model].join(order.signature)
         with self._lock:
             account = self._accounts.setdefault(order.process, Account())
             self._dispatcher.add(
-                Seat(order, account, pool, self._memories.setdefault(order.client, {}), burst)
+                Executor(order, account, pool, self._memories.setdefault(order.client, {}), burst)
             )
         return Done()
 
-    def _detach(self, order: orders.Detach) -> Later:
-        seat = self._seats[order.token]
-        self._dispatcher.remove(seat)
-        self._tidy(seat.client)
-        idle = seat.when_idle()
-        plans = list(seat.plans.values())
-        seat.plans.clear()
+    def _detach(self, order: worker_protocol.Detach) -> Later:
+        executor = self._executors[order.token]
+        self._dispatcher.remove(executor)
+        self._tidy(executor.client)
+        idle = executor.when_idle()
+        plans = list(executor.plans.values())
+        executor.plans.clear()
 
         def finish() -> Message:
-            self._leave(seat.pool, plans, idle)
+            self._leave(executor.pool, plans, idle)
             with self._lock:
-                self._dispatcher.forget(seat)
-                seat.pool.model.departed.add(seat.tally)
-                self._departed_busy[seat.pool.model.device] += seat.tally.busy
+                self._dispatcher.forget(executor)
+                executor.pool.model.departed.add(executor.tally)
+                self._departed_busy[executor.pool.model.device] += executor.tally.busy
             return Done()
 
         return finish
 
-    def _move(self, order: orders.Move) -> Message:
-        seat = self._seats[order.token]
-        new = self._models[order.model].join(seat.pool.index)
+    def _move(self, order: worker_protocol.Move) -> Message:
+        executor = self._executors[order.token]
+        new = self._models[order.model].join(executor.pool.index)
         with self._lock:
-            old, seat.pool = seat.pool, new
-            idle = seat.when_idle()
-            plans = list(seat.plans.values())
-            seat.plans.clear()
+            old, executor.pool = executor.pool, new
+            idle = executor.when_idle()
+            plans = list(executor.plans.values())
+            executor.plans.clear()
         self._leave(old, plans, idle)
         return Done()
 
-    def _leave(self, pool: Pool, plans: list[Plan], idle: threading.Event) -> None:
+    def _leave(self, pool: Pool, plans: list[RunBuffers], idle: threading.Event) -> None:
         idle.wait()
         for forgotten in pool.forget(plans):
             forgotten.wait()
         pool.leave()
 
-    def _unmap(self, order: orders.Unmap) -> Later:
+    def _unmap(self, order: worker_protocol.Unmap) -> Later:
         mapping = self._memories[order.client].pop(order.memory)
         self._tidy(order.client)
         waits = []
-        for seat in self._seats.values():
-            if seat.client == order.client:
-                stale = [ports for ports, plan in seat.plans.items() if mapping in plan.mappings]
-                if stale or any(frame.source is mapping for frame in seat.frames or ()):
-                    waits.append((seat.when_idle(), seat.pool, [seat.plans.pop(ports) for ports in stale]))
+        for executor in self._executors.values():
+            if executor.client == order.client:
+                stale = [ports for ports, plan in executor.plans.items() if mapping in plan.mappings]
+                if stale or any(frame.source is mapping for frame in executor.frames or ()):
+                    waits.append(
+                        (executor.when_idle(), executor.pool, [executor.plans.pop(ports) for ports in stale])
+                    )
 
         def finish() -> Message:
             while waits:
@@ -165,25 +167,29 @@ class Service:
         return finish
 
     def _tidy(self, client: int) -> None:
-        if not self._memories[client] and all(seat.client != client for seat in self._seats.values()):
+        if not self._memories[client] and all(
+            executor.client != client for executor in self._executors.values()
+        ):
             del self._memories[client]
 
     def _pong(self) -> Message:
         busy = self._departed_busy.copy()
-        for seat in self._seats.values():
-            busy[seat.pool.model.device] += seat.tally.busy
-        return orders.Pong(busy_seconds={device: nanoseconds / 1e9 for device, nanoseconds in busy.items()})
+        for executor in self._executors.values():
+            busy[executor.pool.model.device] += executor.tally.busy
+        return worker_protocol.Pong(
+            busy_seconds={device: nanoseconds / 1e9 for device, nanoseconds in busy.items()}
+        )
 
     def _report(self) -> Message:
         clients: dict[int, list[Tally]] = defaultdict(list)
         with self._lock:
             models = {number: [model.departed] for number, model in self._models.items()}
-            for seat in self._seats.values():
-                models[seat.pool.model.id].append(seat.tally)
-                clients[seat.client].append(seat.tally)
+            for executor in self._executors.values():
+                models[executor.pool.model.id].append(executor.tally)
+                clients[executor.client].append(executor.tally)
             queued = self._dispatcher.queued
         now = time.monotonic_ns()
-        return orders.Activities(
+        return worker_protocol.Activities(
             models={number: summarise(tallies, now) for number, tallies in models.items()},
             clients={number: summarise(tallies, now) for number, tallies in clients.items()},
             queued=queued,

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import msgspec
 
-from tensord_shm import memory, runs
+from tensord_shm import memory
+from tensord_shm.protocol import runs
 from tensord_shm.specs import Metadata, Signature
 
 TOKEN = bytes(range(0xA0, 0xB0))

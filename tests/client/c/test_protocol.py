@@ -15,7 +15,7 @@ import msgspec
 import pytest
 
 import tensord
-from tensord_shm import control, runs
+from tensord_shm.protocol import control, runs
 from tensord_shm.specs import PortSpec
 from tests.client.c.puppet import HEADER, frame
 from tests.support import c_library

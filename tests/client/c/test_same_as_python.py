@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensord
-from tensord_shm import frames, runs
+from tensord_shm.protocol import frames, runs
 from tensord_shm.specs import PortSpec, QuantParams
 from tests.client.c.puppet import Puppet
 

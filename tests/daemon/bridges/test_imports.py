@@ -7,7 +7,7 @@ ALLOWED = (
     "tensord_daemon.bridges",
     "tensord._answers",  # The decoders, which are pure functions.
     "tensord_shm.specs",
-    "tensord_shm.status",
+    "tensord_shm.protocol.status",
     "tensord_shm.text",
     "tensord_shm.memory.Descriptor",
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensord
-from tensord_drivers.openvino import import_openvino
+from tensord_drivers.runtimes.openvino import import_openvino
 from tests.support.drivers import assert_same, open_driver
 from tests.support.in_process import MODELS, REFUSED_BY_LITERT, assert_replays
 from tests.support.needs import corpus

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tensord_drivers.lowering import supported_operations
+from tensord_drivers.formats.graph import supported_operations
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.graph.operations import OPERATIONS, REQUIRED
 from tests.support.drivers import compile_model, open_driver, run_once, source_of

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensord_drivers.lowering.recipes import RECIPES
+from tensord_drivers.formats.graph.recipes import RECIPES
 from tensord_shm.graph.operations import DTYPES, OPERATIONS
 from tests.support.graph_cases import GENERATORS, trial
 from tests.support.graph_cases.detection import detection_trial

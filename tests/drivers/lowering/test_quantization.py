@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensord_drivers.tflite.reader import read_model
+from tensord_drivers.formats.tflite.reader import read_model
 from tensord_shm.errors import InvalidModelError
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tensord_drivers.lowering import lower, supported_operations
-from tensord_drivers.tflite.cost import estimate_cost
-from tensord_drivers.tflite.reader import read_model
-from tensord_drivers.tflite.shapes import infer_shapes
+from tensord_drivers.formats.graph import lower, supported_operations
+from tensord_drivers.formats.tflite.cost import estimate_cost
+from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.formats.tflite.shapes import infer_shapes
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import QuantParams
 from tests.support.graph_cases.mutation import mutant

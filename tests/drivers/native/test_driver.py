@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tensord_drivers.native.steps import builder
+from tensord_drivers.runtimes.native.steps import builder
 from tensord_native import engine
 from tensord_shm.errors import DeviceUnavailableError, InvalidArgumentError
 from tests.support.drivers import Bound, assert_same, compile_model, open_driver, run_once

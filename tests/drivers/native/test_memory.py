@@ -4,8 +4,8 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensord_drivers.native.steps import memory
-from tensord_drivers.native.steps.memory import Lifetime, place
+from tensord_drivers.runtimes.native.steps import memory
+from tensord_drivers.runtimes.native.steps.memory import Lifetime, place
 
 lifetimes = st.builds(
     lambda nbytes, first, span: Lifetime(nbytes, first, first + span),

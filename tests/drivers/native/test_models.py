@@ -5,10 +5,10 @@ import csv
 import numpy as np
 import pytest
 
-from tensord_drivers.native.profile import profile_layers
-from tensord_drivers.tflite.cost import estimate_cost
-from tensord_drivers.tflite.reader import read_model
-from tensord_drivers.tflite.writer import write_model
+from tensord_drivers.formats.tflite.cost import estimate_cost
+from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.runtimes.native.profile import profile_layers
 from tensord_shm.errors import RunFailedError, UnsupportedModelError
 from tests.support.drivers import Bound, assert_same, compile_model, random_tensor, run_once, source_of
 from tests.support.engine.case import reference

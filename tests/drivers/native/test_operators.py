@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensord_drivers.native.operators import OPERATORS
+from tensord_drivers.runtimes.native.operators import OPERATORS
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, random_tensor, run_once

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from tensord_drivers.native import planner
-from tensord_drivers.native.steps import builder
+from tensord_drivers.runtimes.native import planner
+from tensord_drivers.runtimes.native.steps import builder
 from tensord_native.packing import INSTRUCTION_SETS
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import Operation

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensord_drivers.tflite.cost import estimate_cost
-from tensord_drivers.tflite.reader import TfliteModel, read_model
-from tensord_drivers.tflite.shape_rules import RULES
-from tensord_drivers.tflite.shapes import infer_shapes, stored_shape
+from tensord_drivers.formats.tflite.cost import estimate_cost
+from tensord_drivers.formats.tflite.reader import TfliteModel, read_model
+from tensord_drivers.formats.tflite.shape_rules import RULES
+from tensord_drivers.formats.tflite.shapes import infer_shapes, stored_shape
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.graph import GraphForm, Operation, Tensor
 from tests.support.needs import corpus, corpus_names

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensord_drivers.tflite.metadata import MAX_LABEL_BYTES, read_metadata
-from tensord_drivers.tflite.reader import read_metadata_buffer
+from tensord_drivers.formats.tflite.metadata import MAX_LABEL_BYTES, read_metadata
+from tensord_drivers.formats.tflite.reader import read_metadata_buffer
 from tensord_shm.specs import Metadata
 from tests.support.needs import corpus
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensord_drivers.tflite import schema
-from tensord_drivers.tflite.reader import is_tflite, read_model
-from tensord_drivers.tflite.writer import write_model
+from tensord_drivers.formats.tflite import schema
+from tensord_drivers.formats.tflite.reader import is_tflite, read_model
+from tensord_drivers.formats.tflite.writer import write_model
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError
 from tensord_shm.graph import GraphForm, Operation, Tensor
 from tensord_shm.specs import QuantParams

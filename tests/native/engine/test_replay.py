@@ -6,7 +6,7 @@ import platform
 import numpy as np
 import pytest
 
-from tensord_drivers.native.planner import Planner
+from tensord_drivers.runtimes.native.planner import Planner
 from tests.support.drivers import assert_same
 from tests.support.engine.case import reference, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case

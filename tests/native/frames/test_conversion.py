@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tensord._preprocess import plan
 from tensord_native.frames import Converter, instruction_sets
-from tensord_shm.frames import FORMATS, MAX_SIDE, RECORD_SIZE, FrameLayout
+from tensord_shm.protocol.frames import FORMATS, MAX_SIDE, RECORD_SIZE, FrameLayout
 from tensord_shm.specs import Metadata, PortSpec, QuantParams
 from tests.support.pictures import LUMA_SHARES, frame_bytes, opencv_rgb, padded_layout, photo, to_yuv
 

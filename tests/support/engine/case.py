@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from tensord_drivers.native.steps import banding, builder, fusion
-from tensord_drivers.tflite.writer import write_model
+from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.runtimes.native.steps import banding, builder, fusion
 from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import QuantParams
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from PIL import Image
 
-from tensord_drivers.tflite.reader import read_model
+from tensord_drivers.formats.tflite.reader import read_model
 from tests.support.drivers import random_tensor
 from tests.support.engine.case import reference
 from tests.support.needs import corpus

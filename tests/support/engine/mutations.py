@@ -5,8 +5,8 @@ import math
 import msgspec
 import numpy as np
 
-from tensord_drivers.native.operators import OPERATORS
-from tensord_drivers.native.planner import Planner
+from tensord_drivers.runtimes.native.operators import OPERATORS
+from tensord_drivers.runtimes.native.planner import Planner
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES
 from tests.support.engine.makers import MAKERS, make_case

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensord_drivers.native.planner import Planner
+from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
 from tensord_native.packing import INSTRUCTION_SETS
 from tests.support.needs import ROOT, program

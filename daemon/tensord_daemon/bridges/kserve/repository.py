@@ -8,8 +8,8 @@ from typing import get_args
 
 import tensord
 from tensord_daemon.bridges.executors import ExecutorPool
+from tensord_shm.protocol.status import ModelStatus
 from tensord_shm.specs import Priority
-from tensord_shm.status import ModelStatus
 from tensord_shm.text import choices
 
 MAX_RUNS = 16

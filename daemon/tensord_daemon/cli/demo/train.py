@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from tensord._preprocess import plan
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
-from tensord_drivers.tflite.writer import write_model
+from tensord_drivers.formats.tflite.writer import write_model
 from tensord_native.frames import Converter
-from tensord_shm.frames import FrameLayout
 from tensord_shm.graph import GraphForm, Operation, Tensor
+from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Metadata, PortSpec, QuantParams, Shape
 
 Array = NDArray[Any]

@@ -9,7 +9,7 @@ from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json
 from tensord_daemon.cli.doctor import access, health, nodes
 from tensord_daemon.cli.doctor.finding import Finding
 from tensord_daemon.logs import printable_lines
-from tensord_shm.control import SOCKET_NAME
+from tensord_shm.protocol.control import SOCKET_NAME
 from tensord_shm.text import printable
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from tensord_daemon.cli.doctor.finding import Finding, group_name, user_name
 from tensord_daemon.cli.service.units import SERVICE, SOCKET, Scope
 from tensord_daemon.supervisor.main import read_config
-from tensord_shm.control import SOCKET_NAME, runtime_dirs
 from tensord_shm.errors import ConfigError, Error
+from tensord_shm.protocol.control import SOCKET_NAME, runtime_dirs
 
 _PACKAGED_UNITS = Path("/lib/systemd/system")
 

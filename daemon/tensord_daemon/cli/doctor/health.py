@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tensord_daemon import __version__
 from tensord_daemon.cli.common import model_name
 from tensord_daemon.cli.doctor.finding import Finding
-from tensord_shm.status import Device, Status
+from tensord_shm.protocol.status import Device, Status
 
 SAME_RELEASE = "install the same release on both sides; after an upgrade, restart the daemon"
 _RELOAD = "reload the daemon (`systemctl reload tensord`, or SIGHUP)"

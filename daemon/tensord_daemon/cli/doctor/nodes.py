@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensord_daemon.cli.doctor.finding import Finding, group_name, user_name
-from tensord_shm.status import Status
+from tensord_shm.protocol.status import Status
 
 _PATTERNS = (
     "dri/renderD*",  # GPUs, and Rockchip's NPU.

@@ -23,7 +23,7 @@ from tensord_daemon.cli.run.drawing import draw_answers
 from tensord_daemon.cli.run.photos import read_photo, write_photo
 from tensord_daemon.cli.run.report import Findings, Report
 from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Source, readable_path
-from tensord_shm.frames import MAX_SIDE, FrameLayout
+from tensord_shm.protocol.frames import MAX_SIDE, FrameLayout
 from tensord_shm.specs import DYNAMIC
 
 if TYPE_CHECKING:

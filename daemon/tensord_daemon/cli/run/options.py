@@ -12,7 +12,7 @@ from tensord._preprocess import FITS
 from tensord_daemon.cli.common import add_json, add_runtime_dir
 from tensord_daemon.cli.run.sources import Kind
 from tensord_shm.errors import InvalidArgumentError
-from tensord_shm.frames import FILTERS
+from tensord_shm.protocol.frames import FILTERS
 
 DEFAULT_TOP = 3
 CONVERSION = ("fit", "filter", "mean", "scale", "channel_order", "pad")

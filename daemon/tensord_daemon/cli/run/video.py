@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tensord_shm.errors import InvalidArgumentError
-from tensord_shm.frames import FrameLayout, planes
+from tensord_shm.protocol.frames import FrameLayout, planes
 
 TIMEOUT = 10.0
 """Seconds that a network camera may take to answer, and then to send each frame."""

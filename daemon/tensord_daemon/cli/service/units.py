@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from tensord_shm.control import SYSTEM_RUNTIME_DIR
 from tensord_shm.errors import InvalidArgumentError
+from tensord_shm.protocol.control import SYSTEM_RUNTIME_DIR
 
 SOCKET, SERVICE = "tensord.socket", "tensord.service"
 BRIDGES = ("tensord-frigate.service", "tensord-kserve.service")

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from tensord_daemon.config import ClientLimits, Limits
 from tensord_shm.errors import BudgetExceededError
-from tensord_shm.status import Usage
+from tensord_shm.protocol.status import Usage
 from tensord_shm.text import size
 
 Resource = Literal["shared_memory", "model_memory", "buffers", "models", "executors", "connections"]

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tensord_daemon import __version__, orders
+from tensord_daemon import __version__, worker_protocol
 from tensord_daemon.supervisor.clients.budgets import Charge
-from tensord_daemon.supervisor.clients.holdings import (
-    Holdings,
+from tensord_daemon.supervisor.clients.resources import (
+    ClientResources,
     MemoryRecord,
     Process,
     input_bytes,
@@ -25,8 +25,7 @@ from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
 from tensord_daemon.supervisor.processes.devices import AUTO
 from tensord_daemon.supervisor.report import report
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_shm import control, framing, memory
-from tensord_shm.control import Done, Failure
+from tensord_shm import memory
 from tensord_shm.errors import (
     BudgetExceededError,
     DeviceUnavailableError,
@@ -36,9 +35,11 @@ from tensord_shm.errors import (
     ProtocolError,
     as_error,
 )
-from tensord_shm.framing import Envelope, Message
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
+from tensord_shm.protocol import control, framing
+from tensord_shm.protocol.control import Done, Failure
+from tensord_shm.protocol.framing import Envelope, Message
 from tensord_shm.specs import ALIGNMENT, CompileOptions, Metadata, ModelConfig
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Session:
         self.uid = uid
         self.name: str | None = None
         """None until Hello."""
-        self.holdings = Holdings(number, process, daemon.budgets, daemon.models)
+        self.resources = ClientResources(number, process, daemon.budgets, daemon.models)
         self._daemon = daemon
         self._process = process
         self._link = Link(sock, framing.MAX_REQUEST_BYTES, lambda: self._task.cancel())
@@ -90,7 +91,7 @@ class Session:
         finally:
             self._daemon.sessions.discard(self)
             self._link.close()
-            self.holdings.release_all()
+            self.resources.release_all()
             charge.refund()
 
     @contextlib.contextmanager
@@ -146,7 +147,7 @@ class Session:
         return await self._handle(request, descriptors)
 
     async def _handle(self, request: control.Request, descriptors: list[Descriptor]) -> _Response:
-        daemon, holdings = self._daemon, self.holdings
+        daemon, resources = self._daemon, self.resources
         if isinstance(request, control.Hello):
             self.name = request.name
             trusting = daemon.config.service.trust_unsealed_memory
@@ -163,21 +164,21 @@ class Session:
             case control.ImportMemory():
                 await self._add_memory(request.memory, _only(descriptors), request.offset, request.nbytes)
             case control.Compile():
-                holdings.check_unused(request.model)
+                resources.check_unused(request.model)
                 with self._borrowing(_only(descriptors)) as (file, charge):
                     source = await Source.of(ModelFiles(file, request.parts))
                     return await self._compile(request.model, source, request.config, charge)
             case control.ImportModel():
                 return await self._import_model(request, _only(descriptors))
             case control.Open():
-                holdings.check_unused(request.model)
+                resources.check_unused(request.model)
                 version = await daemon.served.find(request.name)
-                holdings.add_model(
+                resources.add_model(
                     request.model, Version(daemon.models.hold(version.model), version.metadata), request.name
                 )
                 return version.model.describe(version.metadata), ()
             case control.Export():
-                version = holdings.model(request.model).version
+                version = resources.model(request.model).version
                 return Done(), [await daemon.exports.export(version.model, version.metadata)]
             case control.Lower():
                 with self._borrowing(_only(descriptors)) as (graph, _):
@@ -187,13 +188,13 @@ class Session:
             case control.Measure():
                 return await self._measure(request), ()
             case control.CreateExecutor():
-                holdings.check_unused(request.executor)
-                record, ends = await holdings.add_executor(request)
+                resources.check_unused(request.executor)
+                record, ends = await resources.add_executor(request)
                 return control.Attached(endpoint=record.life.endpoint.name, token=record.token.hex()), ends
             case control.Resize():
-                await holdings.resize(request.executor, request.shapes)
+                await resources.resize(request.executor, request.shapes)
             case control.Release():
-                if releasing := holdings.release(request.handle):
+                if releasing := resources.release(request.handle):
                     self._releasing.add(releasing)
                     releasing.add_done_callback(self._releasing.discard)
         return Done(), ()
@@ -201,7 +202,7 @@ class Session:
     async def _add_memory(
         self, handle: int, foreign: Descriptor | None, offset: int, nbytes: int
     ) -> Descriptor:
-        self.holdings.check_unused(handle)
+        self.resources.check_unused(handle)
         if not nbytes:
             raise InvalidArgumentError("memory must have at least one byte")
         if foreign:
@@ -218,7 +219,7 @@ class Session:
         except BaseException:
             charge.refund()
             raise
-        await self.holdings.add_memory(handle, MemoryRecord(file, offset, nbytes, charge))
+        await self.resources.add_memory(handle, MemoryRecord(file, offset, nbytes, charge))
         return file
 
     @contextlib.contextmanager
@@ -243,11 +244,11 @@ class Session:
         self._process.ledger.check({"models": 1})
         model = await self._daemon.models.obtain(source, msgspec.structs.replace(config, model_path=None))
         borrowed.refund()
-        self.holdings.add_model(handle, Version(model, metadata or model.verdict.metadata))
+        self.resources.add_model(handle, Version(model, metadata or model.report.metadata))
         return model.describe(metadata), [model.source.files.file]
 
     async def _import_model(self, request: control.ImportModel, blob: Descriptor) -> _Response:
-        self.holdings.check_unused(request.model)
+        self.resources.check_unused(request.model)
         with self._borrowing(blob) as (_, charge):
             source, config, metadata = await self._daemon.exports.unpack(blob, request.device)
             if not request.device:  # It may come from a board with other cores and devices.
@@ -265,18 +266,18 @@ class Session:
         device = self._daemon.devices.find(request.device)
         with self._borrowing(file):
             source = await Source.of(ModelFiles(file, request.parts))
-            order = orders.Survey(recipe=source.recipe(device, CompileOptions()))
+            order = worker_protocol.Survey(recipe=source.recipe(device, CompileOptions()))
             return await self._daemon.trials.examine(source, device, order)
 
     async def _measure(self, request: control.Measure) -> Message:
-        model = self.holdings.model(request.model).version.model
+        model = self.resources.model(request.model).version.model
         signature = signature_of(model, request.signature)
         input_bytes(signature, request.shapes)
         if request.shapes == tuple(port.default_shape for port in signature.inputs):
-            return control.Measured(cost=model.verdict.costs[request.signature])
+            return control.Measured(cost=model.report.costs[request.signature])
         tried = model.tried
         recipe = model.source.recipe(tried.device, tried.options)
-        order = orders.Weigh(recipe=recipe, signature=request.signature, shapes=request.shapes)
+        order = worker_protocol.Weigh(recipe=recipe, signature=request.signature, shapes=request.shapes)
         return await self._daemon.trials.examine(model.source, tried.device, order)
 
 

@@ -44,7 +44,7 @@ class Exports:
     async def export(self, model: Model, metadata: Metadata) -> Descriptor:
         def build() -> Descriptor:
             tried, files = model.tried, model.source.files
-            compiled = [] if tried.verdict.on_fallback else tried.pack()
+            compiled = [] if tried.report.on_fallback else tried.pack()
             signature = self._sign(cache_key(model.source, tried.device.recipe, tried.options), compiled)
             manifest = msgspec.json.encode(_Manifest(files.parts, model.config, metadata, signature))
             source = files.file.view()

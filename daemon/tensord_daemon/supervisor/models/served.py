@@ -139,7 +139,7 @@ class ServedModels:
             "channel_order": entry.channel_order,
         }
         changes = {key: value for key, value in given.items() if value is not None}
-        return Version(model, msgspec.structs.replace(model.verdict.metadata, **changes))
+        return Version(model, msgspec.structs.replace(model.report.metadata, **changes))
 
 
 def _per_channel(value: PerChannel | None) -> tuple[float, ...] | None:

@@ -11,14 +11,13 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from tensord_daemon import orders
+from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.clients.budgets import Budgets, Charge
 from tensord_daemon.supervisor.models.trials import Source, Trials, Tried
 from tensord_daemon.supervisor.processes.child import Answered
 from tensord_daemon.supervisor.processes.devices import AUTO, Devices
-from tensord_daemon.supervisor.processes.workers import CPU, Death, Life, Worker, Workers
+from tensord_daemon.supervisor.processes.workers import CPU, Death, Worker, WorkerProcess, Workers
 from tensord_daemon.supervisor.tasks import spawn, succeeded
-from tensord_shm.control import Compiled
 from tensord_shm.errors import (
     ConfigError,
     DeviceUnavailableError,
@@ -28,6 +27,7 @@ from tensord_shm.errors import (
     PermissionDeniedError,
     WorkerLostError,
 )
+from tensord_shm.protocol.control import Compiled
 from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig, compile_options, same_ports
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ class Model:
         return load is not None and load.done()
 
     @property
-    def verdict(self) -> orders.Verdict:
-        return self.tried.verdict
+    def report(self) -> worker_protocol.TrialReport:
+        return self.tried.report
 
     @property
     def num_workers(self) -> int:
@@ -75,18 +75,18 @@ class Model:
     def memory_bytes(self) -> int:
         """The files, the weights and the shared instances. An instance with state is its executor's."""
         files = self.source.files.file.size() + (self.tried.exported.size() if self.tried.exported else 0)
-        working = sum(cost.working_bytes for cost in self.verdict.costs) * self.batch_size
-        return files + self.verdict.weight_bytes + (0 if self.verdict.stateful else working * self.instances)
+        working = sum(cost.working_bytes for cost in self.report.costs) * self.batch_size
+        return files + self.report.weight_bytes + (0 if self.report.stateful else working * self.instances)
 
     @property
     def batch_size(self) -> int:
-        ports = [port for entry in self.verdict.signatures for port in (*entry.inputs, *entry.outputs)]
-        mergeable = not self.verdict.stateful and all(port.shape[:1] == (DYNAMIC,) for port in ports)
+        ports = [port for entry in self.report.signatures for port in (*entry.inputs, *entry.outputs)]
+        mergeable = not self.report.stateful and all(port.shape[:1] == (DYNAMIC,) for port in ports)
         return self.config.batch_size if mergeable else 1
 
     def describe(self, metadata: Metadata | None = None) -> Compiled:
-        verdict = self.verdict
-        warnings = list(verdict.warnings)
+        report = self.report
+        warnings = list(report.warnings)
         if self.batch_size != self.config.batch_size:
             warnings.append(
                 "batch_size has no effect: only a model without state, "
@@ -99,11 +99,11 @@ class Model:
         return Compiled(
             config=self.config,
             parts=self.source.files.parts,
-            signatures=verdict.signatures,
-            metadata=metadata or verdict.metadata,
-            stateful=verdict.stateful,
-            backend=verdict.backend,
-            weight_bytes=verdict.weight_bytes,
+            signatures=report.signatures,
+            metadata=metadata or report.metadata,
+            stateful=report.stateful,
+            backend=report.backend,
+            weight_bytes=report.weight_bytes,
             warnings=tuple(warnings),
         )
 
@@ -146,7 +146,7 @@ class Models:
         del self.by_id[model.id]
         return spawn(self._unload(model))
 
-    async def load(self, model: Model) -> Life:
+    async def load(self, model: Model) -> WorkerProcess:
         """The present life of the model's worker, with the model loaded in it."""
         for attempts_left in reversed(range(_LOAD_ATTEMPTS)):
             life = await model.worker.ready()
@@ -217,12 +217,12 @@ class Models:
         self.by_id[model.id] = model
         log.info(
             "loading %s on %s: %s",
-            *(source, device.name, tried.verdict.backend),
+            *(source, device.name, tried.report.backend),
             extra={"TENSORD_MODEL": source.files.name, "TENSORD_DEVICE": device.name},
         )
         return model
 
-    async def _load(self, model: Model, life: Life) -> None:
+    async def _load(self, model: Model, life: WorkerProcess) -> None:
         try:
             tried = model.tried
             if await self._order_load(model, life):
@@ -230,7 +230,7 @@ class Models:
             # The runtime was upgraded, or the hardware has come or gone, since the model was tried.
             await self._trials.forget(model.source, tried)
             again = await self._trials.decide(model.source, tried.device.name, tried.options)
-            if model.holders == 1 or same_ports(again.verdict.signatures, tried.verdict.signatures):
+            if model.holders == 1 or same_ports(again.report.signatures, tried.report.signatures):
                 model.tried = again
                 if await self._order_load(model, life):
                     return
@@ -243,15 +243,15 @@ class Models:
             model.load_error = str(error)
             raise
 
-    async def _order_load(self, model: Model, life: Life) -> bool:
-        """False if the worker finds that the verdict no longer holds."""
+    async def _order_load(self, model: Model, life: WorkerProcess) -> bool:
+        """False if the worker finds that the report no longer holds."""
         if model.id not in life.loads:
             tried = model.tried
-            order = orders.Load(
+            order = worker_protocol.Load(
                 model=model.id,
                 recipe=model.source.recipe(tried.device, tried.options),
-                version=tried.verdict.version,
-                on_fallback=tried.verdict.on_fallback,
+                version=tried.report.version,
+                on_fallback=tried.report.on_fallback,
                 num_workers=model.num_workers,
                 batch_size=model.batch_size,
                 pin_memory=model.config.pin_memory,
@@ -270,7 +270,7 @@ class Models:
     async def _unload(self, model: Model) -> None:
         life = model.worker.life
         if life and (load := life.loads.pop(model.id, None)) and await _loaded(load):
-            await succeeded(life.child.tell(orders.Unload(model=model.id)))
+            await succeeded(life.child.tell(worker_protocol.Unload(model=model.id)))
         model.charge.refund()
         self._dismiss_if_idle(model.worker)
 
@@ -310,12 +310,12 @@ class Models:
 
 
 async def _loaded(load: asyncio.Future[Answered]) -> bool:
-    return await succeeded(load) and not isinstance(load.result().message, orders.Stale)
+    return await succeeded(load) and not isinstance(load.result().message, worker_protocol.Stale)
 
 
 def _check_trust(source: Source, tried: Tried) -> None:
     """The trial refuses this too, but the cache and the loaded models go round the trial."""
-    if tried.verdict.executes_code and not source.trusted:
+    if tried.report.executes_code and not source.trusted:
         raise PermissionDeniedError(
             f"{source} can execute code, so only the daemon's configuration can load it"
         )

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tensord_daemon import __version__, orders
+from tensord_daemon import __version__, worker_protocol
 from tensord_daemon.supervisor.models.cache import Cache
 from tensord_daemon.supervisor.processes.devices import AUTO, CrashError, Device, Devices, Examiner, probe
 from tensord_shm import memory
-from tensord_shm.control import NeedFiles
 from tensord_shm.errors import (
     DeviceUnavailableError,
     Error,
@@ -19,9 +18,10 @@ from tensord_shm.errors import (
     PermissionDeniedError,
     UnsupportedModelError,
 )
-from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
+from tensord_shm.protocol.control import NeedFiles
+from tensord_shm.protocol.framing import Message
 from tensord_shm.specs import CompileOptions
 
 MAX_DEVIATION = 0.15
@@ -63,8 +63,8 @@ class Source:
     def __str__(self) -> str:
         return repr(self.files.name) if self.files.name else "the model"
 
-    def recipe(self, device: Device, options: CompileOptions) -> orders.Recipe:
-        return orders.Recipe(
+    def recipe(self, device: Device, options: CompileOptions) -> worker_protocol.Recipe:
+        return worker_protocol.Recipe(
             device=device.recipe, parts=self.files.parts, options=options, trusted=self.trusted
         )
 
@@ -73,18 +73,18 @@ class Source:
 class Tried:
     device: Device
     options: CompileOptions
-    verdict: orders.Verdict
+    report: worker_protocol.TrialReport
     exported: Descriptor | None
 
     def pack(self) -> list[bytes | memoryview]:
-        verdict = msgspec.json.encode(self.verdict)
-        return [_LENGTH.pack(len(verdict)), verdict, self.exported.view() if self.exported else b""]
+        report = msgspec.json.encode(self.report)
+        return [_LENGTH.pack(len(report)), report, self.exported.view() if self.exported else b""]
 
     @classmethod
     def unpack(cls, device: Device, options: CompileOptions, data: memoryview) -> "Tried":
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-        verdict = msgspec.json.decode(data[_LENGTH.size : end], type=orders.Verdict)
-        return cls(device, options, verdict, memory.immutable([data[end:]]) if len(data) > end else None)
+        report = msgspec.json.decode(data[_LENGTH.size : end], type=worker_protocol.TrialReport)
+        return cls(device, options, report, memory.immutable([data[end:]]) if len(data) > end else None)
 
 
 def cache_key(source: Source, device: object, options: CompileOptions) -> str:
@@ -128,7 +128,7 @@ class Trials:
             return await asyncio.to_thread(memory.immutable, [cached])
         async with self._devices.examiner() as examiner:
             try:
-                _, (lowered,) = await examiner.ask(None, orders.LowerGraph(), [graph])
+                _, (lowered,) = await examiner.ask(None, worker_protocol.LowerGraph(), [graph])
             except CrashError as error:
                 raise InvalidModelError(f"cannot lower the graph: {error}") from None
         await asyncio.to_thread(self.cache.put, key, [lowered.view()])
@@ -138,7 +138,7 @@ class Trials:
         await asyncio.to_thread(self.cache.discard, cache_key(source, tried.device.recipe, tried.options))
 
     async def examine(
-        self, source: Source, device: Device, order: orders.Examination, *more: Descriptor
+        self, source: Source, device: Device, order: worker_protocol.Examination, *more: Descriptor
     ) -> Message:
         async with self._devices.examiner() as examiner:
             return (await self._ask(examiner, source, device, order, *more))[0]
@@ -172,12 +172,12 @@ class Trials:
         reference: list[Descriptor] = []
         seconds = {}
         for index, tried in enumerate(able):
-            order = orders.Race(recipe=source.recipe(tried.device, tried.options))
+            order = worker_protocol.Race(recipe=source.recipe(tried.device, tried.options))
             try:
                 lap, outputs = await self._ask(examiner, source, tried.device, order, *reference)
             except Error:
                 continue
-            assert isinstance(lap, orders.Lap)
+            assert isinstance(lap, worker_protocol.Lap)
             reference = reference or outputs
             if lap.deviation <= MAX_DEVIATION:
                 seconds[index] = lap.seconds
@@ -189,17 +189,22 @@ class Trials:
         key = cache_key(source, device.recipe, options)
         if cached := await asyncio.to_thread(self.cache.get, key):
             return await asyncio.to_thread(Tried.unpack, device, options, cached)
-        verdict, exported = await self._ask(
-            examiner, source, device, orders.Try(recipe=source.recipe(device, options))
+        report, exported = await self._ask(
+            examiner, source, device, worker_protocol.Try(recipe=source.recipe(device, options))
         )
-        assert isinstance(verdict, orders.Verdict)
-        tried = Tried(device, options, verdict, exported[0] if exported else None)
-        if not verdict.on_fallback:  # The hardware may be back next time.
+        assert isinstance(report, worker_protocol.TrialReport)
+        tried = Tried(device, options, report, exported[0] if exported else None)
+        if not report.on_fallback:  # The hardware may be back next time.
             await asyncio.to_thread(self.cache.put, key, tried.pack())
         return tried
 
     async def _ask(
-        self, examiner: Examiner, source: Source, device: Device, order: orders.Examination, *more: Descriptor
+        self,
+        examiner: Examiner,
+        source: Source,
+        device: Device,
+        order: worker_protocol.Examination,
+        *more: Descriptor,
     ) -> tuple[Message, list[Descriptor]]:
         if device.recipe.settings.target:
             await probe(examiner, device)  # A delegate that crashes by itself is not the model's fault.
@@ -209,7 +214,7 @@ class Trials:
             raise InvalidModelError(f"{device.name} could not load {source}: {error}") from None
         if isinstance(answer, NeedFiles):
             raise FilesNeededError(answer)
-        if isinstance(answer, orders.Unrecognised):
+        if isinstance(answer, worker_protocol.Unrecognised):
             if not answer.readers:
                 raise _foreign(source)
             raise _UnrecognisedError(

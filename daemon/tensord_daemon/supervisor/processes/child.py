@@ -12,14 +12,14 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensord_daemon import orders
+from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.link import Link
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_shm import framing
-from tensord_shm.control import Failure
 from tensord_shm.errors import WorkerLostError
-from tensord_shm.framing import Message
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import framing
+from tensord_shm.protocol.control import Failure
+from tensord_shm.protocol.framing import Message
 
 # When memory runs out, the kernel takes a throwaway first, then a worker, and the supervisor last.
 THROWAWAY_OOM_SCORE = 1000
@@ -119,7 +119,7 @@ class Child:
         while envelope := await self._link.receive():
             answer = self.pending.pop(envelope.id).answer
             try:
-                message = envelope.open(orders.ANSWERS)
+                message = envelope.open(worker_protocol.ANSWERS)
                 if isinstance(message, Failure):
                     raise message.error()
                 answer.set_result(Answered(message, envelope.descriptors))

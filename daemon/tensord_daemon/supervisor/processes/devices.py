@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
-from tensord_daemon import config, orders
+from tensord_daemon import config, worker_protocol
 from tensord_daemon.supervisor.processes.child import THROWAWAY_OOM_SCORE, Answered, Child
 from tensord_daemon.supervisor.processes.workers import CPU, Workers
-from tensord_shm import status
 from tensord_shm.errors import ConfigError, DeviceUnavailableError, Error, NotFoundError, WorkerLostError
 from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import status
 from tensord_shm.specs import DeviceSettings
 from tensord_shm.text import choices
 
@@ -23,7 +23,7 @@ _RECHECK_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Device:
-    recipe: orders.DeviceRecipe
+    recipe: worker_protocol.DeviceRecipe
     hardware: str = CPU
     exclusive: bool = False
     """It admits one process, so only its worker may open it."""
@@ -36,7 +36,7 @@ class Device:
 def catalogue(configured: dict[str, config.Device]) -> dict[str, Device]:
     """Every installed driver on the CPU, and what the configuration adds."""
     drivers = sorted(metadata.entry_points(group="tensord.drivers").names)
-    devices = {name: Device(orders.DeviceRecipe(name, name, DeviceSettings())) for name in drivers}
+    devices = {name: Device(worker_protocol.DeviceRecipe(name, name, DeviceSettings())) for name in drivers}
     for name, entry in configured.items():
         if name == AUTO or name in drivers:
             raise ConfigError(f"devices.{name}: that name is taken; choose another")
@@ -46,7 +46,7 @@ def catalogue(configured: dict[str, config.Device]) -> dict[str, Device]:
             )
         settings = DeviceSettings(target=entry.target, options=entry.options, cpu_fallback=entry.cpu_fallback)
         hardware = entry.hardware or (name if entry.target else CPU)
-        recipe = orders.DeviceRecipe(name, entry.driver, settings)
+        recipe = worker_protocol.DeviceRecipe(name, entry.driver, settings)
         devices[name] = Device(recipe, hardware, entry.exclusive and hardware != CPU)
     return devices
 
@@ -64,7 +64,7 @@ class Examiner:
         self._child: Child | None = None
 
     async def ask(
-        self, device: Device | None, order: orders.Examination, files: Sequence[Descriptor] = ()
+        self, device: Device | None, order: worker_protocol.Examination, files: Sequence[Descriptor] = ()
     ) -> Answered:
         timeout = self._workers.settings.load_timeout
         try:
@@ -113,8 +113,8 @@ class Devices:
 
     async def in_auto_order(self, examiner: Examiner) -> list[Device]:
         """The devices that `auto` chooses from."""
-        ranked = (await examiner.ask(None, orders.RankDrivers())).message
-        assert isinstance(ranked, orders.Ranking)
+        ranked = (await examiner.ask(None, worker_protocol.RankDrivers())).message
+        assert isinstance(ranked, worker_protocol.Ranking)
         return [self.known[driver] for driver in ranked.drivers if driver in self.known]
 
     async def describe(self) -> list[status.Device]:
@@ -147,12 +147,12 @@ class Devices:
 async def probe(examiner: Examiner, device: Device) -> str:
     """The runtime's version."""
     try:
-        answer = (await examiner.ask(device, orders.Probe(device=device.recipe))).message
+        answer = (await examiner.ask(device, worker_protocol.Probe(device=device.recipe))).message
     except CrashError as error:
         target = device.recipe.settings.target
         raise DeviceUnavailableError(
             f"cannot open the device {device.name!r}{f' ({target})' if target else ''}: {error}. "
             "Check that its libraries were built for this CPU and for the installed runtime"
         ) from None
-    assert isinstance(answer, orders.Probed)
+    assert isinstance(answer, worker_protocol.Probed)
     return answer.version

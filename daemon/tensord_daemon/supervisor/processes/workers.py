@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensord_daemon import orders
-from tensord_daemon.board import Board
+from tensord_daemon import worker_protocol
 from tensord_daemon.config import Service
+from tensord_daemon.running_table import RunningTable
 from tensord_daemon.supervisor.directory import SOCKET_MODE, RuntimeDirectory
 from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import Error, WorkerLostError
 from tensord_shm.memory import Descriptor
-from tensord_shm.status import WorkerStatus
+from tensord_shm.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +29,25 @@ _HEALTHY_SECONDS = 10.0
 """A life this long ends the back-off."""
 _PROBATION_SECONDS = 60.0
 _START_SECONDS = 60.0
-_BLAMELESS_EXITS = (orders.DEVICE_LOST_EXIT_CODE, orders.BUG_EXIT_CODE)
-_SLOW_ORDERS = (orders.Load, orders.Attach, orders.Move, orders.Examination)
+_BLAMELESS_EXITS = (worker_protocol.DEVICE_LOST_EXIT_CODE, worker_protocol.BUG_EXIT_CODE)
+_SLOW_ORDERS = (
+    worker_protocol.Load,
+    worker_protocol.Attach,
+    worker_protocol.Move,
+    worker_protocol.Examination,
+)
 """These call into a runtime, and come under the load timeout."""
 
 
 @dataclass(eq=False)
-class Life:
+class WorkerProcess:
     """One process of a worker, and what it has been told."""
 
     child: Child
     endpoint: Path
     lifeline: Descriptor
     """A pipe whose writing end only that process holds. Clients see it hang up when the process is gone."""
-    board: Board
+    board: RunningTable
     born: float = field(default_factory=time.monotonic)
     loads: dict[int, asyncio.Future[Answered]] = field(default_factory=dict)
     """By model."""
@@ -65,7 +70,7 @@ class Worker:
         self.name = name
         self.max_lanes = max_lanes
         self.accelerator = accelerator
-        self.life: Life | None = None
+        self.life: WorkerProcess | None = None
         self.busy: dict[str, float] = {}
         """The share of the lanes that each device used between the last two pings."""
         self._owner = owner
@@ -76,7 +81,7 @@ class Worker:
         self._probation = 0.0
         self._task = spawn(self._keep_alive())
 
-    async def ready(self) -> Life:
+    async def ready(self) -> WorkerProcess:
         try:
             while self.life is None or self.life.child.death:
                 self._serving.clear()
@@ -90,7 +95,7 @@ class Worker:
         settings = self._owner.settings
         if self.life:
             self.life.child.tell(
-                orders.Tune(
+                worker_protocol.Tune(
                     lanes=self.lanes,
                     priority_floor=settings.priority_floor,
                     batch_delay_ms=settings.batch_delay_ms,
@@ -139,18 +144,18 @@ class Worker:
             backoff = min(max(2 * backoff, _FIRST_BACKOFF), _LONGEST_BACKOFF)
             await asyncio.sleep(backoff)
 
-    async def _start(self) -> Life:
+    async def _start(self) -> WorkerProcess:
         directory = self._owner.directory
-        board = Board.create(self.max_lanes + 1)
+        board = RunningTable.create(self.max_lanes + 1)
         lifeline, held = map(Descriptor, os.pipe())
         child = await Child.start(WORKER_OOM_SCORE, [held, directory.workers_lock])
-        return Life(child, directory.new_endpoint(), lifeline, board)
+        return WorkerProcess(child, directory.new_endpoint(), lifeline, board)
 
-    async def _serve(self, life: Life) -> bool:
+    async def _serve(self, life: WorkerProcess) -> bool:
         """Returns when the process has died: whether by its own fault, and not by somebody's kill."""
         child = life.child
         oom_kills = _oom_kills()
-        order = orders.Serve(
+        order = worker_protocol.Serve(
             endpoint=str(life.endpoint), max_lanes=self.max_lanes, one_run_at_a_time=self.accelerator
         )
         try:
@@ -174,7 +179,7 @@ class Worker:
             self.busy = {device: min(lanes / self.lanes, 1.0) for device, lanes in pulse.take().items()}
             self._watch(life)
 
-    def _watch(self, life: Life) -> None:
+    def _watch(self, life: WorkerProcess) -> None:
         settings = self._owner.settings
         now = time.monotonic()
         for running in life.board.running():
@@ -190,14 +195,14 @@ class Worker:
                     f"a model took longer than load_timeout ({settings.load_timeout:g} s) to load"
                 )
         # A runtime may hold the GIL while it loads, and silence means nothing then.
-        pings = (item.since for item in pending if isinstance(item.order, orders.Ping))
+        pings = (item.since for item in pending if isinstance(item.order, worker_protocol.Ping))
         if not slow and now - min(pings, default=now) > 2 * settings.run_timeout:
             life.child.kill("it stopped answering")
         if self._probation and now > self._probation:
             self._probation = 0.0
             self.tune()
 
-    def _mourn(self, life: Life, *, at_fault: bool) -> None:
+    def _mourn(self, life: WorkerProcess, *, at_fault: bool) -> None:
         self._restarts += 1
         self._last_death = life.child.death
         self.busy = {}
@@ -234,14 +239,14 @@ class _Pulse:
             if not self._ping.done() or self._ping.exception():
                 return self._lanes
             pong = self._ping.result().message
-            assert isinstance(pong, orders.Pong)
+            assert isinstance(pong, worker_protocol.Pong)
             (then, before), self._last = self._last, (self._sent, pong.busy_seconds)
             self._lanes = {
                 device: max(seconds - before.get(device, 0), 0) / (self._sent - then)
                 for device, seconds in pong.busy_seconds.items()
             }
         self._sent = time.monotonic()
-        self._ping = self._child.tell(orders.Ping())
+        self._ping = self._child.tell(worker_protocol.Ping())
         return self._lanes
 
 

@@ -1,0 +1,281 @@
+"""What one connection owns: memory, models and executors, and their counterparts in the workers.
+
+A request can be cancelled at any await, when its client dies. So each record is entered before the orders
+about it go out, and releasing it first waits for the answers to those.
+"""
+
+import asyncio
+import secrets
+import socket
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensord_daemon import worker_protocol
+from tensord_daemon.supervisor.clients.budgets import Budgets, Charge, Ledger
+from tensord_daemon.supervisor.models.served import Version
+from tensord_daemon.supervisor.models.store import Model, Models
+from tensord_daemon.supervisor.processes.workers import WorkerProcess
+from tensord_daemon.supervisor.tasks import spawn, succeeded
+from tensord_shm.errors import InvalidArgumentError, NotFoundError, WorkerLostError
+from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import control, runs
+from tensord_shm.specs import Shape, Signature, same_ports
+
+_ATTACH_ATTEMPTS = 5
+_MOST_WORKING_PER_INPUT_BYTE = 64
+"""A model's default shapes can be a single pixel, and then the ratio at those says nothing."""
+
+
+@dataclass(eq=False)
+class Process:
+    """A client process, with all its connections."""
+
+    id: int
+    ledger: Ledger
+
+
+@dataclass(eq=False)
+class MemoryRecord:
+    file: Descriptor
+    offset: int
+    nbytes: int
+    charge: Charge
+    lives: list[WorkerProcess] = field(default_factory=list)
+    """Those that were told to map it."""
+
+
+@dataclass(eq=False)
+class ModelRecord:
+    version: Version
+    charge: Charge
+    served_as: str | None
+
+
+@dataclass(eq=False)
+class ExecutorRecord:
+    handle: ModelRecord
+    """What it was created from, even if that has been released since."""
+    model: Model
+    signature: int
+    life: WorkerProcess
+    token: bytes
+    charge: Charge
+    attached: asyncio.Future[Any]
+    input_bytes: int
+    move: asyncio.Task[None] | None = None
+
+
+class ClientResources:
+    def __init__(self, client: int, process: Process, budgets: Budgets, models: Models) -> None:
+        self.records: dict[int, MemoryRecord | ModelRecord | ExecutorRecord] = {}
+        self._client = client
+        self._process = process
+        self._budgets = budgets
+        self._models = models
+
+    @property
+    def executors(self) -> list[ExecutorRecord]:
+        return [record for record in self.records.values() if isinstance(record, ExecutorRecord)]
+
+    @property
+    def memories(self) -> dict[int, MemoryRecord]:
+        return {handle: record for handle, record in self.records.items() if isinstance(record, MemoryRecord)}
+
+    def check_unused(self, handle: int) -> None:
+        if handle in self.records:
+            raise InvalidArgumentError(f"the handle {handle} is in use")
+
+    def model(self, handle: int) -> ModelRecord:
+        if not isinstance(record := self.records.get(handle), ModelRecord):
+            raise NotFoundError(f"this connection has no model with the handle {handle}")
+        return record
+
+    async def add_memory(self, handle: int, record: MemoryRecord) -> None:
+        self.records[handle] = record
+        lives = dict.fromkeys(executor.life for executor in self.executors)
+        try:
+            for mapped in [self._map(handle, record, life) for life in lives]:
+                # The successor of a dead worker is told when an executor attaches to it.
+                if not await succeeded(mapped) and not isinstance(mapped.exception(), WorkerLostError):
+                    mapped.result()
+        except BaseException:
+            self.release(handle)
+            raise
+
+    def add_model(self, handle: int, version: Version, served_as: str | None = None) -> None:
+        """Takes over the caller's hold on the model."""
+        try:
+            # The daemon pays once for a shared model. Each holder answers for all of it, unless it is served.
+            nbytes = 0 if served_as else version.model.memory_bytes
+            charge = Charge([self._process.ledger], {"models": 1, "model_memory": nbytes})
+        except BaseException:
+            self._models.release(version.model)
+            raise
+        self.records[handle] = ModelRecord(version, charge, served_as)
+
+    async def add_executor(self, request: control.CreateExecutor) -> tuple[ExecutorRecord, list[Descriptor]]:
+        for attempts_left in reversed(range(_ATTACH_ATTEMPTS)):
+            try:
+                return await self._add_executor(request)
+            except WorkerLostError:
+                if not attempts_left:
+                    raise
+        raise AssertionError
+
+    async def resize(self, handle: int, shapes: tuple[Shape, ...]) -> None:
+        if not isinstance(record := self.records.get(handle), ExecutorRecord):
+            raise NotFoundError(f"this connection has no executor with the handle {handle}")
+        model = record.model
+        signature = signature_of(model, record.signature)
+        nbytes = min(input_bytes(signature, shapes), 2**62)
+        if nbytes <= record.input_bytes:
+            return
+        # Until the runtime has allocated, the best guess is that working memory grows with the inputs.
+        working = model.report.costs[record.signature].working_bytes
+        basis = sum(port.nbytes(port.default_shape) for port in signature.inputs if port.dynamic)
+        per_input_byte = min(working / max(basis, 1), _MOST_WORKING_PER_INPUT_BYTE)
+        instances = 1 if model.report.stateful else model.instances * model.batch_size
+        needed = int(instances * per_input_byte * (nbytes - record.input_bytes))
+        record.charge.add({"model_memory": needed})
+        record.input_bytes = nbytes
+        await succeeded(record.life.child.tell(worker_protocol.Admit(token=record.token, input_bytes=nbytes)))
+
+    def release(self, handle: int) -> asyncio.Task[None] | None:
+        """The handle is free at once. Returns the work of getting the resources back."""
+        match self.records.pop(handle, None):
+            case MemoryRecord() as memory:
+                order = worker_protocol.Unmap(client=self._client, memory=handle)
+                return spawn(_refund_after([life.child.tell(order) for life in memory.lives], memory.charge))
+            case ModelRecord() as model:
+                model.charge.refund()
+                return self._models.release(model.version.model)
+            case ExecutorRecord() as executor:
+                return spawn(self._detach(executor))
+        return None
+
+    def release_all(self) -> None:
+        for handle in reversed(list(self.records)):
+            self.release(handle)
+
+    def follow(self, name: str, new: Version) -> list[asyncio.Task[None]]:
+        """A served model has a new version. Move to it whatever cannot tell the difference."""
+        handles = {executor.handle for executor in self.executors}
+        handles.update(record for record in self.records.values() if isinstance(record, ModelRecord))
+        for handle in handles:
+            if handle.served_as == name and _interchangeable(handle.version, new):
+                old, handle.version = handle.version, new
+                if handle in self.records.values():
+                    self._models.hold(new.model)
+                    self._models.release(old.model)
+        return [self._follow(executor) for executor in self.executors if executor.handle.served_as == name]
+
+    async def _add_executor(self, request: control.CreateExecutor) -> tuple[ExecutorRecord, list[Descriptor]]:
+        handle = self.model(request.model)
+        model = self._models.hold(handle.version.model)
+        try:
+            signature = signature_of(model, request.signature)
+            life = await self._models.load(model)
+            state = model.report.costs[request.signature].working_bytes if model.report.stateful else 0
+            ends = socket.socketpair(type=socket.SOCK_SEQPACKET) if request.burst else ()
+            burst = [Descriptor(end.detach()) for end in ends]
+            charge = self._budgets.charge(self._process.ledger, {"executors": 1, "model_memory": state})
+        except BaseException:
+            self._models.release(model)
+            raise
+        order = worker_protocol.Attach(
+            token=secrets.token_bytes(runs.TOKEN_BYTES),
+            client=self._client,
+            process=self._process.id,
+            model=model.id,
+            signature=request.signature,
+            priority=request.priority,
+            input_bytes=_default_input_bytes(signature),
+        )
+        maps = [
+            self._map(number, memory, life)
+            for number, memory in self.memories.items()
+            if life not in memory.lives
+        ]
+        attached = life.child.tell(order, burst[1:])
+        record = ExecutorRecord(
+            handle, model, request.signature, life, order.token, charge, attached, order.input_bytes
+        )
+        self.records[request.executor] = record
+        model.executors += 1
+        try:
+            await asyncio.shield(asyncio.gather(*maps, attached))
+        except BaseException:
+            self.release(request.executor)
+            raise
+        if handle.version.model is not model:  # A reload came in between.
+            self._follow(record)
+        return record, [life.lifeline, *burst[:1]]
+
+    def _map(self, handle: int, memory: MemoryRecord, life: WorkerProcess) -> asyncio.Future[Any]:
+        memory.lives = [*(known for known in memory.lives if not known.child.death), life]
+        order = worker_protocol.Map(
+            client=self._client, memory=handle, offset=memory.offset, nbytes=memory.nbytes
+        )
+        return life.child.tell(order, [memory.file])
+
+    def _follow(self, record: ExecutorRecord) -> asyncio.Task[None]:
+        record.move = spawn(self._move(record, self._models.hold(record.handle.version.model), record.move))
+        return record.move
+
+    async def _move(self, record: ExecutorRecord, model: Model, earlier: asyncio.Task[None] | None) -> None:
+        """Takes over a hold on the model, and gives up the hold on whichever the executor ends up not using."""
+        if earlier:
+            await succeeded(earlier)
+        if model is not record.model and await succeeded(record.attached) and model.id in record.life.loads:
+            moved = record.life.child.tell(worker_protocol.Move(token=record.token, model=model.id))
+            if await succeeded(moved):
+                model, record.model = record.model, model
+                model.executors -= 1
+                record.model.executors += 1
+        self._models.release(model)
+
+    async def _detach(self, record: ExecutorRecord) -> None:
+        if record.move:
+            await succeeded(record.move)
+        if await succeeded(record.attached):
+            await succeeded(record.life.child.tell(worker_protocol.Detach(token=record.token)))
+        record.charge.refund()
+        record.model.executors -= 1
+        if unloading := self._models.release(record.model):
+            await unloading
+
+
+def signature_of(model: Model, index: int) -> Signature:
+    if index >= len(model.report.signatures):
+        raise NotFoundError(
+            f"the model has {len(model.report.signatures)} signatures, so none has the index {index}"
+        )
+    return model.report.signatures[index]
+
+
+def input_bytes(signature: Signature, shapes: tuple[Shape, ...]) -> int:
+    """Also checks the shapes."""
+    if len(shapes) != len(signature.inputs):
+        raise InvalidArgumentError(f"the model has {len(signature.inputs)} inputs, not {len(shapes)}")
+    for port, shape in zip(signature.inputs, shapes, strict=True):
+        port.check_shape(shape)
+    return sum(port.nbytes(shape) for port, shape in zip(signature.inputs, shapes, strict=True))
+
+
+def _default_input_bytes(signature: Signature) -> int:
+    return sum(port.nbytes(port.default_shape) for port in signature.inputs)
+
+
+def _interchangeable(old: Version, new: Version) -> bool:
+    return (
+        not (old.model.report.stateful or new.model.report.stateful)
+        and old.model.worker is new.model.worker
+        and old.metadata == new.metadata
+        and same_ports(old.model.report.signatures, new.model.report.signatures)
+    )
+
+
+async def _refund_after(answers: list[asyncio.Future[Any]], charge: Charge) -> None:
+    for answer in answers:
+        await succeeded(answer)
+    charge.refund()

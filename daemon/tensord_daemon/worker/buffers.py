@@ -1,0 +1,110 @@
+"""A run's port entries, checked and turned into arrays. Made once, and reused while the entries stay the same."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensord_daemon.worker.mapping import Mapping, private_buffer
+from tensord_shm.errors import (
+    BudgetExceededError,
+    BufferTooSmallError,
+    InvalidArgumentError,
+    NotFoundError,
+    ProtocolError,
+)
+from tensord_shm.protocol import runs
+from tensord_shm.specs import ALIGNMENT, PortSpec, Shape, Signature
+
+
+@dataclass(eq=False, slots=True)
+class RunBuffers:
+    inputs: list[NDArray[Any]]
+    outputs: list[NDArray[np.uint8]]
+    """Flat bytes."""
+    mappings: tuple[Mapping, ...] = ()
+    """Of each input, then of each output."""
+    dma_bufs: tuple[Mapping, ...] = ()
+    batch_key: Hashable = None
+
+
+def find_mapping(memories: dict[int, Mapping], handle: int) -> Mapping:
+    if (mapping := memories.get(handle)) is None:
+        raise NotFoundError(f"this connection has no memory with the handle {handle}")
+    return mapping
+
+
+def make_plan(
+    ports: bytes, signature: Signature, memories: dict[int, Mapping], input_bytes: int
+) -> RunBuffers:
+    """`input_bytes` is what the supervisor has admitted."""
+    entries = runs.decode_ports(ports)
+    count = len(signature.inputs)
+    if len(entries) != count + len(signature.outputs):
+        raise ProtocolError(
+            f"the run record has {len(entries)} port entries, but the model has "
+            f"{count} inputs and {len(signature.outputs)} outputs"
+        )
+    mappings = tuple(find_mapping(memories, entry.memory) for entry in entries)
+    windows = [_window(entry, mapping) for entry, mapping in zip(entries, mappings, strict=True)]
+
+    inputs = []
+    for spec, entry, window in zip(signature.inputs, entries, windows, strict=False):
+        spec.check_shape(entry.shape)
+        _check_room("input", spec, entry.shape, window)
+        inputs.append(tensor(window, spec, entry.shape))
+    if (total := sum(array.nbytes for array in inputs)) > input_bytes:
+        raise BudgetExceededError(
+            f"inputs of {total} bytes are over the {input_bytes} admitted; send Resize first"
+        )
+
+    for index, spec in enumerate(signature.outputs, count):
+        if not mappings[index].writable:
+            raise InvalidArgumentError(f"output {spec.name!r} is bound to read-only memory")
+        if not spec.dynamic:
+            _check_room("output", spec, spec.shape, windows[index])
+        if any(np.may_share_memory(windows[index], other) for other in windows[:index]):
+            raise InvalidArgumentError(f"output {spec.name!r} overlaps the memory of another port")
+    dma_bufs = tuple(mapping for mapping in dict.fromkeys(mappings) if mapping.dma_buf)
+    return RunBuffers(inputs, windows[count:], mappings, dma_bufs)
+
+
+def private_plan(
+    signature: Signature, shapes: Sequence[Shape], output_bytes: Sequence[int] = ()
+) -> RunBuffers:
+    """A plan on zeroed memory of the worker's own."""
+    inputs = zip(signature.inputs, shapes, strict=True)
+    sizes = output_bytes or [spec.nbytes(spec.default_shape) for spec in signature.outputs]
+    return RunBuffers(
+        [tensor(private_buffer(spec.nbytes(shape)), spec, shape) for spec, shape in inputs],
+        [private_buffer(nbytes) for nbytes in sizes],
+    )
+
+
+def default_plan(signature: Signature) -> RunBuffers:
+    return private_plan(signature, [spec.default_shape for spec in signature.inputs])
+
+
+def tensor(buffer: NDArray[np.uint8], spec: PortSpec, shape: Shape) -> NDArray[Any]:
+    return buffer[: spec.nbytes(shape)].view(spec.dtype).reshape(shape)
+
+
+def _window(entry: runs.PortEntry, mapping: Mapping) -> NDArray[np.uint8]:
+    if entry.offset + entry.nbytes > mapping.nbytes:
+        raise BufferTooSmallError(
+            f"memory {entry.memory} has {mapping.nbytes} bytes, too few for {entry.nbytes} at offset {entry.offset}"
+        )
+    if entry.offset % ALIGNMENT:
+        raise InvalidArgumentError(
+            f"a tensor must start at a multiple of {ALIGNMENT} bytes, not {entry.offset}"
+        )
+    return mapping.array[entry.offset : entry.offset + entry.nbytes]
+
+
+def _check_room(side: str, spec: PortSpec, shape: Shape, window: NDArray[np.uint8]) -> None:
+    if (needed := spec.nbytes(shape)) > window.nbytes:
+        raise BufferTooSmallError(
+            f"{side} {spec.name!r} needs {needed} bytes, but its memory has {window.nbytes}"
+        )

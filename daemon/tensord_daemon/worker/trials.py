@@ -1,0 +1,170 @@
+"""Looks at devices and at models that nobody has vouched for. Any of this may crash the process."""
+
+import contextlib
+import io
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensord_daemon import worker_protocol
+from tensord_daemon.worker.buffers import default_plan
+from tensord_daemon.worker.devices import (
+    driver_class,
+    driver_classes,
+    open_device,
+    open_for,
+    source_of,
+    sources_of,
+)
+from tensord_daemon.worker.instances import Slot
+from tensord_drivers import Driver, ModelSource, Program
+from tensord_shm import memory
+from tensord_shm.errors import UnsupportedModelError
+from tensord_shm.graph import is_serialized_graph
+from tensord_shm.memory import Descriptor
+from tensord_shm.model_files import ModelFiles
+from tensord_shm.protocol.control import Done, Measured, NeedFiles, Operations
+from tensord_shm.protocol.framing import Message
+from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK
+
+Response = tuple[Message, Sequence[Descriptor]]
+
+_RACE_SECONDS = 0.3
+
+
+def examine(order: worker_protocol.Examination, descriptors: list[Descriptor]) -> Response:
+    match order:
+        case worker_protocol.Probe():
+            return worker_protocol.Probed(version=open_device(order.device).version), ()
+        case worker_protocol.RankDrivers():
+            ranks = {
+                name: kind.auto_rank for name, kind in driver_classes().items() if kind.auto_rank is not None
+            }
+            return worker_protocol.Ranking(drivers=tuple(sorted(ranks, key=ranks.__getitem__))), ()
+        case worker_protocol.LowerGraph():
+            from tensord_drivers.formats.graph import lower
+
+            return Done(), [memory.immutable([lower(descriptors[0].view())])]
+
+    recipe = order.recipe
+    source, second = sources_of(recipe, descriptors)
+    if isinstance(order, worker_protocol.Survey) and is_serialized_graph(source.data):
+        return _survey_graph(recipe, source), ()
+    if not driver_class(recipe.device.driver).recognizes(source):
+        readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
+        return worker_protocol.Unrecognised(readers=readers), ()
+    driver = open_for(recipe)
+    if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
+        return NeedFiles(names=names), ()
+    if isinstance(order, worker_protocol.Survey):
+        found = driver.operations(source)
+        return Operations(
+            names=tuple(name for name, _ in found), supported=tuple(able for _, able in found)
+        ), ()
+
+    with contextlib.closing(driver.compile(source, recipe.options, None)) as program:
+        _check_ports(program)
+        match order:
+            case worker_protocol.Try():
+                return _try(driver, program)
+            case worker_protocol.Race():
+                return _race(program, second)
+            case worker_protocol.Weigh():
+                return Measured(cost=program.cost(order.signature, order.shapes)), ()
+
+
+def _survey_graph(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
+    from tensord_drivers.formats.graph import supported_operations
+    from tensord_drivers.formats.tflite.reader import read_model
+
+    driver = open_for(recipe)
+
+    def supports(tflite: bytes) -> Sequence[bool]:
+        source = source_of(ModelFiles.from_bytes(tflite))
+        if not driver.recognizes(source):
+            return [False] * len(read_model(source.data).subgraphs[0].operations)
+        return [able for _, able in driver.operations(source)]
+
+    return Operations(names=(), supported=tuple(supported_operations(graph.data, supports)))
+
+
+def _check_ports(program: Program) -> None:
+    for signature in program.signatures:
+        if max(len(signature.inputs), len(signature.outputs)) > MAX_PORTS:
+            raise UnsupportedModelError(f"the model has more than {MAX_PORTS} inputs or outputs")
+        for port in (*signature.inputs, *signature.outputs):
+            if port.dtype not in ITEM_SIZES or len(port.shape) > MAX_RANK:
+                raise UnsupportedModelError(
+                    f"port {port.name!r} is {port.dtype} of rank {len(port.shape)}; "
+                    f"tensord carries numeric tensors up to rank {MAX_RANK}"
+                )
+
+
+def _try(driver: Driver, program: Program) -> Response:
+    costs = []
+    for index, signature in enumerate(program.signatures):
+        with contextlib.closing(Slot(program.instantiate(index), signature)) as slot:
+            slot.warm_up()
+        costs.append(program.cost(index, [port.default_shape for port in signature.inputs]))
+    exported = program.export()
+    report = worker_protocol.TrialReport(
+        version=driver.version,
+        executes_code=driver.executes_code,
+        signatures=tuple(program.signatures),
+        costs=tuple(costs),
+        metadata=program.metadata,
+        stateful=program.stateful,
+        backend=program.backend,
+        on_fallback=program.on_fallback,
+        weight_bytes=program.weight_bytes,
+        warnings=tuple(program.warnings),
+    )
+    return report, [memory.immutable([exported])] if exported else []
+
+
+def _race(program: Program, rival: ModelSource | None) -> Response:
+    signature = program.signatures[0]
+    plan = default_plan(signature)
+    # Devices may list the ports in different orders.
+    for port, array in zip(signature.inputs, plan.inputs, strict=True):
+        generator = np.random.default_rng([0, *array.shape])
+        if array.dtype.kind == "f":
+            array[...] = generator.random(array.shape)
+        elif port.quantization or array.itemsize == 1:  # Wider integers are indices or sizes: zero is safest.
+            array[...] = generator.integers(0, 2 if array.dtype.kind == "b" else 128, array.shape)
+
+    with contextlib.closing(Slot(program.instantiate(0), signature)) as slot:
+        with slot.results(plan) as results:
+            outputs = [np.array(result.real, np.float64) for result in results]
+        laps: list[float] = []
+        while len(laps) < 5 or sum(laps) < _RACE_SECONDS:
+            start = time.perf_counter()
+            slot.run(plan)
+            laps.append(max(time.perf_counter() - start, 1e-5))
+
+    deviation = 0.0
+    if rival:
+        references = list(np.load(io.BytesIO(rival.data)).values())
+        deviation = 1.0
+        if len(references) == len(outputs):
+            deviation = max(map(_deviation, outputs, references), default=0.0)
+    saved = io.BytesIO()
+    np.savez(saved, *outputs)
+    return worker_protocol.Lap(seconds=statistics.median(laps), deviation=deviation), [
+        memory.immutable([saved.getbuffer()])
+    ]
+
+
+def _deviation(output: NDArray[Any], reference: NDArray[Any]) -> float:
+    if output.shape != reference.shape:
+        return 1.0
+    if np.array_equal(output, reference, equal_nan=True):
+        return 0.0
+    spread = float(np.ptp(reference) or np.abs(reference).max() or 1)
+    deviation = float(np.abs(output - reference).max()) / spread
+    return deviation if math.isfinite(deviation) else 1.0

@@ -1,0 +1,252 @@
+"""What the supervisor tells a worker, and the answers. Both ends are always of one release.
+
+An order about a model brings its file as the first descriptor, and any exported program as the second.
+"""
+
+import os
+
+import msgspec
+
+from tensord_shm.model_files import Part
+from tensord_shm.protocol.control import Done, Failure, Measured, NeedFiles, Operations
+from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.status import Activity
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Priority, Shape, Signature
+
+# How a worker ends when no model is to blame: its hardware went away, or its own code failed.
+DEVICE_LOST_EXIT_CODE = os.EX_TEMPFAIL
+BUG_EXIT_CODE = os.EX_SOFTWARE
+
+
+class DeviceRecipe(msgspec.Struct, frozen=True):
+    """Enough to open a device."""
+
+    name: str
+    driver: str
+    settings: DeviceSettings
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """Enough, with the model's file, to compile it."""
+
+    device: DeviceRecipe
+    parts: tuple[Part, ...]
+    options: CompileOptions = CompileOptions()
+    trusted: bool = False
+    """The model comes from the administrator's configuration, and may execute code."""
+
+
+# Orders that examine a device or a model. They go to a throwaway process unless the device admits only one.
+
+
+class Probe(Message, frozen=True):
+    device: DeviceRecipe
+
+
+class RankDrivers(Message, frozen=True):
+    """Answered by Ranking."""
+
+
+class Try(Message, frozen=True):
+    """Answered by NeedFiles, or by TrialReport with any exported program."""
+
+    recipe: Recipe
+
+
+class Race(Message, frozen=True):
+    """Time the model on seeded inputs. Answered by Lap, with the outputs.
+
+    The second descriptor, if any, has the outputs of another device, to compare with.
+    """
+
+    recipe: Recipe
+
+
+class Survey(Message, frozen=True):
+    """Answered by Operations or NeedFiles."""
+
+    recipe: Recipe
+
+
+class Weigh(Message, frozen=True):
+    """Answered by Measured."""
+
+    recipe: Recipe
+    signature: int
+    shapes: tuple[Shape, ...]
+
+
+class LowerGraph(Message, frozen=True):
+    """Answered by Done, with a TFLite file."""
+
+
+# Orders for a worker that serves runs.
+
+
+class Serve(Message, frozen=True):
+    """Brings the board. Makes this process a worker."""
+
+    endpoint: str
+    max_lanes: int
+    one_run_at_a_time: bool
+    """For an accelerator: further lanes only preprocess meanwhile."""
+
+
+class Tune(Message, frozen=True):
+    lanes: int
+    priority_floor: float
+    batch_delay_ms: float
+
+
+class Ping(Message, frozen=True):
+    """Answered by Pong."""
+
+
+class Report(Message, frozen=True):
+    """Answered by Activities."""
+
+
+class Load(Message, frozen=True):
+    """Answered by Done, or by Stale if the runtime's version, or its use of the CPU, is not what the trial found."""
+
+    model: int
+    recipe: Recipe
+    version: str
+    on_fallback: bool
+    num_workers: int
+    batch_size: int
+    pin_memory: bool
+
+
+class Unload(Message, frozen=True):
+    """Sent once the model has no executor."""
+
+    model: int
+
+
+class Map(Message, frozen=True):
+    """Brings the memory."""
+
+    client: int
+    memory: int
+    offset: int
+    nbytes: int
+
+
+class Unmap(Message, frozen=True):
+    """Takes effect at once, and is answered when no run uses the memory any more."""
+
+    client: int
+    memory: int
+
+
+class Attach(Message, frozen=True):
+    """Brings the executor's socket, for a burst."""
+
+    token: bytes
+    client: int
+    process: int
+    """Clients with the same number share one fair share."""
+    model: int
+    signature: int
+    priority: Priority
+    input_bytes: int
+
+
+class Admit(Message, frozen=True):
+    """Let the executor's inputs have this many bytes in all."""
+
+    token: bytes
+    input_bytes: int
+
+
+class Move(Message, frozen=True):
+    """Send the executor's next runs to another model with the same ports."""
+
+    token: bytes
+    model: int
+
+
+class Detach(Message, frozen=True):
+    """Takes effect at once, and is answered when the executor's last run has ended."""
+
+    token: bytes
+
+
+Examination = Probe | RankDrivers | Try | Race | Survey | Weigh | LowerGraph
+Order = (
+    Examination | Serve | Tune | Ping | Report | Load | Unload | Map | Unmap | Attach | Admit | Move | Detach
+)
+
+
+class Probed(Message, frozen=True):
+    version: str
+
+
+class Ranking(Message, frozen=True):
+    drivers: tuple[str, ...]
+    """In the order that `auto` tries them."""
+
+
+class TrialReport(Message, frozen=True):
+    """All that the supervisor knows about a compiled model."""
+
+    version: str
+    executes_code: bool
+    signatures: tuple[Signature, ...]
+    costs: tuple[Cost, ...]
+    """Of each signature, at its default shapes."""
+    metadata: Metadata
+    stateful: bool
+    backend: str
+    on_fallback: bool
+    weight_bytes: int
+    warnings: tuple[str, ...]
+
+
+class Lap(Message, frozen=True):
+    seconds: float
+    deviation: float
+    """From the other device's outputs, as a share of their range."""
+
+
+class Unrecognised(Message, frozen=True):
+    """The file is in no format that the device reads."""
+
+    readers: tuple[str, ...]
+    """The drivers that do."""
+
+
+class Stale(Message, frozen=True):
+    pass
+
+
+class Pong(Message, frozen=True):
+    busy_seconds: dict[str, float]
+    """Lane time that each device has used."""
+
+
+class Activities(Message, frozen=True):
+    models: dict[int, Activity]
+    clients: dict[int, Activity]
+    queued: int
+
+
+Answer = (
+    Done
+    | Failure
+    | NeedFiles
+    | Operations
+    | Measured
+    | Probed
+    | Ranking
+    | TrialReport
+    | Lap
+    | Unrecognised
+    | Stale
+    | Pong
+    | Activities
+)
+
+ORDERS = msgspec.json.Decoder(Order)
+ANSWERS = msgspec.json.Decoder(Answer)

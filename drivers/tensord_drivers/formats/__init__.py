@@ -1,0 +1,1 @@
+"""The file formats that tensord reads itself, one package for each."""

@@ -1,0 +1,231 @@
+"""Moving values between dtypes and quantizations. Constants are converted here and now."""
+
+import math
+
+import msgspec
+import numpy as np
+
+from tensord_drivers.formats.graph.builder import (
+    BOOL,
+    FLOAT,
+    INT32,
+    Builder,
+    Encoding,
+    NoLoweringError,
+    Value,
+    constant,
+    integers,
+    real,
+)
+from tensord_drivers.formats.tflite.sizes import ShapeError, is_known
+from tensord_shm.specs import ITEM_SIZES, QuantParams
+
+EIGHT_BITS = ("int8", "uint8")
+KERNEL_DTYPES = (*EIGHT_BITS, "int16")
+
+_LARGEST_FLOAT32_IN_INT32 = 2**31 - 128
+
+
+def quantized(
+    dtype: str, scales: tuple[float, ...], zero_points: tuple[int, ...], axis: int | None = None
+) -> Encoding:
+    """The encoding as a TFLite file holds it, so that equal ones compare equal."""
+    limits = np.finfo(np.float32)
+    rounded = np.clip(scales, float(limits.tiny), float(limits.max)).astype(np.float32).tolist()
+    signed = not dtype.startswith("u")
+    return Encoding(dtype, QuantParams(rounded, zero_points, 8 * ITEM_SIZES[dtype], axis, signed))
+
+
+def has_kernels(encoding: Encoding, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> bool:
+    """Whether TFLite's integer kernels take activations that are encoded so."""
+    q = encoding.quantization
+    if q is None or q.axis is not None or encoding.dtype not in dtypes:
+        return False
+    return encoding.dtype != "int16" or q.zero_points == (0,)
+
+
+def can_sum(encoding: Encoding, count: int) -> bool:
+    """Whether so many stored integers surely fit the 32 bits in which kernels add them up."""
+    return not count * 2 ** (8 * ITEM_SIZES[encoding.dtype]) > 2**31  # An unknown count passes.
+
+
+def scale_of(encoding: Encoding) -> float:
+    assert encoding.quantization is not None
+    return encoding.quantization.scales[0]
+
+
+def with_sign_of(encoding: Encoding, dtype: str) -> Encoding:
+    """The same reals in the other 8-bit dtype."""
+    q = encoding.quantization
+    if q is None or {encoding.dtype, dtype} != set(EIGHT_BITS):
+        return encoding
+    shift = 128 if dtype == "uint8" else -128
+    return quantized(dtype, q.scales, tuple(point + shift for point in q.zero_points), q.axis)
+
+
+def cast(b: Builder, x: Value, to: Encoding) -> Value:
+    """Convert the stored numbers, whatever they stand for."""
+    if x.encoding == to:
+        return x
+    if (array := x.array) is not None:
+        return b.derive((x, "cast", to), array.size, lambda: constant(array, to))
+    if "uint64" in (x.dtype, to.dtype):
+        raise NoLoweringError("TFLite cannot convert from or to uint64")
+    return b.emit("CAST", x, to=to)
+
+
+def to_float(b: Builder, x: Value) -> Value:
+    """The reals that a float or quantized tensor stands for."""
+    if not x.encoding.is_real:
+        raise ShapeError(f"an operand is plain {x.dtype}, but must be a float or have quantization")
+    if x.quantization is not None:
+        return dequantize(b, x, x.quantization)
+    _refuse_wide(x)
+    return cast(b, x, FLOAT)
+
+
+def dequantize(b: Builder, x: Value, q: QuantParams) -> Value:
+    if (array := x.array) is not None:
+        return b.derive((x, "dequantize", q), array.size, lambda: real(q.dequantize(array)))
+    if has_kernels(x.encoding):
+        return b.emit("DEQUANTIZE", x, to=FLOAT)
+    scales, zero_points = _along_axis(q, x.rank)
+    return b.emit("MUL", b.emit("SUB", cast(b, x, FLOAT), zero_points), scales)
+
+
+def convert(b: Builder, x: Value, to: Encoding) -> Value:
+    """The same numbers in another encoding, rounded and saturated if that is quantized."""
+    q = to.quantization
+    if x.encoding == to:
+        return x
+    if q is None:
+        return cast(b, to_float(b, x) if x.quantization else x, to)
+    if x.array is not None:
+        reals = to_float(b, x).array
+        assert reals is not None
+        return b.derive(
+            (x, "quantize", to), reals.size, lambda: constant(q.quantize(np.nan_to_num(reals)), to)
+        )
+    if has_kernels(x.encoding) and has_kernels(to) and {x.dtype, to.dtype} != {"uint8", "int16"}:
+        return b.emit("QUANTIZE", x, to=to)
+    if has_kernels(to):
+        return b.emit("QUANTIZE", to_float(b, x), to=to)
+    scales, zero_points = _along_axis(q, x.rank)
+    steps = b.emit("ADD", b.emit("ROUND", b.emit("DIV", to_float(b, x), scales)), zero_points)
+    return cast(b, _saturate(b, steps, q), to)
+
+
+def clamp_for(b: Builder, x: Value, to: Encoding) -> Value:
+    """Limit floats to what a quantized encoding holds. QUANTIZE wraps beyond 2**31 steps, as for 1 / 0."""
+    assert to.quantization is not None
+    (scale,), (zero_point,), limits = to.quantization.scales, to.quantization.zero_points, np.iinfo(to.dtype)
+    raised = b.emit("MAXIMUM", x, real(scale * (limits.min - zero_point)))
+    return b.emit("MINIMUM", raised, real(scale * (limits.max - zero_point)))
+
+
+def narrow(b: Builder, x: Value, to: Encoding, num_bits: int) -> Value:
+    """Convert to a quantized encoding, and saturate to fewer bits than its dtype has."""
+    assert to.quantization is not None
+    limits = msgspec.structs.replace(to.quantization, num_bits=num_bits)
+    stored = convert(b, x, to)
+    if has_kernels(to):
+        return _saturate(b, stored, limits)
+    return cast(b, _saturate(b, cast(b, stored, INT32), limits), to)
+
+
+def promote(b: Builder, *values: Value) -> list[Value]:
+    """Operands in one dtype that TFLite computes in and that holds them all: float32, int32 or int64."""
+    for value in values:
+        _refuse_wide(value)
+    if any(value.encoding.is_real for value in values):
+        return [convert(b, value, FLOAT) for value in values]
+    wide = any(value.dtype in ("int64", "uint32") for value in values)
+    return [cast(b, value, Encoding("int64") if wide else INT32) for value in values]
+
+
+def movable(b: Builder, x: Value) -> Value:
+    """The tensor in an encoding that TFLite's operators for moving and ordering data all take."""
+    if has_kernels(x.encoding) or (x.dtype in EIGHT_BITS and x.quantization is None):
+        return x
+    return promote(b, x)[0]
+
+
+def alike(b: Builder, values: list[Value], target: Encoding) -> list[Value]:
+    """Operands that are copied into one result, in one encoding. The result's saves a second rounding."""
+    if has_kernels(target) and all(value.encoding.is_real for value in values):
+        return [convert(b, value, target) for value in values]
+    if all(value.encoding == values[0].encoding for value in values):
+        return [movable(b, value) for value in values]
+    return promote(b, *values)
+
+
+def to_bool(b: Builder, x: Value) -> Value:
+    """Whether each element is other than zero."""
+    if x.dtype == "bool":
+        return x
+    (x,) = promote(b, x)
+    return b.emit("NOT_EQUAL", x, constant(0, x.encoding), to=BOOL)
+
+
+def to_index(b: Builder, x: Value, what: str) -> Value:
+    """An operand that holds indices or sizes, as int32, and constant if its elements are known."""
+    if x.encoding.is_real or x.dtype == "bool":
+        raise ShapeError(f"{what} must be plain integers, not {x.encoding}")
+    if (array := x.array) is not None:
+        return b.derive((x, "index"), array.size, lambda: integers(array))
+    if x.elements is not None and is_known(x.elements):
+        return integers(np.reshape(x.elements, x.shape))
+    return cast(b, x, INT32)
+
+
+def as_indices(b: Builder, indices: Value, target: Encoding) -> Value:
+    """A result that holds indices or sizes, which the graph may declare as int32 or int64."""
+    if target not in (INT32, Encoding("int64")):
+        raise ShapeError(f"its result is int32 or int64, not {target}")
+    return cast(b, indices, target)
+
+
+def known_integers(b: Builder, x: Value, what: str) -> tuple[int, ...]:
+    """The elements of an operand that decides the structure of the lowering."""
+    index = to_index(b, x, what)
+    if index.array is None:
+        raise NoLoweringError(f"{what} must be a constant")
+    if index.elements is None:
+        raise ShapeError(f"{what} must be a short list, not {index.array.size} integers")
+    return index.elements
+
+
+def known_integer(b: Builder, x: Value, what: str) -> int:
+    values = known_integers(b, x, what)
+    if len(values) != 1:
+        raise ShapeError(f"{what} must be one integer, not {len(values)}")
+    return values[0]
+
+
+def scalar_like(x: Value, number: float) -> Value:
+    """A constant that stands for the number, or for the nearest one that the tensor's encoding has."""
+    if x.quantization is not None:
+        return constant(x.quantization.quantize(number), x.encoding)
+    if x.encoding.is_real:
+        return real(number)
+    limits = np.iinfo(x.dtype)
+    if math.isfinite(number) and number != int(number):
+        raise ShapeError(f"{number} is not a value of {x.dtype}")
+    return constant(int(min(max(number, limits.min), limits.max)), x.encoding)
+
+
+def _refuse_wide(x: Value) -> None:
+    if x.dtype in ("float64", "uint64"):
+        raise NoLoweringError(f"TFLite does not compute in {x.dtype}; use float32 or int64")
+
+
+def _along_axis(q: QuantParams, rank: int) -> tuple[Value, Value]:
+    shape = () if q.axis is None else (-1, *[1] * (rank - 1 - q.axis))
+    return real(np.reshape(q.scales, shape)), real(np.reshape(q.zero_points, shape))
+
+
+def _saturate(b: Builder, stored: Value, q: QuantParams) -> Value:
+    low = -(2 ** (q.num_bits - 1)) if q.signed else 0
+    high = min(low + 2**q.num_bits - 1, _LARGEST_FLOAT32_IN_INT32)
+    raised = b.emit("MAXIMUM", stored, constant(low, stored.encoding))
+    return b.emit("MINIMUM", raised, constant(high, stored.encoding))

@@ -1,0 +1,20 @@
+"""How each operation of a built graph is made of TFLite operators."""
+
+from tensord_drivers.formats.graph.builder import Recipe
+from tensord_drivers.formats.graph.recipes import (
+    elementwise,
+    indexing,
+    movement,
+    reductions,
+    spatial,
+    weighted,
+)
+
+RECIPES: dict[str, Recipe] = {
+    **elementwise.RECIPES,
+    **indexing.RECIPES,
+    **movement.RECIPES,
+    **reductions.RECIPES,
+    **spatial.RECIPES,
+    **weighted.RECIPES,
+}

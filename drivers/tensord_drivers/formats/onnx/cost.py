@@ -1,0 +1,73 @@
+"""The arithmetic and the memory that one run of an ONNX graph takes."""
+
+import math
+from collections import ChainMap
+from collections.abc import Mapping
+
+import onnx
+
+from tensord_drivers.adapters import smallest
+from tensord_drivers.formats.onnx.shapes import TensorType, subgraphs, tensor_types
+from tensord_shm.specs import ITEM_SIZES, Cost, Shape
+
+_CONVOLUTION_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "FusedConv": 1, "QLinearConv": 3}
+_MATRIX_PRODUCTS = {
+    *("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulInteger"),
+    *("MatMulIntegerToFloat", "MatMulNBits", "QGemm", "QLinearMatMul"),
+}
+_RECURRENT = {"DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"}
+
+
+def cost(graph: onnx.GraphProto, outer: Mapping[str, TensorType] | None = None) -> Cost:
+    """Of a graph whose shapes are filled in.
+
+    A size that only the run decides counts as 1, the dearer branch of an If counts, and a loop counts once.
+    """
+    types = ChainMap(dict(tensor_types(graph)), dict(outer or {}))
+    last_use = {name: step for step, node in enumerate(graph.node) for name in node.input}
+    results = {value.name for value in graph.output}
+    live: dict[str, int] = {}
+    flops = live_bytes = peak = 0
+    for step, node in enumerate(graph.node):
+        branches = [cost(branch, types) for branch in subgraphs(node)]
+        flops += 2 * _multiply_adds(node, types) + max((branch.flops for branch in branches), default=0)
+        for name in set(node.output) - results:
+            if name in types:
+                live[name] = math.prod(_shape(types, name)) * ITEM_SIZES.get(types[name].dtype, 1)
+                live_bytes += live[name]
+        peak = max(peak, live_bytes + max((branch.working_bytes for branch in branches), default=0))
+        for name in (*node.input, *node.output):
+            if last_use.get(name, step) == step:
+                live_bytes -= live.pop(name, 0)
+    return Cost(flops=flops, working_bytes=peak)
+
+
+def _shape(types: Mapping[str, TensorType], name: str) -> Shape:
+    return smallest(types[name].shape or ()) if name in types else ()
+
+
+def _multiply_adds(node: onnx.NodeProto, types: Mapping[str, TensorType]) -> int:
+    inputs = [_shape(types, name) for name in node.input]
+    if len(inputs) < 2 or not node.output:
+        return 0
+    output = _shape(types, node.output[0])
+    attributes = {attribute.name: attribute for attribute in node.attribute}
+    if node.op_type in _CONVOLUTION_WEIGHTS:
+        return math.prod(output) * math.prod(inputs[_CONVOLUTION_WEIGHTS[node.op_type]][1:])
+    if node.op_type == "ConvTranspose":
+        return math.prod(inputs[0]) * math.prod(inputs[1][1:])
+    if node.op_type in _MATRIX_PRODUCTS:
+        transposed = "transA" in attributes and attributes["transA"].i
+        return math.prod(output) * math.prod(inputs[0][-2:-1] if transposed else inputs[0][-1:])
+    if node.op_type in _RECURRENT:
+        return math.prod(inputs[0][:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
+    if node.op_type == "Einsum":
+        terms = attributes["equation"].s.replace(b" ", b"").partition(b"->")[0].split(b",")
+        sizes: dict[int | None, int] = {}
+        for term, shape in zip(terms, inputs, strict=False):
+            head, _, tail = term.partition(b"...")
+            sizes |= zip(head, shape, strict=False)
+            sizes |= zip(reversed(tail), reversed(shape), strict=False)
+            sizes[None] = max(sizes.get(None, 1), math.prod(shape[len(head) : len(shape) - len(tail)]))
+        return math.prod(sizes.values())
+    return 0

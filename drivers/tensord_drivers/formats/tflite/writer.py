@@ -1,0 +1,166 @@
+"""From the graph form, with TFLite's operators, to a TFLite file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from flatbuffers import flexbuffers
+
+from tensord_drivers.formats.tflite import schema
+from tensord_shm.errors import InvalidArgumentError
+from tensord_shm.graph import GraphForm, Operation, Tensor
+from tensord_shm.specs import ALIGNMENT, DYNAMIC, QuantParams
+
+MAX_CONSTANT_BYTES = 2**31 - 2**26
+"""A flatbuffer ends at 2 GiB, and the tables need room too."""
+
+_OLDEST_VERSIONS = {"BROADCAST_TO": 2}
+"""Kernels choose their path by dtypes and options, so each operator states the oldest version that exists."""
+
+_LAST_ONE_BYTE_CODE = 127
+
+
+def write_model(graph: GraphForm) -> bytes:
+    """Write operations, in their order, under the names and attributes that `read_model` gives them.
+
+    An attribute that is left out takes the schema's default.
+    """
+    constant_bytes = sum(memoryview(t.data).nbytes + ALIGNMENT for t in graph.tensors if t.data is not None)
+    if constant_bytes > MAX_CONSTANT_BYTES:
+        raise InvalidArgumentError(f"{constant_bytes:,} bytes of constants do not fit a TFLite file's 2 GiB")
+    return _Writer(constant_bytes + 1024).model(graph)
+
+
+class _Writer:
+    """A flatbuffer is built from the leaves up. Each method returns the offset of what it wrote."""
+
+    def __init__(self, expected_bytes: int) -> None:
+        self._builder = flatbuffers.Builder(expected_bytes)
+        self._codes: dict[str, int] = {}
+        self._buffers = [self._table("Buffer")]
+
+    def model(self, graph: GraphForm) -> bytes:
+        subgraph = self._table(
+            "SubGraph",
+            tensors=self._tables([self._tensor(tensor) for tensor in graph.tensors]),
+            operators=self._tables([self._operator(operation) for operation in graph.operations]),
+            inputs=graph.inputs,
+            outputs=graph.outputs,
+            name="main",
+        )
+        root = self._table(
+            "Model",
+            version=schema.VERSION,
+            operator_codes=self._tables([self._operator_code(name) for name in self._codes]),
+            subgraphs=self._tables([subgraph]),
+            buffers=self._tables(self._buffers),
+            description="tensord",
+        )
+        self._builder.Finish(root, schema.IDENTIFIER)
+        return bytes(memoryview(self._builder.Bytes)[self._builder.Head() :])
+
+    def _tensor(self, tensor: Tensor) -> int:
+        code = schema.enum_values("TensorType").get(tensor.dtype.upper())
+        if code is None or tensor.sparse:
+            kind = "sparse" if tensor.sparse else tensor.dtype
+            raise InvalidArgumentError(f"cannot write the {kind} tensor {tensor.name!r} to a TFLite file")
+        return self._table(
+            "Tensor",
+            shape=tensor.default_shape or [1 if size == DYNAMIC else size for size in tensor.shape],
+            shape_signature=tensor.shape if DYNAMIC in tensor.shape else None,
+            type=code,
+            buffer=0 if tensor.data is None else self._buffer(tensor.data),
+            name=tensor.name,
+            quantization=self._quantization(tensor.quantization, len(tensor.shape)),
+            is_variable=tensor.variable,
+            has_rank=True,
+        )
+
+    def _buffer(self, data: bytes | memoryview) -> int:
+        """Returns the buffer's index."""
+        elements = bytes(data)
+        self._builder.Prep(ALIGNMENT, len(elements))
+        self._buffers.append(self._table("Buffer", data=elements))
+        return len(self._buffers) - 1
+
+    def _quantization(self, parameters: QuantParams | None, rank: int) -> int | None:
+        if parameters is None:
+            return None
+        return self._table(
+            "QuantizationParameters",
+            scale=parameters.scales,
+            zero_point=parameters.zero_points,
+            quantized_dimension=(parameters.axis or 0) % max(rank, 1),
+        )
+
+    def _operator(self, operation: Operation) -> int:
+        custom = operation.op.startswith(schema.CUSTOM_PREFIX)
+        return self._table(
+            "Operator",
+            opcode_index=self._codes.setdefault(operation.op, len(self._codes)),
+            inputs=operation.inputs,
+            outputs=operation.outputs,
+            intermediates=operation.intermediates or None,
+            **(_custom_options(operation.attributes) if custom else self._builtin_options(operation)),
+        )
+
+    def _builtin_options(self, operation: Operation) -> dict[str, int]:
+        """Returns the fields of the Operator table that point at the options."""
+        union, table = schema.options_of(operation.op) or ("", "")
+        known = schema.fields(table) if table else {}
+        if unknown := operation.attributes.keys() - known.keys():
+            raise InvalidArgumentError(f"{operation.op} has no option {min(unknown)!r}; it has {list(known)}")
+        if not table:
+            return {}
+        field = "builtin_options" if union == "BuiltinOptions" else "builtin_options2"
+        return {
+            field: self._table(table, **operation.attributes),
+            f"{field}_type": schema.enum_values(union)[table],
+        }
+
+    def _operator_code(self, name: str) -> int:
+        custom = name.startswith(schema.CUSTOM_PREFIX)
+        code = schema.enum_values("BuiltinOperator").get("CUSTOM" if custom else name)
+        if code is None:
+            raise InvalidArgumentError(f"TFLite has no operator {name!r}")
+        return self._table(
+            "OperatorCode",
+            deprecated_builtin_code=min(code, _LAST_ONE_BYTE_CODE),
+            builtin_code=code,
+            custom_code=name.removeprefix(schema.CUSTOM_PREFIX) if custom else None,
+            version=_OLDEST_VERSIONS.get(name, 1),
+        )
+
+    def _table(self, table: str, /, **values: Any) -> int:
+        fields = schema.fields(table)
+        encoded = [(fields[k], self._encode(fields[k], v)) for k, v in values.items() if v is not None]
+        self._builder.StartObject(1 + max((field.slot for field, _ in encoded), default=-1))
+        for field, value in encoded:
+            field.add(self._builder, value)
+        return int(self._builder.EndObject())
+
+    def _encode(self, field: schema.Field, value: Any) -> Any:
+        if isinstance(value, bytes):
+            return self._builder.CreateByteVector(value)
+        if field.kind == "vector":
+            return self._builder.CreateNumpyVector(np.asarray(value, "<" + field.code))
+        if not isinstance(value, str):
+            return value
+        if field.enum is None:
+            return self._builder.CreateString(value)
+        for number, name in field.enum.items():
+            if name == value:
+                return number
+        raise InvalidArgumentError(f"{value!r} is not one of {list(field.enum.values())}")
+
+    def _tables(self, offsets: Sequence[int]) -> int:
+        self._builder.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            self._builder.PrependUOffsetTRelative(offset)
+        return int(self._builder.EndVector())
+
+
+def _custom_options(attributes: dict[str, Any]) -> dict[str, bytes]:
+    raw = attributes.get(schema.RAW_OPTIONS)
+    return {"custom_options": bytes(flexbuffers.Dumps(attributes) if raw is None else raw)}

@@ -1,5 +1,0 @@
-"""LiteRT, or its predecessor tflite-runtime, on the CPU or on an external delegate."""
-
-from tensord_drivers.litert.driver import LiteRtDriver
-
-__all__ = ["LiteRtDriver"]

@@ -1,5 +1,0 @@
-"""MNN, on the CPU or on one of its other backends."""
-
-from tensord_drivers.mnn.driver import MnnDriver
-
-__all__ = ["MnnDriver"]

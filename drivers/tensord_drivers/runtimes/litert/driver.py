@@ -1,0 +1,249 @@
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from tensord_drivers.adapters import (
+    ROOMY,
+    MemoryFile,
+    Target,
+    checked_signature,
+    has_float16_arithmetic,
+    unhonoured,
+    verdicts,
+)
+from tensord_drivers.formats.tflite import survey
+from tensord_drivers.formats.tflite.cost import estimate_cost
+from tensord_drivers.formats.tflite.metadata import read_metadata
+from tensord_drivers.formats.tflite.reader import TfliteModel, is_tflite, read_model
+from tensord_drivers.formats.tflite.survey import Entry
+from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.runtimes.litert import capi, runtime
+from tensord_drivers.runtimes.litert.in_place import InPlaceModel
+from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance, load_delegate
+from tensord_shm.errors import DeviceUnavailableError, Error, RunFailedError, UnsupportedModelError
+from tensord_shm.graph import ABSENT, GraphForm
+from tensord_shm.specs import ITEM_SIZES, CompileOptions, Cost, DeviceSettings, Shape, Signature
+
+_KERNELS = {0: "reference", 1: "builtin", 2: "xnnpack", 3: "xnnpack", None: "xnnpack"}
+"""By optimization level."""
+_KERNEL_NAMES = {"reference": "reference kernels", "builtin": "built-in kernels", "xnnpack": "XNNPACK"}
+_FLOAT16_FLAGS = 0b111
+"""XNNPACK's: its usual two, for signed and unsigned quantized operators, and the one that forces float16."""
+
+
+class LiteRtDriver(Driver):
+    auto_rank = 20
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        package = runtime.package()
+        self.version = f"{package.name} {package.version}"
+        self._settings = settings
+        self._delegate = None
+        self._target = None
+        if settings.target is not None:
+            self._target = Target(settings, self._load_delegate)
+        elif settings.options:
+            raise DeviceUnavailableError(
+                "litert's options are for a delegate; name its library as the target"
+            )
+        elif runtime.c_library() is None:
+            runtime.interpreter_module()
+
+    @classmethod
+    def recognizes(cls, source: ModelSource) -> bool:
+        return is_tflite(source.data)
+
+    def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
+        places = [(g, step) for g in read_model(source.data).subgraphs for step in range(len(g.operations))]
+        return verdicts(
+            [graph.operations[step].op for graph, step in places],
+            lambda: self.compile(source, CompileOptions(), None).close(),
+            lambda index: _runs_alone(*places[index]),
+        )
+
+    def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        def on_delegate() -> Program:
+            program = _TfliteProgram(source, options)
+            program.use_delegate(self._delegate, str(self._settings.target))
+            return program
+
+        def on_cpu() -> Program:
+            program = _TfliteProgram(source, options)
+            program.use_cpu(exported)
+            return program
+
+        return self._target.compile(on_delegate, on_cpu) if self._target else on_cpu()
+
+    def _load_delegate(self) -> None:
+        settings = self._settings
+        self._delegate = load_delegate(runtime.interpreter_module(), str(settings.target), settings.options)
+
+
+class _TfliteProgram(Program):
+    """Complete once one of the `use_` methods has returned."""
+
+    def __init__(self, source: ModelSource, options: CompileOptions) -> None:
+        self._source = source
+        self._options = options
+        self._kernels = _KERNELS[options.optimization_level]
+        self._model: TfliteModel = survey.read_self_contained(source.data)
+        self._entries = survey.entries(self._model)
+        # The ports' types are checked before any runtime sees them.
+        for entry in self._entries:
+            _signature(entry, entry.default_shapes, [()] * len(entry.outputs), zero_copy=False)
+        self._factories: list[Callable[[], Instance]] = []
+        self._weights: ModelSource | MemoryFile | None = None
+        self.stateful = survey.is_stateful(self._model)
+        self.metadata = read_metadata(source.data)
+        tensors = (tensor for graph in self._model.subgraphs for tensor in graph.tensors)
+        self._constant_bytes = sum(len(tensor.data) for tensor in tensors if tensor.data)
+
+    def use_cpu(self, exported: ModelSource | None) -> None:
+        library = runtime.c_library()
+        if library is not None and all(entry.bindable for entry in self._entries):
+            wants_float16 = self._options.mixed_precision and self._kernels == "xnnpack"
+            for float16 in (True, False) if wants_float16 and has_float16_arithmetic() else (False,):
+                # What the C API refuses goes to the Interpreter, which either runs it or says why not.
+                with suppress(RunFailedError):
+                    self._use_c_api(library, exported, float16=float16)
+                    return
+        self._use_interpreter()
+        self.backend = f"{_runtime_name()}, {_KERNEL_NAMES[self._kernels]}, through the Interpreter"
+        if library is None and runtime.package().name == "ai_edge_litert":
+            advice = f"install ai-edge-litert {capi.RELEASES[-1]} to avoid that"
+            self.warnings = [*self.warnings, f"with {_runtime_name()} every tensor is copied; {advice}"]
+
+    def use_delegate(self, delegate: object, library: str) -> None:
+        delegated = self._use_interpreter(delegate)
+        if not delegated:
+            raise UnsupportedModelError(
+                f"the delegate {library} takes none of the model's operations; was the model compiled for it?"
+            )
+        self.backend = f"{_runtime_name()}, {Path(library).name}"
+        if left := len(self._model.subgraphs[0].operations) - delegated:
+            self.warnings = [*self.warnings, f"{library} leaves {left} of the model's operations to the CPU"]
+
+    def _use_c_api(self, library: capi.Library, exported: ModelSource | None, *, float16: bool) -> None:
+        settings = f'kernel_mode = "{self._kernels}"\nnum_threads = {self._options.threads}\n'
+        packs = self._kernels == "xnnpack"
+        model = InPlaceModel(
+            library,
+            self._source.path,
+            self._entries,
+            settings + (f"flags = {_FLOAT16_FLAGS}\n" if float16 else ""),
+            # The cache aborts on weights that XNNPACK has converted to float16.
+            share_weights=packs and not float16 and not survey.reuses_quantized_weights(self._model),
+            exported=exported,
+        )
+        self.signatures = [
+            _signature(entry, entry.default_shapes, shapes, zero_copy=True)
+            for entry, shapes in zip(self._entries, model.output_shapes, strict=True)
+        ]
+        self._factories = [partial(model.instantiate, index) for index in range(len(self._entries))]
+        self._weights = weights = model.weights
+        if weights is None:
+            self.weight_bytes = self._constant_bytes if packs else 0
+        else:
+            self.weight_bytes = weights.size if isinstance(weights, MemoryFile) else len(weights.data)
+        self.backend = f"{_runtime_name()}, {_KERNEL_NAMES[self._kernels]}{' in float16' if float16 else ''}"
+        ignored = ("compile_mode",) if float16 else ("compile_mode", "mixed_precision")
+        self.warnings = unhonoured(self._options, "LiteRT with this model and processor", *ignored)
+
+    def _use_interpreter(self, delegate: object = None) -> int:
+        """Returns how many operations the delegate took."""
+        signatures, self._factories, delegated = [], [], 0
+        for entry in self._entries:
+            create = partial(
+                InterpreterInstance,
+                runtime.interpreter_module(),
+                self._source.path,
+                entry,
+                kernels=self._kernels,
+                threads=self._options.threads,
+                delegate=delegate,
+            )
+            try:
+                instance = create(shapes := entry.default_shapes)
+            except UnsupportedModelError:
+                if not entry.resizable:
+                    raise
+                instance = create(shapes := entry.shapes_with(ROOMY))
+            with closing(instance):
+                signatures.append(_signature(entry, shapes, instance.output_shapes(), zero_copy=False))
+                delegated = instance.delegated
+            self._factories.append(partial(create, shapes))
+        self.signatures = signatures
+        self.weight_bytes = self._constant_bytes if self._kernels == "xnnpack" else 0
+        self.warnings = unhonoured(self._options, "LiteRT's Interpreter", "compile_mode", "mixed_precision")
+        return delegated
+
+    def instantiate(self, signature: int) -> Instance:
+        return self._factories[signature]()
+
+    def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
+        entry = self._entries[signature]
+        return estimate_cost(
+            self._model, entry.subgraph, dict(zip(entry.inputs.values(), shapes, strict=True))
+        )
+
+    def export(self) -> bytes | None:
+        if isinstance(self._weights, ModelSource):
+            return bytes(self._weights.data)
+        return None if self._weights is None else self._weights.read()
+
+    def close(self) -> None:
+        # The graphs hold views of the source, which cannot be unmapped while they live.
+        self._factories, self._entries, self._weights = [], [], None
+        del self._model
+
+
+def _runtime_name() -> str:
+    package = runtime.package()
+    return f"{'LiteRT' if package.name == 'ai_edge_litert' else 'tflite-runtime'} {package.version}"
+
+
+def _signature(
+    entry: Entry, inputs: tuple[Shape, ...], outputs: list[Shape], *, zero_copy: bool
+) -> Signature:
+    return checked_signature(
+        entry.input_ports(inputs, zero_copy=zero_copy),
+        entry.output_ports(outputs, zero_copy=zero_copy),
+        entry.name,
+    )
+
+
+def _runs_alone(graph: GraphForm, step: int) -> bool:
+    """Whether the Interpreter takes a model that has this operation and no other."""
+    operation = graph.operations[step]
+    used = [i for i in (*operation.inputs, *operation.outputs, *operation.intermediates) if i != ABSENT]
+    tensors = {index: graph.tensors[index] for index in used}
+    if any(name.endswith("subgraph_index") for name in operation.attributes) or any(
+        tensor.dtype not in ITEM_SIZES or tensor.sparse for tensor in tensors.values()
+    ):
+        return not operation.op.startswith("CUSTOM:")  # It cannot be taken out of its model.
+    position = {index: place for place, index in enumerate(tensors)} | {ABSENT: ABSENT}
+    fed = [i for i in dict.fromkeys(operation.inputs) if i != ABSENT and tensors[i].data is None]
+    moved = {
+        field: tuple(position[index] for index in getattr(operation, field))
+        for field in ("inputs", "outputs", "intermediates")
+    }
+    alone = GraphForm(
+        tensors=list(tensors.values()),
+        operations=[msgspec.structs.replace(operation, **moved)],
+        inputs=tuple(position[index] for index in fed if not tensors[index].variable),
+        outputs=moved["outputs"],
+    )
+    [entry] = survey.entries(TfliteModel(subgraphs=(alone,), signatures=()))
+    try:
+        file = MemoryFile("tflite", write_model(alone))
+        module = runtime.interpreter_module()
+        InterpreterInstance(
+            module, file.path, entry, entry.default_shapes, kernels="xnnpack", threads=1
+        ).close()
+    except Error:
+        return False
+    return True

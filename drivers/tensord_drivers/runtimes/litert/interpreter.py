@@ -1,0 +1,138 @@
+"""The second path: the Interpreter, which copies each tensor once but runs every model and delegate."""
+
+import ctypes
+import re
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensord_drivers.adapters import CopyingInstance, deliver, reason
+from tensord_drivers.formats.tflite.survey import Entry
+from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
+from tensord_shm.specs import Shape
+
+_RESOLVERS = {"reference": "BUILTIN_REF", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "xnnpack": "AUTO"}
+_FAILURES = (ValueError, RuntimeError)
+
+
+def load_delegate(module: ModuleType, library: str, options: Mapping[str, object]) -> Any:
+    try:
+        # Checked here because a half-built Delegate raises again when it is collected.
+        ctypes.CDLL(library).tflite_plugin_destroy_delegate  # noqa: B018
+    except (OSError, AttributeError) as error:
+        raise DeviceUnavailableError(
+            f"cannot load the delegate {library} ({reason(error)}); install its package or give its full path"
+        ) from error
+    texts = {key: str(value).lower() if isinstance(value, bool) else value for key, value in options.items()}
+    try:
+        return module.load_delegate(library, texts)
+    except ValueError as error:
+        raise DeviceUnavailableError(
+            f"{reason(error)}; check that the hardware is plugged in and that no other process has it open"
+        ) from error
+
+
+class InterpreterInstance(CopyingInstance):
+    """Raises UnsupportedModelError if the runtime refuses the model at these input shapes."""
+
+    def __init__(
+        self,
+        module: ModuleType,
+        path: str,
+        entry: Entry,
+        shapes: tuple[Shape, ...],
+        *,
+        kernels: str,
+        threads: int,
+        delegate: Any = None,
+    ) -> None:
+        self._entry = entry
+        self._shapes: tuple[Shape, ...] | None = None
+        try:
+            self._interpreter = module.Interpreter(
+                model_path=path,
+                num_threads=threads,
+                experimental_delegates=[delegate] if delegate else None,
+                experimental_op_resolver_type=module.OpResolverType[_RESOLVERS[kernels]],
+            )
+            self.delegated = self._count_delegated() if delegate else 0
+            """How many operations of the main subgraph the delegate took."""
+            self._resize_inputs(shapes)
+            self._interpreter.allocate_tensors()  # Which is when XNNPACK takes what is left.
+            self._resize(shapes)
+        except _FAILURES as error:
+            raise UnsupportedModelError(f"LiteRT cannot run the model: {reason(error)}") from error
+
+    @property
+    def _wrapper(self) -> Any:
+        """Only it reaches every subgraph without further copies. The Interpreter forbids keeping it."""
+        return self._interpreter._interpreter
+
+    def output_shapes(self) -> list[Shape]:
+        subgraph = self._entry.subgraph
+        return [tuple(self._wrapper.TensorSize(i, subgraph).tolist()) for i in self._entry.outputs.values()]
+
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> list[NDArray[Any]]:
+        entry, wrapper = self._entry, self._wrapper
+        try:
+            if (shapes := tuple(array.shape for array in inputs)) != self._shapes:
+                self._resize(shapes)
+            for index, array in zip(entry.inputs.values(), inputs, strict=True):
+                if array.size:
+                    wrapper.SetTensor(index, array, entry.subgraph)
+            wrapper.Invoke(entry.subgraph)
+            results = []
+            for index, buffer, shape in zip(
+                entry.outputs.values(), outputs, self.output_shapes(), strict=True
+            ):
+                if 0 in shape:
+                    results.append(np.empty(shape, entry.graph.tensors[index].dtype))
+                else:
+                    results.append(deliver(wrapper.tensor(wrapper, index, entry.subgraph), buffer))
+        except _FAILURES as error:
+            if self._accelerator_failed(error):
+                raise DeviceUnavailableError(
+                    f"the accelerator failed ({reason(error)}); check that it is plugged in"
+                ) from error
+            raise RunFailedError(f"LiteRT failed on these inputs: {reason(error)}") from error
+        return results
+
+    def close(self) -> None:
+        self._interpreter = None
+
+    def _accelerator_failed(self, error: Exception) -> bool:
+        """An accelerator's nodes, which follow the file's, fail for their hardware and not for an input."""
+        own = len(self._entry.graph.operations)
+        nodes = re.findall(r"Node number (\d+) \((.*?)\) failed to invoke", str(error))
+        return bool(self.delegated) and any(int(n) >= own and "XNNPack" not in name for n, name in nodes)
+
+    def _resize_inputs(self, shapes: tuple[Shape, ...]) -> None:
+        if self._entry.resizable:
+            for index, shape in zip(self._entry.inputs.values(), shapes, strict=True):
+                self._wrapper.ResizeInputTensor(index, np.array(shape, np.int32), False, self._entry.subgraph)
+
+    def _resize(self, shapes: tuple[Shape, ...]) -> None:
+        self._shapes = None
+        self._resize_inputs(shapes)
+        self._wrapper.AllocateTensors(self._entry.subgraph)
+        self._shapes = shapes
+
+    def _count_delegated(self) -> int:
+        """A delegate's nodes follow the file's, and stand for all between their inputs and outputs."""
+        wrapper = self._wrapper
+        nodes = range(wrapper.NumNodes())
+        own = [node for node in nodes if wrapper.NodeName(node) != "DELEGATE"]
+        producers = {tensor: node for node in own for tensor in wrapper.NodeOutputs(node).tolist()}
+        taken = set()
+        for partition in nodes[len(own) :]:
+            border = set(wrapper.NodeInputs(partition).tolist())
+            pending = wrapper.NodeOutputs(partition).tolist()
+            while pending:
+                tensor = pending.pop()
+                if tensor not in border and tensor in producers and producers[tensor] not in taken:
+                    taken.add(producers[tensor])
+                    pending += wrapper.NodeInputs(producers[tensor]).tolist()
+        return len(taken)

@@ -1,0 +1,68 @@
+"""Finding the installed runtime. Each of its two libraries, of about 10 MB, is loaded when first needed."""
+
+import importlib.metadata
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from tensord_drivers.adapters import MemoryFile, captured_output, import_runtime
+from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.runtimes.litert import capi
+from tensord_shm.errors import DeviceUnavailableError
+from tensord_shm.graph import GraphForm, Operation, Tensor
+
+_STDERR = 2
+
+
+class Package(NamedTuple):
+    name: str
+    version: str
+    folder: Path
+
+
+@cache
+def package() -> Package:
+    for name in ("ai_edge_litert", "tflite_runtime"):
+        if (spec := importlib.util.find_spec(name)) and spec.origin:
+            return Package(name, importlib.metadata.version(name), Path(spec.origin).parent)
+    raise DeviceUnavailableError(
+        f"neither ai-edge-litert nor tflite-runtime is installed for {sys.executable}; "
+        f"install tensord's extra [litert]"
+    )
+
+
+@cache
+def c_library() -> capi.Library | None:
+    """None if the installed release has no C API that is known to fit."""
+    name, version, folder = package()
+    if name != "ai_edge_litert" or ".".join(version.split(".")[:2]) not in capi.RELEASES:
+        return None
+    try:
+        library = capi.Library(folder / "libLiteRt.so")
+    except OSError as error:
+        raise DeviceUnavailableError(f"cannot load LiteRT ({error}); install ai-edge-litert again") from error
+    model = _tiny_model()
+    with captured_output(_STDERR, noise=(b"INFO: ",)):
+        handle = library.load(model.path)
+        library.destroy(library.compile(handle, "num_threads = 1"))
+    return library
+
+
+@cache
+def interpreter_module() -> ModuleType:
+    module = import_runtime(f"{package().name}.interpreter", extra="litert")
+    model = _tiny_model()
+    with captured_output(_STDERR, noise=(b"INFO: ",)):
+        module.Interpreter(model_path=model.path).allocate_tensors()
+    return module
+
+
+def _tiny_model() -> MemoryFile:
+    """Each library announces its first model on stderr, whatever the log level. This one goes first."""
+    tensors = [Tensor(dtype="float32", shape=(1,), name=name) for name in "xy"]
+    operation = Operation(op="ABS", inputs=(0,), outputs=(1,))
+    graph = GraphForm(tensors=tensors, operations=[operation], inputs=(0,), outputs=(1,))
+    return MemoryFile("tflite", write_model(graph))

@@ -1,0 +1,162 @@
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensord_drivers.adapters import (
+    ROOMY,
+    MemoryFile,
+    Target,
+    captured_output,
+    checked_signature,
+    processor_features,
+    unhonoured,
+    verdicts_by_message,
+)
+from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.runtimes.mnn.net import looks_like_mnn, read_net
+from tensord_drivers.runtimes.mnn.session import STDOUT, Session, dtype_of, runtime
+from tensord_shm.errors import (
+    DeviceUnavailableError,
+    InvalidModelError,
+    UnsupportedModelError,
+)
+from tensord_shm.specs import DYNAMIC, CompileOptions, Cost, DeviceSettings, PortSpec, Shape, Signature
+
+_CPU = "CPU"
+_BACKENDS = {_CPU: 0, "CUDA": 2, "OPENCL": 3, "VULKAN": 7, "TRT": 9}
+_OPTIONS = ("memory", "numThread", "power")
+_HIGH, _LOW = 1, 2
+"""Precisions."""
+_COMPLAINTS = (b"Compute Shape Error", b"Reshape error", b"Broad cast error", b"Error for concat")
+"""What MNN prints about a shape that does not fit."""
+
+
+class MnnDriver(Driver):
+    auto_rank = 50
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        self.version = runtime().version()
+        self._settings = settings
+        self._backend = settings.target or _CPU
+        for key, value in settings.options.items():
+            if key not in _OPTIONS or not isinstance(value, int):
+                raise DeviceUnavailableError(
+                    f"mnn's options are the integers {', '.join(_OPTIONS)}, not {key}"
+                )
+        self._target = None if self._backend == _CPU else Target(settings, self._start_backend)
+
+    def _start_backend(self) -> None:
+        config = {"backend": self._backend}
+        if self._backend not in _BACKENDS or not runtime().Interpreter.createRuntime((config,))[1][0]:
+            raise DeviceUnavailableError(
+                f"this MNN cannot start the backend {self._backend}; name one of {', '.join(_BACKENDS)} "
+                f"that it was built with"
+            )
+
+    @classmethod
+    def recognizes(cls, source: ModelSource) -> bool:
+        return looks_like_mnn(source.data)
+
+    def companions(self, source: ModelSource) -> Sequence[str]:
+        return [f"{source.name}.weight"] if read_net(source.data).has_external_weights else []
+
+    def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
+        names = read_net(source.data).operations
+        return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
+
+    def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        weights = None
+        for name in self.companions(source):
+            if name not in source.companions:
+                raise InvalidModelError(
+                    f"the model's weights, {name}, did not come with it; compile it by path"
+                )
+            weights = MemoryFile("mnn-weights", source.companions[name])
+        build = partial(_MnnProgram, source, weights, options)
+        configured = partial(build, {"backend": self._backend, **self._settings.options})
+        if self._target is None:
+            return configured()
+        return self._target.compile(configured, partial(build, {"backend": _CPU}))
+
+
+class _MnnProgram(Program):
+    """Sessions of one interpreter cannot run at once, so each instance has its own, weights and all."""
+
+    def __init__(
+        self, source: ModelSource, weights: MemoryFile | None, options: CompileOptions, config: dict[str, Any]
+    ) -> None:
+        backend = config["backend"]
+        # Of all processors, MNN has float16 kernels only for Arm's.
+        float16 = options.mixed_precision and (backend != _CPU or "asimdhp" in processor_features())
+        self._file = MemoryFile("mnn", source.data) if weights else source
+        self._weights = weights
+        self._config = {"numThread": options.threads, "precision": _LOW if float16 else _HIGH, **config}
+        self._net = read_net(source.data)
+        self.backend = f"MNN {runtime().version()}, {backend}{' in float16' if float16 else ''}"
+        self.weight_bytes = weights.size if weights else 0
+        ignored = ("optimization_level", "compile_mode", *(() if float16 else ["mixed_precision"]))
+        self.warnings = unhonoured(options, self.backend, *ignored)
+
+        session = self._session()
+        if backend != _CPU and session.backend() != _BACKENDS[backend]:
+            raise UnsupportedModelError(f"MNN put the model on another backend than {backend}")
+        self.signatures = [_probe(session, self._net.inputs)]
+
+    def _session(self, *, counting: bool = False) -> Session:
+        return Session(self._file.path, self._weights, self._net, self._config, counting=counting)
+
+    def instantiate(self, signature: int) -> Instance:
+        return self._session()
+
+    def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
+        session = self._session(counting=True)
+        return session.cost() if session.resize(tuple(shapes)) else Cost(flops=0, working_bytes=0)
+
+    def close(self) -> None:
+        del self._file, self._weights
+
+
+def _probe(session: Session, declared: dict[str, Shape]) -> Signature:
+    """A file states no output's shape, and has 1 for a dynamic batch. Resizing shows both."""
+
+    def filled(size: int, batch: int) -> tuple[Shape, ...]:
+        return tuple(
+            tuple(batch if n in (1, DYNAMIC) else n for n in shape[:1])
+            + tuple(size if n == DYNAMIC else n for n in shape[1:])
+            for shape in declared.values()
+        )
+
+    def outputs_for(shapes: tuple[Shape, ...]) -> list[Shape] | None:
+        return [tensor.getShape() for tensor in session.outputs.values()] if session.resize(shapes) else None
+
+    with captured_output(STDOUT, noise=_COMPLAINTS):
+        size = ROOMY if any(DYNAMIC in shape[1:] for shape in declared.values()) else 1
+        defaults = outputs_for(filled(size, 1))
+        if defaults is None:
+            raise UnsupportedModelError(
+                "MNN cannot work out the model's shapes, or lacks one of its operators"
+            )
+        larger = outputs_for(filled(2 * size, 1)) or [()] * len(defaults)
+        doubled = outputs_for(filled(size, 2))
+    batches = doubled == [(*(2 * n for n in shape[:1]), *shape[1:]) for shape in defaults]
+
+    def varying(default: Shape, other: Shape) -> Shape:
+        sizes = [n if other[axis : axis + 1] == (n,) else DYNAMIC for axis, n in enumerate(default)]
+        return (DYNAMIC, *sizes[1:]) if batches and default else tuple(sizes)
+
+    inputs = [
+        PortSpec(
+            name=name,
+            dtype=dtype_of(tensor),
+            shape=(DYNAMIC, *shape[1:]) if batches and shape[:1] == (1,) else shape,
+            default_shape=default,
+        )
+        for (name, shape), tensor, default in zip(
+            declared.items(), session.inputs, filled(size, 1), strict=True
+        )
+    ]
+    outputs = [
+        PortSpec(name=name, dtype=dtype_of(tensor), shape=varying(default, other), default_shape=default)
+        for (name, tensor), default, other in zip(session.outputs.items(), defaults, larger, strict=True)
+    ]
+    return checked_signature(inputs, outputs)

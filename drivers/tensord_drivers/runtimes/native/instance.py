@@ -1,0 +1,120 @@
+"""Working memory and threads, and their bindings to a client's buffers."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensord_drivers.interface import Binding, Instance
+from tensord_drivers.runtimes.native.planner import Planner
+from tensord_drivers.runtimes.native.steps.plan import Plan
+from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
+from tensord_native import engine
+from tensord_shm.errors import BudgetExceededError, InvalidArgumentError
+from tensord_shm.specs import Shape
+
+
+class NativeInstance(Instance):
+    def __init__(self, planner: Planner, subgraph: int) -> None:
+        self._planner, self._subgraph = planner, subgraph
+        self._working = aligned_bytes(0)
+        self._team: engine.Team | None = None
+        self._size_inputs = {
+            index: planner.model.subgraphs[subgraph].inputs.index(index)
+            for index in planner.lower(subgraph).size_inputs
+        }
+
+    def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
+        if self._size_inputs:
+            sizes = {index: inputs[position] for index, position in self._size_inputs.items()}
+            return _ReplanningBinding(self, inputs, outputs, sizes)
+        return self.join(inputs, outputs)
+
+    def join(
+        self,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[np.uint8]],
+        sizes: Mapping[int, Shape] | None = None,
+    ) -> "NativeBinding":
+        plan = self._planner.plan(self._subgraph, [array.shape for array in inputs], sizes)
+        for array, value in zip(inputs, plan.inputs, strict=True):
+            if array.dtype != value.dtype or not array.flags.c_contiguous:
+                raise InvalidArgumentError(f"an input must be a contiguous array of {value.dtype}")
+        try:
+            if len(self._working) < plan.working_bytes:
+                self._working = aligned_bytes(plan.working_bytes)  # Earlier bindings keep the old memory.
+            if plan.threads > 1 and self._team is None:
+                self._team = engine.Team(plan.threads)
+            return NativeBinding(
+                plan, inputs, outputs, self._working, self._team if plan.threads > 1 else None
+            )
+        except (MemoryError, OSError) as error:
+            raise BudgetExceededError(
+                f"the system refused {plan.working_bytes:,} bytes or {plan.threads} threads: {error}"
+            ) from error
+
+    def close(self) -> None:
+        if self._team is not None:
+            self._team.close()
+        self._team, self._working = None, aligned_bytes(0)
+        vars(self).pop("_planner", None)
+
+
+class NativeBinding(Binding):
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[np.uint8]],
+        working: NDArray[np.uint8],
+        team: engine.Team | None,
+    ) -> None:
+        self.plan = plan
+        self._outputs = tuple(
+            _lay_out(value, given) for value, given in zip(plan.outputs, outputs, strict=True)
+        )
+        self._memory = (*inputs, working)
+        self.job = plan.job(
+            [array.ctypes.data for array in (*inputs, *self._outputs)], working.ctypes.data, team
+        )
+        self._run = self.job.run
+
+    def run(self) -> Sequence[NDArray[Any]]:
+        self._run()
+        return self._outputs
+
+    def close(self) -> None:
+        vars(self).clear()
+
+
+def _lay_out(value: Value, given: NDArray[np.uint8]) -> NDArray[Any]:
+    """In the client's buffer, unless a dynamic output has outgrown that."""
+    nbytes = value.buffer.nbytes
+    memory = given[:nbytes] if len(given) >= nbytes else aligned_bytes(nbytes)
+    return memory.view(value.dtype).reshape(value.shape)
+
+
+class _ReplanningBinding(Binding):
+    """For a model with an input that gives a shape. The plan embodies it; the engine never reads it."""
+
+    def __init__(
+        self,
+        instance: NativeInstance,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[np.uint8]],
+        size_inputs: Mapping[int, NDArray[Any]],
+    ) -> None:
+        self._join = functools.partial(instance.join, inputs, outputs)
+        self._size_inputs = size_inputs
+        self._latest: tuple[Mapping[int, Shape], Binding] | None = None
+
+    def run(self) -> Sequence[NDArray[Any]]:
+        sizes = {index: tuple(array.ravel().tolist()) for index, array in self._size_inputs.items()}
+        if self._latest is None or self._latest[0] != sizes:
+            self._latest = sizes, self._join(sizes)
+        return self._latest[1].run()
+
+    def close(self) -> None:
+        vars(self).clear()

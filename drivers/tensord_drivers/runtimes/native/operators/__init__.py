@@ -1,0 +1,57 @@
+"""For each TFLite operator, the function that checks a node and adds its steps to the plan."""
+
+from collections.abc import Callable
+
+from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.runtimes.native.operators import (
+    binary,
+    convolution,
+    detection,
+    movement,
+    reduction,
+    resize,
+    unary,
+)
+
+OPERATORS: dict[str, Callable[[Node], None]] = {
+    "ADD": binary.arithmetic,
+    "ARG_MAX": reduction.arg_extreme,
+    "ARG_MIN": reduction.arg_extreme,
+    "AVERAGE_POOL_2D": reduction.pool,
+    "CONCATENATION": movement.concatenation,
+    "CONV_2D": convolution.convolution,
+    "CUSTOM:TFLite_Detection_PostProcess": detection.post_process,
+    "DEPTHWISE_CONV_2D": convolution.depthwise,
+    "DEQUANTIZE": unary.dequantize,
+    "EXPAND_DIMS": movement.expand_dims,
+    "FULLY_CONNECTED": convolution.fully_connected,
+    "HARD_SWISH": unary.hard_swish,
+    "LEAKY_RELU": unary.leaky_relu,
+    "LOGISTIC": unary.sigmoid,
+    "MAX_POOL_2D": reduction.pool,
+    "MEAN": reduction.mean,
+    "MUL": binary.arithmetic,
+    "PACK": movement.pack,
+    "PAD": movement.pad,
+    "PADV2": movement.pad,
+    "PRELU": binary.prelu,
+    "QUANTIZE": unary.quantize,
+    "RELU": unary.relu,
+    "RELU6": unary.relu,
+    "RELU_0_TO_1": unary.relu,
+    "RELU_N1_TO_1": unary.relu,
+    "RESHAPE": movement.reshape,
+    "RESIZE_BILINEAR": resize.resize,
+    "RESIZE_NEAREST_NEIGHBOR": resize.resize,
+    "SHAPE": movement.shape_of,
+    "SLICE": movement.plain_slice,
+    "SOFTMAX": reduction.softmax,
+    "SPLIT": movement.split,
+    "SPLIT_V": movement.split_by_sizes,
+    "SQUEEZE": movement.squeeze,
+    "STRIDED_SLICE": movement.strided_slice,
+    "SUB": binary.arithmetic,
+    "TANH": unary.sigmoid,
+    "TRANSPOSE": movement.transpose,
+    "TRANSPOSE_CONV": convolution.transposed,
+}

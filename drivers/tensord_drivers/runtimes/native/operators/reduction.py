@@ -1,0 +1,161 @@
+"""Operators that fold many elements into one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensord_drivers.runtimes.native import fixedpoint
+from tensord_drivers.runtimes.native.fixedpoint import round_away, split_scale
+from tensord_drivers.runtimes.native.node import Node, stored_range
+from tensord_drivers.runtimes.native.operators.movement import single_axis
+from tensord_drivers.runtimes.native.operators.rescale import channel_table, rescale
+from tensord_drivers.runtimes.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value
+from tensord_native import engine
+from tensord_native.packing import Array
+
+
+def _check_sum(x: Value, count: int) -> None:
+    if count * (1 << 8 * x.itemsize) >= 1 << (32 if x.dtype == "int16" else 30):
+        raise UnsupportedError(f"a sum of {count:,} elements may not fit 32 bits")
+
+
+def pool(node: Node) -> None:
+    node.expect(1)
+    builder, x = node.builder, node.input(0, QUANTIZED, rank=4)
+    window = node.slide(x.shape, (node.setting("filter_height"), node.setting("filter_width")))
+    output = node.result(window.output_shape(window.channels), (x.dtype,))
+    average = node.op == "AVERAGE_POOL_2D"
+    area = min(window.y.kernel, window.y.size) * min(window.x.kernel, window.x.size)
+    if average:
+        _check_sum(x, area)
+    # A maximum keeps its input's signedness.
+    target = output if average or x.flipped == output.flipped else x.like(output.shape)
+    lines = (window.x.size + window.x.kernel + window.x.output) * window.channels * x.itemsize + 32
+    builder.threads_for(output.size * area // 4)
+    builder.emit(
+        "pool",
+        tasks=window.batch * window.y.output,
+        scratch_bytes=4 * window.channels if average else lines,
+        input=x,
+        output=target,
+        window=window,
+        type=engine.constant(x.stored),
+        offset=x.offset,
+        average=average,
+        range=stored_range(target, node.limits(output), 0),
+    )
+    if target is not output:
+        builder.copy(target.view(), output.view())
+
+
+def mean(node: Node) -> None:
+    node.expect(2)
+    builder, x = node.builder, node.input(0, QUANTIZED)
+    rank = len(x.shape)
+    axes = sorted({node.axis(axis, rank) for axis in node.integers(1)})
+    kept = [axis for axis in range(rank) if axis not in axes]
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    output = node.result(
+        shape if node.attribute("keep_dims") else tuple(shape[axis] for axis in kept), (x.dtype,)
+    )
+    count = x.size // output.size
+    _check_sum(x, count)
+    if axes[-1] - axes[0] < len(axes):
+        outer = math.prod(x.shape[: axes[0]])
+    else:
+        x, outer = builder.gather(x.view().permuted((*axes, *kept))), 1
+    sums = Value.allocate(output.shape, "int32")
+    builder.emit(
+        "sum",
+        tasks=min(builder.threads_for(x.size // 4), outer),
+        input=x,
+        output=sums,
+        outer=outer,
+        size=count,
+        inner=output.size // outer,
+        type=engine.constant(x.stored),
+    )
+    # The reference divides the multiplier by the count, after shifting it left as far as it can.
+    bias = -x.stored_zero * count
+    table = channel_table("round_twice", np.array([float(x.scale) / float(output.scale)]), np.array([bias]))
+    extra = min(count.bit_length() - 1, 31 + int(table["shift"][0]))
+    table["multiplier"] = (int(table["multiplier"][0]) << extra) // count
+    table["shift"] -= extra
+    rescale(builder, sums, builder.constant(table), "round_twice", output, RANGES[output.dtype])
+
+
+def arg_extreme(node: Node) -> None:
+    node.expect(2)
+    x = node.input(0, QUANTIZED)
+    axis = single_axis(node, 1, len(x.shape))
+    output = node.result(x.shape[:axis] + x.shape[axis + 1 :], ("int32", "int64"))
+    outer = math.prod(x.shape[:axis])
+    node.builder.emit(
+        "arg_extreme",
+        tasks=min(node.builder.threads_for(x.size), outer),
+        input=x,
+        output=output,
+        outer=outer,
+        size=x.shape[axis],
+        inner=output.size // outer,
+        type=engine.constant(x.stored),
+        output_bytes=output.itemsize,
+        smallest=node.op == "ARG_MIN",
+    )
+
+
+def _exponentials(step: float) -> Array:
+    """e^(-step * distance) in Q0.31 for each distance below the maximum, and 0 from where Q5.26 ends."""
+    multiplier, shift = map(int, split_scale(min(step * 2**26, 2**31 - 1), max_shift=31))
+    if shift < 1:
+        raise UnsupportedError("its input's scale times beta is below 2^-26")
+    distances = np.arange(256)
+    within = distances <= (31 << 26) >> shift
+    exponents = fixedpoint.multiply_high(-(distances * within) << shift, multiplier)
+    return np.asarray(fixedpoint.exp_of_negative(exponents) * within, np.int32)
+
+
+def _interpolation_table(function: Callable[[Array], Array], start: float, stop: float) -> Array:
+    """513 samples in Q0.15, each moved by half the error of interpolating the interval after it."""
+    points = function(np.linspace(start, stop, 1025)) * 32768
+    samples = round_away(points[::2])
+    errors = round_away((points[2::2] + samples[:-1]) / 2) - round_away(points[1::2])
+    samples[:-1] -= round_away(errors / 2)
+    return samples.clip(*RANGES["int16"]).astype(np.int16)
+
+
+def softmax(node: Node) -> None:
+    node.expect(1)
+    builder, x = node.builder, node.input(0, QUANTIZED)
+    size = x.shape[node.axis(-1, len(x.shape))]
+    output = node.result(x.shape, (x.dtype, "int16"))
+    step = float(x.scale) * node.attribute("beta", 0.0)
+    # The arithmetic fixes what the output's integers mean, whatever the file says they do.
+    steps = 32768 if x.dtype == "int16" else 1 << 8 * output.itemsize
+    if abs(float(output.scale) * steps - 1) > 0.01:
+        raise UnsupportedError(f"its output's scale is {output.scale}, not 1/{steps}")
+    tables: dict[str, Any]
+    if x.dtype == "int16":
+        limits = 0, 32767
+        tables = {
+            "exponentials": builder.table("exp", lambda: _interpolation_table(np.exp, -10, 0)),
+            "reciprocals": builder.table("1/x", lambda: _interpolation_table(np.reciprocal, 1, 2)),
+            "input_scale": tuple(map(int, split_scale(step / (10 / 65535)))),
+        }
+    else:
+        limits = RANGES[output.dtype]
+        tables = {"exponentials": builder.table("exp", lambda: _exponentials(step))}
+    builder.emit(
+        "softmax",
+        tasks=min(builder.threads_for(8 * x.size), x.size // size),
+        scratch_bytes=4 * size,
+        input=x,
+        output=output,
+        rows=x.size // size,
+        size=size,
+        type=engine.constant(x.stored),
+        range=stored_range(output, limits, limits[0]),
+        **tables,
+    )

@@ -1,0 +1,96 @@
+"""A model's plans, made as shapes are asked for."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+from tensord_drivers.formats.tflite.reader import TfliteSignature, read_model
+from tensord_drivers.runtimes.native.lowering import Lowered, lower
+from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
+from tensord_drivers.runtimes.native.steps.plan import Plan
+from tensord_drivers.runtimes.native.steps.values import MalformedError, RefusalError
+from tensord_native import engine
+from tensord_native.packing import INSTRUCTION_SETS
+from tensord_shm.errors import InvalidArgumentError, InvalidModelError, RunFailedError, UnsupportedModelError
+from tensord_shm.graph import GraphForm
+from tensord_shm.specs import Shape
+
+SPARE_CONSTANT_BYTES = 256 << 20
+_CACHED_PLANS = 16
+_MAX_SIGNATURES = 64
+_MAX_NAMED_REFUSALS = 40
+
+
+class Planner:
+    """Plans a model's subgraphs, which share their packed weights. Any thread may call it."""
+
+    def __init__(self, data: memoryview, instruction_set: str, threads: int) -> None:
+        self.model = read_model(data)
+        self.entries = self.model.signatures or (TfliteSignature(name="", subgraph=0, inputs={}, outputs={}),)
+        if len(self.entries) > _MAX_SIGNATURES:
+            raise UnsupportedModelError(f"native runs models of at most {_MAX_SIGNATURES} signatures")
+        self.subgraphs = sorted({entry.subgraph for entry in self.entries})
+        """Those that can be called."""
+        self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * len(data))
+        self._isa = INSTRUCTION_SETS[instruction_set]
+        self._threads = min(threads, engine.MAX_THREADS)
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[object, Lowered] = OrderedDict()
+
+    def lower(
+        self, subgraph: int, shapes: Sequence[Shape] | None = None, sizes: Mapping[int, Shape] | None = None
+    ) -> Lowered:
+        graph = self.model.subgraphs[subgraph]
+        if shapes is None:
+            shapes = [
+                graph.tensors[index].default_shape or graph.tensors[index].shape for index in graph.inputs
+            ]
+        key = (subgraph, tuple(shapes), tuple((sizes or {}).items()))
+        with self._lock:
+            if key not in self._recent:
+                builder = Builder(self._isa, self._threads, self.constants, subgraph)
+                self._recent[key] = lower(graph, shapes, sizes or {}, builder)
+                if len(self._recent) > _CACHED_PLANS:
+                    self._recent.popitem(last=False)
+            self._recent.move_to_end(key)
+            return self._recent[key]
+
+    def check(self) -> None:
+        """Raise unless every signature runs at its default shapes."""
+        refused = [
+            (
+                isinstance(refusal, MalformedError),
+                index,
+                _describe(self.model.subgraphs[subgraph], index, refusal),
+            )
+            for subgraph in self.subgraphs
+            for index, refusal in self.lower(subgraph).refusals.items()
+        ]
+        if not refused:
+            return
+        malformed, index, cause = refused[0]
+        if malformed:
+            where = "" if index is None else f"operation {index}, "
+            raise InvalidModelError(f"the model is damaged at {where}{cause}. Download or convert it again")
+        causes = list(dict.fromkeys(cause for _, _, cause in refused))
+        raise UnsupportedModelError(
+            f"native does not run {', '.join(causes[:_MAX_NAMED_REFUSALS])}. "
+            f"It runs integer-quantized models; use the device litert for this one"
+        )
+
+    def plan(self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape] | None = None) -> Plan:
+        """For a subgraph that is known to run at its default shapes."""
+        lowered = self.lower(subgraph, shapes, sizes)
+        if lowered.plan is not None:
+            return lowered.plan
+        index, refusal = next(iter(lowered.refusals.items()))
+        cause = _describe(self.model.subgraphs[subgraph], index, refusal)
+        if sizes:
+            raise RunFailedError(f"the model cannot give the shapes {list(sizes.values())}: {cause}")
+        raise InvalidArgumentError(f"native cannot run the model on inputs of shapes {list(shapes)}: {cause}")
+
+
+def _describe(graph: GraphForm, index: int | None, refusal: RefusalError) -> str:
+    name = "the graph" if index is None else graph.operations[index].op
+    name = name[:80] if name.isprintable() else repr(name[:80])
+    return f"{name} ({refusal})" if str(refusal) else name

@@ -1,0 +1,73 @@
+"""Where a model's time goes, layer by layer."""
+
+import time
+from collections import defaultdict, deque
+from contextlib import closing
+
+import msgspec
+import numpy as np
+
+from tensord_drivers.formats.tflite.reader import is_tflite
+from tensord_drivers.runtimes.native.instance import NativeInstance
+from tensord_drivers.runtimes.native.planner import Planner
+from tensord_drivers.runtimes.native.steps.values import aligned_bytes
+from tensord_native import engine
+from tensord_shm.errors import UnsupportedModelError
+from tensord_shm.specs import Shape
+
+_MIN_RUNS, _KEPT_RUNS = 3, 10_000
+
+
+class Layer(msgspec.Struct, frozen=True, kw_only=True):
+    index: int
+    """Of the operation in the file."""
+    operator: str
+    name: str
+    """Of its first output."""
+    shape: Shape
+    macs: int
+    """Multiply-adds."""
+    median_ms: float
+
+
+def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[Layer]:
+    """Run the default signature on random inputs for about `seconds`, in this process.
+
+    An operation that needs no step of its own is left out: a reshape, or a pointwise convolution that is fused
+    with the depthwise one after it, which then has the time and multiply-adds of both.
+    """
+    if not is_tflite(model):
+        raise UnsupportedModelError("layers are timed on the native engine, which reads only TFLite files")
+    planner = Planner(model, engine.instruction_sets()[0], threads)
+    planner.check()
+    subgraph = planner.entries[0].subgraph
+    graph, plan = planner.model.subgraphs[subgraph], planner.lower(subgraph).plan
+    assert plan is not None
+
+    random = np.random.default_rng(0)
+    inputs = [random.integers(-128, 128, value.shape).astype(value.dtype) for value in plan.inputs]
+    runs: deque[list[float]] = deque(maxlen=_KEPT_RUNS)
+    with closing(NativeInstance(planner, subgraph)) as instance:
+        binding = instance.join(inputs, [aligned_bytes(value.buffer.nbytes) for value in plan.outputs])
+        end = time.monotonic() + seconds
+        while len(runs) < _MIN_RUNS or time.monotonic() < end:
+            runs.append(binding.job.run_timed())
+    milliseconds = 1e3 * np.array(runs)
+
+    positions = defaultdict(list)
+    for position, step in enumerate(plan.steps):
+        positions[step.operation].append(position)
+    layers = []
+    for index, steps in positions.items() if graph.operations else ():
+        output = graph.tensors[graph.operations[index].outputs[0]]
+        layers.append(
+            Layer(
+                index=index,
+                operator=graph.operations[index].op,
+                name=output.name,
+                shape=output.default_shape or output.shape,
+                macs=sum(plan.steps[position].macs for position in steps),
+                median_ms=float(np.median(milliseconds[:, steps].sum(1))),
+            )
+        )
+    return layers

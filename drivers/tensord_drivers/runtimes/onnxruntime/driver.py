@@ -1,0 +1,174 @@
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tensord_drivers.adapters import MemoryFile, Target, processor_features, unhonoured, verdicts
+from tensord_drivers.formats.onnx import looks_like_onnx
+from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.runtimes.onnxruntime.binding import SessionInstance, ShapePredictor
+from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description
+from tensord_drivers.runtimes.onnxruntime.sessions import CPU, open_session, runtime
+from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
+
+_DEFAULT_LEVEL = 3
+_PACKAGES = {
+    "CUDAExecutionProvider": "onnxruntime-gpu",
+    "TensorrtExecutionProvider": "onnxruntime-gpu",
+    "OpenVINOExecutionProvider": "onnxruntime-openvino",
+    "QNNExecutionProvider": "onnxruntime-qnn",
+}
+_HALF_PRECISION = {
+    "TensorrtExecutionProvider": {"trt_fp16_enable": "True"},
+    "MIGraphXExecutionProvider": {"migraphx_fp16_enable": "1"},
+}
+
+
+class OnnxRuntimeDriver(Driver):
+    auto_rank = 30
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        ort = runtime()
+        if importlib.util.find_spec("onnx") is None:
+            raise DeviceUnavailableError("onnx is not installed; install tensord's extra [onnx]")
+        self.version = ort.__version__
+        self._settings = settings
+        self._provider = settings.target or CPU
+        if self._provider == CPU and settings.options:
+            raise DeviceUnavailableError(f"{CPU} takes no options; name the provider that they are for")
+        self._target = Target(settings, self._find_provider)
+
+    def _find_provider(self) -> None:
+        if self._provider not in (available := runtime().get_available_providers()):
+            package = _PACKAGES.get(self._provider, "a build that has it")
+            raise DeviceUnavailableError(
+                f"this onnxruntime has no {self._provider}, only {', '.join(available)}; "
+                f"install {package} in its place"
+            )
+
+    @classmethod
+    def recognizes(cls, source: ModelSource) -> bool:
+        return looks_like_onnx(source)
+
+    def companions(self, source: ModelSource) -> Sequence[str]:
+        from tensord_drivers.formats.onnx import files
+
+        return files.companions(source)
+
+    def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
+        from tensord_drivers.formats.onnx import files
+        from tensord_drivers.runtimes.onnxruntime.analysis import node_judge
+
+        model = files.parse(source)
+        return verdicts(
+            [node.op_type for node in model.graph.node],
+            lambda: self.compile(source, CompileOptions(), None).close(),
+            node_judge(model, lambda node: open_session(node, level=0)),
+        )
+
+    def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        if self._provider == CPU:
+            return _on_cpu(source, options, exported)
+        return self._target.compile(
+            lambda: self._on_provider(source, options), lambda: _on_cpu(source, options, None)
+        )
+
+    def _on_provider(self, source: ModelSource, options: CompileOptions) -> "_SessionProgram":
+        from tensord_drivers.formats.onnx import files
+        from tensord_drivers.runtimes.onnxruntime.analysis import describe
+
+        provider, model = self._provider, files.load(source)
+        half = _HALF_PRECISION.get(provider, {}) if options.mixed_precision else {}
+        session = open_session(
+            model.SerializeToString(),
+            level=_level(options),
+            threads=options.threads,
+            provider=provider,
+            provider_options=half | {key: str(value) for key, value in self._settings.options.items()},
+            entries={"session.record_ep_graph_assignment_info": "1"},
+        )
+        # A provider that fails to start, or takes no node, is left out with no more than a line in the log.
+        if provider not in session.get_providers():
+            raise UnsupportedModelError(f"{provider} did not start; check its libraries and its hardware")
+        warnings = unhonoured(options, provider, "compile_mode", *(() if half else ["mixed_precision"]))
+        if hasattr(session, "get_provider_graph_assignment_info"):
+            parts = session.get_provider_graph_assignment_info()
+            if not any(part.ep_name == provider for part in parts):
+                raise UnsupportedModelError(f"{provider} takes none of the model's operations")
+            if left := sum(len(part.get_nodes()) for part in parts if part.ep_name != provider):
+                warnings.append(f"{provider} leaves {left} of the model's operations to the CPU")
+        return _SessionProgram(source, session, describe(model, session, in_place=False), provider, warnings)
+
+
+def _level(options: CompileOptions) -> int:
+    return _DEFAULT_LEVEL if options.optimization_level is None else options.optimization_level
+
+
+def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> "_SessionProgram":
+    bfloat16 = options.mixed_precision and "bf16" in processor_features()  # As Arm names it.
+    entries = {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"} if bfloat16 else {}
+    warnings = unhonoured(options, CPU, "compile_mode", *(() if bfloat16 else ["mixed_precision"]))
+    if exported is not None:
+        session = open_session(exported.path, level=0, threads=options.threads, entries=entries)
+        encoded = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
+        description = msgspec.json.decode(encoded, type=Description)
+        program = _SessionProgram(source, session, description, CPU, warnings)
+        program.optimised = exported
+        return program
+
+    from tensord_drivers.formats.onnx import files
+    from tensord_drivers.runtimes.onnxruntime.analysis import describe
+
+    model = files.load(source)
+    model.ClearField("metadata_props")
+    # A session that is given bytes keeps them for as long as it lives.
+    whole, optimised = MemoryFile("onnx", model.SerializeToString()), MemoryFile("onnx-optimised")
+    session = open_session(
+        whole.path, level=_level(options), threads=options.threads, entries=entries, save_to=optimised.path
+    )
+    whole.close()
+    program = _SessionProgram(source, session, describe(model, session, in_place=True), CPU, warnings)
+    program.optimised = optimised
+    program.weight_bytes += optimised.size
+    return program
+
+
+class _SessionProgram(Program):
+    def __init__(
+        self, source: ModelSource, session: Any, description: Description, provider: str, warnings: list[str]
+    ) -> None:
+        self._source = source
+        self._session = session
+        self._description = description
+        self._predictor = ShapePredictor(description)
+        self.optimised: ModelSource | MemoryFile | None = None
+        self.signatures = [description.signature]
+        self.backend = f"ONNX Runtime {runtime().__version__}, {provider}"
+        self.weight_bytes = description.weight_bytes
+        self.warnings = warnings
+
+    def instantiate(self, signature: int) -> Instance:
+        return SessionInstance(self._session, self._description, self._predictor)
+
+    def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
+        if list(shapes) == [port.default_shape for port in self._description.signature.inputs]:
+            return self._description.default_cost
+        from tensord_drivers.formats.onnx import files
+        from tensord_drivers.runtimes.onnxruntime.analysis import cost_at
+
+        return cost_at(files.load(self._source), shapes)
+
+    def export(self) -> bytes | None:
+        if isinstance(self.optimised, ModelSource):
+            return bytes(self.optimised.data)
+        if self.optimised is None or self.on_fallback:
+            return None
+        from tensord_drivers.runtimes.onnxruntime.analysis import as_trailer
+
+        return self.optimised.read() + as_trailer(self._description)
+
+    def close(self) -> None:
+        self._session = self.optimised = None
+        del self._source

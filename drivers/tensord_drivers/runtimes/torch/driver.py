@@ -1,0 +1,54 @@
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from tensord_drivers.adapters import Target, import_runtime, reason, verdicts_by_message
+from tensord_drivers.interface import Driver, ModelSource, Program
+from tensord_shm.errors import DeviceUnavailableError
+from tensord_shm.specs import CompileOptions, DeviceSettings
+
+_CPU = "cpu"
+_MEMBERS = re.compile(rb"/(archive_format|constants\.pkl|data\.pkl|data/weights/|data/0)|serialized_exported")
+
+
+class TorchDriver(Driver):
+    auto_rank = 60
+    executes_code = True
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        # Read once, when OpenMP loads. Its threads would otherwise spin after every run.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        self._torch = import_runtime("torch", extra="torch")
+        self.version = str(self._torch.__version__)
+        self._device = settings.target or _CPU
+        if settings.options:
+            raise DeviceUnavailableError(f"torch takes no options, but got {', '.join(settings.options)}")
+        self._target = None if self._device == _CPU else Target(settings, self._touch_device)
+
+    def _touch_device(self) -> None:
+        try:
+            self._torch.zeros(1, device=self._device).cpu()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise DeviceUnavailableError(
+                f"PyTorch {self.version} cannot use the device {self._device} ({reason(error)})"
+            ) from error
+
+    @classmethod
+    def recognizes(cls, source: ModelSource) -> bool:
+        head = bytes(source.data[:4096])
+        return head.startswith(b"PK\x03\x04") and _MEMBERS.search(head) is not None
+
+    def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
+        from tensord_drivers.runtimes.torch.loading import load
+
+        names = load(source, _CPU).operations
+        return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
+
+    def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        from tensord_drivers.runtimes.torch.program import TorchProgram
+
+        on_cpu = partial(TorchProgram, source, options, _CPU)
+        if self._target is None:
+            return on_cpu()
+        return self._target.compile(partial(TorchProgram, source, options, self._device), on_cpu)

@@ -1,5 +1,0 @@
-"""PyTorch: exported programs and TorchScript."""
-
-from tensord_drivers.torch.driver import TorchDriver
-
-__all__ = ["TorchDriver"]
