@@ -1,6 +1,6 @@
 """What the supervisor tells a worker, and the answers. Both ends are always of one release.
 
-An order about a model brings its file as the first descriptor, and any exported program as the second.
+A command about a model brings its file as the first descriptor, and any exported program as the second.
 """
 
 import os
@@ -36,10 +36,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """The model comes from the administrator's configuration, and may execute code."""
 
 
-# Orders that examine a device or a model. They go to a throwaway process unless the device admits only one.
+# Trials of a device or a model. They go to a throwaway process unless the device admits only one.
 
 
-class Probe(Message, frozen=True):
+class ProbeDevice(Message, frozen=True):
     device: DeviceRecipe
 
 
@@ -47,14 +47,14 @@ class RankDrivers(Message, frozen=True):
     """Answered by Ranking."""
 
 
-class Try(Message, frozen=True):
+class TryModel(Message, frozen=True):
     """Answered by NeedFiles, or by TrialReport with any exported program."""
 
     recipe: Recipe
 
 
-class Race(Message, frozen=True):
-    """Time the model on seeded inputs. Answered by Lap, with the outputs.
+class TimeModel(Message, frozen=True):
+    """Time the model on seeded inputs. Answered by Timing, with the outputs.
 
     The second descriptor, if any, has the outputs of another device, to compare with.
     """
@@ -62,13 +62,13 @@ class Race(Message, frozen=True):
     recipe: Recipe
 
 
-class Survey(Message, frozen=True):
+class CheckOperations(Message, frozen=True):
     """Answered by Operations or NeedFiles."""
 
     recipe: Recipe
 
 
-class Weigh(Message, frozen=True):
+class MeasureCost(Message, frozen=True):
     """Answered by Measured."""
 
     recipe: Recipe
@@ -80,11 +80,11 @@ class LowerGraph(Message, frozen=True):
     """Answered by Done, with a TFLite file."""
 
 
-# Orders for a worker that serves runs.
+# Commands for a worker that serves runs.
 
 
 class Serve(Message, frozen=True):
-    """Brings the board. Makes this process a worker."""
+    """Brings the running table. Makes this process a worker."""
 
     endpoint: str
     max_lanes: int
@@ -92,7 +92,7 @@ class Serve(Message, frozen=True):
     """For an accelerator: further lanes only preprocess meanwhile."""
 
 
-class Tune(Message, frozen=True):
+class Configure(Message, frozen=True):
     lanes: int
     priority_floor: float
     batch_delay_ms: float
@@ -102,7 +102,7 @@ class Ping(Message, frozen=True):
     """Answered by Pong."""
 
 
-class Report(Message, frozen=True):
+class ReportActivity(Message, frozen=True):
     """Answered by Activities."""
 
 
@@ -153,7 +153,7 @@ class Attach(Message, frozen=True):
     input_bytes: int
 
 
-class Admit(Message, frozen=True):
+class AllowInputBytes(Message, frozen=True):
     """Let the executor's inputs have this many bytes in all."""
 
     token: bytes
@@ -173,9 +173,21 @@ class Detach(Message, frozen=True):
     token: bytes
 
 
-Examination = Probe | RankDrivers | Try | Race | Survey | Weigh | LowerGraph
-Order = (
-    Examination | Serve | Tune | Ping | Report | Load | Unload | Map | Unmap | Attach | Admit | Move | Detach
+TrialCommand = ProbeDevice | RankDrivers | TryModel | TimeModel | CheckOperations | MeasureCost | LowerGraph
+Command = (
+    TrialCommand
+    | Serve
+    | Configure
+    | Ping
+    | ReportActivity
+    | Load
+    | Unload
+    | Map
+    | Unmap
+    | Attach
+    | AllowInputBytes
+    | Move
+    | Detach
 )
 
 
@@ -204,7 +216,7 @@ class TrialReport(Message, frozen=True):
     warnings: tuple[str, ...]
 
 
-class Lap(Message, frozen=True):
+class Timing(Message, frozen=True):
     seconds: float
     deviation: float
     """From the other device's outputs, as a share of their range."""
@@ -241,12 +253,12 @@ Answer = (
     | Probed
     | Ranking
     | TrialReport
-    | Lap
+    | Timing
     | Unrecognised
     | Stale
     | Pong
     | Activities
 )
 
-ORDERS = msgspec.json.Decoder(Order)
+COMMANDS = msgspec.json.Decoder(Command)
 ANSWERS = msgspec.json.Decoder(Answer)

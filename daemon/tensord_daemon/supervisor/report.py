@@ -18,7 +18,9 @@ _COUNTS = ("runs", "failed", "dropped", "copies", "busy_seconds", "rate")
 
 async def report(daemon: "Supervisor") -> Status:
     asked = {
-        worker: worker.life.child.tell(worker_protocol.Report()) for worker in daemon.workers if worker.life
+        worker: worker.life.child.tell(worker_protocol.ReportActivity())
+        for worker in daemon.workers
+        if worker.life
     }
     if asked:
         await asyncio.wait(asked.values(), timeout=_PATIENCE)

@@ -1,6 +1,6 @@
 """The process that the supervisor starts, with its link as standard input.
 
-It is a throwaway process that examines models, until an order to Serve makes it a worker.
+It is a throwaway process that examines models, until a command to Serve makes it a worker.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensord_daemon import logs, worker_protocol
-from tensord_daemon.worker.trials import Response, examine
+from tensord_daemon.worker.trials import Response, run_trial
 from tensord_shm.errors import Error, as_error
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import framing
@@ -42,42 +42,42 @@ class _Link:
         while (envelope := self._reader.pop()) is None:
             self._reader.receive(self._socket)
         self._answer(
-            envelope.id, lambda: self._obey(envelope.open(worker_protocol.ORDERS), envelope.descriptors)
+            envelope.id, lambda: self._obey(envelope.open(worker_protocol.COMMANDS), envelope.descriptors)
         )
 
     def _obey(
-        self, order: worker_protocol.Order, descriptors: list[Descriptor]
+        self, command: worker_protocol.Command, descriptors: list[Descriptor]
     ) -> Response | Callable[[], Response]:
-        if isinstance(order, worker_protocol.Examination):
+        if isinstance(command, worker_protocol.TrialCommand):
             gate = (self._service and self._service.gate) or contextlib.nullcontext()
 
             def later() -> Response:
                 with gate:
-                    return examine(order, descriptors)
+                    return run_trial(command, descriptors)
 
             return later
-        if isinstance(order, worker_protocol.Serve):
+        if isinstance(command, worker_protocol.Serve):
             from tensord_daemon.worker.service import Service
 
-            self._service = Service(order, descriptors[0])
+            self._service = Service(command, descriptors[0])
             return Done(), ()
         assert self._service is not None
-        result = self._service.obey(order, descriptors)
+        result = self._service.obey(command, descriptors)
         return (lambda: (result(), ())) if callable(result) else (result, ())
 
-    def _answer(self, order_id: int, work: Callable[[], Response | Callable[[], Response]]) -> None:
+    def _answer(self, command_id: int, work: Callable[[], Response | Callable[[], Response]]) -> None:
         try:
             result = work()
         except Exception as fault:
             failure = Failure.of(as_error(fault))
             if failure.code == Error.code:
-                log.exception("an order failed")
+                log.exception("a command failed")
             result = failure, ()
         if callable(result):
-            threading.Thread(target=self._answer, args=(order_id, result), daemon=True).start()
+            threading.Thread(target=self._answer, args=(command_id, result), daemon=True).start()
         else:
             with self._sending, contextlib.suppress(ConnectionError):
-                framing.send(self._socket, order_id, *result)
+                framing.send(self._socket, command_id, *result)
 
 
 def _abort(failure: threading.ExceptHookArgs) -> None:

@@ -70,6 +70,6 @@ def source_of(files: ModelFiles) -> ModelSource:
 
 
 def sources_of(recipe: Recipe, descriptors: Sequence[Descriptor]) -> tuple[ModelSource, ModelSource | None]:
-    """The model, and the exported program if the order brought one."""
+    """The model, and the exported program if the command brought one."""
     exported = source_of(ModelFiles.whole(descriptors[1])) if len(descriptors) > 1 else None
     return source_of(ModelFiles(descriptors[0], recipe.parts)), exported

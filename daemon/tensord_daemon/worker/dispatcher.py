@@ -43,11 +43,11 @@ _RECORDS_PER_TURN = 256
 
 
 class Dispatcher:
-    def __init__(self, order: worker_protocol.Serve, board: RunningTable) -> None:
+    def __init__(self, command: worker_protocol.Serve, running_table: RunningTable) -> None:
         self.lock = threading.Lock()
         """Guards the sockets, the scheduler and the executors."""
         self.executors: dict[bytes, Executor] = {}
-        self._scheduler: Scheduler[Executor] = Scheduler(order.max_lanes, 0, 0)
+        self._scheduler: Scheduler[Executor] = Scheduler(command.max_lanes, 0, 0)
         self._leaving: dict[bytes, Executor] = {}
         """To answer their cancels as unknown would tell the client that the run has let go of its memory."""
         self._bursts: dict[int, Executor] = {}
@@ -62,7 +62,7 @@ class Dispatcher:
         router.setsockopt(zmq.RCVHWM, 16)
         router.setsockopt(zmq.SNDHWM, 64)
         router.setsockopt(zmq.BACKLOG, 1024)
-        router.bind(f"ipc://{order.endpoint}")
+        router.bind(f"ipc://{command.endpoint}")
         self._router = router
         bare: Any = super(zmq.Socket, router)
         self._get, self._recv, self._send = bare.get, bare.recv, bare.send
@@ -71,9 +71,9 @@ class Dispatcher:
         self._epoll = select.epoll()
         for fd in (self._router_fd, self._bell):
             self._epoll.register(fd, select.EPOLLIN | select.EPOLLET)
-        for row in range(order.max_lanes + 1):
+        for row in range(command.max_lanes + 1):
             threading.Thread(
-                target=self._serve, args=(Lane(board.row(row)),), name=f"lane-{row}", daemon=True
+                target=self._serve, args=(Lane(running_table.row(row)),), name=f"lane-{row}", daemon=True
             ).start()
         self._ring()
 
@@ -83,8 +83,8 @@ class Dispatcher:
     def queued(self) -> int:
         return self._scheduler.waiting
 
-    def tune(self, order: worker_protocol.Tune) -> None:
-        self._scheduler.configure(order.lanes, order.priority_floor, int(order.batch_delay_ms * 1e6))
+    def tune(self, command: worker_protocol.Configure) -> None:
+        self._scheduler.configure(command.lanes, command.priority_floor, int(command.batch_delay_ms * 1e6))
         self._ring()
 
     def add(self, executor: Executor) -> None:

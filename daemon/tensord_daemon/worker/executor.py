@@ -38,19 +38,19 @@ class Executor(Ticket):
 
     def __init__(
         self,
-        order: worker_protocol.Attach,
+        command: worker_protocol.Attach,
         account: Account,
         pool: Pool,
         memories: dict[int, Mapping],
         burst: Descriptor | None,
     ) -> None:
-        super().__init__(account, PRIORITIES.index(order.priority), pool.model.group)
-        self.token = order.token
-        self.client = order.client
+        super().__init__(account, PRIORITIES.index(command.priority), pool.model.group)
+        self.token = command.token
+        self.client = command.client
         self.memories = memories
         """All of its connection's, by handle."""
         self.socket = burst
-        self.input_bytes = order.input_bytes
+        self.input_bytes = command.input_bytes
         self.pool = pool
         self.tally = Tally()
         self.plans: dict[bytes, RunBuffers] = {}

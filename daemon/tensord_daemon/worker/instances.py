@@ -191,19 +191,19 @@ class Pool:
 
 class LoadedModel:
     def __init__(
-        self, order: worker_protocol.Load, program: Program, gate: "threading.Lock | None", lanes: int
+        self, command: worker_protocol.Load, program: Program, gate: "threading.Lock | None", lanes: int
     ) -> None:
-        self.id = order.model
-        self.device = order.recipe.device.name
-        self.pin_memory = order.pin_memory
+        self.id = command.model
+        self.device = command.recipe.device.name
+        self.pin_memory = command.pin_memory
         self.program = program
         self.gated = gate is not None
         self.gate: AbstractContextManager[Any] = gate or contextlib.nullcontext()
         """Held while hardware that takes one run at a time is in use."""
-        self.group = Group(order.num_workers, order.recipe.options.threads, order.batch_size)
+        self.group = Group(command.num_workers, command.recipe.options.threads, command.batch_size)
         self.departed = Tally()
         """What executors that have since closed did."""
-        capacity = 1 if gate else min(order.num_workers, lanes)
+        capacity = 1 if gate else min(command.num_workers, lanes)
         self._shared = [Pool(self, index, capacity) for index in range(len(program.signatures))]
 
     def join(self, signature: int) -> Pool:

@@ -1,6 +1,6 @@
-"""The worker's control path: keeps its models, memory and executors as the supervisor orders.
+"""The worker's control path: keeps its models, memory and executors as the supervisor commands.
 
-Orders take effect in the order they arrive. A method that has to wait, for a runtime or for a run to end,
+Commands take effect in the order they arrive. A method that has to wait, for a runtime or for a run to end,
 returns the rest of its work as a function, which gets a thread of its own.
 """
 
@@ -28,10 +28,10 @@ Later = Callable[[], Message]
 
 
 class Service:
-    def __init__(self, order: worker_protocol.Serve, board: Descriptor) -> None:
-        self.gate = threading.Lock() if order.one_run_at_a_time else None
-        self._max_lanes = order.max_lanes
-        self._dispatcher = Dispatcher(order, RunningTable(board))
+    def __init__(self, command: worker_protocol.Serve, running_table: Descriptor) -> None:
+        self.gate = threading.Lock() if command.one_run_at_a_time else None
+        self._max_lanes = command.max_lanes
+        self._dispatcher = Dispatcher(command, RunningTable(running_table))
         self._lock = self._dispatcher.lock
         self._executors = self._dispatcher.executors
         self._models: dict[int, LoadedModel] = {}
@@ -40,77 +40,77 @@ class Service:
         self._accounts: WeakValueDictionary[int, Account] = WeakValueDictionary()
         self._departed_busy: Counter[str] = Counter()
 
-    def obey(self, order: Message, descriptors: list[Descriptor]) -> Message | Later:
-        match order:
+    def obey(self, command: Message, descriptors: list[Descriptor]) -> Message | Later:
+        match command:
             case worker_protocol.Load():
-                return lambda: self._load(order, descriptors)
+                return lambda: self._load(command, descriptors)
             case worker_protocol.Unload():
-                return lambda: self._unload(order)
+                return lambda: self._unload(command)
             case worker_protocol.Attach():
-                return lambda: self._attach(order, descriptors)
+                return lambda: self._attach(command, descriptors)
             case worker_protocol.Move():
-                return lambda: self._move(order)
-            case worker_protocol.Report():
+                return lambda: self._move(command)
+            case worker_protocol.ReportActivity():
                 return self._report
             case worker_protocol.Map():
-                mapping = Mapping(descriptors[0], order.offset, order.nbytes)
+                mapping = Mapping(descriptors[0], command.offset, command.nbytes)
                 with self._lock:
-                    self._memories.setdefault(order.client, {})[order.memory] = mapping
+                    self._memories.setdefault(command.client, {})[command.memory] = mapping
                 return Done()
         with self._lock:
-            match order:
+            match command:
                 case worker_protocol.Ping():
                     return self._pong()
                 case worker_protocol.Unmap():
-                    return self._unmap(order)
+                    return self._unmap(command)
                 case worker_protocol.Detach():
-                    return self._detach(order)
-                case worker_protocol.Tune():
-                    self._dispatcher.tune(order)
-                case worker_protocol.Admit():
-                    self._executors[order.token].input_bytes = order.input_bytes
+                    return self._detach(command)
+                case worker_protocol.Configure():
+                    self._dispatcher.tune(command)
+                case worker_protocol.AllowInputBytes():
+                    self._executors[command.token].input_bytes = command.input_bytes
         return Done()
 
-    def _load(self, order: worker_protocol.Load, descriptors: list[Descriptor]) -> Message:
-        driver = open_for(order.recipe)
-        if driver.version != order.version:
+    def _load(self, command: worker_protocol.Load, descriptors: list[Descriptor]) -> Message:
+        driver = open_for(command.recipe)
+        if driver.version != command.version:
             return worker_protocol.Stale()
-        source, exported = sources = sources_of(order.recipe, descriptors)
-        program = driver.compile(source, order.recipe.options, exported)
-        if program.on_fallback != order.on_fallback:
+        source, exported = sources = sources_of(command.recipe, descriptors)
+        program = driver.compile(source, command.recipe.options, exported)
+        if program.on_fallback != command.on_fallback:
             program.close()
             return worker_protocol.Stale()
-        model = LoadedModel(order, program, self.gate, self._max_lanes)
+        model = LoadedModel(command, program, self.gate, self._max_lanes)
         try:
             model.join(0).leave()  # Ready means warm.
         except BaseException:
             model.close()
             raise
         with self._lock:
-            self._models[order.model] = model
-            self._sources[order.model] = sources
+            self._models[command.model] = model
+            self._sources[command.model] = sources
         return Done()
 
-    def _unload(self, order: worker_protocol.Unload) -> Message:
+    def _unload(self, command: worker_protocol.Unload) -> Message:
         with self._lock:
-            model = self._models.pop(order.model)
+            model = self._models.pop(command.model)
         with model.gate:
             model.close()
-        del self._sources[order.model]
+        del self._sources[command.model]
         return Done()
 
-    def _attach(self, order: worker_protocol.Attach, descriptors: list[Descriptor]) -> Message:
+    def _attach(self, command: worker_protocol.Attach, descriptors: list[Descriptor]) -> Message:
         burst = descriptors[0] if descriptors else None
-        pool = self._models[order.model].join(order.signature)
+        pool = self._models[command.model].join(command.signature)
         with self._lock:
-            account = self._accounts.setdefault(order.process, Account())
+            account = self._accounts.setdefault(command.process, Account())
             self._dispatcher.add(
-                Executor(order, account, pool, self._memories.setdefault(order.client, {}), burst)
+                Executor(command, account, pool, self._memories.setdefault(command.client, {}), burst)
             )
         return Done()
 
-    def _detach(self, order: worker_protocol.Detach) -> Later:
-        executor = self._executors[order.token]
+    def _detach(self, command: worker_protocol.Detach) -> Later:
+        executor = self._executors[command.token]
         self._dispatcher.remove(executor)
         self._tidy(executor.client)
         idle = executor.when_idle()
@@ -127,9 +127,9 @@ class Service:
 
         return finish
 
-    def _move(self, order: worker_protocol.Move) -> Message:
-        executor = self._executors[order.token]
-        new = self._models[order.model].join(executor.pool.index)
+    def _move(self, command: worker_protocol.Move) -> Message:
+        executor = self._executors[command.token]
+        new = self._models[command.model].join(executor.pool.index)
         with self._lock:
             old, executor.pool = executor.pool, new
             idle = executor.when_idle()
@@ -144,12 +144,12 @@ class Service:
             forgotten.wait()
         pool.leave()
 
-    def _unmap(self, order: worker_protocol.Unmap) -> Later:
-        mapping = self._memories[order.client].pop(order.memory)
-        self._tidy(order.client)
+    def _unmap(self, command: worker_protocol.Unmap) -> Later:
+        mapping = self._memories[command.client].pop(command.memory)
+        self._tidy(command.client)
         waits = []
         for executor in self._executors.values():
-            if executor.client == order.client:
+            if executor.client == command.client:
                 stale = [ports for ports, plan in executor.plans.items() if mapping in plan.mappings]
                 if stale or any(frame.source is mapping for frame in executor.frames or ()):
                     waits.append(

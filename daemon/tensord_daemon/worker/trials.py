@@ -34,13 +34,13 @@ from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK
 
 Response = tuple[Message, Sequence[Descriptor]]
 
-_RACE_SECONDS = 0.3
+_TIMING_SECONDS = 0.3
 
 
-def examine(order: worker_protocol.Examination, descriptors: list[Descriptor]) -> Response:
-    match order:
-        case worker_protocol.Probe():
-            return worker_protocol.Probed(version=open_device(order.device).version), ()
+def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descriptor]) -> Response:
+    match command:
+        case worker_protocol.ProbeDevice():
+            return worker_protocol.Probed(version=open_device(command.device).version), ()
         case worker_protocol.RankDrivers():
             ranks = {
                 name: kind.auto_rank for name, kind in driver_classes().items() if kind.auto_rank is not None
@@ -51,17 +51,17 @@ def examine(order: worker_protocol.Examination, descriptors: list[Descriptor]) -
 
             return Done(), [memory.immutable([lower(descriptors[0].view())])]
 
-    recipe = order.recipe
+    recipe = command.recipe
     source, second = sources_of(recipe, descriptors)
-    if isinstance(order, worker_protocol.Survey) and is_serialized_graph(source.data):
-        return _survey_graph(recipe, source), ()
+    if isinstance(command, worker_protocol.CheckOperations) and is_serialized_graph(source.data):
+        return _check_graph_operations(recipe, source), ()
     if not driver_class(recipe.device.driver).recognizes(source):
         readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
         return worker_protocol.Unrecognised(readers=readers), ()
     driver = open_for(recipe)
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
         return NeedFiles(names=names), ()
-    if isinstance(order, worker_protocol.Survey):
+    if isinstance(command, worker_protocol.CheckOperations):
         found = driver.operations(source)
         return Operations(
             names=tuple(name for name, _ in found), supported=tuple(able for _, able in found)
@@ -69,16 +69,16 @@ def examine(order: worker_protocol.Examination, descriptors: list[Descriptor]) -
 
     with contextlib.closing(driver.compile(source, recipe.options, None)) as program:
         _check_ports(program)
-        match order:
-            case worker_protocol.Try():
+        match command:
+            case worker_protocol.TryModel():
                 return _try(driver, program)
-            case worker_protocol.Race():
-                return _race(program, second)
-            case worker_protocol.Weigh():
-                return Measured(cost=program.cost(order.signature, order.shapes)), ()
+            case worker_protocol.TimeModel():
+                return _time(program, second)
+            case worker_protocol.MeasureCost():
+                return Measured(cost=program.cost(command.signature, command.shapes)), ()
 
 
-def _survey_graph(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
+def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
     from tensord_drivers.formats.graph import supported_operations
     from tensord_drivers.formats.tflite.reader import read_model
 
@@ -127,7 +127,7 @@ def _try(driver: Driver, program: Program) -> Response:
     return report, [memory.immutable([exported])] if exported else []
 
 
-def _race(program: Program, rival: ModelSource | None) -> Response:
+def _time(program: Program, rival: ModelSource | None) -> Response:
     signature = program.signatures[0]
     plan = default_plan(signature)
     # Devices may list the ports in different orders.
@@ -141,11 +141,11 @@ def _race(program: Program, rival: ModelSource | None) -> Response:
     with contextlib.closing(Slot(program.instantiate(0), signature)) as slot:
         with slot.results(plan) as results:
             outputs = [np.array(result.real, np.float64) for result in results]
-        laps: list[float] = []
-        while len(laps) < 5 or sum(laps) < _RACE_SECONDS:
+        durations: list[float] = []
+        while len(durations) < 5 or sum(durations) < _TIMING_SECONDS:
             start = time.perf_counter()
             slot.run(plan)
-            laps.append(max(time.perf_counter() - start, 1e-5))
+            durations.append(max(time.perf_counter() - start, 1e-5))
 
     deviation = 0.0
     if rival:
@@ -155,7 +155,7 @@ def _race(program: Program, rival: ModelSource | None) -> Response:
             deviation = max(map(_deviation, outputs, references), default=0.0)
     saved = io.BytesIO()
     np.savez(saved, *outputs)
-    return worker_protocol.Lap(seconds=statistics.median(laps), deviation=deviation), [
+    return worker_protocol.Timing(seconds=statistics.median(durations), deviation=deviation), [
         memory.immutable([saved.getbuffer()])
     ]
 

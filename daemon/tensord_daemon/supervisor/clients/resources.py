@@ -1,6 +1,6 @@
 """What one connection owns: memory, models and executors, and their counterparts in the workers.
 
-A request can be cancelled at any await, when its client dies. So each record is entered before the orders
+A request can be cancelled at any await, when its client dies. So each record is entered before the commands
 about it go out, and releasing it first waits for the answers to those.
 """
 
@@ -138,14 +138,18 @@ class ClientResources:
         needed = int(instances * per_input_byte * (nbytes - record.input_bytes))
         record.charge.add({"model_memory": needed})
         record.input_bytes = nbytes
-        await succeeded(record.life.child.tell(worker_protocol.Admit(token=record.token, input_bytes=nbytes)))
+        await succeeded(
+            record.life.child.tell(worker_protocol.AllowInputBytes(token=record.token, input_bytes=nbytes))
+        )
 
     def release(self, handle: int) -> asyncio.Task[None] | None:
         """The handle is free at once. Returns the work of getting the resources back."""
         match self.records.pop(handle, None):
             case MemoryRecord() as memory:
-                order = worker_protocol.Unmap(client=self._client, memory=handle)
-                return spawn(_refund_after([life.child.tell(order) for life in memory.lives], memory.charge))
+                command = worker_protocol.Unmap(client=self._client, memory=handle)
+                return spawn(
+                    _refund_after([life.child.tell(command) for life in memory.lives], memory.charge)
+                )
             case ModelRecord() as model:
                 model.charge.refund()
                 return self._models.release(model.version.model)
@@ -182,7 +186,7 @@ class ClientResources:
         except BaseException:
             self._models.release(model)
             raise
-        order = worker_protocol.Attach(
+        command = worker_protocol.Attach(
             token=secrets.token_bytes(runs.TOKEN_BYTES),
             client=self._client,
             process=self._process.id,
@@ -196,9 +200,9 @@ class ClientResources:
             for number, memory in self.memories.items()
             if life not in memory.lives
         ]
-        attached = life.child.tell(order, burst[1:])
+        attached = life.child.tell(command, burst[1:])
         record = ExecutorRecord(
-            handle, model, request.signature, life, order.token, charge, attached, order.input_bytes
+            handle, model, request.signature, life, command.token, charge, attached, command.input_bytes
         )
         self.records[request.executor] = record
         model.executors += 1
@@ -213,10 +217,10 @@ class ClientResources:
 
     def _map(self, handle: int, memory: MemoryRecord, life: WorkerProcess) -> asyncio.Future[Any]:
         memory.lives = [*(known for known in memory.lives if not known.child.death), life]
-        order = worker_protocol.Map(
+        command = worker_protocol.Map(
             client=self._client, memory=handle, offset=memory.offset, nbytes=memory.nbytes
         )
-        return life.child.tell(order, [memory.file])
+        return life.child.tell(command, [memory.file])
 
     def _follow(self, record: ExecutorRecord) -> asyncio.Task[None]:
         record.move = spawn(self._move(record, self._models.hold(record.handle.version.model), record.move))

@@ -266,8 +266,8 @@ class Session:
         device = self._daemon.devices.find(request.device)
         with self._borrowing(file):
             source = await Source.of(ModelFiles(file, request.parts))
-            order = worker_protocol.Survey(recipe=source.recipe(device, CompileOptions()))
-            return await self._daemon.trials.examine(source, device, order)
+            command = worker_protocol.CheckOperations(recipe=source.recipe(device, CompileOptions()))
+            return await self._daemon.trials.examine(source, device, command)
 
     async def _measure(self, request: control.Measure) -> Message:
         model = self.resources.model(request.model).version.model
@@ -277,8 +277,10 @@ class Session:
             return control.Measured(cost=model.report.costs[request.signature])
         tried = model.tried
         recipe = model.source.recipe(tried.device, tried.options)
-        order = worker_protocol.Weigh(recipe=recipe, signature=request.signature, shapes=request.shapes)
-        return await self._daemon.trials.examine(model.source, tried.device, order)
+        command = worker_protocol.MeasureCost(
+            recipe=recipe, signature=request.signature, shapes=request.shapes
+        )
+        return await self._daemon.trials.examine(model.source, tried.device, command)
 
 
 def _only(descriptors: list[Descriptor]) -> Descriptor:

@@ -225,14 +225,14 @@ class Models:
     async def _load(self, model: Model, life: WorkerProcess) -> None:
         try:
             tried = model.tried
-            if await self._order_load(model, life):
+            if await self._send_load(model, life):
                 return
             # The runtime was upgraded, or the hardware has come or gone, since the model was tried.
             await self._trials.forget(model.source, tried)
             again = await self._trials.decide(model.source, tried.device.name, tried.options)
             if model.holders == 1 or same_ports(again.report.signatures, tried.report.signatures):
                 model.tried = again
-                if await self._order_load(model, life):
+                if await self._send_load(model, life):
                     return
             raise DeviceUnavailableError(
                 f"{tried.device.name} has changed under {model.source}; compile it again"
@@ -243,11 +243,11 @@ class Models:
             model.load_error = str(error)
             raise
 
-    async def _order_load(self, model: Model, life: WorkerProcess) -> bool:
+    async def _send_load(self, model: Model, life: WorkerProcess) -> bool:
         """False if the worker finds that the report no longer holds."""
         if model.id not in life.loads:
             tried = model.tried
-            order = worker_protocol.Load(
+            command = worker_protocol.Load(
                 model=model.id,
                 recipe=model.source.recipe(tried.device, tried.options),
                 version=tried.report.version,
@@ -257,7 +257,7 @@ class Models:
                 pin_memory=model.config.pin_memory,
             )
             files = [model.source.files.file, *([tried.exported] if tried.exported else [])]
-            life.loads[model.id] = life.child.tell(order, files)
+            life.loads[model.id] = life.child.tell(command, files)
         load = life.loads[model.id]
         if await _loaded(load):
             model.load_error = ""

@@ -138,10 +138,10 @@ class Trials:
         await asyncio.to_thread(self.cache.discard, cache_key(source, tried.device.recipe, tried.options))
 
     async def examine(
-        self, source: Source, device: Device, order: worker_protocol.Examination, *more: Descriptor
+        self, source: Source, device: Device, command: worker_protocol.TrialCommand, *more: Descriptor
     ) -> Message:
         async with self._devices.examiner() as examiner:
-            return (await self._ask(examiner, source, device, order, *more))[0]
+            return (await self._ask(examiner, source, device, command, *more))[0]
 
     def _auto_key(self, source: Source, options: CompileOptions) -> str:
         return cache_key(source, [device.recipe for device in self._devices.known.values()], options)
@@ -172,12 +172,12 @@ class Trials:
         reference: list[Descriptor] = []
         seconds = {}
         for index, tried in enumerate(able):
-            order = worker_protocol.Race(recipe=source.recipe(tried.device, tried.options))
+            command = worker_protocol.TimeModel(recipe=source.recipe(tried.device, tried.options))
             try:
-                lap, outputs = await self._ask(examiner, source, tried.device, order, *reference)
+                lap, outputs = await self._ask(examiner, source, tried.device, command, *reference)
             except Error:
                 continue
-            assert isinstance(lap, worker_protocol.Lap)
+            assert isinstance(lap, worker_protocol.Timing)
             reference = reference or outputs
             if lap.deviation <= MAX_DEVIATION:
                 seconds[index] = lap.seconds
@@ -190,7 +190,7 @@ class Trials:
         if cached := await asyncio.to_thread(self.cache.get, key):
             return await asyncio.to_thread(Tried.unpack, device, options, cached)
         report, exported = await self._ask(
-            examiner, source, device, worker_protocol.Try(recipe=source.recipe(device, options))
+            examiner, source, device, worker_protocol.TryModel(recipe=source.recipe(device, options))
         )
         assert isinstance(report, worker_protocol.TrialReport)
         tried = Tried(device, options, report, exported[0] if exported else None)
@@ -203,13 +203,13 @@ class Trials:
         examiner: Examiner,
         source: Source,
         device: Device,
-        order: worker_protocol.Examination,
+        command: worker_protocol.TrialCommand,
         *more: Descriptor,
     ) -> tuple[Message, list[Descriptor]]:
         if device.recipe.settings.target:
             await probe(examiner, device)  # A delegate that crashes by itself is not the model's fault.
         try:
-            answer, descriptors = await examiner.ask(device, order, [source.files.file, *more])
+            answer, descriptors = await examiner.ask(device, command, [source.files.file, *more])
         except CrashError as error:
             raise InvalidModelError(f"{device.name} could not load {source}: {error}") from None
         if isinstance(answer, NeedFiles):

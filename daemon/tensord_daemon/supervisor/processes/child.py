@@ -1,4 +1,4 @@
-"""A process that the supervisor starts and gives orders: a worker, or a throwaway."""
+"""A process that the supervisor starts and gives commands: a worker, or a throwaway."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class Answered(NamedTuple):
 
 
 class Pending(NamedTuple):
-    order: Message
+    command: Message
     since: float
     answer: asyncio.Future[Answered]
 
@@ -44,7 +44,7 @@ class Child:
     def __init__(self, process: asyncio.subprocess.Process, sock: socket.socket) -> None:
         self.pid = process.pid
         self.pending: dict[int, Pending] = {}
-        """Orders without an answer. After the death, those that never got one."""
+        """Commands without an answer. After the death, those that never got one."""
         self.death = ""
         """How the process ended, as the end of a sentence. Empty while it lives."""
         self._process = process
@@ -72,20 +72,20 @@ class Child:
             )
         return cls(process, ours)
 
-    def tell(self, order: Message, descriptors: Sequence[Descriptor] = ()) -> asyncio.Future[Answered]:
-        """Send an order now. The future raises the answer's error, or WorkerLostError."""
+    def tell(self, command: Message, descriptors: Sequence[Descriptor] = ()) -> asyncio.Future[Answered]:
+        """Send a command now. The future raises the answer's error, or WorkerLostError."""
         answer: asyncio.Future[Answered] = asyncio.get_running_loop().create_future()
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody has to listen.
         if self.death:
             answer.set_exception(WorkerLostError(f"the worker {self.death}"))
         else:
-            order_id = next(self._ids) % 2**32
-            self.pending[order_id] = Pending(order, time.monotonic(), answer)
-            self._link.send(order_id, order, descriptors)
+            command_id = next(self._ids) % 2**32
+            self.pending[command_id] = Pending(command, time.monotonic(), answer)
+            self._link.send(command_id, command, descriptors)
         return answer
 
-    async def ask(self, order: Message, descriptors: Sequence[Descriptor] = ()) -> Answered:
-        return await asyncio.shield(self.tell(order, descriptors))
+    async def ask(self, command: Message, descriptors: Sequence[Descriptor] = ()) -> Answered:
+        return await asyncio.shield(self.tell(command, descriptors))
 
     def kill(self, why: str = "") -> None:
         self._why_killed = self._why_killed or why

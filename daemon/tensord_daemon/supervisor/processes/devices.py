@@ -64,13 +64,13 @@ class Examiner:
         self._child: Child | None = None
 
     async def ask(
-        self, device: Device | None, order: worker_protocol.Examination, files: Sequence[Descriptor] = ()
+        self, device: Device | None, command: worker_protocol.TrialCommand, files: Sequence[Descriptor] = ()
     ) -> Answered:
         timeout = self._workers.settings.load_timeout
         try:
             if device and device.exclusive:
                 life = await self._workers.of(device.hardware).ready()
-                return await life.child.ask(order, files)
+                return await life.child.ask(command, files)
             if self._child is None:
                 await self._permits.acquire()
                 try:
@@ -78,7 +78,7 @@ class Examiner:
                 except BaseException:
                     self._permits.release()
                     raise
-            return await asyncio.wait_for(self._child.ask(order, files), timeout)
+            return await asyncio.wait_for(self._child.ask(command, files), timeout)
         except asyncio.TimeoutError:
             self.close()
             raise CrashError(f"it took longer than load_timeout ({timeout:g} s)") from None
@@ -147,7 +147,7 @@ class Devices:
 async def probe(examiner: Examiner, device: Device) -> str:
     """The runtime's version."""
     try:
-        answer = (await examiner.ask(device, worker_protocol.Probe(device=device.recipe))).message
+        answer = (await examiner.ask(device, worker_protocol.ProbeDevice(device=device.recipe))).message
     except CrashError as error:
         target = device.recipe.settings.target
         raise DeviceUnavailableError(

@@ -30,11 +30,11 @@ _HEALTHY_SECONDS = 10.0
 _PROBATION_SECONDS = 60.0
 _START_SECONDS = 60.0
 _BLAMELESS_EXITS = (worker_protocol.DEVICE_LOST_EXIT_CODE, worker_protocol.BUG_EXIT_CODE)
-_SLOW_ORDERS = (
+_SLOW_COMMANDS = (
     worker_protocol.Load,
     worker_protocol.Attach,
     worker_protocol.Move,
-    worker_protocol.Examination,
+    worker_protocol.TrialCommand,
 )
 """These call into a runtime, and come under the load timeout."""
 
@@ -47,7 +47,7 @@ class WorkerProcess:
     endpoint: Path
     lifeline: Descriptor
     """A pipe whose writing end only that process holds. Clients see it hang up when the process is gone."""
-    board: RunningTable
+    running_table: RunningTable
     born: float = field(default_factory=time.monotonic)
     loads: dict[int, asyncio.Future[Answered]] = field(default_factory=dict)
     """By model."""
@@ -95,7 +95,7 @@ class Worker:
         settings = self._owner.settings
         if self.life:
             self.life.child.tell(
-                worker_protocol.Tune(
+                worker_protocol.Configure(
                     lanes=self.lanes,
                     priority_floor=settings.priority_floor,
                     batch_delay_ms=settings.batch_delay_ms,
@@ -146,20 +146,20 @@ class Worker:
 
     async def _start(self) -> WorkerProcess:
         directory = self._owner.directory
-        board = RunningTable.create(self.max_lanes + 1)
+        running_table = RunningTable.create(self.max_lanes + 1)
         lifeline, held = map(Descriptor, os.pipe())
         child = await Child.start(WORKER_OOM_SCORE, [held, directory.workers_lock])
-        return WorkerProcess(child, directory.new_endpoint(), lifeline, board)
+        return WorkerProcess(child, directory.new_endpoint(), lifeline, running_table)
 
     async def _serve(self, life: WorkerProcess) -> bool:
         """Returns when the process has died: whether by its own fault, and not by somebody's kill."""
         child = life.child
         oom_kills = _oom_kills()
-        order = worker_protocol.Serve(
+        command = worker_protocol.Serve(
             endpoint=str(life.endpoint), max_lanes=self.max_lanes, one_run_at_a_time=self.accelerator
         )
         try:
-            await asyncio.wait_for(child.ask(order, [life.board.file]), _START_SECONDS)
+            await asyncio.wait_for(child.ask(command, [life.running_table.file]), _START_SECONDS)
             life.endpoint.chmod(SOCKET_MODE)
         except WorkerLostError:
             pass
@@ -182,20 +182,20 @@ class Worker:
     def _watch(self, life: WorkerProcess) -> None:
         settings = self._owner.settings
         now = time.monotonic()
-        for running in life.board.running():
+        for running in life.running_table.running():
             if now - running.since / 1e9 > settings.run_timeout:
                 # A hang with the GIL held makes innocent runs late as well, so all that are running are suspects.
                 life.child.kill(f"a run took longer than run_timeout ({settings.run_timeout:g} s)")
         pending = life.child.pending.values()
-        slow = [item for item in pending if isinstance(item.order, _SLOW_ORDERS)]
+        slow = [item for item in pending if isinstance(item.command, _SLOW_COMMANDS)]
         for item in slow:
             if now - item.since > settings.load_timeout:
-                life.culprit = getattr(item.order, "model", None)
+                life.culprit = getattr(item.command, "model", None)
                 life.child.kill(
                     f"a model took longer than load_timeout ({settings.load_timeout:g} s) to load"
                 )
         # A runtime may hold the GIL while it loads, and silence means nothing then.
-        pings = (item.since for item in pending if isinstance(item.order, worker_protocol.Ping))
+        pings = (item.since for item in pending if isinstance(item.command, worker_protocol.Ping))
         if not slow and now - min(pings, default=now) > 2 * settings.run_timeout:
             life.child.kill("it stopped answering")
         if self._probation and now > self._probation:
@@ -211,12 +211,14 @@ class Worker:
         if life.culprit is not None:
             suspects = {life.culprit}
         elif at_fault and life.child.ended.result() not in _BLAMELESS_EXITS:
-            suspects = {running.model for running in life.board.running()}
+            suspects = {running.model for running in life.running_table.running()}
             # Probation cannot keep runs apart from the loads of a rebuild, and those have passed their trial.
             if not (suspects and self._probation):
-                pending = (item.order for item in life.child.pending.values())
+                pending = (item.command for item in life.child.pending.values())
                 suspects.update(
-                    getattr(order, "model", None) for order in pending if isinstance(order, _SLOW_ORDERS)
+                    getattr(command, "model", None)
+                    for command in pending
+                    if isinstance(command, _SLOW_COMMANDS)
                 )
         if len(suspects) > 1:
             # With one run at a time, the next crash will name its cause, and nobody is blamed for a neighbour.
