@@ -307,7 +307,7 @@ def _checked_data(who: str, data: bytes | memoryview, tensor: Tensor) -> bytes |
 
 
 def _checked_quantization(who: str, given: QuantParams, tensor: Tensor) -> QuantParams:
-    """The parameters with a positive axis, or none for one scale, and with the dtype's signedness."""
+    """The parameters with a positive axis, or none for one scale, and with the dtype's sign and width."""
     if not isinstance(given, QuantParams):
         raise InvalidArgumentError(f"{who}: quantization must be a QuantParams, not {reprlib.repr(given)}")
     if tensor.dtype not in _QUANTIZED_DTYPES:
@@ -330,7 +330,9 @@ def _checked_quantization(who: str, given: QuantParams, tensor: Tensor) -> Quant
                 f"{who}: {len(given.scales)} scales along axis {axis} do not fit the shape {tensor.shape}"
             )
         axis = axis % rank if len(given.scales) > 1 else None
-    return msgspec.structs.replace(given, axis=axis, signed=signed, num_bits=int(given.num_bits))
+    # 8 is the default and all that NNRt lets a program state, so it is no wish to narrow a wider dtype.
+    num_bits = bits if given.num_bits == 8 else int(given.num_bits)
+    return msgspec.structs.replace(given, axis=axis, signed=signed, num_bits=num_bits)
 
 
 def _checked_attributes(who: str, kind: OperationType, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.reader import read_model
-from tensord_shm.errors import InvalidModelError
+from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
 from tests.support.graphs import Sketch, covering, lowered, quantized_network, run_tflite, symmetric
@@ -94,6 +94,53 @@ def test_an_infinite_result_saturates(dtype, reference):
     )
     (result,) = run_tflite(lowered(graph), [np.array([0, 100], dtype)], reference=reference)
     assert result.tolist() == [limits.max, 100]
+
+
+def on_every_kind_of_kernel(content, x):
+    """The first output from LiteRT's reference kernels, from its fast ones, and from ours."""
+    on_litert = [run_tflite(content, [x], reference=reference) for reference in (True, False)]
+    return [
+        outputs[0] for outputs in (*on_litert, run_once(compile_model(open_driver("native"), content), x))
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize("op", ["QUANT_DTYPE_CAST", "CONCAT"])
+def test_a_huge_float_saturates(op, dtype):
+    x = np.tile(np.float32([1e8, -1e8, 3e38, -3e38, np.inf, -np.inf, 1]), 9)
+    sketch, limits = Sketch(), np.iinfo(dtype)
+    result = sketch.op(op, [sketch.input(x.shape)], x.shape, dtype, quantization=QuantParams([0.01], [0]))
+    for stored in on_every_kind_of_kernel(lowered(sketch.finish(result)), x):
+        assert stored.tolist() == ([limits.max, limits.min] * 3 + [100]) * 9
+
+
+@pytest.mark.parametrize("source", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize("exponent", [6, 7, 8, 13, 17, 21, 25, 40])
+def test_a_cast_to_a_far_finer_scale_saturates(source, dtype, exponent):
+    limits, ratio = np.iinfo(dtype), 2**exponent
+    x = np.tile(np.array([np.iinfo(source).min, 0, 1, np.iinfo(source).max], source), 9)
+    sketch = Sketch()
+    coarse = sketch.input(x.shape, source, quantization=QuantParams([ratio], [0]))
+    fine = sketch.op("QUANT_DTYPE_CAST", [coarse], x.shape, dtype, quantization=QuantParams([1], [0]))
+    for stored in on_every_kind_of_kernel(lowered(sketch.finish(fine)), x):
+        np.testing.assert_array_equal(stored, np.clip(x.astype(np.int64) * ratio, limits.min, limits.max))
+
+
+def test_native_does_not_skip_a_bound_that_matters():
+    sketch = Sketch()
+    bounded = sketch.op("CLIP", [sketch.input([2])], [2], min=-1, max=1)
+    result = sketch.op("QUANT_DTYPE_CAST", [bounded], [2], "int8", quantization=QuantParams([0.1], [0]))
+    with pytest.raises(UnsupportedModelError, match="MAXIMUM"):
+        compile_model(open_driver("native"), lowered(sketch.finish(result)))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32"])
+def test_the_default_bit_count_leaves_a_wide_tensor_its_whole_range(dtype):
+    sketch, q = Sketch(), QuantParams([0.01], [0])
+    offset = sketch.constant([1000, 1000], dtype, quantization=q)
+    total = sketch.op("ADD", [sketch.input([2]), offset], [2], dtype, quantization=q)
+    assert run_tflite(lowered(sketch.finish(total)), [np.float32([200, -200])])[0].tolist() == [21000, -19000]
 
 
 @pytest.mark.parametrize(

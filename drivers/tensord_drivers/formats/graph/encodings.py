@@ -106,16 +106,23 @@ def convert(b: Builder, x: Value, to: Encoding) -> Value:
         return b.derive(
             (x, "quantize", to), reals.size, lambda: constant(q.quantize(np.nan_to_num(reals)), to)
         )
-    if has_kernels(x.encoding) and has_kernels(to) and {x.dtype, to.dtype} != {"uint8", "int16"}:
+    if _can_requantize(x.encoding, to):
         return b.emit("QUANTIZE", x, to=to)
     if has_kernels(to):
-        return b.emit("QUANTIZE", to_float(b, x), to=to)
+        return b.emit("QUANTIZE", _clamp_for(b, to_float(b, x), to), to=to)
     scales, zero_points = _along_axis(q, x.rank)
     steps = b.emit("ADD", b.emit("ROUND", b.emit("DIV", to_float(b, x), scales)), zero_points)
     return cast(b, _saturate(b, steps, q), to)
 
 
-def clamp_for(b: Builder, x: Value, to: Encoding) -> Value:
+def _can_requantize(source: Encoding, to: Encoding) -> bool:
+    """Whether an integer kernel does it. That multiplies by the ratio of the scales in 32 bits, and wraps."""
+    if not has_kernels(source) or not has_kernels(to) or {source.dtype, to.dtype} == {"uint8", "int16"}:
+        return False
+    return bool(scale_of(source) / scale_of(to) * 2 ** (8 * ITEM_SIZES[source.dtype]) < 2**30)
+
+
+def _clamp_for(b: Builder, x: Value, to: Encoding) -> Value:
     """Limit floats to what a quantized encoding holds. QUANTIZE wraps beyond 2**31 steps, as for 1 / 0."""
     assert to.quantization is not None
     (scale,), (zero_point,), limits = to.quantization.scales, to.quantization.zero_points, np.iinfo(to.dtype)

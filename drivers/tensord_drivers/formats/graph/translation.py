@@ -7,7 +7,6 @@ import numpy as np
 
 from tensord_drivers.formats.graph import layout
 from tensord_drivers.formats.graph.builder import (
-    FLOAT,
     Builder,
     Encoding,
     Node,
@@ -15,7 +14,7 @@ from tensord_drivers.formats.graph.builder import (
     Value,
     constant,
 )
-from tensord_drivers.formats.graph.encodings import clamp_for, convert, has_kernels, narrow, quantized
+from tensord_drivers.formats.graph.encodings import convert, narrow, quantized
 from tensord_drivers.formats.graph.recipes import RECIPES
 from tensord_drivers.formats.tflite.shapes import infer_shapes
 from tensord_drivers.formats.tflite.sizes import ShapeError, differ, with_unknowns
@@ -117,9 +116,8 @@ class _Translation:
         return self._values[index]
 
     def _check_bits(self, index: int) -> None:
-        """An int32 bias is exempt: NNRt has users state 8 bits for every tensor."""
         q, array = self._graph.tensors[index].quantization, self._values[index].array
-        if q is not None and array is not None and array.itemsize < 4:
+        if q is not None and array is not None:
             low = -(2 ** (q.num_bits - 1)) if q.signed else 0
             if int(array.min()) < low or int(array.max()) >= low + 2**q.num_bits:
                 raise ShapeError(
@@ -159,9 +157,6 @@ class _Translation:
             raise ShapeError(f"its result, of the shape {result.shape}, is empty")
         if not _may_hold(target, result.encoding, node):
             raise ShapeError(f"its result is {result.encoding}, but {who} is {target}")
-        computed = result.array is None and result not in node.inputs
-        if computed and result.encoding == FLOAT and has_kernels(target):
-            result = clamp_for(self.builder, result, target)
         q = tensor.quantization
         if q is not None and q.num_bits < 8 * ITEM_SIZES[tensor.dtype]:
             return narrow(self.builder, result, target, q.num_bits)

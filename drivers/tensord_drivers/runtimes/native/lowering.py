@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensord_drivers.runtimes.native.idle_bounds import idle_bounds
 from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
 from tensord_drivers.runtimes.native.operators import OPERATORS
 from tensord_drivers.runtimes.native.steps.builder import Builder
@@ -44,12 +45,17 @@ def lower(graph: GraphForm, shapes: Sequence[Shape], sizes: Mapping[int, Shape],
     with np.errstate(all="ignore"):
         try:
             inputs = _declare_inputs(scope, shapes)
+            idle = idle_bounds(graph)
             for index, operation in enumerate(graph.operations):
                 builder.operation = index
                 try:
-                    if operation.op not in OPERATORS:
+                    node = Node(scope, operation)
+                    if index in idle:
+                        node.alias(node.input(0, ("float32",)))
+                    elif operation.op in OPERATORS:
+                        OPERATORS[operation.op](node)
+                    else:
                         raise UnsupportedError("")
-                    OPERATORS[operation.op](Node(scope, operation))
                 except RefusalError as refusal:
                     # After a refusal shapes are guesses, and a contradiction proves nothing.
                     if not (refusals and isinstance(refusal, MalformedError)):
