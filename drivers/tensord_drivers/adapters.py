@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.interface import Binding, Instance, Program
+from tensord_shm import linux
 from tensord_shm.errors import DeviceUnavailableError, Error, UnsupportedModelError
 from tensord_shm.specs import (
     DYNAMIC,
@@ -204,7 +205,7 @@ class MemoryFile:
     """A file in memory with a path, for a runtime that reads or writes nothing but files."""
 
     def __init__(self, name: str, content: bytes | memoryview = b"") -> None:
-        self.fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = linux.memfd_create(name)
         self.path = f"/proc/self/fd/{self.fd}"
         self.close = weakref.finalize(self, os.close, self.fd)
         with open(self.fd, "wb", closefd=False) as file:

@@ -8,11 +8,12 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from tensord_shm import linux
 from tensord_shm.errors import BudgetExceededError, BufferTooSmallError, InvalidArgumentError
 from tensord_shm.text import size
 
-_FIXED_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-_IMMUTABLE = _FIXED_SIZE | fcntl.F_SEAL_WRITE
+_FIXED_SIZE = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_SEAL
+_IMMUTABLE = _FIXED_SIZE | linux.F_SEAL_WRITE
 
 
 class Descriptor:
@@ -53,16 +54,16 @@ def allocate(nbytes: int) -> Descriptor:
         os.posix_fallocate(memory.fileno(), 0, nbytes)
     except OSError as error:
         raise BudgetExceededError(f"the system cannot reserve {size(nbytes)}: {error.strerror}") from None
-    fcntl.fcntl(memory, fcntl.F_ADD_SEALS, _FIXED_SIZE)
+    fcntl.fcntl(memory, linux.F_ADD_SEALS, _FIXED_SIZE)
     return memory
 
 
 def create(name: str) -> Descriptor:
-    return Descriptor(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+    return Descriptor(linux.memfd_create(name))
 
 
 def freeze(file: Descriptor) -> Descriptor:
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _IMMUTABLE)
+    fcntl.fcntl(file, linux.F_ADD_SEALS, _IMMUTABLE)
     return file
 
 
@@ -76,7 +77,7 @@ def immutable(chunks: Iterable[bytes | memoryview]) -> Descriptor:
 
 def _seals(file: Descriptor) -> int:
     try:
-        return fcntl.fcntl(file, fcntl.F_GET_SEALS)
+        return fcntl.fcntl(file, linux.F_GET_SEALS)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EBADF):
             raise
@@ -84,7 +85,7 @@ def _seals(file: Descriptor) -> int:
 
 
 def is_immutable(file: Descriptor) -> bool:
-    wanted = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+    wanted = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_WRITE
     return _seals(file) & wanted == wanted
 
 
@@ -94,16 +95,15 @@ def is_dma_buf(file: Descriptor) -> bool:
 
 def cannot_vanish(memory: Descriptor) -> bool:
     """Whether every page of a mapping is sure to stay, whatever another holder does."""
-    if _seals(memory) & fcntl.F_SEAL_SHRINK:
+    if _seals(memory) & linux.F_SEAL_SHRINK:
         # A hole punched into huge pages may not be filled again.
         return os.fstatvfs(memory.fileno()).f_bsize == mmap.PAGESIZE
     return is_dma_buf(memory)
 
 
 def is_writable(memory: Descriptor) -> bool:
-    future_write = 0x10  # F_SEAL_FUTURE_WRITE, which Python names only from 3.11.
     opened_for = fcntl.fcntl(memory, fcntl.F_GETFL) & os.O_ACCMODE
-    return opened_for == os.O_RDWR and not _seals(memory) & (fcntl.F_SEAL_WRITE | future_write)
+    return opened_for == os.O_RDWR and not _seals(memory) & (linux.F_SEAL_WRITE | linux.F_SEAL_FUTURE_WRITE)
 
 
 def check_window(memory: Descriptor, offset: int, nbytes: int) -> None:

@@ -8,6 +8,7 @@ import posix_ipc
 import pytest
 
 import tensord
+from tensord_shm import linux
 from tests.support import fake
 from tests.support.waiting import wait_until
 
@@ -26,9 +27,9 @@ def segment():
 
 
 def memfd(nbytes, seals=0):
-    fd = os.memfd_create("foreign", os.MFD_ALLOW_SEALING)
+    fd = linux.memfd_create("foreign")
     os.ftruncate(fd, nbytes)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+    fcntl.fcntl(fd, linux.F_ADD_SEALS, seals)
     return fd
 
 
@@ -114,9 +115,9 @@ def test_memory_that_is_too_small_or_anothers_is_refused(runtime, shared_daemon,
 @pytest.mark.parametrize(
     ("seals", "offset", "zero_copy"),
     [
-        (fcntl.F_SEAL_SHRINK, 0, True),
-        (fcntl.F_SEAL_SHRINK, 4160, True),
-        (fcntl.F_SEAL_SHRINK, 4, False),
+        (linux.F_SEAL_SHRINK, 0, True),
+        (linux.F_SEAL_SHRINK, 4160, True),
+        (linux.F_SEAL_SHRINK, 4, False),
         (0, 0, False),
     ],
 )
@@ -139,7 +140,7 @@ def test_foreign_memory_works_both_ways_and_says_whether_it_is_copied(
 def test_read_only_memory_is_an_input_only(runtime, executor):
     fd = memfd(0)
     os.write(fd, np.full(4, 8, np.int32).tobytes())
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_WRITE)
+    fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK | linux.F_SEAL_WRITE)
     memory = runtime.import_memory(fd, 16)
     os.close(fd)
     with pytest.raises(tensord.InvalidArgumentError, match="read-only"):
@@ -164,7 +165,7 @@ def test_a_foreign_output_that_cannot_be_written_is_a_typed_error(runtime, execu
     fd = memfd(16)
     executor.set_output_with_memory(0, runtime.import_memory(fd, 16))
     os.ftruncate(fd, 0)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+    fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_GROW)
     os.close(fd)
     with pytest.raises(tensord.BudgetExceededError, match="cannot write an output"):
         executor.run()
@@ -181,7 +182,7 @@ def test_the_configuration_can_trust_posix_segments(start_daemon, segment):
 
 
 def test_what_is_not_memory_is_refused(runtime):
-    small = memfd(8, fcntl.F_SEAL_SHRINK)
+    small = memfd(8, linux.F_SEAL_SHRINK)
     reading, writing = os.pipe()
     for source, nbytes, error in [
         (small, 9, tensord.BufferTooSmallError),

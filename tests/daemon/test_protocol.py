@@ -8,6 +8,7 @@ import struct
 
 import pytest
 
+from tensord_shm import linux
 from tests.support import fake
 from tests.support.waiting import wait_until
 from tests.support.wire import HEADER, WireClient, port, sealed
@@ -88,7 +89,7 @@ def test_another_clients_handles_mean_nothing(shared_daemon, client):
 
 
 def test_bad_requests_get_typed_errors_and_the_connection_goes_on(client):
-    unsealed = os.memfd_create("unsealed")
+    unsealed = linux.memfd_create("unsealed")
     os.write(unsealed, MODEL)
     client.fds += [unsealed, model := sealed(MODEL)]
     whole = [{"name": "", "offset": 0, "nbytes": len(MODEL)}]

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from tensord_drivers import CompileOptions, DeviceSettings, DeviceUnavailableError, ModelSource
+from tensord_shm import linux
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+_SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW | linux.F_SEAL_WRITE
 
 
 def driver_class(name):
@@ -34,9 +35,9 @@ def source_of(model, *, name="", companions=None):
     """A sealed copy of a file, or of bytes."""
     if isinstance(model, Path):
         name, model = model.name, model.read_bytes()
-    fd = os.memfd_create("model", os.MFD_ALLOW_SEALING)
+    fd = linux.memfd_create("model")
     os.write(fd, model)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+    fcntl.fcntl(fd, linux.F_ADD_SEALS, _SEALS)
     data = memoryview(mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ) if model else b"")
     others = {key: memoryview(content) for key, content in (companions or {}).items()}
     source = ModelSource(name, data, f"/proc/self/fd/{fd}", others)

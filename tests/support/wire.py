@@ -9,14 +9,16 @@ import struct
 
 import zmq
 
+from tensord_shm import linux
+
 HEADER = struct.Struct("<HHII")
 FOREVER = 2**63
 
 
 def sealed(data):
-    fd = os.memfd_create("model", os.MFD_ALLOW_SEALING)
+    fd = linux.memfd_create("model")
     os.write(fd, data)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_WRITE | linux.F_SEAL_SHRINK | linux.F_SEAL_GROW)
     return fd
 
 

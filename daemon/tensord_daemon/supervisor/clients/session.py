@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -25,7 +24,7 @@ from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
 from tensord_daemon.supervisor.processes.devices import AUTO
 from tensord_daemon.supervisor.report import report
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_shm import memory
+from tensord_shm import linux, memory
 from tensord_shm.errors import (
     BudgetExceededError,
     DeviceUnavailableError,
@@ -98,7 +97,7 @@ class Session:
     def _ending_with_the_process(self) -> Iterator[None]:
         """A forked child can hold the connection open after the client has died."""
         try:
-            pidfd = Descriptor(os.pidfd_open(self.pid))
+            pidfd = Descriptor(linux.pidfd_open(self.pid))
         except OSError:  # Linux before 5.3, or a client outside our PID namespace.
             yield
             return

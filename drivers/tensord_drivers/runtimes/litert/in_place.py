@@ -14,6 +14,7 @@ from tensord_drivers.adapters import MemoryFile, view_of
 from tensord_drivers.formats.tflite.survey import Entry
 from tensord_drivers.interface import Binding, Instance, ModelSource
 from tensord_drivers.runtimes.litert import capi
+from tensord_shm import linux
 from tensord_shm.errors import RunFailedError
 from tensord_shm.specs import ALIGNMENT, ITEM_SIZES, Shape
 
@@ -44,7 +45,7 @@ class InPlaceModel:
         """Of each entry, for its default inputs."""
         if isinstance(self.weights, MemoryFile):
             # XNNPACK starts a cache afresh if it dislikes it, which would pull it from under other instances.
-            fcntl.fcntl(self.weights.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(self.weights.fd, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK | linux.F_SEAL_GROW)
 
     def instantiate(self, signature: int) -> "_InPlaceInstance":
         compiled = self.library.compile(self._model, self._cpu_options)
