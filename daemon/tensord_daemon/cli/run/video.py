@@ -113,7 +113,6 @@ class VideoReader:
                 format="v4l2" if device else None,
                 container_options={"rtsp_flags": "prefer_tcp"},
                 timeout=TIMEOUT if isinstance(source, str) else None,
-                metadata_errors="replace",
             )
         except av.FFmpegError as error:
             kind = (
