@@ -14,7 +14,7 @@ from tensord_daemon.cli.run.jobs import Jobs
 from tensord_daemon.cli.run.options import add_arguments
 from tensord_daemon.cli.run.report import Report
 from tensord_daemon.cli.run.sources import Kind, Source, find_sources
-from tensord_daemon.labels import read_labels
+from tensord_shm.labels import read_labels
 
 __all__ = ["add_arguments", "main"]
 
@@ -25,7 +25,7 @@ _SIGNAL_CHECK_INTERVAL = 0.2
 def main(arguments: argparse.Namespace) -> int:
     sources = find_sources(arguments.sources, arguments.output)
     options.check_all_apply(arguments, {source.kind for source in sources})
-    labels = read_labels(arguments.labels) if arguments.labels else None
+    labels = read_labels(arguments.labels).readings[0] if arguments.labels else None
     # So that `timeout` and systemd, too, leave a video that plays.
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 
 from tensord_daemon.config import PerChannel, ServedModel
-from tensord_daemon.labels import read_labels
 from tensord_daemon.supervisor.models.store import Model, Models
 from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
 from tensord_daemon.supervisor.tasks import spawn
@@ -21,6 +20,7 @@ from tensord_shm.errors import (
     WorkerLostError,
     as_error,
 )
+from tensord_shm.labels import read_labels
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.specs import Metadata, ModelConfig
 from tensord_shm.text import choices
@@ -133,7 +133,7 @@ class ServedModels:
             except FilesNeededError as needed:
                 companions = needed.request.added_to(companions)
         given = {
-            "labels": labels,
+            "labels": labels and labels.readings[0],
             "mean": _per_channel(entry.mean),
             "scale": _per_channel(entry.scale),
             "channel_order": entry.channel_order,
