@@ -1,6 +1,7 @@
 # The engine that runs quantized models.
 add_library(tensord_engine SHARED
   engine.c
+  instruction_sets.c
   team.c
   kernels/portable.c
   operators/convolution.c
@@ -11,7 +12,7 @@ add_library(tensord_engine SHARED
   operators/resize.c
 )
 
-# Only these files may use more than the architecture's baseline; engine.c picks among them at run time.
+# Only these files may use more than the architecture's baseline; instruction_sets.c says where they run.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(tensord_engine PRIVATE kernels/avx2.c kernels/avx512.c)
   set_source_files_properties(kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2")

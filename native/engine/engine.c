@@ -1,38 +1,7 @@
-/* Dispatch: from a CPU to its kernels, and from a step to its operator. */
+/* Dispatch: from a step to its operator and its kernels. */
 #include <time.h>
 
 #include "task.h"
-
-#if defined(__aarch64__)
-#include <sys/auxv.h>
-#endif
-
-static const struct td_kernels *const KERNELS[] = {
-    [TD_PORTABLE] = &td_portable_kernels,
-#if defined(__x86_64__)
-    [TD_AVX2] = &td_avx2_kernels,
-    [TD_AVX512] = &td_avx512_kernels,
-#elif defined(__aarch64__)
-    [TD_NEON] = &td_neon_kernels,
-    [TD_NEONDOT] = &td_neondot_kernels,
-#endif
-};
-
-int td_supports(uint32_t instruction_set) {
-    switch (instruction_set) {
-    case TD_PORTABLE: return 1;
-#if defined(__x86_64__)
-    case TD_AVX2: return __builtin_cpu_supports("avx2") != 0;
-    case TD_AVX512:
-        return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-               __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
-#elif defined(__aarch64__)
-    case TD_NEON: return 1;
-    case TD_NEONDOT: return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-#endif
-    default: return 0;
-    }
-}
 
 static void run_task(const struct td_step *step, const struct td_task *task) {
     switch ((enum td_kind)step->kind) {
@@ -63,7 +32,7 @@ void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t
         .count = step->tasks,
         .buffers = job->buffers,
         .scratch = job->scratch[thread],
-        .kernels = KERNELS[job->instruction_set],
+        .kernels = td_kernels_of(step->instruction_set),
     };
     for (task.index = begin; task.index < end; task.index++) run_task(step, &task);
 }

@@ -12,9 +12,25 @@
 
 #include <stdint.h>
 
-enum td_instruction_set { TD_PORTABLE, TD_AVX2, TD_AVX512, TD_NEON, TD_NEONDOT };
-
 enum td_type { TD_UINT8, TD_INT8, TD_INT16 };
+
+/* How a kernel takes its operands and weights. */
+struct td_layout {
+    int32_t operand; /* Bytes meet int8 weights. TD_INT16 is unsigned bytes, widened to meet int16 weights. */
+    int32_t width;   /* Output channels side by side: a panel of a product, or a strip of a depthwise one. */
+    int32_t group;   /* Products that one instruction adds into a lane. */
+};
+
+struct td_kernels;
+
+struct td_instruction_set {
+    const char *name;
+    const struct td_kernels *kernels;
+    uint8_t runs_here;
+    struct td_layout product, depthwise;
+    int32_t depth_multiple; /* The product reads a patch's segments in steps of this many elements. */
+    int32_t x86_lanes;      /* On x86, the 128-bit lanes of a vector. */
+};
 
 /* A byte offset into one of the job's buffers. */
 struct td_address {
@@ -45,7 +61,8 @@ struct td_staging {
 enum td_narrowing_mode {
     TD_RAW,       /* Store the int32 accumulators. */
     TD_RECTIFIED, /* Scales are below 1/2, and negative results are clamped: their ties do not matter. */
-    TD_GENERAL
+    TD_GENERAL,   /* As TD_ROUND_TWICE. */
+    TD_FLOATING   /* As TD_ROUND_EVEN. */
 };
 
 /* The last stage of an 8-bit result: clamp(scaled + zero_point, low, high) ^ flip. */
@@ -101,7 +118,7 @@ struct td_loops {
 };
 
 struct td_copy {
-    struct td_address first, output;
+    struct td_address input, output;
     struct td_loops loops;
     int32_t element_bytes;
     uint8_t flip;
@@ -151,13 +168,13 @@ struct td_scale {
     int32_t multiplier, shift;
 };
 
-enum td_arithmetic_operation { TD_ADD, TD_SUBTRACT, TD_MULTIPLY };
+enum td_arithmetic_function { TD_ADD, TD_SUBTRACT, TD_MULTIPLY };
 
 /* Arithmetic on int16. Sums first shift their operands left by `headroom` and scale each. */
 struct td_arithmetic {
     struct td_address first, second, output;
     struct td_loops loops;
-    int32_t operation, headroom;
+    int32_t function, headroom;
     struct td_scale first_scale, second_scale, output_scale;
     int32_t low, high;
 };
@@ -172,6 +189,7 @@ struct td_quantize {
     int32_t count;
     float scale;
     struct td_range range;
+    uint8_t ties_to_even; /* Or away from zero. */
 };
 
 struct td_dequantize {
@@ -180,7 +198,13 @@ struct td_dequantize {
     float scale;
 };
 
-enum td_rounding { TD_ROUND_TWICE, TD_ROUND_WIDE, TD_ROUND_REAL };
+/* How a sum times a factor becomes an integer. */
+enum td_rounding {
+    TD_ROUND_TWICE, /* scale_twice in fixedpoint.h. */
+    TD_ROUND_WIDE,  /* scale_wide. */
+    TD_ROUND_REAL,  /* In double precision, ties away from zero. */
+    TD_ROUND_EVEN   /* scale_even: in single precision, ties to even. */
+};
 
 struct td_channel {
     int64_t bias;
@@ -190,7 +214,7 @@ struct td_channel {
 /* Scale the accumulators `input + 256 * upper + bias`. TD_ROUND_REAL has a bias only with `upper`. */
 struct td_rescale {
     struct td_address input, upper, output;
-    struct td_address channels; /* struct td_channel. For TD_ROUND_REAL, doubles: biases, then factors. */
+    struct td_address channels; /* td_channel; in floating point, doubles: biases, then factors. */
     int32_t rows, channel_count, rounding;
     uint8_t has_upper;
     struct td_range range;
@@ -273,6 +297,7 @@ enum td_kind {
 /* A step's tasks write disjoint bytes, so any threads may run them in any order. */
 struct td_step {
     uint32_t kind, tasks;
+    uint32_t instruction_set; /* Whose kernels run it. Its constants have their layouts. */
     union {
         struct td_convolution convolution;
         struct td_depthwise depthwise;
@@ -299,7 +324,7 @@ struct td_team;
 
 struct td_job {
     const struct td_step *steps;
-    uint32_t step_count, instruction_set;
+    uint32_t step_count;
     void *const *buffers; /* Each starts at a multiple of 64. */
     void *const *scratch; /* One for each thread. */
     struct td_team *team; /* Or null. */
@@ -308,8 +333,8 @@ struct td_job {
 
 #pragma GCC visibility push(default)
 
-/* Whether this build and this CPU have the instruction set. */
-int td_supports(uint32_t instruction_set);
+/* The instruction set of this number. Beyond the last, the name is null. */
+struct td_instruction_set td_instruction_set(uint32_t number);
 
 /* `threads` counts the caller. Returns null, with errno set, if the system refuses a thread. */
 struct td_team *td_team_create(uint32_t threads);

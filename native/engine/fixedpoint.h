@@ -39,6 +39,17 @@ static inline int64_t scale_wide(int64_t x, struct td_scale scale) {
     return (x * multiplier + (INT64_C(1) << (shift - 1))) >> shift;
 }
 
+/* To the nearest integer, ties to even, for |x| <= 2^22: the sum has no bits left for a fraction. */
+static inline int32_t round_even(float x) { return (int32_t)((x + 0x1.8p23f) - 0x1.8p23f); }
+
+/* x * factor as ONNX has it: x and the product are rounded to single precision, and that to an integer, each
+ * with ties to even. It saturates beyond any output's range. x86's CVTPS2DQ, and Arm's FCVTNS. */
+static inline int32_t scale_even(float x, float factor) {
+    x *= factor;
+    x = x > -0x1p22f ? x : -0x1p22f;
+    return round_even(x < 0x1p22f ? x : 0x1p22f);
+}
+
 static inline uint8_t narrow_scalar(int32_t scaled, struct td_narrowing narrowing) {
     int64_t value = (int64_t)scaled + narrowing.zero_point;
     return (uint8_t)(clamp64(value, narrowing.low, narrowing.high) ^ narrowing.flip);

@@ -1,17 +1,17 @@
 """The binding of the C engine. engine.h describes the steps, and what the engine takes on trust."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
 import cffi
 
 MAX_THREADS = 64
-
-_FASTEST_FIRST = ("avx512", "avx2", "neondot", "neon", "portable")
 
 
 @functools.cache
@@ -28,17 +28,67 @@ def constant(name: str) -> int:
     return int(getattr(_load()[1], f"TD_{name.upper()}"))
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A td_layout: how a kernel takes its operands and weights."""
+
+    operand: str
+    width: int
+    group: int
+
+    @property
+    def operand_bytes(self) -> int:
+        return 2 if self.operand == "int16" else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstructionSet:
+    """A td_instruction_set, and the number by which steps name it."""
+
+    number: int
+    name: str
+    runs_here: bool
+    product: Layout
+    depthwise: Layout
+    depth_multiple: int
+    x86_lanes: int
+
+
+@functools.cache
+def all_instruction_sets() -> Mapping[str, InstructionSet]:
+    """Fastest first, and whether or not this CPU runs them. All give the same results."""
+    ffi, library = _load()
+    dtypes = {constant(dtype): dtype for dtype in ("uint8", "int8", "int16")}
+
+    def layout(declared: Any) -> Layout:
+        return Layout(dtypes[declared.operand], declared.width, declared.group)
+
+    rows = itertools.takewhile(lambda row: row.name, map(library.td_instruction_set, itertools.count()))
+    sets = (
+        InstructionSet(
+            number=number,
+            name=os.fsdecode(ffi.string(row.name)),
+            runs_here=bool(row.runs_here),
+            product=layout(row.product),
+            depthwise=layout(row.depthwise),
+            depth_multiple=row.depth_multiple,
+            x86_lanes=row.x86_lanes,
+        )
+        for number, row in enumerate(rows)
+    )
+    return {each.name: each for each in sets}
+
+
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU runs, fastest first. All give the same results."""
-    return tuple(name for name in _FASTEST_FIRST if _load()[1].td_supports(constant(name)))
+    """The names of those that this CPU runs, fastest first."""
+    return tuple(name for name, each in all_instruction_sets().items() if each.runs_here)
 
 
 class Steps:
-    """An array of td_step, from each one's kind, number of tasks and fields."""
+    """An array of td_step."""
 
-    def __init__(self, steps: Sequence[tuple[str, int, Mapping[str, Any]]]) -> None:
-        records = [{"kind": constant(kind), "tasks": tasks, kind: fields} for kind, tasks, fields in steps]
-        self.array = _load()[0].new("struct td_step[]", records)
+    def __init__(self, steps: Sequence[Mapping[str, Any]]) -> None:
+        self.array = _load()[0].new("struct td_step[]", steps)
 
     def __bytes__(self) -> bytes:
         return bytes(_load()[0].buffer(self.array))
@@ -62,12 +112,7 @@ class Job:
     """Steps joined to memory, which the caller keeps alive. `scratch` has an address for each thread."""
 
     def __init__(
-        self,
-        steps: Steps,
-        instruction_set: str,
-        buffers: Sequence[int],
-        scratch: Sequence[int],
-        team: Team | None,
+        self, steps: Steps, buffers: Sequence[int], scratch: Sequence[int], team: Team | None
     ) -> None:
         ffi, library = _load()
         self._steps, self._team = steps, team
@@ -78,7 +123,6 @@ class Job:
             {
                 "steps": steps.array,
                 "step_count": len(steps.array),
-                "instruction_set": constant(instruction_set),
                 "buffers": pointers,
                 "scratch": pointers + len(buffers),
                 "team": team.pointer if team else ffi.NULL,
@@ -86,6 +130,10 @@ class Job:
         )
         self.run: Callable[[], None] = functools.partial(library.td_run, self._job)
         """One C call, with the GIL released."""
+
+    def close(self) -> None:
+        """From now on a run touches no memory."""
+        self._job.step_count = 0
 
     def run_timed(self) -> list[float]:
         """Run, and return each step's seconds."""

@@ -80,7 +80,7 @@ static void stage(const struct td_runs *runs) {
 /* The matrix product */
 
 TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX_PANELS], size_t pixel,
-                          size_t channel, const int rows, const int panels, const bool general) {
+                          size_t channel, const int rows, const int panels, const int mode) {
     const struct limits limits = spread(p->narrowing);
     const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
@@ -90,7 +90,7 @@ TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX
         __m256i v[4];
         TD_UNROLL for (int i = 0; i < 4; i++) {
             bool exists = row + i / 2 < rows && i % 2 < panels;
-            v[i] = exists ? scale(sums[row + i / 2][i % 2], scales + i % 2, general) : v[0];
+            v[i] = exists ? scale(sums[row + i / 2][i % 2], scales + i % 2, mode) : v[0];
         }
         __m256i bytes = _mm256_permutevar8x32_epi32(narrow(v[0], v[1], v[2], v[3], &limits), order);
         store_bytes(output + row * p->output_stride, _mm256_castsi256_si128(bytes), count);
@@ -119,7 +119,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
     if (mode == TD_RAW) {
         store_sums(p, sums, pixel, channel, rows, panels);
     } else {
-        store_tile(p, sums, pixel, channel, rows, panels, mode == TD_GENERAL);
+        store_tile(p, sums, pixel, channel, rows, panels, mode);
     }
 }
 
@@ -144,6 +144,7 @@ static void multiply(const struct td_product *product) {
     switch (p.narrowing.mode) {
     case TD_RECTIFIED: multiply_all(&p, TD_RECTIFIED); break;
     case TD_GENERAL: multiply_all(&p, TD_GENERAL); break;
+    case TD_FLOATING: multiply_all(&p, TD_FLOATING); break;
     default: multiply_all(&p, TD_RAW); break;
     }
 }
@@ -201,7 +202,7 @@ TD_INLINE void add_3x3(const struct td_strips *s, __m256i sums[BLOCK_ROWS][2], c
 /* One strip of several rows. `stride` is 0 for any kernel but a 3x3 one. */
 TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t start, size_t phase,
                               const struct limits *limits, const int rows, const int stride,
-                              const bool general) {
+                              const int mode) {
     const struct scales *scales = (const struct scales *)s->scales + 2 * phase;
     const __m256i *weights = (const __m256i *)s->weights + phase * s->tap_count;
     const uint8_t *input = s->input + row * s->input_stride + start * sizeof(int16_t);
@@ -211,7 +212,7 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) __asm__("" : "+x"(sums[i / 2][i % 2]));
 
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) {
-        sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales + i / rows, general);
+        sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales + i / rows, mode);
     }
     uint8_t *output = s->output + row * s->length + start;
     TD_UNROLL for (int i = 0; i < rows; i += 2) {
@@ -225,27 +226,26 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
 }
 
 TD_INLINE void depthwise_rows(const struct td_strips *s, size_t row, const struct limits *limits,
-                              const int rows, const int stride, const bool general) {
+                              const int rows, const int stride, const int mode) {
     size_t phase = 0;
     for (size_t start = 0; start < s->length; start += STRIP, phase = phase + 1 < s->period ? phase + 1 : 0) {
-        depthwise_tile(s, row, start, phase, limits, rows, stride, general);
+        depthwise_tile(s, row, start, phase, limits, rows, stride, mode);
     }
 }
 
-TD_INLINE void depthwise_strips(const struct td_strips *s, const int stride, const bool general) {
+TD_INLINE void depthwise_strips(const struct td_strips *s, const int stride, const int mode) {
     const struct limits limits = spread(s->narrowing);
     size_t row = 0;
-    for (; row + 4 <= s->rows; row += 4) depthwise_rows(s, row, &limits, 4, stride, general);
+    for (; row + 4 <= s->rows; row += 4) depthwise_rows(s, row, &limits, 4, stride, mode);
     switch (s->rows - row) {
-    case 3: depthwise_rows(s, row, &limits, 3, stride, general); break;
-    case 2: depthwise_rows(s, row, &limits, 2, stride, general); break;
-    case 1: depthwise_rows(s, row, &limits, 1, stride, general); break;
+    case 3: depthwise_rows(s, row, &limits, 3, stride, mode); break;
+    case 2: depthwise_rows(s, row, &limits, 2, stride, mode); break;
+    case 1: depthwise_rows(s, row, &limits, 1, stride, mode); break;
     }
 }
 
 TD_INLINE void depthwise_band(const struct td_strips *s, const int stride) {
-    s->narrowing.mode == TD_RECTIFIED ? depthwise_strips(s, stride, false)
-                                      : depthwise_strips(s, stride, true);
+    TD_WITH_MODE(s->narrowing.mode, depthwise_strips, s, stride);
 }
 
 static void depthwise(const struct td_strips *strips) {
@@ -292,8 +292,8 @@ static void multiply_pairs(const struct td_pair_product *step, const void *scale
         __m256i a = centre(load_bytes(first + start, count - start), s.first_flip, s.first_zero);
         __m256i b = centre(load_bytes(second + start, count - start), s.second_flip, s.second_zero);
         __m256i lower = _mm256_mullo_epi16(a, b), upper = _mm256_mulhi_epi16(a, b);
-        a = scale(_mm256_unpacklo_epi16(lower, upper), scales, true);
-        b = scale(_mm256_unpackhi_epi16(lower, upper), scales, true);
+        a = scale(_mm256_unpacklo_epi16(lower, upper), scales, s.narrowing.mode);
+        b = scale(_mm256_unpackhi_epi16(lower, upper), scales, s.narrowing.mode);
         __m256i bytes = _mm256_permute4x64_epi64(narrow(a, b, a, b, &limits), 0xD8);
         store_bytes(output + start, _mm256_castsi256_si128(bytes), count - start);
     }

@@ -93,6 +93,13 @@ TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX
     }
 }
 
+TD_INLINE void scale_tile(__m512i sums[MAX_ROWS][MAX_PANELS], const struct scales *scales, const int rows,
+                          const int panels, const int mode) {
+    TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+        TD_UNROLL for (int row = 0; row < rows; row++) sums[row][panel] = scale(sums[row][panel], scales + panel, mode);
+    }
+}
+
 TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, struct stream *ahead,
                              const int rows, const int panels) {
     const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
@@ -117,19 +124,8 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
                 _mm512_mask_storeu_epi32(line, (__mmask16)(mask >> (panel * LANES)), sums[row][panel]);
             }
         }
-    } else if (p->narrowing.mode == TD_RECTIFIED) {
-        TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-            TD_UNROLL for (int row = 0; row < rows; row++) {
-                sums[row][panel] = scale(sums[row][panel], scales + panel, false);
-            }
-        }
-        store_tile(p, sums, output + channel, mask, rows, panels);
     } else {
-        TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-            TD_UNROLL for (int row = 0; row < rows; row++) {
-                sums[row][panel] = scale(sums[row][panel], scales + panel, true);
-            }
-        }
+        TD_WITH_MODE(p->narrowing.mode, scale_tile, sums, scales, rows, panels);
         store_tile(p, sums, output + channel, mask, rows, panels);
     }
 }
@@ -208,14 +204,14 @@ struct column {
 };
 
 TD_INLINE void store_strip(const struct column *c, const __m512i sums[4], const struct limits *limits,
-                           const bool general) {
+                           const int mode) {
     __m512i v[4];
-    TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(sums[i], c->scales + i, general);
+    TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(sums[i], c->scales + i, mode);
     _mm512_mask_storeu_epi8(c->output, c->mask, narrow(v[0], v[1], v[2], v[3], limits));
 }
 
 TD_INLINE void walk_any(const struct td_strips *s, struct column c, const struct limits *limits,
-                        const bool general) {
+                        const int mode) {
     for (size_t row = 0; row < s->rows; row++, c.input += s->input_stride, c.output += s->length) {
         __m512i sums[4], quads[4];
         TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = c.scales[i].bias;
@@ -227,14 +223,14 @@ TD_INLINE void walk_any(const struct td_strips *s, struct column c, const struct
                 TD_UNROLL for (int i = 0; i < 4; i++) sums[i] = dot(sums[i], quads[i], weights[i]);
             }
         }
-        store_strip(&c, sums, limits, general);
+        store_strip(&c, sums, limits, mode);
     }
 }
 
 /* 3x3, several output rows at once. Each input row is interleaved once for all that cover it, and they share
  * the loads of weights and scales, which would otherwise set the pace. */
 TD_INLINE void block_3x3(const struct td_strips *s, struct column *c, const struct limits *limits,
-                         const bool general, const int stride, const int parts, const int rows) {
+                         const int mode, const int stride, const int parts, const int rows) {
     const size_t second = s->taps[1], third = s->taps[2], down = s->taps[4];
     __m512i sums[BLOCK_ROWS][4], quads[4];
     TD_UNROLL for (int i = 0; i < 4 * rows; i++) sums[i / 4][i % 4] = c->scales[i % 4].bias;
@@ -252,7 +248,7 @@ TD_INLINE void block_3x3(const struct td_strips *s, struct column *c, const stru
         }
     }
     TD_UNROLL for (int i = 0; i < 4 * rows; i++) {
-        sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], c->scales + i / rows, general);
+        sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], c->scales + i / rows, mode);
     }
     TD_UNROLL for (int row = 0; row < rows; row++) {
         __m512i bytes = narrow(sums[row][0], sums[row][1], sums[row][2], sums[row][3], limits);
@@ -263,20 +259,20 @@ TD_INLINE void block_3x3(const struct td_strips *s, struct column *c, const stru
 }
 
 TD_INLINE void walk_3x3(const struct td_strips *s, struct column c, const struct limits *limits,
-                        const bool general, const int stride, const int parts) {
+                        const int mode, const int stride, const int parts) {
     size_t rows = s->rows;
     for (; rows >= BLOCK_ROWS; rows -= BLOCK_ROWS)
-        block_3x3(s, &c, limits, general, stride, parts, BLOCK_ROWS);
+        block_3x3(s, &c, limits, mode, stride, parts, BLOCK_ROWS);
     if (rows == 3) {
-        block_3x3(s, &c, limits, general, stride, parts, 3);
+        block_3x3(s, &c, limits, mode, stride, parts, 3);
     } else if (rows == 2) {
-        block_3x3(s, &c, limits, general, stride, parts, 2);
+        block_3x3(s, &c, limits, mode, stride, parts, 2);
     } else if (rows == 1) {
-        block_3x3(s, &c, limits, general, stride, parts, 1);
+        block_3x3(s, &c, limits, mode, stride, parts, 1);
     }
 }
 
-TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
+TD_INLINE void depthwise_strips(const struct td_strips *s, const int mode) {
     const struct limits limits = spread(s->narrowing);
     const int stride = s->parts <= 2 ? rolling_stride(s, 4) : 0;
     for (size_t phase = 0; phase < s->period; phase++) {
@@ -289,11 +285,11 @@ TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
                 .mask = first_bytes(s->length - start),
             };
             if (stride == 0) {
-                walk_any(s, c, &limits, general);
+                walk_any(s, c, &limits, mode);
             } else if (s->parts == 1) {
-                stride == 1 ? walk_3x3(s, c, &limits, general, 1, 1) : walk_3x3(s, c, &limits, general, 2, 1);
+                stride == 1 ? walk_3x3(s, c, &limits, mode, 1, 1) : walk_3x3(s, c, &limits, mode, 2, 1);
             } else {
-                stride == 1 ? walk_3x3(s, c, &limits, general, 1, 2) : walk_3x3(s, c, &limits, general, 2, 2);
+                stride == 1 ? walk_3x3(s, c, &limits, mode, 1, 2) : walk_3x3(s, c, &limits, mode, 2, 2);
             }
         }
     }
@@ -301,7 +297,7 @@ TD_INLINE void depthwise_strips(const struct td_strips *s, const bool general) {
 
 static void depthwise(const struct td_strips *strips) {
     const struct td_strips s = *strips;
-    s.narrowing.mode == TD_RECTIFIED ? depthwise_strips(&s, false) : depthwise_strips(&s, true);
+    TD_WITH_MODE(s.narrowing.mode, depthwise_strips, &s);
 }
 
 /* Elementwise */
@@ -339,7 +335,7 @@ static void multiply_pairs(const struct td_pair_product *step, const void *scale
         __m512i a[4], b[4];
         centre(a, _mm512_maskz_loadu_epi8(mask, first + start), s.first_flip, s.first_zero);
         centre(b, _mm512_maskz_loadu_epi8(mask, second + start), s.second_flip, s.second_zero);
-        TD_UNROLL for (int i = 0; i < 4; i++) a[i] = scale(_mm512_madd_epi16(a[i], b[i]), &factor, true);
+        TD_UNROLL for (int i = 0; i < 4; i++) a[i] = scale(_mm512_madd_epi16(a[i], b[i]), &factor, s.narrowing.mode);
         _mm512_mask_storeu_epi8(output + start, mask, narrow(a[0], a[1], a[2], a[3], &limits));
     }
 }

@@ -20,6 +20,12 @@
 /* Keeps a short loop whole until the compiler has had the chance to make it one vector operation. */
 #define TD_VECTOR_LOOP TD_UNROLL_BY(1)
 
+/* Call `function` with one more argument: the mode of a narrowing that is not raw, as a constant. */
+#define TD_WITH_MODE(mode, function, ...)                         \
+    ((mode) == TD_RECTIFIED ? function(__VA_ARGS__, TD_RECTIFIED) \
+     : (mode) == TD_GENERAL ? function(__VA_ARGS__, TD_GENERAL)   \
+                            : function(__VA_ARGS__, TD_FLOATING))
+
 /* The compiler lifts these switches out of the loops that call them. */
 TD_INLINE int32_t load_element(const void *elements, size_t index, int32_t type) {
     if (type == TD_UINT8) return ((const uint8_t *)elements)[index];
@@ -98,7 +104,7 @@ struct td_kernels {
     void (*lookup)(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count);
 
     /* From plain.h. */
-    void (*quantize)(const float *input, void *output, size_t count, float scale, struct td_range range);
+    void (*quantize)(const float *input, void *output, size_t count, const struct td_quantize *step);
     void (*scale_reals)(const int32_t *sums, const int32_t *upper, const double *biases,
                         const double *factors, void *output, size_t count, struct td_range range);
     void (*dequantize)(const void *input, float *output, size_t count, int32_t type, int32_t zero_point,
@@ -126,7 +132,9 @@ static inline int rolling_stride(const struct td_strips *s, size_t group) {
     return s->input_stride == down ? 1 : s->input_stride == 2 * down ? 2 : 0;
 }
 
-extern const struct td_kernels td_portable_kernels, td_avx2_kernels, td_avx512_kernels, td_neon_kernels,
-    td_neondot_kernels;
+const struct td_kernels *td_kernels_of(uint32_t instruction_set);
+
+/* The vector kernels leave the ends of their rows to these. */
+extern const struct td_kernels td_portable_kernels;
 
 #endif

@@ -26,7 +26,7 @@ TD_INLINE void stage_runs(struct td_runs r, const bool widen) {
     const uint8x16_t flip = vdupq_n_u8(r.flip);
     for (size_t run = 0; run < r.count; run++, r.input += r.stride, r.output += r.length << widen) {
         if (r.length >= 16) {
-            TD_UNROLL_BY(2) for (size_t i = 0; i < r.length - 16; i += 16) {
+    TD_UNROLL_BY(2) for (size_t i = 0; i < r.length - 16; i += 16) {
                 stage16(r.output, r.input, i, flip, widen);
             }
             stage16(r.output, r.input, r.length - 16, flip, widen);
@@ -292,7 +292,7 @@ void td_neon_multiply_pairs(const struct td_pair_product *step, const void *scal
         centre(b, load_bytes(second + start, count - start), s.second_flip, s.second_zero);
         int32x4_t v[4] = {vmull_s16(vget_low_s16(a[0]), vget_low_s16(b[0])), vmull_high_s16(a[0], b[0]),
                           vmull_s16(vget_low_s16(a[1]), vget_low_s16(b[1])), vmull_high_s16(a[1], b[1])};
-        TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(v[i], &factor, 0, true);
+        TD_UNROLL for (int i = 0; i < 4; i++) v[i] = scale(v[i], &factor, 0, s.narrowing.mode);
         store_bytes(output + start, narrow(v, &limits), count - start);
     }
 }

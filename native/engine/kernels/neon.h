@@ -22,10 +22,15 @@ TD_INLINE struct limits spread(struct td_narrowing narrowing) {
                            vdupq_n_u8(narrowing.high), vdupq_n_u8(narrowing.flip)};
 }
 
-/* scale_twice, for vector number `index` from `scales` on. SRSHL rounds ties upwards, so a negative value
+/* scale_even or scale_twice, for vector number `index` from `scales` on. SRSHL rounds ties upwards, so a negative value
  * that will be shifted is first made one less. */
-TD_INLINE int32x4_t scale(int32x4_t sum, const struct scales *scales, int index, const bool general) {
+TD_INLINE int32x4_t scale(int32x4_t sum, const struct scales *scales, int index, const int mode) {
     const struct scales *panel = scales + index / 2;
+    if (mode == TD_FLOATING) {
+        return vcvtnq_s32_f32(
+            vmulq_f32(vcvtq_f32_s32(sum), vreinterpretq_f32_s32(panel->multiplier[index % 2])));
+    }
+    const bool general = mode == TD_GENERAL;
     const int32x4_t right = panel->right[index % 2];
     if (general) sum = vshlq_s32(sum, panel->left[index % 2]);
     sum = vqrdmulhq_s32(sum, panel->multiplier[index % 2]);
@@ -55,19 +60,18 @@ TD_INLINE void store_bytes(uint8_t *output, uint8x16_t bytes, size_t count) {
     store_few(output, vget_lane_u64(vreinterpret_u64_u8(rest), 0), count % 8);
 }
 
+TD_INLINE void scale_rows(int32x4_t sums[][4], const struct scales *scales, const int rows, const int vectors,
+                          const int mode) {
+    TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
+        sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales, i / rows, mode);
+    }
+}
+
 /* Scale and store `vectors` accumulators of each row. Going down the rows first keeps the scales in
  * registers, and gives an in-order core independent instructions. */
 TD_INLINE void store_rows(int32x4_t sums[][4], const struct scales *scales, struct td_narrowing narrowing,
                           uint8_t *output, size_t stride, size_t count, const int rows, const int vectors) {
-    if (narrowing.mode == TD_RECTIFIED) {
-        TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
-            sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales, i / rows, false);
-        }
-    } else {
-        TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
-            sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales, i / rows, true);
-        }
-    }
+    TD_WITH_MODE(narrowing.mode, scale_rows, sums, scales, rows, vectors);
     const struct limits limits = spread(narrowing);
     uint8x16_t bytes[MAX_ROWS];
     TD_UNROLL for (int row = 0; row < rows; row++) {

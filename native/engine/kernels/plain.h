@@ -3,19 +3,24 @@
 #ifndef TENSORD_PLAIN_H
 #define TENSORD_PLAIN_H
 
+#include "fixedpoint.h"
 #include "kernels.h"
 
 /* Rounding is C's round(), ties away from zero, without the call. The addend is the largest number below 1/2,
  * with which the sum reaches the next integer exactly from a tie on. NaN counts as least. */
 
-static void quantize(const float *input, void *output, size_t count, float scale, struct td_range range) {
+static void quantize(const float *input, void *output, size_t count, const struct td_quantize *step) {
+    const struct td_range range = step->range;
+    const float scale = step->scale;
+    const bool ties_to_even = step->ties_to_even;
     const float low = (float)(range.low - range.zero_point), high = (float)(range.high - range.zero_point);
     for (size_t i = 0; i < count; i++) {
         float x = input[i] / scale;
         x = x > low ? x : low;
         x = x < high ? x : high;
-        store_element(output, i, (int32_t)(x + __builtin_copysignf(0x1.fffffep-2f, x)) + range.zero_point,
-                      range.output_bytes);
+        const int32_t whole =
+            ties_to_even ? round_even(x) : (int32_t)(x + __builtin_copysignf(0x1.fffffep-2f, x));
+        store_element(output, i, whole + range.zero_point, range.output_bytes);
     }
 }
 
@@ -42,7 +47,7 @@ TD_INLINE void sum_block(int32_t *restrict sums, const uint8_t *input, size_t ro
                          size_t fresh, const int32_t type) {
     int16_t block[16] = {0};
     for (size_t row = 0; row < rows; row++, input += stride) {
-        TD_VECTOR_LOOP for (size_t i = 0; i < 16; i++) {
+    TD_VECTOR_LOOP for (size_t i = 0; i < 16; i++) {
             block[i] = (int16_t)(block[i] + load_element(input, i, type));
         }
     }

@@ -10,7 +10,12 @@
 #include "plain.h"
 
 struct scales {
-    int32_t bias, multiplier, left, right; /* `right` is negative. */
+    int32_t bias;
+    union {
+        int32_t multiplier;
+        float factor;
+    };
+    int32_t left, right; /* `right` is negative. */
 };
 
 static void stage(const struct td_runs *runs) {
@@ -29,8 +34,10 @@ TD_INLINE void finish(uint8_t *output, size_t index, uint32_t sum, const struct 
         ((int32_t *)output)[index] = total;
         return;
     }
-    struct td_scale scale = {scales->multiplier, scales->left + scales->right};
-    output[index] = narrow_scalar(scale_twice(total, scale), narrowing);
+    const struct td_scale scale = {scales->multiplier, scales->left + scales->right};
+    const int32_t scaled =
+        narrowing.mode == TD_FLOATING ? scale_even((float)total, scales->factor) : scale_twice(total, scale);
+    output[index] = narrow_scalar(scaled, narrowing);
 }
 
 TD_INLINE void multiply_pixels(const struct td_product *p, size_t pixel, const int count) {
@@ -40,7 +47,7 @@ TD_INLINE void multiply_pixels(const struct td_product *p, size_t pixel, const i
         uint32_t sums[4] = {0};
         for (size_t segment = 0; segment < p->segment_count; segment++, weights += depth) {
             const int16_t *patches[4];
-            TD_UNROLL for (int i = 0; i < count; i++) {
+    TD_UNROLL for (int i = 0; i < count; i++) {
                 patches[i] = (const int16_t *)(p->input + p->pixels[pixel + i] + p->segments[segment]);
             }
             for (size_t k = 0; k < depth; k++) {

@@ -15,6 +15,8 @@ TD_INLINE vector dot_words(vector sum, vector operands, vector weights);
 /* The upper halves of the 64-bit lanes of `even` and `odd`, in turns. */
 TD_INLINE vector upper_halves(vector even, vector odd);
 
+typedef float floats __attribute__((vector_size(sizeof(vector))));
+
 enum { LANES = sizeof(vector) / sizeof(int32_t) };
 
 /* For one panel. VPMULDQ takes the even lanes only, hence the second form of what the odd ones need. */
@@ -37,8 +39,12 @@ TD_INLINE vector load(const void *address) {
     return bytes;
 }
 
-/* scale_twice, as one 64-bit multiply-add and one shift. */
-TD_INLINE vector scale(vector sum, const struct scales *scales, const bool general) {
+/* scale_even, or scale_twice as one 64-bit multiply-add and one shift. */
+TD_INLINE vector scale(vector sum, const struct scales *scales, const int mode) {
+    if (mode == TD_FLOATING) {
+        return X86(cvtps_epi32)(X86(mul_ps)(X86(cvtepi32_ps)(sum), (floats)scales->multiplier));
+    }
+    const bool general = mode == TD_GENERAL;
     if (general) sum = X86(sllv_epi32)(sum, scales->left);
     vector even = X86(mul_epi32)(sum, scales->multiplier) + scales->rounding;
     vector odd = X86(mul_epi32)(X86(shuffle_epi32)(sum, 0xF5), scales->odd_multiplier) + scales->odd_rounding;

@@ -140,8 +140,7 @@ void td_convolution(const struct td_convolution *step, const struct td_task *tas
 
 static void convolve_depthwise(const struct td_depthwise *step, const struct td_task *task, struct band band,
                                const uint8_t *input) {
-    /* The vector kernels leave their accumulators in an order that only narrowing undoes. */
-    const struct td_kernels *kernels = step->narrowing.mode == TD_RAW ? &td_portable_kernels : task->kernels;
+    const struct td_kernels *kernels = task->kernels;
     const struct td_window *window = &step->window;
     stage_band(kernels, window, &step->staging, input, band, task->scratch);
 

@@ -32,7 +32,7 @@ TD_INLINE void copy_rows(struct plane p, ptrdiff_t length, const ptrdiff_t size)
 
 TD_INLINE void copy_elements(struct plane p, const size_t size) {
     for (ptrdiff_t row = 0; row < p.rows; row++, p.input += p.input_row, p.output += p.output_row) {
-        TD_UNROLL_BY(4) for (ptrdiff_t i = 0; i < p.count; i++) {
+    TD_UNROLL_BY(4) for (ptrdiff_t i = 0; i < p.count; i++) {
             if (size == 1) {
                 p.output[i * p.output_step] = p.input[i * p.input_step] ^ p.flip;
             } else {
@@ -107,7 +107,7 @@ void td_copy(const struct td_copy *step, const struct td_task *task) {
                                     loops->sizes[INNER - 1] - walk.position[INNER - 1]);
         }
         const struct plane plane = {
-            .input = (const uint8_t *)locate(task, step->first) + walk.first,
+            .input = (const uint8_t *)locate(task, step->input) + walk.first,
             .output = (uint8_t *)locate(task, step->output) + walk.output,
             .rows = rows,
             .count = walk.count,

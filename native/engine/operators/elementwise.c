@@ -58,10 +58,10 @@ void td_pair_product(const struct td_pair_product *step, const struct td_task *t
 }
 
 TD_INLINE int32_t combine(const struct td_arithmetic *step, int32_t first, int32_t second) {
-    if (step->operation == TD_MULTIPLY) return first * second;
+    if (step->function == TD_MULTIPLY) return first * second;
     first = scale_twice(first * (1 << step->headroom), step->first_scale);
     second = scale_twice(second * (1 << step->headroom), step->second_scale);
-    return step->operation == TD_ADD ? first + second : first - second;
+    return step->function == TD_ADD ? first + second : first - second;
 }
 
 void td_arithmetic(const struct td_arithmetic *step, const struct td_task *task) {
@@ -83,7 +83,7 @@ void td_quantize(const struct td_quantize *step, const struct td_task *task) {
     const struct td_span span = share(task, step->count);
     task->kernels->quantize((const float *)locate(task, step->input) + span.begin,
                             (uint8_t *)locate(task, step->output) + span.begin * step->range.output_bytes,
-                            span.end - span.begin, step->scale, step->range);
+                            span.end - span.begin, step);
 }
 
 void td_dequantize(const struct td_dequantize *step, const struct td_task *task) {
@@ -103,6 +103,19 @@ static void rescale_reals(const struct td_rescale *s, const struct td_task *task
     for (size_t at = span.begin * count; at < span.end * count; at += count) {
         task->kernels->scale_reals(input + at, s->has_upper ? upper + at : NULL, biases, biases + count,
                                    output + at * s->range.output_bytes, count, s->range);
+    }
+}
+
+static void rescale_even(const struct td_rescale *s, const struct td_task *task) {
+    const int32_t *input = locate(task, s->input), *upper = locate(task, s->upper);
+    const double *biases = locate(task, s->channels), *factors = biases + s->channel_count;
+    void *output = locate(task, s->output);
+    const struct td_span span = share(task, s->rows);
+    for (size_t row = span.begin, i = span.begin * s->channel_count; row < span.end; row++) {
+        for (int32_t channel = 0; channel < s->channel_count; channel++, i++) {
+            const double sum = input[i] + (s->has_upper ? 256.0 * upper[i] : 0) + biases[channel];
+            store_in_range(output, i, scale_even((float)sum, (float)factors[channel]), s->range);
+        }
     }
 }
 
@@ -126,6 +139,7 @@ void td_rescale(const struct td_rescale *step, const struct td_task *task) {
     const struct td_rescale s = *step;
     switch (s.rounding) {
     case TD_ROUND_REAL: rescale_reals(&s, task); break;
+    case TD_ROUND_EVEN: rescale_even(&s, task); break;
     case TD_ROUND_WIDE: rescale_rows(&s, task, true); break;
     default: rescale_rows(&s, task, false); break;
     }

@@ -96,7 +96,7 @@ def test_a_shape_that_cannot_run_is_refused_and_the_next_one_works(driver):
 def test_the_engine_is_handed_the_clients_own_addresses(driver, monkeypatch):
     handed = []
     job = engine.Job
-    monkeypatch.setattr(engine, "Job", lambda *arguments: handed.append(arguments[2]) or job(*arguments))
+    monkeypatch.setattr(engine, "Job", lambda *arguments: handed.append(arguments[1]) or job(*arguments))
     program = compile_model(driver, tflite_dense("int8"))
     bound = Bound(program.instantiate(0), program.signatures[0], [sample(0, "int8")])
     assert handed[0][:2] == [bound.inputs[0].ctypes.data, bound.buffers[0].ctypes.data]

@@ -8,7 +8,7 @@ import pytest
 
 from tensord_drivers.runtimes.native import planner
 from tensord_drivers.runtimes.native.steps import builder
-from tensord_native.packing import INSTRUCTION_SETS
+from tensord_native import engine
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.graph import Operation
 from tensord_shm.specs import QuantParams
@@ -139,7 +139,7 @@ def test_an_empty_constant_is_unsupported_and_not_damage(driver, case):
 
 
 def test_mutated_graphs_get_a_plan_or_a_typed_error():
-    sets = list(INSTRUCTION_SETS)
+    sets = list(engine.all_instruction_sets())
     plans = [plan_or_refusal(mutated_graph(seed), sets[seed % len(sets)]) is not None for seed in range(2000)]
     assert 0.2 < np.mean(plans) < 0.8
 

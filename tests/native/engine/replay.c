@@ -53,7 +53,7 @@ static void take(void *memory, size_t size) {
 }
 
 struct header {
-    uint32_t instruction_set, threads, scratch_bytes, step_count, step_bytes, buffer_count;
+    uint32_t threads, scratch_bytes, step_count, step_bytes, buffer_count;
 };
 
 struct buffer {
@@ -61,7 +61,6 @@ struct buffer {
 };
 
 static void replay(struct header header) {
-    require(td_supports(header.instruction_set), "this CPU lacks the instruction set");
     require(header.step_bytes == header.step_count * sizeof(struct td_step), "steps have another size here");
     struct td_step *steps = allocate(header.step_bytes);
     take(steps, header.step_bytes);
@@ -75,8 +74,7 @@ static void replay(struct header header) {
     for (uint32_t i = 0; i < header.threads; i++) scratch[i] = allocate(header.scratch_bytes);
     struct td_team *team = header.threads > 1 ? td_team_create(header.threads) : NULL;
 
-    td_run(
-        &(struct td_job){steps, header.step_count, header.instruction_set, addresses, scratch, team, NULL});
+    td_run(&(struct td_job){steps, header.step_count, addresses, scratch, team, NULL});
 
     if (team) td_team_destroy(team);
     for (uint32_t i = 0; i < header.threads; i++) release(scratch[i], header.scratch_bytes);
@@ -88,11 +86,11 @@ static void replay(struct header header) {
     fflush(stdout);
 }
 
-/* With an argument, print the numbers of the instruction sets that this CPU runs. */
+/* With an argument, print the names of the instruction sets that this CPU runs. */
 int main(int argc, char **argv) {
     (void)argv;
-    for (uint32_t i = 0; argc > 1 && i <= TD_NEONDOT; i++) {
-        if (td_supports(i)) printf("%u\n", i);
+    for (uint32_t i = 0; argc > 1 && td_instruction_set(i).name; i++) {
+        if (td_instruction_set(i).runs_here) puts(td_instruction_set(i).name);
     }
     for (struct header header; argc == 1 && fread(&header, sizeof header, 1, stdin);) replay(header);
     return 0;

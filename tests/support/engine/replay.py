@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from tensord_drivers.runtimes.native.planner import Planner
-from tensord_native import engine
-from tensord_native.packing import INSTRUCTION_SETS
 from tests.support.needs import ROOT, program
 
 
@@ -30,8 +28,8 @@ class Replayer(contextlib.AbstractContextManager):
     """One process, which runs plan after plan."""
 
     def __init__(self, *command):
-        numbers = subprocess.check_output([*command, "--list"], text=True).split()
-        self.instruction_sets = [name for name in INSTRUCTION_SETS if str(engine.constant(name)) in numbers]
+        self.instruction_sets = subprocess.check_output([*command, "--list"], text=True).split()[::-1]
+        """Slowest first."""
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def run(self, model, inputs, instruction_set, threads=1):
@@ -42,7 +40,7 @@ class Replayer(contextlib.AbstractContextManager):
     def run_plan(self, plan, inputs):
         steps = bytes(plan.encoded)
         sizes = (plan.threads, plan.scratch_bytes, len(plan.steps), len(steps), len(plan.buffers))
-        parts = [struct.pack("6I", engine.constant(plan.instruction_set), *sizes), steps]
+        parts = [struct.pack("5I", *sizes), steps]
         for slot, buffer in enumerate(plan.buffers):
             data = inputs[slot] if slot < len(inputs) else buffer.data
             returned = 0 <= slot - len(inputs) < len(plan.outputs)

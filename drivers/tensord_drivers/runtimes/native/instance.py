@@ -1,6 +1,5 @@
 """Working memory and threads, and their bindings to a client's buffers."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,9 @@ from tensord_shm.specs import Shape
 
 class NativeInstance(Instance):
     def __init__(self, planner: Planner, subgraph: int) -> None:
-        self._planner, self._subgraph = planner, subgraph
+        self._planner: Planner | None = planner
+        """None once closed, since it holds views of the model's file."""
+        self._subgraph = subgraph
         self._working = aligned_bytes(0)
         self._team: engine.Team | None = None
         self._size_inputs = {
@@ -38,6 +39,7 @@ class NativeInstance(Instance):
         outputs: Sequence[NDArray[np.uint8]],
         sizes: Mapping[int, Shape] | None = None,
     ) -> "NativeBinding":
+        assert self._planner is not None
         plan = self._planner.plan(self._subgraph, [array.shape for array in inputs], sizes)
         for array, value in zip(inputs, plan.inputs, strict=True):
             if array.dtype != value.dtype or not array.flags.c_contiguous:
@@ -58,8 +60,7 @@ class NativeInstance(Instance):
     def close(self) -> None:
         if self._team is not None:
             self._team.close()
-        self._team, self._working = None, aligned_bytes(0)
-        vars(self).pop("_planner", None)
+        self._planner, self._team, self._working = None, None, aligned_bytes(0)
 
 
 class NativeBinding(Binding):
@@ -86,7 +87,8 @@ class NativeBinding(Binding):
         return self._outputs
 
     def close(self) -> None:
-        vars(self).clear()
+        self.job.close()
+        self._memory = self._outputs = ()
 
 
 def _lay_out(value: Value, given: NDArray[np.uint8]) -> NDArray[Any]:
@@ -106,15 +108,16 @@ class _ReplanningBinding(Binding):
         outputs: Sequence[NDArray[np.uint8]],
         size_inputs: Mapping[int, NDArray[Any]],
     ) -> None:
-        self._join = functools.partial(instance.join, inputs, outputs)
+        self._instance, self._inputs, self._outputs = instance, inputs, outputs
         self._size_inputs = size_inputs
         self._latest: tuple[Mapping[int, Shape], Binding] | None = None
 
     def run(self) -> Sequence[NDArray[Any]]:
         sizes = {index: tuple(array.ravel().tolist()) for index, array in self._size_inputs.items()}
         if self._latest is None or self._latest[0] != sizes:
-            self._latest = sizes, self._join(sizes)
+            self._latest = sizes, self._instance.join(self._inputs, self._outputs, sizes)
         return self._latest[1].run()
 
     def close(self) -> None:
-        vars(self).clear()
+        self._inputs = self._outputs = ()
+        self._size_inputs, self._latest = {}, None

@@ -114,4 +114,4 @@ def _finish(scope: Scope, inputs: Sequence[Value]) -> Plan:
         else:
             outputs.append(value)
     threads = builder.threads if builder.parallel else 1
-    return Plan(fuse(builder.steps, outputs, threads), inputs, outputs, builder.isa.name, threads)
+    return Plan(fuse(builder.steps, outputs, threads), inputs, outputs, threads)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.fixedpoint import round_away
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.fixedpoint import round_away
 from tensord_drivers.runtimes.native.steps.values import (
     RANGES,
     MalformedError,
@@ -233,25 +233,3 @@ class Node:
         bounds = round_away(np.array(ACTIVATIONS[activation], np.float32) / output.scale) + output.zero_point
         low, high = bounds.clip(*RANGES[output.dtype])
         return int(low), int(high)
-
-
-def stored_range(output: Value, limits: tuple[int, int], zero_point: int) -> dict[str, int]:
-    """A td_range."""
-    offset = output.offset
-    return {
-        "zero_point": zero_point - offset,
-        "low": limits[0] - offset,
-        "high": limits[1] - offset,
-        "output_bytes": output.itemsize,
-    }
-
-
-def narrowing(output: Value, limits: tuple[int, int], zero_point: int) -> dict[str, int]:
-    """A td_narrowing, but for its mode."""
-    least = RANGES[output.dtype][0]
-    return {
-        "zero_point": zero_point - least,
-        "low": limits[0] - least,
-        "high": limits[1] - least,
-        "flip": output.flip,
-    }

@@ -10,7 +10,6 @@ from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_drivers.runtimes.native.steps.values import MalformedError, RefusalError
 from tensord_native import engine
-from tensord_native.packing import INSTRUCTION_SETS
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, RunFailedError, UnsupportedModelError
 from tensord_shm.graph import GraphForm
 from tensord_shm.specs import Shape
@@ -32,7 +31,7 @@ class Planner:
         self.subgraphs = sorted({entry.subgraph for entry in self.entries})
         """Those that can be called."""
         self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * len(data))
-        self._isa = INSTRUCTION_SETS[instruction_set]
+        self._instruction_set = engine.all_instruction_sets()[instruction_set]
         self._threads = min(threads, engine.MAX_THREADS)
         self._lock = threading.Lock()
         self._recent: OrderedDict[object, Lowered] = OrderedDict()
@@ -48,7 +47,7 @@ class Planner:
         key = (subgraph, tuple(shapes), tuple((sizes or {}).items()))
         with self._lock:
             if key not in self._recent:
-                builder = Builder(self._isa, self._threads, self.constants, subgraph)
+                builder = Builder(self._instruction_set, self._threads, self.constants, subgraph)
                 self._recent[key] = lower(graph, shapes, sizes or {}, builder)
                 if len(self._recent) > _CACHED_PLANS:
                     self._recent.popitem(last=False)

@@ -12,10 +12,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.fixedpoint import Integers, scale_twice, split_scale
-from tensord_drivers.runtimes.native.node import Node, narrowing
+from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.unary import as_stored, every_value, look_up, origin, parent
 from tensord_drivers.runtimes.native.steps.builder import loops
+from tensord_drivers.runtimes.native.steps.fixedpoint import Integers, scale_twice, split_scale
+from tensord_drivers.runtimes.native.steps.records import (
+    Arithmetic,
+    Line,
+    Linear,
+    Narrowing,
+    PairLookup,
+    PairProduct,
+    Scale,
+)
 from tensord_drivers.runtimes.native.steps.values import (
     BYTES,
     QUANTIZED,
@@ -24,7 +33,6 @@ from tensord_drivers.runtimes.native.steps.values import (
     Value,
     require,
 )
-from tensord_native import engine
 from tensord_native.packing import Array, pack_scales
 
 T = TypeVar("T")
@@ -69,7 +77,7 @@ def _tabulate(
         return as_stored(function(every_value(a)[:, None], every_value(b)), y)
 
     pairs = _shared(node, "pairs", (a, b, y), lambda: node.builder.constant(table()))
-    node.builder.emit("pair_lookup", table=pairs, **_walk(node, a, b, y))
+    node.builder.emit(PairLookup(table=pairs, **_walk(node, a, b, y)))
 
 
 def _tabulate_as_unary(
@@ -101,17 +109,18 @@ def _multiply(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, int])
     multiplier, shift = split_scale(_product_factor(a, b, y))
     if shift > _MAX_PRODUCT_SHIFT:
         return False
-    isa, least = node.builder.isa, RANGES[y.dtype][0]
-    panel = (np.full(isa.product.width, number) for number in (0, multiplier, shift))
+    instruction_set, least = node.builder.instruction_set, RANGES[y.dtype][0]
+    panel = (np.full(instruction_set.product.width, number) for number in (0, multiplier, shift))
     node.builder.emit(
-        "pair_product",
-        scales=node.builder.table("scales", lambda: pack_scales(isa, *panel)),
-        first_flip=a.flip,
-        second_flip=b.flip,
-        first_zero=a.zero_point - least,
-        second_zero=b.zero_point - least,
-        narrowing={"mode": engine.constant("general"), **narrowing(y, limits, y.zero_point)},
-        **_walk(node, a, b, y),
+        PairProduct(
+            scales=node.builder.table("scales", lambda: pack_scales(instruction_set, *panel)),
+            first_flip=a.flip,
+            second_flip=b.flip,
+            first_zero=a.zero_point - least,
+            second_zero=b.zero_point - least,
+            narrowing=Narrowing.of(y, limits),
+            **_walk(node, a, b, y),
+        )
     )
     return True
 
@@ -148,12 +157,12 @@ def arithmetic(node: Node) -> None:
     if _tabulate_as_unary(node, a, b, y, function):
         return
     walk = _walk(node, a, b, y)
-    contiguous = walk["loops"]["first"][-1] == walk["loops"]["second"][-1] == 1
+    contiguous = walk["loops"].first[-1] == walk["loops"].second[-1] == 1
     if contiguous and node.op == "MUL" and _multiply(node, a, b, y, limits):
         return
     if contiguous and node.op != "MUL" and (line := _shared(node, "line", (a, b, y), fit)):
-        narrowed = narrowing(y, limits, y.zero_point)
-        node.builder.emit("linear", first_flip=a.flip, second_flip=b.flip, narrowing=narrowed, **line, **walk)
+        narrowed = Narrowing.of(y, limits)
+        node.builder.emit(Linear(first_flip=a.flip, second_flip=b.flip, narrowing=narrowed, **line, **walk))
     else:
         _tabulate(node, a, b, y, function)
 
@@ -170,7 +179,7 @@ def _fit_line(wanted: Integers, slopes: tuple[float, float], low: int, high: int
     if bias >= int(lowest.min(where=wanted < high, initial=1 << 45)) + (1 << shift):
         return None
     upper, lower = zip(*(divmod(number, 1 << 15) for number in (first, second, bias)), strict=True)
-    return {"upper": upper, "lower": lower, "shift": shift - 15}
+    return {"upper": Line(*upper), "lower": Line(*lower), "shift": shift - 15}
 
 
 def _arithmetic16(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, int]) -> None:
@@ -179,17 +188,18 @@ def _arithmetic16(node: Node, a: Value, b: Value, y: Value, limits: tuple[int, i
     if node.attribute("pot_scale_int16") and all(abs(each - round(each)) < 1e-3 for each in exponents):
         raise UnsupportedError("it asks for int16 arithmetic by shifts alone")
     factors = (1, 1, _product_factor(a, b, y)) if node.op == "MUL" else _sum_factors(a, b, y, 15)
-    first, second, last = zip(*(part.tolist() for part in split_scale(factors)), strict=True)
+    first, second, last = map(Scale, *(part.tolist() for part in split_scale(factors)))
     node.builder.emit(
-        "arithmetic",
-        operation=engine.constant(_OPERATIONS[node.op]),
-        headroom=15,
-        first_scale=first,
-        second_scale=second,
-        output_scale=last,
-        low=limits[0],
-        high=limits[1],
-        **_walk(node, a, b, y),
+        Arithmetic(
+            function=_OPERATIONS[node.op],
+            headroom=15,
+            first_scale=first,
+            second_scale=second,
+            output_scale=last,
+            low=limits[0],
+            high=limits[1],
+            **_walk(node, a, b, y),
+        )
     )
 
 

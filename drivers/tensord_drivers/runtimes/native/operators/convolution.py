@@ -1,39 +1,19 @@
 """Operators with weights. All come down to the two kernels of banding.py."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.fixedpoint import split_scale
-from tensord_drivers.runtimes.native.node import Node, narrowing
-from tensord_drivers.runtimes.native.operators.rescale import channel_table, rescale
-from tensord_drivers.runtimes.native.steps.banding import Filter, Finish, accumulate
+from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.runtimes.native.steps.banding import Filter
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
 from tensord_drivers.runtimes.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value, require
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native.packing import Array
-from tensord_shm.specs import QuantParams
 
-_MAX_INT16_DEPTH = 1 << 16
-"""Products of bytes that an int32 is sure to hold."""
 _MAX_INT16_BIAS = 1 << 47
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Layer:
-    """A node's weights, and how the sums of their products become its output."""
-
-    taps: Filter
-    bias: Array
-    factors: Array
-    rounding: str
-    """A td_rounding."""
-    limits: tuple[int, int]
-
-    def channels(self, part: slice) -> "_Layer":
-        taps = replace(self.taps, part=part.start, weights=self.taps.weights[part])
-        return replace(self, taps=taps, bias=self.bias[part], factors=self.factors[part])
 
 
 def _read_weights(node: Node, x: Value, rank: int) -> Array:
@@ -42,7 +22,7 @@ def _read_weights(node: Node, x: Value, rank: int) -> Array:
 
 def _read_layer(
     node: Node, x: Value, weights: Array, output: Value, *, bias_at: int = 2, axis: int = 0
-) -> _Layer:
+) -> WeightedLayer:
     channels, dense = weights.shape[axis], node.op == "FULLY_CONNECTED"
     quantization = node.declared(1).quantization
     if quantization is None:
@@ -66,52 +46,13 @@ def _read_layer(
             raise UnsupportedError("a bias has more than 48 bits")
 
     scales = np.broadcast_to(np.array(quantization.scales, np.float32), channels)
-    return _Layer(
-        taps=Filter(weights=weights, zero_point=zero_point),
+    return WeightedLayer(
+        filter=Filter(weights=weights, zero_point=zero_point),
         bias=bias,
         factors=scales.astype(float) * float(x.scale) / float(output.scale),
         rounding="round_real" if dense else "round_twice" if narrow_sums else "round_wide",
         limits=node.limits(output),
     )
-
-
-def _apply(builder: Builder, x: Value, window: Window, layer: _Layer, output: Value) -> None:
-    taps, bias, upper = layer.taps, layer.bias, None
-    if x.dtype != "int16" and layer.rounding == "round_twice":
-        multipliers, shifts = split_scale(layer.factors)
-        if shifts.max() < 0 or _has_headroom(layer, shifts):
-            narrowed = narrowing(output, layer.limits, output.zero_point)
-            finish = Finish(key=None, bias=bias, multipliers=multipliers, shifts=shifts, narrowing=narrowed)
-            accumulate(builder, x, window, taps, finish, output)
-            return
-    sums = Value.allocate(output.shape, "int32")
-    if x.dtype == "int16":
-        if taps.depth > _MAX_INT16_DEPTH:
-            raise UnsupportedError(f"it sums more than {_MAX_INT16_DEPTH:,} products of int16")
-        # x = lower + 256 * upper, so two 8-bit products make the 16-bit one exactly.
-        upper = sums.like(sums.shape)
-        for half, target in enumerate((sums, upper)):
-            accumulate(
-                builder, _byte_plane(builder, x, half), window, taps, Finish.raw(half, 0 * bias), target
-            )
-    else:
-        accumulate(builder, x, window, taps, Finish.raw(None, bias), sums)
-        bias = 0 * bias
-    table = builder.table(("channels", taps.key), lambda: channel_table(layer.rounding, layer.factors, bias))
-    rescale(builder, sums, table, layer.rounding, output, layer.limits, upper)
-
-
-def _has_headroom(layer: _Layer, shifts: Array) -> bool:
-    """Whether no accumulator can overflow when a vector kernel shifts it left."""
-    taps = layer.taps
-    bounds = np.abs(layer.bias) + 255 * taps.total(np.abs(taps.centred()))
-    return bool(((shifts < 0) | (np.ldexp(bounds, (shifts + 1).astype(np.int32)) < 2**31)).all())
-
-
-def _byte_plane(builder: Builder, x: Value, half: int) -> Value:
-    unit = QuantParams((1.0,), (x.zero_point,))
-    pairs = Value(buffer=x.buffer, shape=(x.size, 2), dtype=("uint8", "int8")[half], quantization=unit)
-    return builder.gather(pairs.view().select(1, range(half, half + 1))).reshaped(*x.shape)
 
 
 def _slide(node: Node, x: Value, weights: Array) -> tuple[Value, Window]:
@@ -141,7 +82,7 @@ def convolution(node: Node) -> None:
     output = node.result(window.output_shape(len(weights)), (x.dtype,))
     layer = _read_layer(node, x, weights, output)
     if groups == 1:
-        _apply(builder, x, window, layer, output)
+        convolve(builder, x, window, layer, output)
     elif weights.shape[3] == 1:
         _apply_per_channel(builder, x, window, layer, output)
     else:
@@ -150,18 +91,22 @@ def convolution(node: Node) -> None:
             source = builder.gather(x.view().select(3, range(group * inputs, (group + 1) * inputs)))
             part = output.like(window.output_shape(outputs))
             own = slice(group * outputs, (group + 1) * outputs)
-            _apply(builder, source, window._replace(channels=inputs), layer.channels(own), part)
+            convolve(builder, source, window._replace(channels=inputs), layer.channels(own), part)
             builder.copy(part.view(), output.view().select(3, range(own.start, own.stop)))
 
 
-def _apply_per_channel(builder: Builder, x: Value, window: Window, layer: _Layer, output: Value) -> None:
+def _apply_per_channel(
+    builder: Builder, x: Value, window: Window, layer: WeightedLayer, output: Value
+) -> None:
     """For weights [output channel, y, x, 1], where each input channel feeds consecutive outputs."""
     channels = output.shape[3]
     if channels > window.channels:
         repeated = x.reshaped(x.size, 1).view().broadcast((x.size, channels // window.channels))
         x = builder.gather(repeated).reshaped(*x.shape[:3], channels)
-    taps = replace(layer.taps, weights=layer.taps.weights[..., 0].transpose(1, 2, 0), depthwise=True)
-    _apply(builder, x, window._replace(channels=channels), replace(layer, taps=taps), output)
+    part_filter = replace(
+        layer.filter, weights=layer.filter.weights[..., 0].transpose(1, 2, 0), depthwise=True
+    )
+    convolve(builder, x, window._replace(channels=channels), replace(layer, filter=part_filter), output)
 
 
 def depthwise(node: Node) -> None:
@@ -175,9 +120,9 @@ def depthwise(node: Node) -> None:
     x, window = _slide(node, x, weights)
     output = node.result(window.output_shape(weights.shape[3]), (x.dtype,))
     layer = _read_layer(node, x, weights, output, axis=3)
-    layer = replace(layer, taps=replace(layer.taps, weights=layer.taps.weights.transpose(3, 1, 2, 0)))
+    layer = replace(layer, filter=replace(layer.filter, weights=layer.filter.weights.transpose(3, 1, 2, 0)))
     # Many filters over a single channel are an ordinary convolution.
-    apply = _apply if x.shape[3] == 1 and output.shape[3] > 1 else _apply_per_channel
+    apply = convolve if x.shape[3] == 1 and output.shape[3] > 1 else _apply_per_channel
     apply(node.builder, x, window, layer, output)
 
 
@@ -194,7 +139,7 @@ def fully_connected(node: Node) -> None:
     rows = x.size // depth
     output = node.result((*x.shape[:-1], channels) if keeps_shape else (rows, channels), (x.dtype,))
     layer = _read_layer(node, x, weights.reshape(channels, 1, 1, depth), output)
-    _apply(node.builder, x, Window(1, Axis(rows, rows), Axis(1, 1), depth), layer, output)
+    convolve(node.builder, x, Window(1, Axis(rows, rows), Axis(1, 1), depth), layer, output)
 
 
 def _phase(forward: Axis, phase: int) -> tuple[range, range, Axis]:
@@ -221,13 +166,13 @@ def transposed(node: Node) -> None:
     phases = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))
     reached = ([phase for phase in axis if phase[0]] for axis in phases)
     for (rows, row_taps, down), (columns, column_taps, across) in itertools.product(*reached):
-        taps = replace(layer.taps, part=(row_taps, column_taps))
+        part_filter = replace(layer.filter, part=(row_taps, column_taps))
         if row_taps and column_taps:
-            taps = replace(taps, weights=taps.weights[:, row_taps][:, :, column_taps])
+            part_filter = replace(part_filter, weights=part_filter.weights[:, row_taps][:, :, column_taps])
         else:
             zeros = np.zeros((len(weights), down.kernel, across.kernel, x.shape[3]), np.int8)
-            taps = replace(taps, weights=zeros, zero_point=0)
+            part_filter = replace(part_filter, weights=zeros, zero_point=0)
         window = Window(shape[0], down, across, x.shape[3])
         part = output.like(window.output_shape(shape[3]))
-        _apply(builder, x, window, replace(layer, taps=taps), part)
+        convolve(builder, x, window, replace(layer, filter=part_filter), part)
         builder.copy(part.view(), output.view().select(1, rows).select(2, columns))

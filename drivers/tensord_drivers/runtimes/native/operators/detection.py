@@ -4,6 +4,7 @@ from typing import Any
 
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.unary import to_reals
+from tensord_drivers.runtimes.native.steps.records import Detection
 from tensord_drivers.runtimes.native.steps.values import BYTES, Value, require
 
 _BOX_BYTES, _CANDIDATE_BYTES = 16, 12
@@ -40,21 +41,22 @@ def post_process(node: Node) -> None:
         for position, (name, shape) in enumerate(shapes.items())
     }
     node.builder.emit(
-        "detection",
-        scratch_bytes=boxes * _BOX_BYTES + (boxes + most + 1) * _CANDIDATE_BYTES,
-        encodings=encodings,
-        scores=scores,
-        anchors=anchors,
-        box_count=boxes,
-        encoding_size=encodings.shape[2],
-        score_count=scores.shape[2],
-        class_count=classes,
-        max_detections=most,
-        classes_per_detection=per_detection,
-        detections_per_class=node.setting("detections_per_class", 100) if per_class else most,
-        score_threshold=node.attribute("nms_score_threshold", 0.0),
-        overlap_threshold=overlap,
-        divisors=[node.attribute(f"{axis}_scale", 0.0) for axis in "yxhw"],
-        per_class=per_class,
-        **outputs,
+        Detection(
+            scratch_bytes=boxes * _BOX_BYTES + (boxes + most + 1) * _CANDIDATE_BYTES,
+            encodings=encodings,
+            scores=scores,
+            anchors=anchors,
+            box_count=boxes,
+            encoding_size=encodings.shape[2],
+            score_count=scores.shape[2],
+            class_count=classes,
+            max_detections=most,
+            classes_per_detection=per_detection,
+            detections_per_class=node.setting("detections_per_class", 100) if per_class else most,
+            score_threshold=node.attribute("nms_score_threshold", 0.0),
+            overlap_threshold=overlap,
+            divisors=[node.attribute(f"{axis}_scale", 0.0) for axis in "yxhw"],
+            per_class=per_class,
+            **outputs,
+        )
     )

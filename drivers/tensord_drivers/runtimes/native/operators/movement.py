@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.fixedpoint import Integers, round_away
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.unary import tabulate
+from tensord_drivers.runtimes.native.steps.fixedpoint import Integers, round_away
 from tensord_drivers.runtimes.native.steps.values import QUANTIZED, UnsupportedError, Value, View, require
 from tensord_native.packing import Array
 from tensord_shm.specs import Shape

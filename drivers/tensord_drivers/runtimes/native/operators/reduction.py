@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tensord_drivers.runtimes.native import fixedpoint
-from tensord_drivers.runtimes.native.fixedpoint import round_away, split_scale
-from tensord_drivers.runtimes.native.node import Node, stored_range
+from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.movement import single_axis
-from tensord_drivers.runtimes.native.operators.rescale import channel_table, rescale
+from tensord_drivers.runtimes.native.steps import fixedpoint
+from tensord_drivers.runtimes.native.steps.fixedpoint import round_away, split_scale
+from tensord_drivers.runtimes.native.steps.records import ArgExtreme, Pool, Range, Scale, Softmax, Sum
+from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value
-from tensord_native import engine
 from tensord_native.packing import Array
 
 
@@ -35,16 +34,17 @@ def pool(node: Node) -> None:
     lines = (window.x.size + window.x.kernel + window.x.output) * window.channels * x.itemsize + 32
     builder.threads_for(output.size * area // 4)
     builder.emit(
-        "pool",
-        tasks=window.batch * window.y.output,
-        scratch_bytes=4 * window.channels if average else lines,
-        input=x,
-        output=target,
-        window=window,
-        type=engine.constant(x.stored),
-        offset=x.offset,
-        average=average,
-        range=stored_range(target, node.limits(output), 0),
+        Pool(
+            tasks=window.batch * window.y.output,
+            scratch_bytes=4 * window.channels if average else lines,
+            input=x,
+            output=target,
+            window=window,
+            type=x.stored,
+            offset=x.offset,
+            average=average,
+            range=Range.of(target, node.limits(output), 0),
+        )
     )
     if target is not output:
         builder.copy(target.view(), output.view())
@@ -68,14 +68,15 @@ def mean(node: Node) -> None:
         x, outer = builder.gather(x.view().permuted((*axes, *kept))), 1
     sums = Value.allocate(output.shape, "int32")
     builder.emit(
-        "sum",
-        tasks=min(builder.threads_for(x.size // 4), outer),
-        input=x,
-        output=sums,
-        outer=outer,
-        size=count,
-        inner=output.size // outer,
-        type=engine.constant(x.stored),
+        Sum(
+            tasks=min(builder.threads_for(x.size // 4), outer),
+            input=x,
+            output=sums,
+            outer=outer,
+            size=count,
+            inner=output.size // outer,
+            type=x.stored,
+        )
     )
     # The reference divides the multiplier by the count, after shifting it left as far as it can.
     bias = -x.stored_zero * count
@@ -93,16 +94,17 @@ def arg_extreme(node: Node) -> None:
     output = node.result(x.shape[:axis] + x.shape[axis + 1 :], ("int32", "int64"))
     outer = math.prod(x.shape[:axis])
     node.builder.emit(
-        "arg_extreme",
-        tasks=min(node.builder.threads_for(x.size), outer),
-        input=x,
-        output=output,
-        outer=outer,
-        size=x.shape[axis],
-        inner=output.size // outer,
-        type=engine.constant(x.stored),
-        output_bytes=output.itemsize,
-        smallest=node.op == "ARG_MIN",
+        ArgExtreme(
+            tasks=min(node.builder.threads_for(x.size), outer),
+            input=x,
+            output=output,
+            outer=outer,
+            size=x.shape[axis],
+            inner=output.size // outer,
+            type=x.stored,
+            output_bytes=output.itemsize,
+            smallest=node.op == "ARG_MIN",
+        )
     )
 
 
@@ -136,26 +138,25 @@ def softmax(node: Node) -> None:
     steps = 32768 if x.dtype == "int16" else 1 << 8 * output.itemsize
     if abs(float(output.scale) * steps - 1) > 0.01:
         raise UnsupportedError(f"its output's scale is {output.scale}, not 1/{steps}")
-    tables: dict[str, Any]
     if x.dtype == "int16":
-        limits = 0, 32767
-        tables = {
-            "exponentials": builder.table("exp", lambda: _interpolation_table(np.exp, -10, 0)),
-            "reciprocals": builder.table("1/x", lambda: _interpolation_table(np.reciprocal, 1, 2)),
-            "input_scale": tuple(map(int, split_scale(step / (10 / 65535)))),
-        }
+        limits, input_scale = (0, 32767), Scale(*map(int, split_scale(step / (10 / 65535))))
+        exponentials = builder.table("exp", lambda: _interpolation_table(np.exp, -10, 0))
+        reciprocals = builder.table("1/x", lambda: _interpolation_table(np.reciprocal, 1, 2))
     else:
-        limits = RANGES[output.dtype]
-        tables = {"exponentials": builder.table("exp", lambda: _exponentials(step))}
+        limits, input_scale = RANGES[output.dtype], Scale(0, 0)
+        exponentials, reciprocals = builder.table("exp", lambda: _exponentials(step)), None
     builder.emit(
-        "softmax",
-        tasks=min(builder.threads_for(8 * x.size), x.size // size),
-        scratch_bytes=4 * size,
-        input=x,
-        output=output,
-        rows=x.size // size,
-        size=size,
-        type=engine.constant(x.stored),
-        range=stored_range(output, limits, limits[0]),
-        **tables,
+        Softmax(
+            tasks=min(builder.threads_for(8 * x.size), x.size // size),
+            scratch_bytes=4 * size,
+            input=x,
+            output=output,
+            rows=x.size // size,
+            size=size,
+            type=x.stored,
+            range=Range.of(output, limits, limits[0]),
+            exponentials=exponentials,
+            reciprocals=reciprocals,
+            input_scale=input_scale,
+        )
     )

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.fixedpoint import round_away
 from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.runtimes.native.steps.fixedpoint import round_away
+from tensord_drivers.runtimes.native.steps.records import Resize
 from tensord_drivers.runtimes.native.steps.values import QUANTIZED, check_size, require
-from tensord_native import engine
 from tensord_native.packing import Array
 
 _SAMPLE = np.dtype([("lower", "<i4"), ("upper", "<i4"), ("fixed", "<i4"), ("fraction", "<f4")])
@@ -51,21 +51,22 @@ def resize(node: Node) -> None:
     target = output if x.flipped == output.flipped else x.like(output.shape)
     builder.threads_for(output.size)
     builder.emit(
-        "resize",
-        tasks=batch * sizes[0],
-        scratch_bytes=scratch_bytes,
-        input=x,
-        output=target,
-        rows=builder.constant(_samples(interpolation, height, sizes[0], corners, centred)),
-        columns=builder.constant(_samples(interpolation, width, sizes[1], corners, centred)),
-        height=height,
-        width=width,
-        channels=channels,
-        output_height=sizes[0],
-        output_width=sizes[1],
-        interpolation=engine.constant(interpolation),
-        type=engine.constant(x.stored),
-        offset=x.offset,
+        Resize(
+            tasks=batch * sizes[0],
+            scratch_bytes=scratch_bytes,
+            input=x,
+            output=target,
+            rows=builder.constant(_samples(interpolation, height, sizes[0], corners, centred)),
+            columns=builder.constant(_samples(interpolation, width, sizes[1], corners, centred)),
+            height=height,
+            width=width,
+            channels=channels,
+            output_height=sizes[0],
+            output_width=sizes[1],
+            interpolation=interpolation,
+            type=x.stored,
+            offset=x.offset,
+        )
     )
     if target is not output:
         builder.copy(target.view(), output.view())

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensord_drivers.runtimes.native import fixedpoint
-from tensord_drivers.runtimes.native.fixedpoint import Integers, round_away, scale_twice
-from tensord_drivers.runtimes.native.node import Node, stored_range
+from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.runtimes.native.steps import fixedpoint
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.fixedpoint import Integers, round_away, scale_twice
+from tensord_drivers.runtimes.native.steps.records import Dequantize, Lookup, Quantize, Range
 from tensord_drivers.runtimes.native.steps.values import (
     BYTES,
     QUANTIZED,
@@ -17,7 +18,6 @@ from tensord_drivers.runtimes.native.steps.values import (
     UnsupportedError,
     Value,
 )
-from tensord_native import engine
 from tensord_native.packing import Array
 
 
@@ -56,14 +56,15 @@ def look_up(
     table = builder.table(("lookup", source.stored, key), lambda: as_stored(results(), output))
     builder.lookups[output.buffer] = source, table
     builder.emit(
-        "lookup",
-        tasks=builder.threads_for(output.size // 2),
-        input=source,
-        output=output,
-        table=table,
-        count=output.size,
-        input_bytes=source.itemsize,
-        output_bytes=output.itemsize,
+        Lookup(
+            tasks=builder.threads_for(output.size // 2),
+            input=source,
+            output=output,
+            table=table,
+            count=output.size,
+            input_bytes=source.itemsize,
+            output_bytes=output.itemsize,
+        )
     )
 
 
@@ -164,26 +165,28 @@ def quantize(node: Node) -> None:
         tabulate(builder, x, y, lambda q: scale_twice(q, float(x.scale) / float(y.scale)) + y.zero_point)
         return
     builder.emit(
-        "quantize",
-        tasks=builder.threads_for(x.size),
-        input=x,
-        output=y,
-        count=x.size,
-        scale=float(y.scale),
-        range=stored_range(y, RANGES[y.dtype], y.zero_point),
+        Quantize(
+            tasks=builder.threads_for(x.size),
+            input=x,
+            output=y,
+            count=x.size,
+            scale=float(y.scale),
+            range=Range.of(y, RANGES[y.dtype], y.zero_point),
+        )
     )
 
 
 def to_reals(builder: Builder, x: Value, output: Value) -> None:
     builder.emit(
-        "dequantize",
-        tasks=builder.threads_for(x.size // 2),
-        input=x,
-        output=output,
-        count=x.size,
-        type=engine.constant(x.stored),
-        zero_point=x.stored_zero,
-        scale=float(x.scale),
+        Dequantize(
+            tasks=builder.threads_for(x.size // 2),
+            input=x,
+            output=output,
+            count=x.size,
+            type=x.stored,
+            zero_point=x.stored_zero,
+            scale=float(x.scale),
+        )
     )
 
 

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.records import Convolution, Depthwise, Narrowing, Staging
 from tensord_drivers.runtimes.native.steps.values import RANGES, Value, check_size
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native import engine, packing
-from tensord_native.packing import Array, Layout, round_up
+from tensord_native.engine import Layout
+from tensord_native.packing import Array, round_up
 
 BAND_BYTES = 24 << 10
 """What a band should take, so that it stays in the first-level cache while the weights stream by."""
@@ -73,52 +74,47 @@ class Filter:
 
 @dataclass(frozen=True, kw_only=True)
 class Finish:
-    """What becomes of the accumulators. Without a narrowing they are stored as int32."""
+    """What becomes of the accumulators. By default they are stored as int32."""
 
     key: Hashable
     bias: Array
     multipliers: Array
+    """Integers with their shifts, or float32 factors."""
     shifts: Array
-    narrowing: dict[str, int] | None = None
+    narrowing: Narrowing = Narrowing()  # noqa: RUF009
 
     @classmethod
     def raw(cls, key: Hashable, bias: Array) -> "Finish":
         return cls(key=key, bias=bias, multipliers=np.zeros_like(bias), shifts=np.zeros_like(bias))
 
-    def encode(self) -> dict[str, int]:
-        if self.narrowing is None:
-            return {"mode": engine.constant("raw")}
-        rectified = self.narrowing["low"] >= self.narrowing["zero_point"] and self.shifts.max() < 0
-        return {"mode": engine.constant("rectified" if rectified else "general"), **self.narrowing}
-
 
 def accumulate(
-    builder: Builder, x: Value, window: Window, taps: Filter, finish: Finish, output: Value
+    builder: Builder, x: Value, window: Window, filter: Filter, finish: Finish, output: Value
 ) -> None:
-    emit = _depthwise if taps.depthwise else _product
-    emit(builder, x, window, taps, finish, output)
+    emit = _depthwise if filter.depthwise else _product
+    emit(builder, x, window, filter, finish, output)
 
 
 def _operand_zero(layout: Layout, x: Value) -> int:
     return x.zero_point - RANGES[x.dtype][0] - (128 if layout.operand == "int8" else 0)
 
 
-def _folded_bias(layout: Layout, x: Value, taps: Filter, finish: Finish) -> Array:
+def _folded_bias(layout: Layout, x: Value, filter: Filter, finish: Finish) -> Array:
     """The input's zero point moves into the bias, and padding is staged as that zero point."""
-    sums = taps.total(taps.weights) - taps.zero_point * taps.depth
+    sums = filter.total(filter.weights) - filter.zero_point * filter.depth
     return np.asarray(finish.bias - _operand_zero(layout, x) * sums)
 
 
-def _staging(layout: Layout, x: Value, window: Window, phases: int) -> dict[str, int]:
+def _staging(layout: Layout, x: Value, window: Window, phases: int) -> Staging:
     plane_width = -(-window.x.span(window.x.output) // phases)
-    return {
-        "phases": phases,
-        "plane_width": plane_width,
-        "operand_bytes": layout.operand_bytes,
-        "row_bytes": phases * plane_width * window.channels * layout.operand_bytes,
-        "flip": x.flip ^ (0x80 if layout.operand == "int8" else 0),
-        "padding": _operand_zero(layout, x) & 0xFF,
-    }
+    return Staging(
+        phases=phases,
+        plane_width=plane_width,
+        operand_bytes=layout.operand_bytes,
+        row_bytes=phases * plane_width * window.channels * layout.operand_bytes,
+        flip=x.flip ^ (0x80 if layout.operand == "int8" else 0),
+        padding=_operand_zero(layout, x) & 0xFF,
+    )
 
 
 def even_bands(window: Window, rows: int, threads: int, multiple: int = 1) -> tuple[int, int]:
@@ -134,8 +130,11 @@ def even_bands(window: Window, rows: int, threads: int, multiple: int = 1) -> tu
     return rows, window.batch * -(-window.y.output // rows)
 
 
-def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: Finish, output: Value) -> None:
-    isa, layout, size = builder.isa, builder.isa.product, builder.isa.product.operand_bytes
+def _product(
+    builder: Builder, x: Value, window: Window, filter: Filter, finish: Finish, output: Value
+) -> None:
+    instruction_set = builder.instruction_set
+    layout, size = instruction_set.product, instruction_set.product.operand_bytes
     pixels = window.batch * window.y.output * window.x.output
     pointwise = all(axis == Axis(axis.size, axis.size) for axis in (window.y, window.x))
     if pointwise:
@@ -144,21 +143,21 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
 
     # Without dilation the taps of a kernel row lie side by side, and make one segment.
     columns = across.kernel if across.dilation > 1 else 1
-    length = taps.depth // (down.kernel * columns)
-    padded_length = round_up(length, isa.depth_multiple)
+    length = filter.depth // (down.kernel * columns)
+    padded_length = round_up(length, instruction_set.depth_multiple)
     panel_bytes = down.kernel * columns * padded_length * layout.width * size
     staging = _staging(layout, x, window, phases=1)
     in_place = x.stored == layout.operand and length == padded_length and not (down.padded or across.padded)
     if in_place:
-        staging = {"phases": 0, "row_bytes": across.size * window.channels}
-    row_bytes, pixel_bytes = staging["row_bytes"], window.channels * size
+        staging = Staging(row_bytes=across.size * window.channels)
+    row_bytes, pixel_bytes = staging.row_bytes, window.channels * size
 
-    threads = builder.threads_for(pixels * taps.channels * (taps.depth + 16) // _MACS_PER_ELEMENT)
+    threads = builder.threads_for(pixels * filter.channels * (filter.depth + 16) // _MACS_PER_ELEMENT)
     # Threads share out few pixels by channel instead, so that each reads only its part of the weights.
-    by_channel = pixels < min(taps.channels, 2 * threads * _MIN_BAND_PIXELS)
-    slices = min(threads, -(-taps.channels // _SLICE_CHANNELS)) if by_channel else 1
-    slice_channels = round_up(-(-taps.channels // slices), _SLICE_CHANNELS // 4)
-    wanted = BAND_BYTES // (down.stride * row_bytes + across.output * taps.channels)
+    by_channel = pixels < min(filter.channels, 2 * threads * _MIN_BAND_PIXELS)
+    slices = min(threads, -(-filter.channels // _SLICE_CHANNELS)) if by_channel else 1
+    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 4)
+    wanted = BAND_BYTES // (down.stride * row_bytes + across.output * filter.channels)
     wanted = max(wanted, -(-_MIN_BAND_PIXELS // across.output))
     multiple = _TILE_PIXELS if pointwise else 1
     rows, bands = even_bands(window, wanted, 1 if slices > 1 else threads, multiple)
@@ -166,42 +165,47 @@ def _product(builder: Builder, x: Value, window: Window, taps: Filter, finish: F
     staged_bytes = 0 if in_place else round_up(down.span(rows) * row_bytes + SLACK, 4)
 
     def pack() -> tuple[Value, bool]:
-        builder.reserve(panel_bytes * -(-taps.channels // layout.width))
-        weights = taps.signed().reshape(taps.channels, -1, length)
-        return builder.constant(packing.pack_product(isa, weights, taps.offset)), weights.min() == -128
+        builder.reserve(panel_bytes * -(-filter.channels // layout.width))
+        weights = filter.signed().reshape(filter.channels, -1, length)
+        return builder.constant(
+            packing.pack_product(instruction_set, weights, filter.offset)
+        ), weights.min() == -128
 
     def pack_scales() -> Array:
         return packing.pack_scales(
-            isa, _folded_bias(layout, x, taps, finish), finish.multipliers, finish.shifts
+            instruction_set, _folded_bias(layout, x, filter, finish), finish.multipliers, finish.shifts
         )
 
-    weights, full_range = builder.once(("weights", taps.key), pack)
+    weights, full_range = builder.once(("weights", filter.key), pack)
     builder.emit(
-        "convolution",
-        tasks=bands * -(-taps.channels // slice_channels),
-        scratch_bytes=staged_bytes + 4 * round_up(rows * across.output, 4),
-        macs=pixels * taps.weights.size,
-        input=x,
-        output=output,
-        weights=weights,
-        scales=builder.table(("scales", taps.key, finish.key), pack_scales),
-        pixels=_grid(builder, (rows, down.stride * row_bytes), (across.output, across.stride * pixel_bytes)),
-        segments=_grid(
-            builder, (down.kernel, down.dilation * row_bytes), (columns, across.dilation * pixel_bytes)
-        ),
-        window=window,
-        staging=staging,
-        narrowing=finish.encode(),
-        output_channels=taps.channels,
-        slice_channels=slice_channels,
-        band_rows=rows,
-        segment_count=down.kernel * columns,
-        segment_bytes=padded_length * size,
-        summed_bytes=length,
-        panel_bytes=panel_bytes,
-        weight_offset=taps.offset if size == 1 else 0,
-        terms_offset=staged_bytes,
-        full_range=int(full_range),
+        Convolution(
+            tasks=bands * -(-filter.channels // slice_channels),
+            scratch_bytes=staged_bytes + 4 * round_up(rows * across.output, 4),
+            macs=pixels * filter.weights.size,
+            input=x,
+            output=output,
+            weights=weights,
+            scales=builder.table(("scales", filter.key, finish.key), pack_scales),
+            pixels=_grid(
+                builder, (rows, down.stride * row_bytes), (across.output, across.stride * pixel_bytes)
+            ),
+            segments=_grid(
+                builder, (down.kernel, down.dilation * row_bytes), (columns, across.dilation * pixel_bytes)
+            ),
+            window=window,
+            staging=staging,
+            narrowing=finish.narrowing,
+            output_channels=filter.channels,
+            slice_channels=slice_channels,
+            band_rows=rows,
+            segment_count=down.kernel * columns,
+            segment_bytes=padded_length * size,
+            summed_bytes=length,
+            panel_bytes=panel_bytes,
+            weight_offset=filter.offset if size == 1 else 0,
+            terms_offset=staged_bytes,
+            full_range=bool(full_range),
+        )
     )
 
 
@@ -213,46 +217,55 @@ def _grid(builder: Builder, rows: tuple[int, int], columns: tuple[int, int]) -> 
 
 
 def _depthwise(
-    builder: Builder, x: Value, window: Window, taps: Filter, finish: Finish, output: Value
+    builder: Builder, x: Value, window: Window, filter: Filter, finish: Finish, output: Value
 ) -> None:
-    isa = builder.isa if finish.narrowing else packing.INSTRUCTION_SETS["portable"]
-    layout, down, across = isa.depthwise, window.y, window.x
+    # The vector kernels leave their accumulators in an order that only narrowing undoes.
+    raw = finish.narrowing.mode == "raw"
+    instruction_set = engine.all_instruction_sets()["portable"] if raw else builder.instruction_set
+    layout, down, across = instruction_set.depthwise, window.y, window.x
     # With one plane for each phase of the stride, every tap meets a row of outputs as one flat vector.
     staging = _staging(layout, x, window, phases=across.stride)
-    row_bytes, pixel_bytes = staging["row_bytes"], window.channels * layout.operand_bytes
+    row_bytes, pixel_bytes = staging.row_bytes, window.channels * layout.operand_bytes
     wanted = max(BAND_BYTES // (down.stride * row_bytes), _MIN_DEPTHWISE_ROWS)
     rows, bands = even_bands(window, wanted, builder.threads_for(output.size + x.size // 2))
     check_size(down.span(rows) * row_bytes, "a padded band of its input")
-    period = packing.strip_period(isa, window.channels)
+    period = packing.strip_period(instruction_set, window.channels)
 
-    def pack() -> dict[str, Any]:
-        builder.reserve(period * layout.width * (3 * taps.depth + 48))
-        weights = packing.pack_depthwise(isa, taps.centred())
-        return {"weights": builder.constant(weights), "parts": weights.shape[2]}
+    def pack() -> tuple[Value, int]:
+        builder.reserve(period * layout.width * (3 * filter.depth + 48))
+        weights = packing.pack_depthwise(instruction_set, filter.centred())
+        return builder.constant(weights), weights.shape[2]
 
     def pack_scales() -> Array:
-        order = packing.strip_channels(isa, window.channels)
-        bias = _folded_bias(layout, x, taps, finish)
-        return packing.pack_scales(isa, bias[order], finish.multipliers[order], finish.shifts[order])
+        order = packing.strip_channels(instruction_set, window.channels)
+        bias = _folded_bias(layout, x, filter, finish)
+        return packing.pack_scales(
+            instruction_set, bias[order], finish.multipliers[order], finish.shifts[order]
+        )
 
-    packed = builder.once(("weights", taps.key), pack)
-    y, column = np.divmod(np.maximum(packing.tap_order(isa, down.kernel, across.kernel), 0), across.kernel)
+    weights, parts = builder.once(("weights", filter.key), pack)
+    y, column = np.divmod(
+        np.maximum(packing.tap_order(instruction_set, down.kernel, across.kernel), 0), across.kernel
+    )
     pixel, phase = np.divmod(column * across.dilation, across.stride)
-    offsets = y * down.dilation * row_bytes + (phase * staging["plane_width"] + pixel) * pixel_bytes
+    offsets = y * down.dilation * row_bytes + (phase * staging.plane_width + pixel) * pixel_bytes
     builder.emit(
-        "depthwise",
-        tasks=bands,
-        scratch_bytes=down.span(rows) * row_bytes + SLACK,
-        macs=math.prod(window.output_shape(taps.weights.size)),
-        input=x,
-        output=output,
-        scales=builder.table(("scales", taps.key, finish.key), pack_scales),
-        taps=builder.constant(offsets.astype(np.uint32)),
-        window=window,
-        staging=staging,
-        narrowing=finish.encode(),
-        band_rows=rows,
-        tap_count=len(offsets),
-        period=period,
-        **packed,
+        Depthwise(
+            tasks=bands,
+            scratch_bytes=down.span(rows) * row_bytes + SLACK,
+            macs=math.prod(window.output_shape(filter.weights.size)),
+            input=x,
+            output=output,
+            scales=builder.table(("scales", filter.key, finish.key), pack_scales),
+            taps=builder.constant(offsets.astype(np.uint32)),
+            window=window,
+            staging=staging,
+            narrowing=finish.narrowing,
+            band_rows=rows,
+            tap_count=len(offsets),
+            period=period,
+            weights=weights,
+            parts=parts,
+            instruction_set=instruction_set,
+        )
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
-from tensord_drivers.runtimes.native.steps.plan import Step
+from tensord_drivers.runtimes.native.steps.records import Copy, Loops, Step
 from tensord_drivers.runtimes.native.steps.values import (
     BYTES,
     Buffer,
@@ -14,7 +14,8 @@ from tensord_drivers.runtimes.native.steps.values import (
     View,
     check_size,
 )
-from tensord_native.packing import Array, InstructionSet
+from tensord_native.engine import InstructionSet
+from tensord_native.packing import Array
 from tensord_shm.specs import Shape
 
 T = TypeVar("T")
@@ -38,8 +39,10 @@ class Constants:
 
 
 class Builder:
-    def __init__(self, isa: InstructionSet, threads: int, constants: Constants, subgraph: int) -> None:
-        self.isa = isa
+    def __init__(
+        self, instruction_set: InstructionSet, threads: int, constants: Constants, subgraph: int
+    ) -> None:
+        self.instruction_set = instruction_set
         self.steps: list[Step] = []
         self.operation = 0
         """The index of the operation being planned."""
@@ -57,23 +60,13 @@ class Builder:
         self._own_bytes = 0
         self._caching = False
 
-    def emit(
-        self, kind: str, *, tasks: int = 1, scratch_bytes: int = 0, macs: int = 0, **fields: Any
-    ) -> None:
+    def emit(self, step: Step) -> None:
         limit = SPARE_STEPS + _STEPS_PER_OPERATION * self.operation
         if len(self.steps) >= limit:
             raise UnsupportedError(f"the model takes more than {limit:,} steps up to here")
-        check_size(scratch_bytes, "its scratch memory")
-        self.steps.append(
-            Step(
-                kind=kind,
-                fields=fields,
-                operation=self.operation,
-                tasks=tasks,
-                scratch_bytes=scratch_bytes,
-                macs=macs,
-            )
-        )
+        check_size(step.scratch_bytes, "its scratch memory")
+        instruction_set = step.instruction_set or self.instruction_set
+        self.steps.append(replace(step, operation=self.operation, instruction_set=instruction_set))
 
     def threads_for(self, work: int) -> int:
         """Among how many threads to share this much work."""
@@ -114,7 +107,7 @@ class Builder:
 
     def preferred(self, value: Value) -> Value:
         """A value that is yet to be written, with the signedness that the kernels read without staging."""
-        operand = self.isa.product.operand
+        operand = self.instruction_set.product.operand
         return replace(value, flipped=value.dtype in BYTES and operand in BYTES and value.dtype != operand)
 
     def copy(self, source: View, target: View) -> None:
@@ -125,13 +118,14 @@ class Builder:
             target.array()[...] = source.array()
             return
         self.emit(
-            "copy",
-            tasks=self.threads_for(math.prod(source.shape) // 4),
-            first=source,
-            output=target,
-            loops=loops(target, source, reorder=True),
-            element_bytes=source.value.itemsize,
-            flip=source.value.flip ^ target.value.flip,
+            Copy(
+                tasks=self.threads_for(math.prod(source.shape) // 4),
+                input=source,
+                output=target,
+                loops=loops(target, source, reorder=True),
+                element_bytes=source.value.itemsize,
+                flip=source.value.flip ^ target.value.flip,
+            )
         )
 
     def gather(self, source: View) -> Value:
@@ -141,8 +135,8 @@ class Builder:
         return result
 
 
-def loops(output: View, *inputs: View, reorder: bool = False) -> dict[str, list[int]]:
-    """The td_loops that walks the views together, with as few and as long loops as there can be."""
+def loops(output: View, *inputs: View, reorder: bool = False) -> Loops:
+    """The loops that walk the views together, with as few and as long loops as there can be."""
     views = (output, *inputs)
     sizes: list[int] = []
     strides: list[list[int]] = []
@@ -160,7 +154,5 @@ def loops(output: View, *inputs: View, reorder: bool = False) -> dict[str, list[
     if reorder and len(sizes) > 1 and sizes[-1] < min(8, sizes[-2]):
         sizes[-2:], strides[-2:] = sizes[:-3:-1], strides[:-3:-1]
     unused = _LOOP_DEPTH - len(sizes)
-    fields = {"sizes": [1] * unused + sizes}
-    for index, name in enumerate(("output", "first", "second")[: len(views)]):
-        fields[name] = [0] * unused + [steps[index] for steps in strides]
-    return fields
+    each_view = ([0] * unused + [steps[index] for steps in strides] for index in range(len(views)))
+    return Loops([1] * unused + sizes, *each_view)

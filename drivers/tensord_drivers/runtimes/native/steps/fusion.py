@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensord_drivers.runtimes.native.steps.banding import SLACK, even_bands
-from tensord_drivers.runtimes.native.steps.plan import Step
+from tensord_drivers.runtimes.native.steps.records import Convolution, Depthwise, Expansion, Step
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Axis
 from tensord_native.packing import round_up
@@ -23,9 +23,9 @@ def fuse(steps: Sequence[Step], outputs: Sequence[Value], threads: int) -> list[
     fused: list[Step] = []
     for step in steps:
         both = None
-        if fused and (fused[-1].kind, step.kind) == ("convolution", "depthwise"):
-            between = step.fields["input"].buffer
-            if fused[-1].writes == (between,) and readers[between] == 1 and between.nbytes > CACHE_BYTES:
+        if fused and isinstance(fused[-1], Convolution) and isinstance(step, Depthwise):
+            [between] = fused[-1].writes
+            if between in step.reads and readers[between] == 1 and between.nbytes > CACHE_BYTES:
                 both = _expansion(fused[-1], step, threads)
         if both:
             fused[-1] = both
@@ -34,29 +34,29 @@ def fuse(steps: Sequence[Step], outputs: Sequence[Value], threads: int) -> list[
     return fused
 
 
-def _expansion(pointwise: Step, depthwise: Step, threads: int) -> Step | None:
-    window = depthwise.fields["window"]
+def _expansion(pointwise: Convolution, depthwise: Depthwise, threads: int) -> Step | None:
+    window = depthwise.window
     down, row_bytes = window.y, window.x.size * window.channels
     pixels = window.batch * down.size * window.x.size
-    if pointwise.fields["window"][:3] != (1, Axis(pixels, pixels), Axis(1, 1)):
+    if pointwise.window[:3] != (1, Axis(pixels, pixels), Axis(1, 1)):
         return None
-    if pointwise.fields["output_channels"] != window.channels:
+    if pointwise.output_channels != window.channels:
         return None  # There is a reshape between them.
     if down.reach - down.stride > 1:
         return None  # Both of two bands compute the rows that they share, which costs more than it saves.
     rows, bands = even_bands(window, _BAND_ROWS, threads)
-    staged_bytes = down.span(rows) * depthwise.fields["staging"]["row_bytes"] + SLACK
+    staged_bytes = down.span(rows) * depthwise.staging.row_bytes + SLACK
     offset = round_up(max(staged_bytes, pointwise.scratch_bytes), ALIGNMENT)
     expanded_bytes = down.span(rows) * row_bytes
     if offset + expanded_bytes > _MAX_SCRATCH_BYTES:
         return None
-    return Step(
-        kind="expansion",
-        fields={
-            "pointwise": replace(pointwise, fields={**pointwise.fields, "output": (0, 0)}),
-            "depthwise": replace(depthwise, fields={**depthwise.fields, "input": (0, 0), "band_rows": rows}),
-            "offset": offset,
-        },
+    if pointwise.instruction_set != depthwise.instruction_set:
+        return None
+    return Expansion(
+        pointwise=replace(pointwise, output=None),
+        depthwise=replace(depthwise, input=None, band_rows=rows),
+        offset=offset,
+        instruction_set=depthwise.instruction_set,
         operation=depthwise.operation,
         tasks=bands,
         scratch_bytes=offset + expanded_bytes,

@@ -1,11 +1,11 @@
 """A model at fixed input shapes: the engine's steps, and the buffers that they name."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 from tensord_drivers.runtimes.native.steps import memory
+from tensord_drivers.runtimes.native.steps.records import Step
 from tensord_drivers.runtimes.native.steps.values import Buffer, UnsupportedError, Value, View
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native import engine
@@ -13,36 +13,7 @@ from tensord_native.packing import round_up
 from tensord_shm.specs import ALIGNMENT
 
 _MAX_WORKING_BYTES = 1 << 31
-
-
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    kind: str
-    fields: Mapping[str, Any]
-    """Of the struct in engine.h, with a Value or View for each address and a Step for each step within.
-
-    A step writes the addresses named output*, and reads the others.
-    """
-    operation: int
-    """The index of the operation that it serves."""
-    tasks: int = 1
-    scratch_bytes: int = 0
-    macs: int = 0
-
-    def _buffers(self, written: bool) -> Iterator[Buffer]:
-        for name, field in self.fields.items():
-            if isinstance(field, Step):
-                yield from field._buffers(written)
-            elif isinstance(field, (Value, View)) and name.startswith("output") == written:
-                yield (field if isinstance(field, Value) else field.value).buffer
-
-    @cached_property
-    def writes(self) -> tuple[Buffer, ...]:
-        return tuple(self._buffers(written=True))
-
-    @cached_property
-    def reads(self) -> tuple[Buffer, ...]:
-        return tuple(self._buffers(written=False))
+_COMMON_FIELDS = {field.name for field in fields(Step)}
 
 
 def needed(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
@@ -64,11 +35,10 @@ class Plan:
         steps: Sequence[Step],
         inputs: Sequence[Value],
         outputs: Sequence[Value],
-        instruction_set: str,
         threads: int,
     ) -> None:
         self.steps, self.inputs, self.outputs = steps, inputs, outputs
-        self.instruction_set, self.threads = instruction_set, threads
+        self.threads = threads
         self.macs = sum(step.macs for step in steps)
 
         slots = {value.buffer: slot for slot, value in enumerate([*inputs, *outputs])}
@@ -90,18 +60,7 @@ class Plan:
                 f"and the limit is {_MAX_WORKING_BYTES:,}"
             )
 
-        def encode(field: Any) -> Any:
-            if isinstance(field, Step):
-                return {name: encode(inner) for name, inner in field.fields.items()}
-            if isinstance(field, Window):
-                return field.encode()
-            if isinstance(field, Value):
-                return slots[field.buffer], 0
-            if isinstance(field, View):
-                return slots[field.value.buffer], field.start * field.value.itemsize
-            return field
-
-        self.encoded = engine.Steps([(step.kind, step.tasks, encode(step)) for step in steps])
+        self.encoded = engine.Steps([_encode_step(step, slots) for step in steps])
 
     def job(self, ports: Sequence[int], working: int, team: engine.Team | None) -> engine.Job:
         """Join to the addresses of the inputs and outputs, and of `working_bytes` of aligned memory."""
@@ -112,4 +71,37 @@ class Plan:
         scratch = [
             working + self._arena_bytes + thread * self.scratch_bytes for thread in range(self.threads)
         ]
-        return engine.Job(self.encoded, self.instruction_set, [*ports, *own], scratch, team)
+        return engine.Job(self.encoded, [*ports, *own], scratch, team)
+
+
+def _encode_step(step: Step, slots: Mapping[Buffer, int]) -> dict[str, Any]:
+    """A td_step, as cffi takes it."""
+    assert step.instruction_set is not None
+    return {
+        "kind": engine.constant(step.kind),
+        "tasks": step.tasks,
+        "instruction_set": step.instruction_set.number,
+        step.kind: _encode(step, slots),
+    }
+
+
+def _encode(field: Any, slots: Mapping[Buffer, int]) -> Any:
+    match field:
+        case int() | float():
+            return field
+        case None:
+            return ()
+        case str():
+            return engine.constant(field)
+        case Value():
+            return slots[field.buffer], 0
+        case View():
+            return slots[field.buffer], field.start * field.value.itemsize
+        case Window():
+            return field.encode()
+        case Step():
+            names = (each.name for each in fields(field) if each.name not in _COMMON_FIELDS)
+            return {name: _encode(getattr(field, name), slots) for name in names}
+        case tuple() if hasattr(field, "_asdict"):
+            return {name: _encode(part, slots) for name, part in field._asdict().items()}
+    return field

@@ -147,6 +147,10 @@ class View:
     strides: tuple[int, ...]
     start: int = 0
 
+    @property
+    def buffer(self) -> Buffer:
+        return self.value.buffer
+
     def select(self, axis: int, indices: range) -> View:
         assert (
             not indices

@@ -2,19 +2,18 @@
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.fixedpoint import split_scale
-from tensord_drivers.runtimes.native.node import stored_range
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.fixedpoint import split_scale
+from tensord_drivers.runtimes.native.steps.records import Range, Rescale, Rounding
 from tensord_drivers.runtimes.native.steps.values import Value
-from tensord_native import engine
 from tensord_native.packing import Array
 
 _CHANNEL = np.dtype([("bias", "<i8"), ("multiplier", "<i4"), ("shift", "<i4")])
 """struct td_channel."""
 
 
-def channel_table(rounding: str, factors: Array, bias: Array) -> Array:
-    if rounding == "round_real":
+def channel_table(rounding: Rounding, factors: Array, bias: Array) -> Array:
+    if rounding in ("round_real", "round_even"):
         return np.array([bias, factors], np.float64)
     table = np.zeros(len(factors), _CHANNEL)
     table["bias"] = bias
@@ -26,21 +25,22 @@ def rescale(
     builder: Builder,
     sums: Value,
     table: Value,
-    rounding: str,
+    rounding: Rounding,
     output: Value,
     limits: tuple[int, int],
     upper: Value | None = None,
 ) -> None:
     builder.emit(
-        "rescale",
-        tasks=builder.threads_for(4 * sums.size),
-        input=sums,
-        upper=upper or sums,
-        output=output,
-        channels=table,
-        rows=sums.size // table.shape[-1],
-        channel_count=table.shape[-1],
-        rounding=engine.constant(rounding),
-        has_upper=upper is not None,
-        range=stored_range(output, limits, output.zero_point),
+        Rescale(
+            tasks=builder.threads_for(4 * sums.size),
+            input=sums,
+            upper=upper,
+            output=output,
+            channels=table,
+            rows=sums.size // table.shape[-1],
+            channel_count=table.shape[-1],
+            rounding=rounding,
+            has_upper=upper is not None,
+            range=Range.of(output, limits, output.zero_point),
+        )
     )
