@@ -96,6 +96,8 @@ class Configure(Message, frozen=True):
     lanes: int
     priority_floor: float
     batch_delay_ms: float
+    merge_runs: bool = True
+    """False while the supervisor looks for the client whose inputs crash the worker."""
 
 
 class Ping(Message, frozen=True):

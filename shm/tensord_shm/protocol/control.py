@@ -181,6 +181,8 @@ class Welcome(Message, frozen=True):
     version: str
     """The daemon's release."""
     trusts_unsealed_memory: bool
+    max_model_bytes: int = 0
+    """No larger file can fit the budgets, until a reload raises them. 0 from a daemon that does not say."""
 
 
 class Devices(Message, frozen=True):

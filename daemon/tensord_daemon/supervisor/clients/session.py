@@ -150,7 +150,11 @@ class Session:
         if isinstance(request, control.Hello):
             self.name = request.name
             trusting = daemon.config.service.trust_unsealed_memory
-            return control.Welcome(version=__version__, trusts_unsealed_memory=trusting), ()
+            limits = daemon.config.limits
+            most = int(min(limits.model_memory, limits.client.model_memory))
+            return control.Welcome(
+                version=__version__, trusts_unsealed_memory=trusting, max_model_bytes=most
+            ), ()
         if self.name is None:
             raise ProtocolError("the first request must be Hello")
         match request:

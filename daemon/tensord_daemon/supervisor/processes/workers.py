@@ -182,7 +182,7 @@ class Worker:
     def _watch(self, life: WorkerProcess) -> None:
         settings = self._owner.settings
         now = time.monotonic()
-        for running in life.running_table.running():
+        for running in life.running_table.runs():
             if now - running.since / 1e9 > settings.run_timeout:
                 # A hang with the GIL held makes innocent runs late as well, so all that are running are suspects.
                 life.child.kill(f"a run took longer than run_timeout ({settings.run_timeout:g} s)")
@@ -211,7 +211,7 @@ class Worker:
         if life.culprit is not None:
             suspects = {life.culprit}
         elif at_fault and life.child.ended.result() not in _BLAMELESS_EXITS:
-            suspects = {running.model for running in life.running_table.running()}
+            suspects = {running.model for running in life.running_table.runs()}
             # Probation cannot keep runs apart from the loads of a rebuild, and those have passed their trial.
             if not (suspects and self._probation):
                 pending = (item.command for item in life.child.pending.values())
