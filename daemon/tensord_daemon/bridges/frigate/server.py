@@ -1,4 +1,13 @@
-"""Frigate's three exchanges: the check, the upload and the frame."""
+"""Frigate's three exchanges: the check, the upload and the frame.
+
+A handshake is a check and, if the model is "not available", an upload. Frigate makes one when a detector
+starts, and another whenever a frame has timed out. Two facts about it shape what follows:
+
+- A check gives only a file's name, which does not tell whether the file has changed. So every check is
+  answered "not available", and a connection gets the very model that it then uploads.
+- A detector whose first handshake fails never tries again, and one that spends 10 s on a later handshake is
+  killed. So an upload succeeds whether or not the daemon is there, unless the file itself is of no use.
+"""
 
 import logging
 import threading
@@ -17,19 +26,20 @@ log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 30.0
 """How long Frigate waits for the reply to a check or an upload."""
-DAEMON_WAIT_SECONDS = 25.0
+FIRST_LOAD_SECONDS = 8.0
+"""How long the upload of a new file waits to hear whether the daemon refuses it."""
 MAX_FRAMES = 32
 """In flight. Each of Frigate's detectors has one."""
-MAX_HANDSHAKES = 64
-_UPLOADS_AT_ONCE = 4
-"""Of the largest size."""
+MAX_UPLOADS = 64
+_LARGEST_UPLOADS_AT_ONCE = 4
 _MAX_PEERS = 1024
 _MAX_FRAME_BYTES = 64 << 20
 _WITHHOLD_FOR_TIMEOUTS = 15
+_FAULTS_OF_THE_FILE = (tensord.InvalidModelError, tensord.UnsupportedModelError)
 
 
 class Server:
-    """Frames run on the threads that listen, of which one is always left. Handshakes take turns on another."""
+    """Frames run on the threads that listen, of which one is always left. Uploads have their own."""
 
     def __init__(self, store: Store, models: Models, *, timeout: float, max_model_bytes: int) -> None:
         """`timeout` is how many seconds Frigate waits for a frame's result."""
@@ -40,19 +50,20 @@ class Server:
         # With room to spare, so that an upload that is somewhat too large is told why it is refused.
         self._router = Router(max_model_bytes + _MAX_FRAME_BYTES)
         self._listeners = [threading.Thread(target=self._listen) for _ in range(MAX_FRAMES + 1)]
-        self._handshake_thread = ThreadPoolExecutor(1)
+        self._uploaders = ThreadPoolExecutor(MAX_UPLOADS)
         self._lock = threading.Lock()
         """For what follows."""
         self._counts = wire.Counts()
         self._peers: OrderedDict[bytes, str] = OrderedDict()
-        """The model that each connection named in its handshake."""
-        self._frames = self._handshakes = self._upload_bytes = 0
+        """The key of the model that each connection has uploaded, or "" between its check and its upload."""
+        self._frames = self._uploads = self._upload_bytes = 0
         """In flight."""
 
     def start(self, endpoint: str) -> str:
         """Returns the endpoint, with any port that the system chose."""
         bound = self._router.bind(endpoint)
-        self._handshake_thread.submit(self._preload)
+        if key := self._store.latest():
+            self._models.load(key)
         for listener in self._listeners:
             listener.start()
         return bound
@@ -62,7 +73,7 @@ class Server:
         self._models.close()
         for listener in self._listeners:
             listener.join()
-        self._handshake_thread.shutdown(cancel_futures=True)
+        self._uploaders.shutdown(cancel_futures=True)
         counts = self._counts
         log.info("stopped after %d frames: %d failed, %d late", counts.frames, counts.failed, counts.late)
 
@@ -83,8 +94,11 @@ class Server:
             return True
         if isinstance(request, wire.Frame):
             self._answer_frame(message.envelope, request, arrived)
+        elif isinstance(request, wire.Check):
+            self._remember(message.envelope[0], "")
+            self._router.send(message.envelope + wire.check_reply(request, self._counts))
         else:
-            self._queue_handshake(message.envelope, request, arrived)
+            self._queue_upload(message.envelope, request, arrived)
         return True
 
     def _answer_frame(self, envelope: list[bytes], frame: wire.Frame, arrived: float) -> None:
@@ -95,87 +109,82 @@ class Server:
         try:
             if crowded:
                 raise tensord.BusyError(f"{MAX_FRAMES} frames are in flight already")
-            name = self._model_for(envelope[0], frame.kind)
-            detector = self._models.get(name, arrived + self._timeout)
-            if self._store.is_news(name, frame.kind):
-                self._handshake_thread.submit(self._store.note_frame, name, frame.kind)
-            self._router.send([*envelope, detector.detect(frame)])
+            if key := self._key_for(envelope[0], frame.kind):
+                self._store.note_frame(key, frame.kind)
+                self._router.send([*envelope, self._models.detect(key, frame)])
+            else:
+                # Only a timeout makes Frigate repeat its handshake. Whoever waits longer gets the reason.
+                reply = self._note_failure(tensord.NotFoundError("the frame's model has not been uploaded"))
+                self._router.send_later(envelope + reply, _WITHHOLD_FOR_TIMEOUTS * self._timeout)
         except tensord.RunCancelledError as error:
             self._router.send(envelope + wire.error_reply(str(error)))
         except Exception as error:
-            with self._lock:
-                self._counts.failed += 1
-            log.warning("a frame got no detections: %s", error, exc_info=not isinstance(error, tensord.Error))
-            reply = envelope + wire.error_reply(str(error))
-            if isinstance(error, tensord.NotFoundError):
-                # Only a timeout makes Frigate name its model again. Whoever waits longer gets the reason.
-                self._router.send_later(reply, _WITHHOLD_FOR_TIMEOUTS * self._timeout)
-            else:
-                self._router.send(reply)
+            self._router.send(envelope + self._note_failure(error))
         with self._lock:
             self._frames -= 1
         self._count_if_late(arrived, self._timeout)
 
-    def _model_for(self, peer: bytes, kind: wire.FrameKind) -> str:
-        if (name := self._peers.get(peer)) is None:
-            # When the bridge restarts, ZeroMQ reconnects by itself and Frigate notices nothing.
-            names = self._store.names_for(kind)
-            if len(names) != 1:
-                raise tensord.NotFoundError("the frame came without a check or an upload to name its model")
-            (name,) = names
-        self._remember(peer, name)
-        return name
-
-    def _remember(self, peer: bytes, name: str) -> None:
+    def _note_failure(self, error: Exception) -> list[bytes]:
+        """Returns the reply to the frame."""
         with self._lock:
-            self._peers[peer] = name
+            self._counts.failed += 1
+        log.warning("a frame got no detections: %s", error, exc_info=not isinstance(error, tensord.Error))
+        return wire.error_reply(str(error))
+
+    def _key_for(self, peer: bytes, kind: wire.FrameKind) -> str | None:
+        key = self._peers.get(peer)
+        if key is None:  # When the bridge restarts, ZeroMQ reconnects by itself and Frigate notices nothing.
+            key = self._store.guess(kind)
+        if not key or key not in self._store:
+            return None
+        self._remember(peer, key)
+        return key
+
+    def _remember(self, peer: bytes, key: str) -> None:
+        with self._lock:
+            self._peers[peer] = key
             self._peers.move_to_end(peer)
             if len(self._peers) > _MAX_PEERS:
                 self._peers.popitem(last=False)
 
-    def _queue_handshake(
-        self, envelope: list[bytes], request: wire.Check | wire.Upload, arrived: float
-    ) -> None:
-        self._remember(envelope[0], request.name)
-        nbytes = len(request.data) if isinstance(request, wire.Upload) else 0
+    def _queue_upload(self, envelope: list[bytes], upload: wire.Upload, arrived: float) -> None:
+        self._remember(envelope[0], "")
+        nbytes = len(upload.data)
 
         def finish(error: str) -> None:
             with self._lock:
-                self._handshakes -= 1
+                self._uploads -= 1
                 self._upload_bytes -= nbytes
-            self._router.send(envelope + wire.handshake_reply(request, self._counts, error))
+            if error:  # Frigate shows no reason, so our log is where its user finds it.
+                log.error("cannot load %r: %s", upload.name, error)
+            self._router.send(envelope + wire.upload_reply(upload, self._counts, error))
             self._count_if_late(arrived, HANDSHAKE_SECONDS)
 
         with self._lock:
-            self._handshakes += 1
+            self._uploads += 1
             self._upload_bytes += nbytes
-            too_much = nbytes and self._upload_bytes > _UPLOADS_AT_ONCE * self._max_model_bytes
-            crowded = self._handshakes > MAX_HANDSHAKES or too_much
+            too_much = self._upload_bytes > _LARGEST_UPLOADS_AT_ONCE * self._max_model_bytes
+            crowded = self._uploads > MAX_UPLOADS or too_much
         if nbytes > self._max_model_bytes:
             limit = size(self._max_model_bytes)
-            finish(
-                _logged(request, f"it has {size(nbytes)}, over the limit of {limit}; raise --max-model-mib")
-            )
+            finish(f"it has {size(nbytes)}, over the limit of {limit}; raise --max-model-mib")
         elif crowded:
-            finish(_logged(request, "too many checks and uploads are waiting; try again"))
+            finish("too many uploads are waiting; try again")
         else:
-            if isinstance(request, wire.Check):  # Frigate sends one when it has given up on a frame.
-                self._models.abandon(request.name, self._timeout)
-            deadline = arrived + DAEMON_WAIT_SECONDS
-            self._handshake_thread.submit(lambda: finish(self._shake_hands(request, deadline)))
+            self._uploaders.submit(lambda: finish(self._accept(envelope[0], upload)))
 
-    def _shake_hands(self, request: wire.Check | wire.Upload, deadline: float) -> str:
-        """Why the model is not ready, or ""."""
+    def _accept(self, peer: bytes, upload: wire.Upload) -> str:
+        """Returns why the upload is refused, or ""."""
         try:
-            if isinstance(request, wire.Upload):
-                self._models.upload(request.name, request.data, deadline)
-            else:
-                self._models.check(request.name, deadline)
-        except Exception as error:
-            is_new = isinstance(error, tensord.NotFoundError) and isinstance(request, wire.Check)
-            if not isinstance(error, tensord.Error):
-                log.exception("a handshake failed")
-            return str(error) if is_new else _logged(request, str(error) or repr(error))
+            key, is_new = self._store.add(upload.name, upload.data)
+            self._models.abandon(key, self._timeout)  # Frigate may have given up on a frame.
+            load = self._models.load(key)
+        except tensord.Error as error:
+            return str(error)
+        if is_new and load.done.wait(FIRST_LOAD_SECONDS) and isinstance(load.error, _FAULTS_OF_THE_FILE):
+            self._store.remove(key)
+            return str(load.error)
+        self._remember(peer, key)
         return ""
 
     def _count_if_late(self, arrived: float, patience: float) -> None:
@@ -184,16 +193,3 @@ class Server:
                 self._counts.late += 1
                 late = self._counts.late
             log.warning("a reply took %.0f ms, too late for Frigate (%d so far)", waited * 1e3, late)
-
-    def _preload(self) -> None:
-        if name := self._store.latest():
-            try:
-                self._models.check(name, time.monotonic() + DAEMON_WAIT_SECONDS)
-            except tensord.Error as error:
-                log.warning("cannot load %r yet: %s", name, error)
-
-
-def _logged(request: wire.Check | wire.Upload, error: str) -> str:
-    """Frigate shows no reason, so our log is where its user finds it."""
-    log.error("cannot load %r: %s", request.name, error)
-    return error

@@ -1,22 +1,24 @@
 """Uploaded models on disk, and the kinds of frame that each was sent.
 
-index.json          see `_Index`
-models/NAME/NAME    alone in its folder, so that a model that refers to other files finds none
+index.json         see `_Index`
+models/KEY/NAME    alone in its folder, so that a model that refers to other files finds none
+
+A key stands for one name with one content, and is never given to another. A changed file so gets a new key,
+and two Frigates can use different files of the same name.
 """
 
-import contextlib
 import fcntl
 import logging
 import os
+import secrets
 import shutil
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from tensord import BudgetExceededError, ConfigError, InvalidArgumentError
+from tensord import BudgetExceededError, ConfigError, InvalidArgumentError, NotFoundError
 from tensord_daemon.bridges.frigate.wire import FrameKind
 from tensord_shm.memory import Descriptor
 
@@ -25,12 +27,13 @@ log = logging.getLogger(__name__)
 MAX_MODELS = 16
 _MAX_KINDS = 4
 _MAX_NAME_BYTES = 255
+_COMPARED_BYTES = 1 << 20
 
 
 class _Index(msgspec.Struct):
     version: Literal[1]
     models: dict[str, tuple[FrameKind, ...]]
-    """The most recently loaded comes last."""
+    """By key. The one that was uploaded last comes last."""
 
 
 class Store:
@@ -47,6 +50,7 @@ class Store:
             fcntl.flock(self._owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(self._incoming, ignore_errors=True)
             self._kinds = self._read_index()
+            self._inherited = set(self._kinds)
         except BlockingIOError:
             raise ConfigError(
                 f"another bridge is using {folder}; give this one its own --state-dir"
@@ -56,57 +60,70 @@ class Store:
                 f"cannot keep models in {folder}: {error.strerror}; choose another --state-dir"
             ) from None
 
-    def find(self, name: str) -> Path | None:
-        path = self._models / _checked(name) / name
-        return path if os.path.isfile(path) else None  # noqa: PTH113  # Path.is_file can raise.
+    def __contains__(self, key: str) -> bool:
+        return key in self._kinds
+
+    def path_of(self, key: str) -> Path:
+        for path in (self._models / key).glob("*"):
+            return path
+        self.remove(key)
+        raise NotFoundError(f"the uploaded model is no longer in {self._models}")
 
     def latest(self) -> str | None:
         return next(reversed(self._kinds), None)
 
-    def names_for(self, kind: FrameKind) -> list[str]:
-        """The models that such a frame may be meant for."""
-        return [name for name, kinds in self._kinds.items() if kind in kinds or len(kinds) in (0, _MAX_KINDS)]
+    def guess(self, kind: FrameKind) -> str | None:
+        """The model that a connection named to the bridge's predecessor, if such a frame can mean no other."""
+        keys = [key for key, kinds in self._kinds.items() if kind in kinds or len(kinds) in (0, _MAX_KINDS)]
+        return keys[0] if len(keys) == 1 and keys[0] in self._inherited else None
 
-    @contextlib.contextmanager
-    def receiving(self, name: str, data: memoryview) -> Iterator[Path]:
-        """A file to try out. It replaces the stored model only if the block succeeds. One at a time."""
-        path = self._incoming / _checked(name)
-        try:
-            self._incoming.mkdir(exist_ok=True)
-            _write(path, data)
-            yield path
-            (self._models / name).mkdir(exist_ok=True)
-            path.replace(self._models / name / name)
-        except OSError as error:
-            raise BudgetExceededError(f"cannot save the model in {self._models}: {error}") from None
-        finally:
-            shutil.rmtree(self._incoming, ignore_errors=True)
-
-    def note_load(self, name: str) -> None:
-        """Past MAX_MODELS, the one loaded longest ago goes. Frigate sends it again if it wants it."""
+    def add(self, name: str, data: memoryview) -> tuple[str, bool]:
+        """The file's key, and whether the file is new. Past MAX_MODELS, the one uploaded longest ago goes."""
+        _checked(name)
         with self._lock:
-            if self.latest() != name:
-                others = {other: kinds for other, kinds in self._kinds.items() if other != name}
+            known = next((key for key in self._kinds if _holds(self._models / key / name, data)), None)
+            key = known or self._save(name, data)
+            if self.latest() != key:
+                others = {other: kinds for other, kinds in self._kinds.items() if other != key}
                 for oldest in list(others)[: -(MAX_MODELS - 1)]:
                     del others[oldest]
                     shutil.rmtree(self._models / oldest, ignore_errors=True)
-                self._write_index(others | {name: self._kinds.get(name, ())})
+                self._write_index(others | {key: self._kinds.get(key, ())})
+        return key, known is None
 
-    def is_news(self, name: str, kind: FrameKind) -> bool:
-        kinds = self._kinds.get(name)
+    def remove(self, key: str) -> None:
+        with self._lock:
+            shutil.rmtree(self._models / key, ignore_errors=True)
+            self._write_index({other: kinds for other, kinds in self._kinds.items() if other != key})
+
+    def note_frame(self, key: str, kind: FrameKind) -> None:
+        """Takes no lock and writes nothing, unless the model has never been sent this kind."""
+        if self._is_new_kind(key, kind):
+            with self._lock:
+                if self._is_new_kind(key, kind):
+                    self._write_index(self._kinds | {key: (*self._kinds[key], kind)})
+
+    def _is_new_kind(self, key: str, kind: FrameKind) -> bool:
+        kinds = self._kinds.get(key)
         return kinds is not None and kind not in kinds and len(kinds) < _MAX_KINDS
 
-    def note_frame(self, name: str, kind: FrameKind) -> None:
-        with self._lock:
-            if self.is_news(name, kind):
-                self._write_index(self._kinds | {name: (*self._kinds[name], kind)})
+    def _save(self, name: str, data: memoryview) -> str:
+        key = secrets.token_hex(8)
+        try:
+            self._incoming.mkdir(exist_ok=True)
+            _write(self._incoming / name, data)
+            self._incoming.rename(self._models / key)
+        except OSError as error:
+            shutil.rmtree(self._incoming, ignore_errors=True)
+            raise BudgetExceededError(f"cannot save the model in {self._models}: {error}") from None
+        return key
 
     def _read_index(self) -> dict[str, tuple[FrameKind, ...]]:
         """A model that the index lacks may have been sent any frame."""
         kinds = {}
         try:
             listed = msgspec.json.decode(self._index.read_bytes(), type=_Index).models
-            kinds = {_checked(name): each for name, each in listed.items()}
+            kinds = {_checked(key): each for key, each in listed.items()}
         except FileNotFoundError:
             pass
         except (msgspec.DecodeError, ValueError) as error:
@@ -134,6 +151,17 @@ def _checked(name: str) -> str:
             f"a model's name is a file name of up to {_MAX_NAME_BYTES} bytes, without a folder, not {name!r:.100}"
         )
     return name
+
+
+def _holds(path: Path, data: memoryview) -> bool:
+    try:
+        with path.open("rb") as file:
+            return os.fstat(file.fileno()).st_size == len(data) and all(
+                file.read(_COMPARED_BYTES) == bytes(data[start : start + _COMPARED_BYTES])
+                for start in range(0, len(data), _COMPARED_BYTES)
+            )
+    except OSError:
+        return False
 
 
 def _write(path: Path, data: memoryview) -> None:

@@ -85,10 +85,14 @@ def parse(parts: Sequence[memoryview]) -> Check | Upload | Frame:
     return Frame(kind, np.frombuffer(data, kind.dtype).reshape(kind.shape))
 
 
-def handshake_reply(request: Check | Upload, counts: Counts, error: str = "") -> list[bytes]:
-    """A model that cannot be loaded is "not available", as only that makes Frigate send it again."""
-    flag = "model_available" if isinstance(request, Check) else "model_saved"
-    reply = {flag: not error, "model_loaded": not error, "model_name": request.name, "counts": counts}
+def check_reply(check: Check, counts: Counts) -> list[bytes]:
+    """Always "not available", as only that makes Frigate send its file."""
+    reply = {"model_available": False, "model_loaded": False, "model_name": check.name, "counts": counts}
+    return [msgspec.json.encode(reply)]
+
+
+def upload_reply(upload: Upload, counts: Counts, error: str = "") -> list[bytes]:
+    reply = {"model_saved": not error, "model_loaded": not error, "model_name": upload.name, "counts": counts}
     return [msgspec.json.encode(reply | {"error": error} if error else reply)]
 
 

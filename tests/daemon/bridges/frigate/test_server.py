@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import socket
 import stat
 import subprocess
@@ -20,6 +21,12 @@ from tests.support.waiting import wait_until
 DOG = 17
 DOGS = [[DOG, 0.816, 0.114, 0.237, 0.678, 0.491], [DOG, 0.738, 0.379, 0.671, 0.853, 0.967]]
 """What LiteRT's reference kernels find in pets.jpg."""
+
+PATIENT = """
+from tensord_daemon.bridges.frigate import models, server
+models.PATIENCE = server.FIRST_LOAD_SECONDS = 25
+"""
+"""A prelude for a bridge that is not to give up on a daemon that is only slow, on a busy machine."""
 
 
 def assert_dogs(rows):
@@ -51,9 +58,16 @@ def frame(score=0.5, shape=(1, 3, 8, 16)):
     return np.full(shape, score, np.float32)
 
 
+def stored(bridge, name):
+    (path,) = bridge.state.glob(f"models/*/{name}")
+    return path
+
+
 @pytest.fixture(scope="module")
 def bridge(shared_daemon):
-    with Bridge(shared_daemon, "frigate", "--max-model-mib", 8, "--timeout-ms", 20) as started:
+    with Bridge(
+        shared_daemon, "frigate", "--max-model-mib", 8, "--timeout-ms", 20, prelude=PATIENT
+    ) as started:
         yield started
 
 
@@ -74,7 +88,7 @@ def test_the_ssd_finds_the_dogs(bridge, connect):
 @pytest.mark.system
 def test_the_ssd_finds_the_dogs_across_restarts_of_bridge_and_daemon(start_daemon, start_bridge, connect):
     daemon = start_daemon()
-    bridge = start_bridge(daemon, "frigate")
+    bridge = start_bridge(daemon, "frigate", prelude=PATIENT)
     frigate = connect(bridge, "ssd.tflite", corpus(SSD).read_bytes(), "ssd")
     assert_dogs(frigate.detect(pets()))
 
@@ -84,46 +98,64 @@ def test_the_ssd_finds_the_dogs_across_restarts_of_bridge_and_daemon(start_daemo
     daemon.restart()
     assert_dogs(frigate.detect(pets()))
 
-    daemon.restart()
-    assert frigate.handshake()
-    assert [model.state for model in daemon.status().models] == ["ready"]  # Warm before it is reported.
     assert (frigate.uploads, frigate.timeouts) == (1, 0)
-
-    frigate.timeout_ms = 200
-    assert daemon.stop() == 0  # A killed daemon's worker could live just long enough to answer.
-    with ThreadPoolExecutor() as threads:
-        lost = threads.submit(frigate.detect, pets())
-        wait_until(lambda: frigate.timeouts)
-        daemon.start()
-        assert not lost.result().any()
-    frigate.timeout_ms = 60_000
-    assert_dogs(frigate.detect(pets()))
-
     assert bridge.stop() == 0
-    assert "stopped after 4 frames" in bridge.log()
+    assert "stopped after 2 frames" in bridge.log()
 
 
 @pytest.mark.system
-def test_a_first_handshake_outlasts_a_daemon_that_has_yet_to_start(start_daemon, start_bridge, connect):
+def test_an_outage_of_the_daemon_fails_no_handshake_and_detection_resumes_after_it(
+    start_daemon, start_bridge, connect
+):
     daemon = start_daemon()
-    daemon.stop()
     bridge = start_bridge(daemon, "frigate", "--endpoint", "tcp://127.0.0.1:*")
-    frigate = connect(bridge, "early.onnx", spy(), handshake=False)
-    with ThreadPoolExecutor() as threads:
-        ready = threads.submit(frigate.handshake)
-        wait_until((bridge.state / "incoming").exists)
-        daemon.start()
-        assert ready.result()
-    assert frigate.detect(frame())[0, 1] == 0.5
+    running = connect(bridge, "old.onnx", spy(1))
+    assert running.detect(frame())[0, 0] == 1
+
+    assert daemon.stop() == 0  # A killed daemon's worker could live just long enough to answer.
+    restarted = connect(bridge, "old.onnx", spy(1))
+    newcomer = connect(bridge, "new.onnx", spy(2))
+    for frigate in (running, restarted, newcomer):
+        assert not frigate.detect(frame()).any()
+    assert "no daemon listens" in newcomer.error
+
+    daemon.start()
+    assert [frigate.detect(frame())[0, 0] for frigate in (running, restarted, newcomer)] == [1, 1, 2]
 
 
-def test_checks_neither_load_nor_run_the_model(bridge, connect, journal, shared_daemon):
+@pytest.mark.system
+def test_a_daemon_that_hangs_holds_up_no_handshake_for_a_stored_model_and_few_frames(
+    start_daemon, start_bridge, connect
+):
+    daemon = start_daemon()
+    bridge = start_bridge(daemon, "frigate", prelude=PATIENT + "models.PATIENCE = 600")
+    connect(bridge, "stored.onnx", spy(1))
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        bridge.restart()
+        frigate = connect(bridge, "stored.onnx", spy(1), timeout_ms=50)
+        wait_until(lambda: not frigate.detect(frame()).any() and frigate.error)
+        assert frigate.error == "the model is still loading"
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    frigate.timeout_ms = 60_000
+    wait_until(lambda: frigate.detect(frame())[0, 0] == 1)
+
+
+def test_a_changed_file_is_used_at_once_and_another_frigate_keeps_its_own_of_that_name(bridge, connect):
+    frigates = [connect(bridge, "model.onnx", spy(index)) for index in (0, 1, 0)]
+    assert [frigate.detect(frame())[0, :2].tolist() for frigate in frigates] == [[0, 0.5], [1, 0.5], [0, 0.5]]
+
+
+def test_a_repeated_handshake_neither_saves_nor_loads_nor_runs_the_model(
+    bridge, connect, journal, shared_daemon
+):
     frigate = connect(bridge, "counted", fake.model(shape=(1, 8, 8, 3), commands=False, journal=journal))
-    before = journal.lines()
+    before = journal.lines(), stored(bridge, "counted").stat().st_mtime_ns
     for _ in range(100):
         frigate.reconnect()
         assert frigate.handshake()
-    assert (frigate.uploads, journal.lines()) == (1, before)
+    assert (journal.lines(), stored(bridge, "counted").stat().st_mtime_ns) == before
     (model,) = [model for model in shared_daemon.status().models if model.name == "counted"]
     assert model.activity.runs == 1
 
@@ -147,11 +179,12 @@ def test_late_replies_are_counted_and_frames_that_frigate_gave_up_on_never_run(
         blocked.append(fake.prepare(blocker.create_executor(), 100 + lane, fake.GATE).submit())
         journal.await_run(100 + lane)
 
-    late = frigate.check()["counts"]["late"]
+    late = frigate.upload()["counts"]["late"]
     frigate.send(header(shape=[1, 8, 8, 3], dtype="uint8"), pixels(1).tobytes())
     wait_until(lambda: worker().queued)
     frigate.reconnect()
-    wait_until(lambda: frigate.check()["counts"]["late"] > late and not worker().queued)
+    wait_until(lambda: frigate.handshake() and not worker().queued)
+    wait_until(lambda: frigate.upload()["counts"]["late"] > late)
     wait_until(lambda: "too late for Frigate" in bridge.log())
 
     journal.open_gate()
@@ -181,8 +214,7 @@ def test_after_a_restart_a_frame_that_two_models_could_take_makes_frigate_say_wh
     other = connect(bridge, "other.onnx", spy(3, "1, 3, 8, 8"))
     for frigate, pixels in ((first, frame()), (second, frame()), (other, frame(shape=(1, 3, 8, 8)))):
         frigate.detect(pixels)
-    other.check()  # Waits for the index to be written.
-    shutil.rmtree(bridge.state / "models" / "spy1.onnx")
+    shutil.rmtree(stored(bridge, "spy1.onnx").parent)
     bridge.restart()
 
     assert other.detect(frame(shape=(1, 3, 8, 8)))[0, 0] == 3
@@ -191,7 +223,7 @@ def test_after_a_restart_a_frame_that_two_models_could_take_makes_frigate_say_wh
         assert not frigate.detect(frame()).any()
         frigate.timeout_ms = 60_000
         assert frigate.detect(frame())[0, 0] == index
-    assert [(frigate.timeouts, frigate.uploads) for frigate in (first, second)] == [(1, 2), (1, 1)]
+    assert [(frigate.timeouts, frigate.uploads) for frigate in (first, second)] == [(1, 2), (1, 2)]
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2), (1, 2, 0, 3), (1, 2, 3, 0)])
@@ -299,13 +331,14 @@ def test_a_bad_upload_leaves_the_stored_model_serving(bridge, connect, data, rea
     assert not reply["model_saved"]
     assert reason in reply["error"]
     assert good.detect(frame())[0, 1] == 0.5
-    assert (bridge.state / "models/spy0.onnx/spy0.onnx").read_bytes() == spy()
+    assert stored(bridge, "spy0.onnx").read_bytes() == spy()
 
 
-def test_a_stored_model_that_is_damaged_is_asked_for_again(bridge, connect):
-    (bridge.state / "models/damaged").mkdir()
-    (bridge.state / "models/damaged/damaged").write_bytes(spy()[:50])
-    assert connect(bridge, "damaged", spy()).uploads == 1
+def test_a_stored_model_that_is_damaged_is_saved_again(bridge, connect):
+    connect(bridge, "damaged", spy())
+    stored(bridge, "damaged").write_bytes(spy()[:50])
+    assert connect(bridge, "damaged", spy()).detect(frame())[0, 1] == 0.5
+    assert spy() in [path.read_bytes() for path in bridge.state.glob("models/*/damaged")]
 
 
 @pytest.mark.system

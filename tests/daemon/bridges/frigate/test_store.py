@@ -14,47 +14,60 @@ INDEX_VERSION_1 = """{"version": 1, "models": {
 }}"""
 
 
-def add(store, name):
-    with store.receiving(name, memoryview(b"model")):
-        pass
-    store.note_load(name)
+def add(store, name, data=b"model"):
+    return store.add(name, memoryview(data))[0]
 
 
-def test_an_index_of_version_1_is_read(tmp_path):
+def test_a_store_of_version_1_is_read(tmp_path):
     (tmp_path / "index.json").write_text(INDEX_VERSION_1)
+    (tmp_path / "models/a.tflite").mkdir(parents=True)
+    (tmp_path / "models/a.tflite/a.tflite").write_bytes(b"model")
     store = Store(tmp_path)
-    assert (store.names_for(SSD), store.names_for(YOLO), store.latest()) == (
-        ["a.tflite"],
-        ["b.onnx"],
-        "b.onnx",
-    )
+    assert (store.guess(SSD), store.guess(YOLO), store.latest()) == ("a.tflite", "b.onnx", "b.onnx")
+    assert store.path_of("a.tflite").read_bytes() == b"model"
+    assert store.add("a.tflite", memoryview(b"model")) == ("a.tflite", False)
 
 
 @pytest.mark.parametrize("index", ["", "{", '{"version": 2}', '{"version": 1, "models": {"../up": []}}'])
 def test_a_damaged_index_loses_no_model(tmp_path, index):
-    add(Store(tmp_path), "a.tflite")
+    key = add(Store(tmp_path), "a.tflite")
     (tmp_path / "index.json").write_text(index)
     store = Store(tmp_path)
-    assert store.names_for(SSD) == ["a.tflite"]
-    assert store.find("a.tflite").read_bytes() == b"model"
+    assert store.guess(SSD) == key
+    assert store.path_of(key).read_bytes() == b"model"
 
 
-def test_the_model_loaded_longest_ago_makes_room(tmp_path):
+def test_a_key_stands_for_one_name_and_one_content(tmp_path):
     store = Store(tmp_path)
-    for index in range(MAX_MODELS):
-        add(store, str(index))
-    store.note_load("0")
+    large = bytes(1 << 20)
+    files = [("a", large + b"1"), ("a", large + b"2"), ("a", large), (".b", large)]
+    keys = [add(store, *file) for file in files]
+    assert [(store.path_of(key).name, store.path_of(key).read_bytes()) for key in keys] == files
+    assert [add(store, *file) for file in files] == keys
+
+
+def test_a_frame_is_never_taken_to_be_for_a_model_that_another_has_uploaded_since_the_start(tmp_path):
+    store = Store(tmp_path)
+    store.note_frame(add(store, "a"), SSD)
+    assert store.guess(SSD) is None
+
+
+def test_the_model_uploaded_longest_ago_makes_room(tmp_path):
+    store = Store(tmp_path)
+    keys = [add(store, str(index)) for index in range(MAX_MODELS)]
+    add(store, "0")
     add(store, "new")
-    assert [name for name in ("0", "1", "2", "new") if store.find(name)] == ["0", "2", "new"]
+    assert [key in store for key in keys[:3]] == [True, False, True]
     assert len(list((tmp_path / "models").iterdir())) == MAX_MODELS
 
 
 def test_a_model_that_is_sent_ever_new_kinds_of_frame_is_a_candidate_for_all(tmp_path):
     store = Store(tmp_path)
-    add(store, "a")
+    key = add(store, "a")
     for side in range(8, 100):
-        store.note_frame("a", FrameKind((1, side, side, 3), "uint8"))
-    assert store.names_for(YOLO) == ["a"]
+        store.note_frame(key, FrameKind((1, side, side, 3), "uint8"))
+    del store
+    assert Store(tmp_path).guess(YOLO) == key
     assert (tmp_path / "index.json").stat().st_size < 500
 
 
