@@ -341,6 +341,19 @@ print(urlopen(Request("http://127.0.0.1:8000/v2/models/dense/infer", body, heade
     assert board.show("tensord-kserve", "Result") == "success"
 
 
+@pytest.mark.parametrize(
+    ("unit", "option"), [("tensord-frigate", "--endpoint"), ("tensord-kserve", "--listen")]
+)
+def test_a_bridge_with_a_bad_option_stays_failed(board, unit, option):
+    drop_in = f"/run/systemd/system/{unit}.service.d/test.conf"
+    board.write(drop_in, f'[Service]\nEnvironment="OPTIONS={option} nowhere"\n')
+    try:
+        board.sh(f"systemctl daemon-reload; ! systemctl start {unit}")
+        assert (board.show(unit, "SubState"), board.show(unit, "ExecMainStatus")) == ("failed", "78")
+    finally:
+        board.sh(f"rm {drop_in}; systemctl daemon-reload; systemctl reset-failed {unit}")
+
+
 def test_programs_built_against_the_development_packages_run_on_the_library_packages(board, debs, tmp_path):
     libraries = ["libtensord0", "libtensord-nnrt0", "gstreamer1.0-tensord"]
     for name in (*libraries, "libtensord-dev", "libtensord-nnrt-dev"):

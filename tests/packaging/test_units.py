@@ -26,6 +26,27 @@ def test_the_exposure_is_at_most_two_and_a_half(name):
     run(program("systemd-analyze"), "security", "--offline=true", "--threshold=25", FOLDER / name)
 
 
+@pytest.mark.parametrize(
+    ("bridge", "options", "reason"),
+    [
+        ("frigate", ["--priority", "urgent"], "invalid choice"),
+        ("frigate", ["--state-dir", ".", "--endpoint", "detector.sock"], "ipc://PATH"),
+        ("frigate", ["--state-dir", "/dev/null/state"], "--state-dir"),
+        ("kserve", ["--listen", "8000"], "HOST:PORT"),
+        ("kserve", ["--token-file", "absent"], "token file"),
+    ],
+)
+def test_a_bad_option_ends_a_bridge_with_a_status_on_which_its_unit_does_not_restart(
+    monkeypatch, tmp_path, bridge, options, reason
+):
+    monkeypatch.chdir(tmp_path)
+    unit = (FOLDER / f"tensord-{bridge}.service").read_text()
+    final = re.search(r"^RestartPreventExitStatus=(.*)", unit, re.MULTILINE)[1].split()
+    ended = run(sys.executable, "-m", "tensord_daemon", "bridge", bridge, *options, check=False)
+    assert reason in ended.stderr
+    assert str(ended.returncode) in final
+
+
 def test_nothing_hides_an_accelerator():
     keys = set(re.findall(r"^\w+(?==)", (FOLDER / units.SERVICE).read_text(), re.MULTILINE))
     assert "ExecStart" in keys

@@ -92,7 +92,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     logs.configure("info")
     _keep_freed_memory()
-    arguments.bridge(arguments)
+    try:
+        arguments.bridge(arguments)
+    except ConfigError as error:
+        log.error("%s", error)
+        return os.EX_CONFIG  # The units do not restart on this: trying again would not help.
     return 0
 
 
