@@ -3,6 +3,7 @@
 import io
 import json
 import socket
+import subprocess
 import urllib.request
 
 import psutil
@@ -125,6 +126,18 @@ def test_top_reports_a_restart_and_goes_on(start_daemon):
             top.kill()
 
 
+def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics") as response:
+        return response.read().decode()
+
+
+def test_prometheus_finds_no_fault_with_the_metrics(busy_daemon, port):
+    command = [needs.program("promtool"), "check", "metrics"]
+    checked = subprocess.run(command, input=scrape(port), capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stderr
+
+
 def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, port):
     def listening(daemon):
         return [
@@ -134,13 +147,16 @@ def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, 
         ]
 
     assert (listening(busy_daemon), listening(shared_daemon)) == ([("127.0.0.1", port)], [])
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
+    families = text_string_to_metric_families(scrape(port))
     samples = {sample.name: sample for family in families for sample in family.samples}
     assert (samples["tensord_model_runs_total"].value, samples["tensord_model_failed_total"].value) == (20, 1)
     assert (samples["tensord_model_on_fallback"].value, samples["tensord_config_refused"].value) == (0, 0)
-    assert samples["tensord_model_run_seconds"].value > 0
+    assert (
+        0.01
+        <= samples["tensord_model_run_p50_seconds"].value
+        <= samples["tensord_model_run_p99_seconds"].value
+    )
+    assert samples["tensord_budget_used_bytes"].labels["resource"].endswith("_memory")
     assert samples["tensord_model_ready"].labels["model"] == r'a\x1b[2J\n[bold]"b'
 
 

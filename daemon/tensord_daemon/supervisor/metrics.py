@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensord_daemon.config import Metrics
-from tensord_shm.protocol.status import Status
+from tensord_shm.protocol.status import Status, Usage
 from tensord_shm.text import printable
 
 log = logging.getLogger(__name__)
@@ -36,9 +36,7 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily("tensord_clients", "Open connections.", len(status.clients))
         refused = bool(status.config_error)
         yield GaugeMetricFamily("tensord_config_refused", "1 if the latest reload was refused.", refused)
-        for side in ("used", "limit"):
-            budgets = {(name,): getattr(usage, side) for name, usage in status.budgets.items()}
-            yield _family(GaugeMetricFamily, f"budget_{side}", "In bytes or items.", ["resource"], budgets)
+        yield from _budgets(status.budgets)
         restarts = {(worker.name,): worker.restarts for worker in status.workers}
         yield _family(
             CounterMetricFamily, "worker_restarts", "Deaths of the worker's process.", ["worker"], restarts
@@ -57,8 +55,8 @@ class _StatusCollector(Collector):
                 columns[name][labels] += getattr(model.activity, name)
             if model.activity.run_ms.p99:  # Without a sample, 0 would read as infinitely fast.
                 for name, times in (("queue", model.activity.queue_ms), ("run", model.activity.run_ms)):
-                    columns[name][(*labels, "0.5")] = times.p50 / 1e3
-                    columns[name][(*labels, "0.99")] = times.p99 / 1e3
+                    columns[f"{name}_p50"][labels] = times.p50 / 1e3
+                    columns[f"{name}_p99"][labels] = times.p99 / 1e3
         names = ["model", "device", "digest"]
         for name, meaning in (
             ("ready", "1 if the model can run."),
@@ -74,11 +72,24 @@ class _StatusCollector(Collector):
             ("busy_seconds", "Lane time."),
         ):
             yield _family(CounterMetricFamily, f"model_{name}", meaning, names, columns[name])
-        for name in ("queue", "run"):
-            meaning = f"Time in the {name}, over the latest runs."
-            yield _family(
-                GaugeMetricFamily, f"model_{name}_seconds", meaning, [*names, "quantile"], columns[name]
-            )
+        # These are no Prometheus summaries, whose sum and count would have to cover every run ever made.
+        for name, meaning in (
+            ("queue_p50", "Median time in the queue, over the latest runs."),
+            ("queue_p99", "99th percentile of the time in the queue, over the latest runs."),
+            ("run_p50", "Median time of a run, over the latest runs."),
+            ("run_p99", "99th percentile of the time of a run, over the latest runs."),
+        ):
+            yield _family(GaugeMetricFamily, f"model_{name}_seconds", meaning, names, columns[name])
+
+
+def _budgets(budgets: Mapping[str, Usage]) -> Iterator[Metric]:
+    """A metric has one unit, so the budgets of memory and those of countable things are kept apart."""
+    memory = {name: usage for name, usage in budgets.items() if name.endswith("_memory")}
+    things = {name: usage for name, usage in budgets.items() if name not in memory}
+    for unit, usages in (("bytes", memory), ("items", things)):
+        for side, meaning in (("used", "What all clients hold."), ("limit", "The most that they may hold.")):
+            values = {(name,): getattr(usage, side) for name, usage in usages.items()}
+            yield _family(GaugeMetricFamily, f"budget_{side}_{unit}", meaning, ["resource"], values)
 
 
 def _family(
