@@ -14,7 +14,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 EXTRAS = ("kserve",)
-DEBIAN_NAMES = {"pillow": "python3-pil", "pyyaml": "python3-yaml", "pyzmq": "python3-zmq"}
+DEBIAN_NAMES = {
+    "attrs": "python3-attr",
+    "pillow": "python3-pil",
+    "pyyaml": "python3-yaml",
+    "pyzmq": "python3-zmq",
+}
 
 
 def main(folder: Path) -> None:

@@ -61,7 +61,7 @@ def bare_client(stack, bridge, name, port, frame):
         peer.sendall(head + frame.data)
         status, *headers = iter(replies.readline, b"\r\n")
         assert b" 200 " in status
-        replies.read(int(dict(line.split(b":", 1) for line in headers)[b"content-length"]))
+        replies.read(int(dict(line.lower().split(b":", 1) for line in headers)[b"content-length"]))
 
     return infer
 

@@ -18,7 +18,7 @@ from tensord_shm.specs import Priority
 log = logging.getLogger(__name__)
 
 _LARGE_FRAME_BYTES = 8 << 20
-_KSERVE_PACKAGES = ("httptools", "uvicorn", "uvloop")
+_KSERVE_PACKAGES = ("aiohttp", "uvloop")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -134,24 +134,23 @@ def _kserve(arguments: argparse.Namespace) -> None:
         shared_memory=arguments.shared_memory,
     )
     try:
-        from tensord_daemon.bridges.kserve.app import Application
+        from tensord_daemon.bridges.http_server import serve
+        from tensord_daemon.bridges.kserve.app import Routes
         from tensord_daemon.bridges.kserve.repository import Repository
-        from tensord_daemon.bridges.kserve.server import serve
     except ModuleNotFoundError as error:
         if (package := str(error.name).partition(".")[0]) not in _KSERVE_PACKAGES:
             raise
         raise ConfigError(f"the KServe bridge needs {package}: pip install 'tensord[kserve]'") from None
 
-    repository = Repository(arguments.runtime_dir)
-    application = Application(
-        repository,
+    routes = Routes(
+        Repository(arguments.runtime_dir),
         token=token,
         shared_memory=arguments.shared_memory,
         max_body_bytes=arguments.max_body_mib << 20,
     )
     with address.listen() as listener:
         bound = Address(address.family, listener.getsockname())
-        serve(listener, application, repository, lambda: _announce(str(bound)))
+        serve(routes.application(), listener, lambda: _announce(str(bound)))
 
 
 def _keep_freed_memory() -> None:

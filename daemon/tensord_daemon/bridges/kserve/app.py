@@ -1,27 +1,19 @@
-"""The routes, as an ASGI application."""
+"""The routes, as an aiohttp application."""
 
 import asyncio
 import hmac
 import logging
-import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
 
 import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from aiohttp.web import Request, Response
 
 import tensord
 from tensord_daemon.bridges.kserve import wire
 from tensord_daemon.bridges.kserve.bodies import Bodies
-from tensord_daemon.bridges.kserve.http import (
-    JSON,
-    ClientGoneError,
-    Event,
-    HttpError,
-    Receive,
-    Request,
-    Response,
-    Send,
-)
 from tensord_daemon.bridges.kserve.inference import Inference, Reply
 from tensord_daemon.bridges.kserve.regions import Regions, Registration
 from tensord_daemon.bridges.kserve.repository import Repository, Served
@@ -33,9 +25,8 @@ log = logging.getLogger(__name__)
 DEFAULT_TIMEOUT = 60.0
 _MAX_THREADS = 96
 """Each has an executor, of which the daemon gives one client 128 by default."""
-_HEADER_LENGTH = wire.HEADER_LENGTH.encode()
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
-_NOT_LOCAL = frozenset([b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via", b"origin"])
+_NOT_LOCAL = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via", "Origin")
 """Headers that a proxy or a web page adds."""
 _STATUSES: dict[type[Exception], int] = {
     tensord.InvalidArgumentError: 400,
@@ -47,14 +38,12 @@ _STATUSES: dict[type[Exception], int] = {
 }
 """Any other of our errors is this board's own trouble: 503, which tells a load balancer to try another."""
 
-Handler = Callable[[Request], Awaitable[Response]]
-
 
 class _IndexRequest(msgspec.Struct):
     ready: bool = False
 
 
-class Application:
+class Routes:
     def __init__(
         self, repository: Repository, *, token: bytes | None, shared_memory: bool, max_body_bytes: int
     ) -> None:
@@ -64,75 +53,74 @@ class Application:
         self._regions = Regions()
         self._bodies = Bodies(max_body_bytes)
         self._threads = Threads(_MAX_THREADS)
-        models = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
-        regions = ("/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{region}")
-        cuda = ("/v2/cudasharedmemory", "/v2/cudasharedmemory/region/{region}")
-        routes: list[tuple[str, tuple[str, ...], str, Handler]] = [
-            ("POST", models, "/infer", self._infer),
-            ("GET", models, "", self._metadata),
-            ("GET", models, "/config", self._configuration),
-            ("GET", models, "/ready", self._model_ready),
-            ("GET", ("/v2",), "", self._server_metadata),
-            ("GET", ("/v2",), "/health/live", _live),
-            ("GET", ("/v2",), "/health/ready", self._ready),
-            ("POST", ("/v2/repository",), "/index", self._index),
-            ("POST", ("/v2/repository/models/{model}",), "/load", _refuse_loading),
-            ("POST", ("/v2/repository/models/{model}",), "/unload", _refuse_loading),
-            ("POST", regions[1:], "/register", self._register),
-            ("POST", regions, "/unregister", self._unregister),
-            ("GET", regions, "/status", self._region_status),
-            # Stock clients begin by clearing all shared memory, of both kinds.
-            ("POST", cuda, "/unregister", _nothing),
-            ("GET", cuda[:1], "/status", _empty_list),
-        ]
-        self._routes = [
-            (re.compile(re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", prefix + suffix)), method, handler)
-            for method, prefixes, suffix, handler in routes
-            for prefix in prefixes
-        ]
 
-    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+    def application(self) -> web.Application:
+        application = web.Application(middlewares=[self._authenticate_and_report_errors])
+        application.cleanup_ctx.append(self._follow_the_daemon)
+        get, post = application.router.add_get, application.router.add_post
+        get("/v2", self._server_metadata)
+        get("/v2/health/live", _live)
+        get("/v2/health/ready", self._ready)
+        for model in ("/v2/models/{model:[^/]+}", "/v2/models/{model:[^/]+}/versions/{version}"):
+            post(f"{model}/infer", self._infer)
+            get(model, self._metadata)
+            get(f"{model}/config", self._configuration)
+            get(f"{model}/ready", self._model_ready)
+        post("/v2/repository/index", self._index)
+        post("/v2/repository/models/{model}/{verb:load|unload}", _refuse_loading)
+        post("/v2/systemsharedmemory/region/{region:[^/]+}/register", self._register)
+        for region in ("", "/region/{region:[^/]+}"):
+            post(f"/v2/systemsharedmemory{region}/unregister", self._unregister)
+            get(f"/v2/systemsharedmemory{region}/status", self._region_status)
+            # Stock clients begin by clearing all shared memory, of both kinds.
+            post(f"/v2/cudasharedmemory{region}/unregister", _nothing)
+        get("/v2/cudasharedmemory/status", _empty_list)
+        return application
+
+    async def _follow_the_daemon(self, application: web.Application) -> AsyncIterator[None]:
+        refreshing = asyncio.create_task(self._repository.keep_fresh())
+        yield
+        refreshing.cancel()
+        self._repository.close()
+
+    @web.middleware
+    async def _authenticate_and_report_errors(self, request: Request, handler: Handler) -> web.StreamResponse:
         try:
             self._authenticate(request)
-            response = await self._route(request)(request)
-        except ClientGoneError:
-            return
-        except HttpError as error:
-            response = Response.of_error(error.status, str(error), error.headers)
+            return await handler(request)
+        except web.HTTPNotFound:
+            return _error(404, f"the bridge has no route {request.path!r:.200}")
+        except web.HTTPMethodNotAllowed as error:
+            allowed = ", ".join(sorted(error.allowed_methods))
+            return _error(405, f"this route takes {allowed}", {"Allow": allowed})
+        except web.HTTPUnauthorized as error:
+            return _error(401, error.text, {"WWW-Authenticate": "Bearer"})
+        except web.HTTPError as error:
+            return _error(error.status, error.text)
         except tensord.Error as error:
-            response = Response.of_error(_STATUSES.get(type(error), 503), str(error))
-            if response.status == 503:
+            if (status := _STATUSES.get(type(error), 503)) == 503:
                 log.warning("cannot serve %s: %s", request.path, error)
+            return _error(status, str(error))
+        except ConnectionError:
+            raise
         except Exception:
             log.exception("a request for %s failed", request.path)
-            response = Response.of_error(500, "the bridge failed; its log has the details")
-        finally:
-            self._bodies.release(request)
-        await response.send(send)
+            return _error(500, "the bridge failed; its log has the details")
 
     def _authenticate(self, request: Request) -> None:
         if self._token is None or request.path in _OPEN_PATHS:
             return
-        scheme, _, token = request.headers.get(b"authorization", b"").partition(b" ")
+        scheme, _, token = (
+            request.headers.get("Authorization", "").encode(errors="surrogateescape").partition(b" ")
+        )
         if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
-            challenge = [(b"www-authenticate", b"Bearer")]
-            raise HttpError(401, "send the bridge's token as 'Authorization: Bearer TOKEN'", challenge)
-
-    def _route(self, request: Request) -> Handler:
-        for pattern, method, handler in self._routes:
-            if match := pattern.fullmatch(request.path):
-                if method != request.method.replace("HEAD", "GET"):
-                    raise HttpError(405, f"this route takes {method}", [(b"allow", method.encode())])
-                request.parameters = match.groupdict()
-                return handler
-        raise HttpError(404, f"the bridge has no route {request.path!r:.200}")
+            raise web.HTTPUnauthorized(text="send the bridge's token as 'Authorization: Bearer TOKEN'")
 
     async def _server_metadata(self, request: Request) -> Response:
         extensions = ["binary_tensor_data", "classification", "model_configuration", "schedule_policy"]
         if self._may_share(request):
             extensions.append("system_shared_memory")
-        return Response.of({"name": "tensord", "version": tensord.__version__, "extensions": extensions})
+        return _json({"name": "tensord", "version": tensord.__version__, "extensions": extensions})
 
     async def _ready(self, request: Request) -> Response:
         """A model that has failed does not count: it would take the board's other models out of service."""
@@ -140,21 +128,23 @@ class Application:
             statuses = await asyncio.to_thread(self._repository.statuses)
         except tensord.Error as error:
             log.warning("not ready: %s", error)
-            raise HttpError(503, "the daemon does not answer; the bridge's log says why") from None
+            raise web.HTTPServiceUnavailable(
+                text="the daemon does not answer; the bridge's log says why"
+            ) from None
         if any(status.state == "loading" for status in statuses.values()):
-            raise HttpError(503, "models are loading")
+            raise web.HTTPServiceUnavailable(text="models are loading")
         # The specification names the first key, and KServe's client reads the second.
-        return Response.of({"live": True, "ready": True})
+        return _json({"live": True, "ready": True})
 
     async def _model_ready(self, request: Request) -> Response:
         status = await asyncio.to_thread(self._repository.ready_status, _model_name(request))
-        return Response.of({"name": status.name, "ready": True})
+        return _json({"name": status.name, "ready": True})
 
     async def _index(self, request: Request) -> Response:
-        body = await self._bodies.read(request)
-        only_ready = bool(body) and wire.decode(body, _IndexRequest).ready
+        async with self._bodies.read(request) as body:
+            only_ready = bool(body) and wire.decode(body, _IndexRequest).ready
         states = {"ready": "READY", "loading": "LOADING"}
-        return Response.of(
+        return _json(
             [
                 {
                     "name": name,
@@ -176,7 +166,7 @@ class Application:
         name = _model_name(request)
         model = (await self._served(name)).model
         ports = {"inputs": tensors(model.inputs), "outputs": tensors(model.outputs)}
-        return Response.of({"name": name, "versions": [wire.VERSION], "platform": model.device, **ports})
+        return _json({"name": name, "versions": [wire.VERSION], "platform": model.device, **ports})
 
     async def _configuration(self, request: Request) -> Response:
         def tensors(ports: tuple[tensord.Port, ...]) -> list[object]:
@@ -189,25 +179,25 @@ class Application:
         model = (await self._served(name)).model
         ports = {"input": tensors(model.inputs), "output": tensors(model.outputs)}
         # To Triton's clients, a batch size of 0 means that the shapes are complete.
-        return Response.of(
+        return _json(
             {"name": name, "platform": model.device, "backend": "tensord", "max_batch_size": 0, **ports}
         )
 
     async def _infer(self, request: Request) -> Response:
         name = _model_name(request)
-        body = await self._bodies.read(request)
-        arrived = time.monotonic()
-        try:
-            reply = await self._infer_once(request, await self._served(name), body, arrived)
-        except tensord.InvalidStateError:  # The model or the connection was replaced before the run began.
-            reply = await self._infer_once(request, await self._served(name), body, arrived)
+        async with self._bodies.read(request) as body:
+            arrived = time.monotonic()
+            try:
+                reply = await self._infer_once(request, await self._served(name), body, arrived)
+            except tensord.InvalidStateError:  # The model or the connection was replaced before the run.
+                reply = await self._infer_once(request, await self._served(name), body, arrived)
         if not reply.tensors:
-            return Response(reply.json, JSON)
-        headers = [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(reply.json))]
-        return Response(b"".join([reply.json, *reply.tensors]), headers)
+            return Response(body=reply.json, content_type="application/json")
+        headers = {wire.HEADER_LENGTH: str(len(reply.json))}
+        return Response(body=b"".join([reply.json, *reply.tensors]), headers=headers)
 
     async def _infer_once(self, request: Request, served: Served, body: memoryview, arrived: float) -> Reply:
-        text, binary = wire.split(body, request.headers.get(_HEADER_LENGTH))
+        text, binary = wire.split(body, request.headers.get(wire.HEADER_LENGTH))
         if binary and not text:
             asked = wire.raw_request(served.model.inputs, len(binary))
         else:
@@ -222,14 +212,13 @@ class Application:
         level = asked.parameters.level()
         deadline = arrived + (asked.parameters.timeout / 1e6 or DEFAULT_TIMEOUT)
         turns = served.turns[level]
-        must_wait = turns.locked()
         try:
-            await asyncio.wait_for(turns.acquire(), deadline - time.monotonic() if must_wait else None)
+            await asyncio.wait_for(turns.acquire(), deadline - time.monotonic() if turns.locked() else None)
         except asyncio.TimeoutError:
             raise tensord.DeadlineExceededError("the timeout passed while the request was queued") from None
         try:
-            if must_wait:
-                await request.check_connected()
+            if request.transport is None:
+                raise ConnectionResetError("the client left while its request was queued")
             return await self._threads.call(lambda: self._run(served, level, inference, deadline))
         finally:
             turns.release()
@@ -258,20 +247,20 @@ class Application:
 
     async def _register(self, request: Request) -> Response:
         regions = self._local_regions(request)
-        body = await self._bodies.read(request)
-        regions.register(request.parameters["region"], wire.decode(body, Registration))
+        async with self._bodies.read(request) as body:
+            regions.register(request.match_info["region"], wire.decode(body, Registration))
         return Response()
 
     async def _unregister(self, request: Request) -> Response:
-        self._visible_regions(request).unregister(request.parameters.get("region"))
+        self._visible_regions(request).unregister(request.match_info.get("region"))
         return Response()
 
     async def _region_status(self, request: Request) -> Response:
-        return Response.of(self._visible_regions(request).status(request.parameters.get("region")))
+        return _json(self._visible_regions(request).status(request.match_info.get("region")))
 
     def _may_share(self, request: Request) -> bool:
         """The listener is local whenever the option is on, so it remains to rule out a relayed request."""
-        return self._shared_memory and _NOT_LOCAL.isdisjoint(request.headers)
+        return self._shared_memory and not any(name in request.headers for name in _NOT_LOCAL)
 
     def _visible_regions(self, request: Request) -> Regions:
         return self._regions if self._may_share(request) else Regions()
@@ -286,15 +275,24 @@ class Application:
         return self._regions
 
 
+def _json(value: object) -> Response:
+    return Response(body=msgspec.json.encode(value), content_type="application/json")
+
+
+def _error(status: int, reason: str | None, headers: dict[str, str] | None = None) -> Response:
+    body = msgspec.json.encode({"error": reason})
+    return Response(body=body, content_type="application/json", status=status, headers=headers)
+
+
 def _model_name(request: Request) -> str:
-    name: str = request.parameters["model"]
-    if (version := request.parameters.get("version", wire.VERSION)) != wire.VERSION:
+    name = request.match_info["model"]
+    if (version := request.match_info.get("version", wire.VERSION)) != wire.VERSION:
         raise tensord.NotFoundError(f"a model has only the version {wire.VERSION}, not {version!r:.40}")
     return name
 
 
 async def _live(request: Request) -> Response:
-    return Response.of({"live": True})
+    return _json({"live": True})
 
 
 async def _nothing(request: Request) -> Response:
@@ -302,7 +300,7 @@ async def _nothing(request: Request) -> Response:
 
 
 async def _empty_list(request: Request) -> Response:
-    return Response.of([])
+    return _json([])
 
 
 async def _refuse_loading(request: Request) -> Response:

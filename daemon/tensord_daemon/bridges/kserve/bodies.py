@@ -1,11 +1,13 @@
 """Request bodies, bounded one by one and all together, on the wire and after decompression."""
 
 import asyncio
+import contextlib
 import zlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
 
 from tensord import BusyError, InvalidArgumentError
-from tensord_daemon.bridges.kserve.http import HttpError, Request
-from tensord_daemon.bridges.kserve.wire import parse_length
 from tensord_shm.text import size
 
 BODIES_AT_ONCE = 4
@@ -19,40 +21,41 @@ class Bodies:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._held: dict[Request, int] = {}
         self._total = 0
 
-    async def read(self, request: Request) -> memoryview:
-        """The body, which counts against the total until `release`. Only bytes that have come are counted."""
-        self._check(parse_length("content-length", request.headers.get(b"content-length", b"0")))
-        if b"upgrade" in request.headers:  # The parser takes what follows the headers for another protocol.
-            message = "the bridge speaks only HTTP/1.1; have the client send no Upgrade header"
-            raise HttpError(400, message, [(b"connection", b"close")])
-        encoding = request.headers.get(b"content-encoding", b"identity").lower()
+    @contextlib.asynccontextmanager
+    async def read(self, request: web.Request) -> AsyncIterator[memoryview]:
+        """The body, which counts against the total until the block ends. Only bytes that have come count."""
+        self._check(request.content_length or 0)
+        encoding = request.headers.get("Content-Encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise web.HTTPUnsupportedMediaType(text="the content encoding must be gzip or deflate")
         pieces = []
-        if encoding == b"identity":
-            while request.has_more:
-                pieces.append(self._hold(request, await request.read()))
-        elif encoding in (b"gzip", b"deflate"):
-            pieces = await self._inflate(request)
-        else:
-            raise HttpError(415, "the content encoding must be gzip or deflate")
-        return memoryview(b"".join(pieces))
+        held = 0
+        try:
+            received = request.content.iter_any()
+            async for piece in received if encoding == "identity" else self._inflate(received):
+                pieces.append(piece)
+                held += len(piece)
+                self._total += len(piece)
+                self._check(held)
+                if self._total > BODIES_AT_ONCE * self._limit:
+                    raise BusyError("the bridge holds too many request bodies; try again")
+            body = memoryview(b"".join(pieces))
+            pieces.clear()
+            yield body
+        finally:
+            self._total -= held
 
-    def release(self, request: Request) -> None:
-        self._total -= self._held.pop(request, 0)
-
-    async def _inflate(self, request: Request) -> list[bytes]:
+    async def _inflate(self, compressed: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-        pieces = []
         received = 0
-        while request.has_more:
-            data = await request.read()
+        async for data in compressed:
             received += len(data)
             self._check(received)
             try:
                 while piece := inflater.decompress(data, _INFLATE_STEP):
-                    pieces.append(self._hold(request, piece))
+                    yield piece
                     data = inflater.unconsumed_tail
                     await asyncio.sleep(0)  # A few bytes can stand for many steps.
             except zlib.error as error:
@@ -61,16 +64,8 @@ class Bodies:
                 raise InvalidArgumentError("the body goes on after the end of its compressed data")
         if not inflater.eof:
             raise InvalidArgumentError("the compressed body is cut short")
-        return pieces
-
-    def _hold(self, request: Request, piece: bytes) -> bytes:
-        self._held[request] = self._held.get(request, 0) + len(piece)
-        self._total += len(piece)
-        self._check(self._held[request])
-        if self._total > BODIES_AT_ONCE * self._limit:
-            raise BusyError("the bridge holds too many request bodies; try again")
-        return piece
 
     def _check(self, nbytes: int) -> None:
         if nbytes > self._limit:
-            raise HttpError(413, f"the body is over the limit of {size(self._limit)}; raise --max-body-mib")
+            reason = f"the body is over the limit of {size(self._limit)}; raise --max-body-mib"
+            raise web.HTTPRequestEntityTooLarge(self._limit, nbytes, text=reason)

@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
 
@@ -88,18 +89,14 @@ def decode(text: memoryview, kind: type[_T]) -> _T:
         raise InvalidArgumentError(f"cannot read the request: {error}") from None
 
 
-def split(body: memoryview, header_length: bytes | None) -> tuple[memoryview, memoryview]:
+def split(body: memoryview, header_length: str | None) -> tuple[memoryview, memoryview]:
     """The JSON, and the binary tensors after it."""
-    length = len(body) if header_length is None else parse_length(HEADER_LENGTH, header_length)
+    if header_length is not None and not re.fullmatch("[0-9]{1,19}", header_length):
+        raise InvalidArgumentError(f"{HEADER_LENGTH} must be a number of bytes, not {header_length!r:.40}")
+    length = int(header_length or len(body))
     if length > len(body):
         raise InvalidArgumentError(f"{HEADER_LENGTH} is {length}, but the body has only {len(body)} bytes")
     return body[:length], body[length:]
-
-
-def parse_length(header: str, text: bytes) -> int:
-    if not (text.isdigit() and len(text) < 20):
-        raise InvalidArgumentError(f"{header} must be a number of bytes, not {text.decode('latin-1')!r:.40}")
-    return int(text)
 
 
 def raw_request(inputs: tuple[tensord.Port, ...], nbytes: int) -> Request:

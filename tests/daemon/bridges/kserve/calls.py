@@ -79,7 +79,8 @@ def open_with(stack, bridge, data):
 
 
 def head(length, path=INFER, more=""):
-    return f"POST {path} HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {length}\r\n{more}\r\n".encode()
+    headers = f"Host: bridge\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {length}\r\n{more}"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n".encode()
 
 
 def start_call(stack, bridge, path, body):

@@ -22,7 +22,7 @@ from tests.support.bridges import serving
 from tests.support.needs import ROOT, program
 from tests.support.waiting import wait_until
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("uvloop")
 triton = pytest.importorskip("tritonclient.http")
 
 pytestmark = pytest.mark.system

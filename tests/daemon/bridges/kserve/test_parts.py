@@ -100,7 +100,7 @@ def test_the_command_refuses_before_it_listens(monkeypatch):
 
 
 def test_the_default_is_loopback(monkeypatch):
-    pytest.importorskip("uvicorn")
+    pytest.importorskip("uvloop")
     with pytest.raises(pytest.fail.Exception, match=r"listen at 127\.0\.0\.1:8000"):
         run_without_listening(monkeypatch)
 

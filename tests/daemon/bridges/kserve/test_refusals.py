@@ -1,6 +1,7 @@
 """Bad requests, missing tokens and clients that stall."""
 
 import gzip
+import http.client
 import json
 import select
 import socket
@@ -30,7 +31,7 @@ from tests.support import fake
 from tests.support.bridges import Bridge
 from tests.support.waiting import wait_until
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("uvloop")
 triton = pytest.importorskip("tritonclient.http")
 
 
@@ -71,7 +72,6 @@ BAD_BODIES = {
     "not gzip": (b"plain", {"Content-Encoding": "gzip"}, 400, "cannot decompress"),
     "short deflate": (zlib.compress(b"{}")[:-2], {"Content-Encoding": "deflate"}, 400, "cut short"),
     "long deflate": (zlib.compress(b"{}") + b"x", {"Content-Encoding": "deflate"}, 400, "goes on"),
-    "HTTP/2": (request(), {"Connection": "Upgrade", "Upgrade": "h2c"}, 400, "only HTTP/1.1"),
     "encoding": (b"{}", {"Content-Encoding": "br"}, 415, "gzip or deflate"),
 }
 
@@ -113,19 +113,19 @@ def test_all_bodies_together_are_bounded(bridge, stack):
 
 
 WATCH_ON_DEMAND = """
-import os
-from tensord_daemon.bridges.kserve import connection
+import asyncio, os
+from tensord_daemon.bridges import http_server
 
-connection.WATCH_SECONDS = 0.05
-look = connection.Connection._look
+http_server.WATCH_SECONDS = 0.05
+look = http_server.Connection._look
 
 def look_on_demand(self):
     if os.path.exists(os.environ["STATE_DIRECTORY"] + "/watch"):
         look(self)
     else:
-        self._watch = self.loop.call_later(connection.WATCH_SECONDS, self._look)
+        self._watch = asyncio.get_running_loop().call_later(http_server.WATCH_SECONDS, self._look)
 
-connection.Connection._look = look_on_demand
+http_server.Connection._look = look_on_demand
 """
 """Quick to hang up, but only once the test has sent all that it means to, however long that took."""
 
@@ -162,9 +162,16 @@ def test_shared_memory_is_off_by_default(guarded):
 
 
 def test_clients_that_stall_delay_nobody_and_are_hung_up_on_but_a_slow_run_is_no_stall(guarded, gates, stack):
-    endless = b"GET / HTTP/1.1\r\nX: ".ljust(65537, b"x")
-    starts = [b"", b"POST /v2/mod", head(100) + b"{", b"\0 junk", endless]
+    endless = b"GET / HTTP/1.1\r\nX: ".ljust(65536, b"x")
+    starts = [b"", b"\0 junk", b"POST /v2/mod", head(100) + b"{", endless]
     peers = [open_with(stack, guarded, start) for start in starts]
+    for start in (b"POST /v2/mod", endless):  # As the second request of a connection, too.
+        used = http.client.HTTPConnection(guarded.address, timeout=60)
+        stack.callback(used.close)
+        used.request("GET", "/v2/health/live")
+        used.getresponse().read()
+        used.sock.sendall(start)
+        peers.append(used.sock)
     large = head(7 << 20, "/v2/models/rows/infer", f"{LENGTH}: 0\r\n") + bytes(7 << 20)
     deaf = open_with(stack, guarded, large)
     assert deaf.recv(12) == b"HTTP/1.1 200"
@@ -177,8 +184,8 @@ def test_clients_that_stall_delay_nobody_and_are_hung_up_on_but_a_slow_run_is_no
     stack.callback((guarded.folder / "watch").unlink)
 
     replies = [peer.makefile("rb").read() for peer in peers]
-    assert [reply[9:12] for reply in replies] == [b"", b"408", b"408", b"400", b"431"]
-    assert all(json.loads(reply.partition(b"\r\n\r\n")[2])["error"] for reply in replies[1:])
+    assert [reply[9:12] for reply in replies] == [b"", b"400", b"408", b"408", b"431", b"408", b"431"]
+    assert all(json.loads(reply.partition(b"\r\n\r\n")[2])["error"] for reply in replies[2:])
     process = psutil.Process(guarded.process.pid)
     wait_until(lambda: all(each.raddr != deaf.getsockname() for each in process.net_connections("tcp")))
     for _ in range(3):  # Each is another look at the slow run's connection too.

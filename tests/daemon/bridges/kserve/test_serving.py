@@ -1,5 +1,6 @@
 """The KServe bridge at work, through the real tritonclient and through plain HTTP."""
 
+import http.client
 import json
 import secrets
 import signal
@@ -19,6 +20,8 @@ from tests.daemon.bridges.kserve.calls import (
     await_queue,
     call,
     command,
+    head,
+    open_with,
     request,
     start_call,
     triton_input,
@@ -30,7 +33,7 @@ from tests.support.daemon import Daemon
 from tests.support.needs import corpus
 from tests.support.waiting import wait_until
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("uvloop")
 triton = pytest.importorskip("tritonclient.http")
 triton_utils = pytest.importorskip("tritonclient.utils")
 triton_shm = pytest.importorskip("tritonclient.utils.shared_memory")
@@ -180,6 +183,24 @@ def test_nested_data_a_byte_order_mark_and_a_body_without_json(bridge):
     assert (output["shape"], output["parameters"]) == ([3, 2], {"binary_data_size": 24})
 
 
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http_2_is_ignored(bridge, stack, chunked):
+    """Java's client makes one by default."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    body = json.dumps(request()).encode()
+    connection = http.client.HTTPConnection(bridge.address, timeout=60)
+    stack.callback(connection.close)
+    for _ in range(2):
+        connection.request("POST", INFER, [body] if chunked else body, offer)
+        assert json.load(connection.getresponse())["outputs"][0]["data"] == [2, 3, 4, 5]
+
+
+def test_large_requests_can_follow_each_other_without_waiting_for_replies(bridge, stack):
+    body = json.dumps(request()).encode().ljust(500_000)
+    peer = open_with(stack, bridge, (head(len(body)) + body) * 50 + head(0, more="Connection: close\r\n"))
+    assert peer.makefile("rb").read().count(b"HTTP/1.1 200") == 50
+
+
 def test_no_request_sees_the_state_that_another_left(bridge):
     replies = [call(bridge, "/v2/models/counter/infer", request())[1] for _ in range(3)]
     assert [reply["outputs"][0]["data"] for reply in replies] == [[2, 3, 4, 5]] * 3
@@ -292,6 +313,6 @@ def test_it_listens_on_a_unix_socket(daemon, start_bridge, stack):
     start_bridge(daemon, "kserve", "--listen", f"unix:{path}")
     peer = stack.enter_context(socket.socket(socket.AF_UNIX))
     peer.connect(str(path))
-    peer.sendall(b"GET /v2/health/ready HTTP/1.0\r\n\r\n")
+    peer.sendall(b"GET /v2/health/ready HTTP/1.1\r\nHost: bridge\r\n\r\n")
     assert peer.recv(12) == b"HTTP/1.1 200"
     assert path.stat().st_mode & 0o777 == 0o660

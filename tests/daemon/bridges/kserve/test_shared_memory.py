@@ -13,7 +13,7 @@ from tests.daemon.bridges.kserve.calls import INFER, assert_works, call, command
 from tests.support import fake
 from tests.support.waiting import wait_until
 
-pytest.importorskip("uvicorn")
+pytest.importorskip("uvloop")
 
 
 @pytest.fixture
