@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kserve.add_argument(
         "--shared-memory",
         action="store_true",
-        help="let local clients have the bridge read and write any POSIX segment that its user can open",
+        help="let local clients keep tensors in POSIX segments that they own",
     )
     kserve.add_argument(
         "--max-body-mib",

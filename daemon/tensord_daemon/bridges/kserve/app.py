@@ -5,6 +5,7 @@ import hmac
 import logging
 import time
 from collections.abc import AsyncIterator
+from weakref import WeakKeyDictionary
 
 import msgspec
 from aiohttp import web
@@ -12,9 +13,10 @@ from aiohttp.typedefs import Handler
 from aiohttp.web import Request, Response
 
 import tensord
-from tensord_daemon.bridges.kserve import wire
+from tensord_daemon.bridges.kserve import descriptions, wire
 from tensord_daemon.bridges.kserve.bodies import Bodies
 from tensord_daemon.bridges.kserve.inference import Inference, Reply
+from tensord_daemon.bridges.kserve.peers import user_of_peer
 from tensord_daemon.bridges.kserve.regions import Regions, Registration
 from tensord_daemon.bridges.kserve.repository import Repository, Served
 from tensord_daemon.bridges.kserve.threads import Threads
@@ -50,7 +52,8 @@ class Routes:
         self._repository = repository
         self._token = token
         self._shared_memory = shared_memory
-        self._regions = Regions()
+        self._regions_by_user: dict[int, Regions] = {}
+        self._regions_by_connection: WeakKeyDictionary[asyncio.BaseProtocol, Regions] = WeakKeyDictionary()
         self._bodies = Bodies(max_body_bytes)
         self._threads = Threads(_MAX_THREADS)
 
@@ -158,30 +161,12 @@ class Routes:
         )
 
     async def _metadata(self, request: Request) -> Response:
-        def tensors(ports: tuple[tensord.Port, ...]) -> list[object]:
-            return [
-                {"name": port.name, "datatype": wire.datatype_of(port), "shape": port.shape} for port in ports
-            ]
-
         name = _model_name(request)
-        model = (await self._served(name)).model
-        ports = {"inputs": tensors(model.inputs), "outputs": tensors(model.outputs)}
-        return _json({"name": name, "versions": [wire.VERSION], "platform": model.device, **ports})
+        return _json(descriptions.metadata(name, (await self._served(name)).model))
 
     async def _configuration(self, request: Request) -> Response:
-        def tensors(ports: tuple[tensord.Port, ...]) -> list[object]:
-            return [
-                {"name": port.name, "data_type": f"TYPE_{wire.datatype_of(port)}", "dims": port.shape}
-                for port in ports
-            ]
-
         name = _model_name(request)
-        model = (await self._served(name)).model
-        ports = {"input": tensors(model.inputs), "output": tensors(model.outputs)}
-        # To Triton's clients, a batch size of 0 means that the shapes are complete.
-        return _json(
-            {"name": name, "platform": model.device, "backend": "tensord", "max_batch_size": 0, **ports}
-        )
+        return _json(descriptions.configuration(name, (await self._served(name)).model))
 
     async def _infer(self, request: Request) -> Response:
         name = _model_name(request)
@@ -252,27 +237,35 @@ class Routes:
         return Response()
 
     async def _unregister(self, request: Request) -> Response:
-        self._visible_regions(request).unregister(request.match_info.get("region"))
+        if self._may_share(request):
+            self._local_regions(request).unregister(request.match_info.get("region"))
         return Response()
 
     async def _region_status(self, request: Request) -> Response:
-        return _json(self._visible_regions(request).status(request.match_info.get("region")))
+        name = request.match_info.get("region")
+        if name is None and not self._may_share(request):
+            return _json([])
+        return _json(self._local_regions(request).status(name))
 
     def _may_share(self, request: Request) -> bool:
         """The listener is local whenever the option is on, so it remains to rule out a relayed request."""
         return self._shared_memory and not any(name in request.headers for name in _NOT_LOCAL)
 
-    def _visible_regions(self, request: Request) -> Regions:
-        return self._regions if self._may_share(request) else Regions()
-
     def _local_regions(self, request: Request) -> Regions:
+        """The regions of the user who sent the request."""
         if not self._shared_memory:
             raise tensord.PermissionDeniedError("shared memory is off; start the bridge with --shared-memory")
         if not self._may_share(request):
             raise tensord.PermissionDeniedError(
                 "shared memory is for programs on the bridge's own machine, not through a proxy or a browser"
             )
-        return self._regions
+        if (transport := request.transport) is None:
+            raise ConnectionResetError("the client has left")
+        if (connection := transport.get_protocol()) not in self._regions_by_connection:
+            if (user := user_of_peer(transport.get_extra_info("socket"))) is None:
+                raise tensord.PermissionDeniedError("the bridge cannot tell whose connection this is")
+            self._regions_by_connection[connection] = self._regions_by_user.setdefault(user, Regions(user))
+        return self._regions_by_connection[connection]
 
 
 def _json(value: object) -> Response:

@@ -14,6 +14,7 @@ import tensord
 from tensord import InvalidArgumentError
 from tensord_daemon.bridges.executors import shaped_input
 from tensord_daemon.bridges.kserve import wire
+from tensord_daemon.bridges.kserve.descriptions import picture_format
 from tensord_daemon.bridges.kserve.regions import Window
 from tensord_shm.text import choices
 
@@ -59,7 +60,13 @@ class Inference:
         self._id = request.id
         self._labels = model.metadata.labels
         self._find_window = find_window
-        self._inputs = self._plan_inputs(model.inputs, request.inputs, binary)
+        tensors = [
+            msgspec.structs.replace(tensor, shape=(1, *tensor.shape))
+            if len(tensor.shape) == 3 and picture_format(model)
+            else tensor
+            for tensor in request.inputs
+        ]
+        self._inputs = self._plan_inputs(model.inputs, tensors, binary)
         self._outputs = self._plan_outputs(model.outputs, request)
 
     def run(self, executor: tensord.Executor, deadline: float) -> Reply:

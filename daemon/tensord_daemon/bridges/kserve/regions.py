@@ -69,9 +69,10 @@ class Window:
 
 
 class Regions:
-    """For the event loop's thread. As the protocol has it, all clients share one set of names."""
+    """One user's, whose programs share the names as the protocol has it. For the event loop's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, user: int) -> None:
+        self._user = user
         self._by_name: dict[str, tuple[Registration, Descriptor]] = {}
 
     def register(self, name: str, registration: Registration) -> None:
@@ -81,7 +82,7 @@ class Regions:
             raise InvalidArgumentError(f"the region {name!r} is registered already; unregister it first")
         if len(self._by_name) >= MAX_REGIONS:
             raise InvalidArgumentError(f"{MAX_REGIONS} regions are registered already; unregister some")
-        file = _open(registration.key)
+        file = _open(registration.key, self._user)
         if (end := registration.offset + registration.byte_size) > (nbytes := file.size()):
             raise InvalidArgumentError(
                 f"the region would end at byte {end}, but the segment {registration.key!r} has {nbytes}"
@@ -116,7 +117,8 @@ class Regions:
         return self._by_name[name]
 
 
-def _open(key: str) -> Descriptor:
+def _open(key: str, user: int) -> Descriptor:
+    """Only a segment that the user owns: the bridge opens it with its own rights, which may be greater."""
     name = key.lstrip("/")
     if "/" in name or not name.isprintable():
         raise InvalidArgumentError(f"the key {key!r} is not the name of a shared memory segment")
@@ -128,6 +130,11 @@ def _open(key: str) -> Descriptor:
         ) from None
     except (posix_ipc.Error, ValueError, OSError) as error:
         raise InvalidArgumentError(f"cannot open the shared memory segment {key!r}: {error}") from None
-    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+    info = os.fstat(file.fileno())
+    if info.st_uid != user:
+        raise PermissionDeniedError(
+            f"the segment {key!r} belongs to another user; only its owner may register it"
+        )
+    if not stat.S_ISREG(info.st_mode):
         raise InvalidArgumentError(f"{key!r} is not a shared memory segment")
     return file

@@ -31,6 +31,7 @@ from tests.support import fake
 from tests.support.bridges import SSD, Bridge, serving
 from tests.support.daemon import Daemon
 from tests.support.needs import corpus
+from tests.support.subjects import onnx_model
 from tests.support.waiting import wait_until
 
 pytest.importorskip("uvloop")
@@ -119,19 +120,50 @@ def test_health_metadata_configuration_and_index(client):
     assert client.get_model_metadata("rows", "1") == {
         "name": "rows",
         "versions": ["1"],
-        "platform": "fake",
+        "platform": "tensord_fake",
         "inputs": [{"name": "data", "datatype": "FP32", "shape": [-1, 2]}],
         "outputs": [{"name": "echo", "datatype": "FP32", "shape": [-1, 2]}],
     }
     config = client.get_model_config("rows")
     assert config["max_batch_size"] == 0
-    assert config["input"] == [{"name": "data", "data_type": "TYPE_FP32", "dims": [-1, 2]}]
+    assert config["input"] == [
+        {"name": "data", "data_type": "TYPE_FP32", "dims": [-1, 2], "format": "FORMAT_NONE"}
+    ]
     index = {entry["name"]: entry for entry in client.get_model_repository_index()}
     assert (index["echo"]["state"], index["broken"]["state"]) == ("READY", "UNAVAILABLE")
     assert index["broken"]["reason"]
     client.unregister_cuda_shared_memory()
     with pytest.raises(triton_utils.InferenceServerException, match="configuration decides"):
         client.unload_model("echo")
+
+
+def test_a_classifier_is_described_and_run_as_tritons_image_client_needs(
+    start_daemon, start_bridge, tmp_path
+):
+    def brightest_channel(shape, axes):
+        text = f"(float[{shape}] x) => (float[N, 3] y) {{ y = ReduceMax <axes = {axes}, keepdims = 0> (x) }}"
+        model = onnx_model(text)
+        model.opset_import[0].version = 13
+        return model.SerializeToString()
+
+    models = {
+        "NCHW": brightest_channel("N, 3, 4, 6", [2, 3]),
+        "NHWC": brightest_channel("1, 4, 6, 3", [1, 2]),
+    }
+    daemon = start_daemon(write_models(tmp_path, **models))
+    bridge = start_bridge(daemon, "kserve", prelude=PATIENT)
+    await_models(daemon)
+    green = np.tile(np.array([0, 1, 0], np.float32), (4, 6, 1))
+    with triton.InferenceServerClient(bridge.address) as client:
+        for layout, picture in (("NCHW", green.transpose(2, 0, 1)), ("NHWC", green)):
+            config = client.get_model_config(layout)
+            assert (config["max_batch_size"], config["input"][0]["format"]) == (0, f"FORMAT_{layout}")
+            shape = client.get_model_metadata(layout)["inputs"][0]["shape"]
+            assert shape == config["input"][0]["dims"] == list(picture.shape)
+            for sent in (picture, picture[None]):
+                wanted = [triton.InferRequestedOutput("y", class_count=1)]
+                result = client.infer(layout, [triton_input("x", sent)], outputs=wanted)
+                assert result.as_numpy("y").tolist() == [b"1.0:1"]
 
 
 def test_health_replies_have_the_bodies_that_kserves_own_client_reads(bridge):

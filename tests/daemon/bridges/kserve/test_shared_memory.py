@@ -1,7 +1,11 @@
 """Triton's system shared memory, also with clients that misplace or shrink their segments."""
 
+import contextlib
+import http.client
+import json
 import os
 import secrets
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tensord_daemon.bridges.kserve.peers import user_of_peer
 from tests.daemon.bridges.kserve.calls import INFER, assert_works, call, command, request
 from tests.support import fake
 from tests.support.waiting import wait_until
@@ -115,3 +120,50 @@ def test_shared_memory_is_out_of_reach_of_proxies_and_web_pages(bridge, client, 
     assert call(bridge, "/v2/systemsharedmemory/status", None, relayed) == (200, [])
     call(bridge, "/v2/systemsharedmemory/unregister", b"", relayed)
     assert len(client.get_system_shared_memory_status()) == 1
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_a_user_can_reach_neither_the_segments_nor_the_regions_of_another(bridge, client, segment, stack):
+    def as_other(path, body):
+        connection.request("POST", path, json.dumps(body))
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+    connection = stack.enter_context(
+        contextlib.closing(http.client.HTTPConnection(bridge.address, timeout=60))
+    )
+    os.seteuid(65534)
+    try:
+        connection.sock = socket.socket()
+    finally:
+        os.seteuid(0)
+    connection.sock.connect((connection.host, connection.port))
+
+    registration = "/v2/systemsharedmemory/region/s/register", {"key": segment.name, "byte_size": 16}
+    status, reply = as_other(*registration)
+    assert (status, "belongs to another user" in reply) == (403, True)
+    assert "no region named 'r'" in as_other(INFER, shared(placed(), placed()))[1]
+    assert as_other("/v2/systemsharedmemory/unregister", {})[0] == 200
+    assert len(client.get_system_shared_memory_status()) == 1
+
+    os.chown(segment, 65534, -1)
+    assert as_other(*registration)[0] == 200
+    as_other("/v2/systemsharedmemory/unregister", {})
+
+
+@pytest.mark.parametrize(
+    ("family", "host"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::ffff:127.0.0.1")]
+)
+def test_the_user_of_a_loopback_connection_is_known_only_while_it_is_open(stack, family, host):
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    with socket.socket(family) as peer:
+        peer.connect((host, listener.getsockname()[1]))
+        accepted = stack.enter_context(listener.accept()[0])
+        assert user_of_peer(accepted) == os.geteuid()
+    assert user_of_peer(accepted) is None
+
+
+def test_the_user_of_a_unix_connection_is_known():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert user_of_peer(ours) == os.geteuid()
