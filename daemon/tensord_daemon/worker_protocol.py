@@ -62,6 +62,13 @@ class TimeModel(Message, frozen=True):
     recipe: Recipe
 
 
+class CheckMerging(Message, frozen=True):
+    """Find out whether the rows of a batch stay apart. Answered by Merging."""
+
+    recipe: Recipe
+    rows: int
+
+
 class CheckOperations(Message, frozen=True):
     """Answered by Operations or NeedFiles."""
 
@@ -118,6 +125,8 @@ class Load(Message, frozen=True):
     num_workers: int
     batch_size: int
     pin_memory: bool
+    stateful: bool = False
+    """As the trial found, which can be so although the driver does not say it."""
 
 
 class Unload(Message, frozen=True):
@@ -175,7 +184,16 @@ class Detach(Message, frozen=True):
     token: bytes
 
 
-TrialCommand = ProbeDevice | RankDrivers | TryModel | TimeModel | CheckOperations | MeasureCost | LowerGraph
+TrialCommand = (
+    ProbeDevice
+    | RankDrivers
+    | TryModel
+    | TimeModel
+    | CheckMerging
+    | CheckOperations
+    | MeasureCost
+    | LowerGraph
+)
 Command = (
     TrialCommand
     | Serve
@@ -224,6 +242,11 @@ class Timing(Message, frozen=True):
     """From the other device's outputs, as a share of their range."""
 
 
+class Merging(Message, frozen=True):
+    obstacle: str
+    """Why the model's runs must not be merged, or ""."""
+
+
 class Unrecognised(Message, frozen=True):
     """The file is in no format that the device reads."""
 
@@ -256,6 +279,7 @@ Answer = (
     | Ranking
     | TrialReport
     | Timing
+    | Merging
     | Unrecognised
     | Stale
     | Pong

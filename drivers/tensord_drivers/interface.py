@@ -39,6 +39,9 @@ class Binding(ABC):
         used again. Returning the same sequence object as last time says that nothing in it has moved or
         changed shape, and is the fast path.
 
+        Every byte of every output must depend on this run's inputs alone, and on the state of a model that
+        has any: the run before may have been another client's. See `Program.defines_outputs`.
+
         Raise RunFailedError for these inputs, or DeviceUnavailableError if the hardware is lost. The worker
         then ends, and a new one opens the device again.
         """
@@ -61,7 +64,7 @@ class Instance(ABC):
         """
 
     def close(self) -> None:  # noqa: B027
-        """Free the instance. Its bindings are already closed."""
+        """Free the instance and its working memory. Its bindings are already closed."""
 
 
 class Program(ABC):
@@ -75,6 +78,11 @@ class Program(ABC):
     """Memory held for weights beyond the source."""
     stateful: bool = False
     """Whether a run depends on earlier ones. Each executor then has its own instance."""
+    defines_outputs: bool = False
+    """A promise that each run writes every byte of its outputs, also the rows after a detector's count.
+
+    Without it the worker clears the output buffers before each run, and any other returned array afterwards.
+    """
     on_fallback: bool = False
     """Whether the CPU stands in for the configured target."""
     metadata: Metadata = Metadata()
@@ -107,6 +115,9 @@ class Driver(ABC):
     """`auto` tries drivers from the lowest rank up, and never those without one."""
     executes_code: ClassVar[bool] = False
     """Whether a model file can run code of its own. Such models come only from the configuration."""
+    checked_against: ClassVar[Sequence[str]] = ()
+    """For a runtime that reads formats of others: their own drivers. A new model's answers on sample inputs
+    are compared with those of the first that is installed and runs it, and it is refused if they differ."""
 
     version: str
     """Of the runtime, and of anything else that an exported program depends on."""

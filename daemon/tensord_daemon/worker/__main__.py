@@ -1,6 +1,6 @@
 """The process that the supervisor starts, with its link as standard input.
 
-It is a throwaway process that examines models, until a command to Serve makes it a worker.
+It is a throwaway process that tries devices and models, until a Serve command makes it a worker.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensord_daemon import logs, worker_protocol
-from tensord_daemon.worker.trials import Response, run_trial
+from tensord_daemon.worker.trials.commands import Response, run_trial
 from tensord_shm.errors import Error, as_error
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import framing
@@ -49,13 +49,7 @@ class _Link:
         self, command: worker_protocol.Command, descriptors: list[Descriptor]
     ) -> Response | Callable[[], Response]:
         if isinstance(command, worker_protocol.TrialCommand):
-            gate = (self._service and self._service.gate) or contextlib.nullcontext()
-
-            def later() -> Response:
-                with gate:
-                    return run_trial(command, descriptors)
-
-            return later
+            return lambda: self._run_trial(command, descriptors)
         if isinstance(command, worker_protocol.Serve):
             from tensord_daemon.worker.service import Service
 
@@ -65,7 +59,15 @@ class _Link:
         result = self._service.obey(command, descriptors)
         return (lambda: (result(), ())) if callable(result) else (result, ())
 
+    def _run_trial(self, command: worker_protocol.TrialCommand, descriptors: list[Descriptor]) -> Response:
+        """In the worker of an accelerator, the trial has the hardware to itself."""
+        with self._service.hardware_lock if self._service else contextlib.nullcontext():
+            return run_trial(command, descriptors)
+
     def _answer(self, command_id: int, work: Callable[[], Response | Callable[[], Response]]) -> None:
+        """If `work` returns a function, that is the slow rest of it, and gets a thread of its own."""
+        if self._service:
+            self._service.running_table.enter_command()
         try:
             result = work()
         except Exception as fault:
@@ -81,7 +83,7 @@ class _Link:
 
 
 def _abort(failure: threading.ExceptHookArgs) -> None:
-    """A worker that lacks a thread would be wrong in silence. A dead one is rebuilt."""
+    """A worker that has lost a thread would leave runs unanswered, so it ends and the supervisor starts another."""
     log.critical("a thread of the worker failed", exc_info=failure.exc_value)
     os._exit(worker_protocol.BUG_EXIT_CODE)
 

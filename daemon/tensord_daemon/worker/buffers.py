@@ -1,13 +1,13 @@
 """A run's port entries, checked and turned into arrays. Made once, and reused while the entries stay the same."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_daemon.worker.mapping import Mapping, private_buffer
+from tensord_daemon.worker.mapping import Mapping, zeroed_pages
 from tensord_shm.errors import (
     BudgetExceededError,
     BufferTooSmallError,
@@ -28,6 +28,11 @@ class RunBuffers:
     """Of each input, then of each output."""
     dma_bufs: tuple[Mapping, ...] = ()
     batch_key: Hashable = None
+    """Runs of one model can be merged if their buffers have the same key, unless that is None."""
+    input_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.input_bytes = sum(array.nbytes for array in self.inputs)
 
 
 def find_mapping(memories: dict[int, Mapping], handle: int) -> Mapping:
@@ -36,10 +41,10 @@ def find_mapping(memories: dict[int, Mapping], handle: int) -> Mapping:
     return mapping
 
 
-def make_plan(
-    ports: bytes, signature: Signature, memories: dict[int, Mapping], input_bytes: int
+def client_buffers(
+    ports: bytes, signature: Signature, memories: dict[int, Mapping], allowed_input_bytes: int
 ) -> RunBuffers:
-    """`input_bytes` is what the supervisor has admitted."""
+    """The buffers that a run record's port entries name, in the memory of its connection."""
     entries = runs.decode_ports(ports)
     count = len(signature.inputs)
     if len(entries) != count + len(signature.outputs):
@@ -55,9 +60,9 @@ def make_plan(
         spec.check_shape(entry.shape)
         _check_room("input", spec, entry.shape, window)
         inputs.append(tensor(window, spec, entry.shape))
-    if (total := sum(array.nbytes for array in inputs)) > input_bytes:
+    if (total := sum(array.nbytes for array in inputs)) > allowed_input_bytes:
         raise BudgetExceededError(
-            f"inputs of {total} bytes are over the {input_bytes} admitted; send Resize first"
+            f"inputs of {total} bytes are over the {allowed_input_bytes} admitted; send Resize first"
         )
 
     for index, spec in enumerate(signature.outputs, count):
@@ -71,20 +76,20 @@ def make_plan(
     return RunBuffers(inputs, windows[count:], mappings, dma_bufs)
 
 
-def private_plan(
+def private_buffers(
     signature: Signature, shapes: Sequence[Shape], output_bytes: Sequence[int] = ()
 ) -> RunBuffers:
-    """A plan on zeroed memory of the worker's own."""
+    """Zeroed memory of the worker's own. Without `output_bytes`, each output has room for its default shape."""
     inputs = zip(signature.inputs, shapes, strict=True)
     sizes = output_bytes or [spec.nbytes(spec.default_shape) for spec in signature.outputs]
     return RunBuffers(
-        [tensor(private_buffer(spec.nbytes(shape)), spec, shape) for spec, shape in inputs],
-        [private_buffer(nbytes) for nbytes in sizes],
+        [tensor(zeroed_pages(spec.nbytes(shape)), spec, shape) for spec, shape in inputs],
+        [zeroed_pages(nbytes) for nbytes in sizes],
     )
 
 
-def default_plan(signature: Signature) -> RunBuffers:
-    return private_plan(signature, [spec.default_shape for spec in signature.inputs])
+def default_buffers(signature: Signature) -> RunBuffers:
+    return private_buffers(signature, [spec.default_shape for spec in signature.inputs])
 
 
 def tensor(buffer: NDArray[np.uint8], spec: PortSpec, shape: Shape) -> NDArray[Any]:

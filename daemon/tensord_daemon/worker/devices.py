@@ -45,7 +45,8 @@ def open_device(device: DeviceRecipe) -> Driver:
         return driver
 
 
-def open_for(recipe: Recipe) -> Driver:
+def driver_for(recipe: Recipe) -> Driver:
+    """The open driver of a model's device, if the model may use it."""
     if driver_class(recipe.device.driver).executes_code and not recipe.trusted:
         raise PermissionDeniedError(
             f"models for {recipe.device.name!r} can execute code, so they come only from the daemon's "

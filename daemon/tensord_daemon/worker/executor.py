@@ -1,4 +1,4 @@
-"""An executor as the worker sees it. It has at most one run, so it is also that run's ticket."""
+"""An executor as the worker sees it, and the record of its one run."""
 
 import threading
 from typing import Any, NamedTuple
@@ -6,94 +6,112 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tensord_daemon import worker_protocol
+from tensord_daemon.transport.burst import Burst
+from tensord_daemon.transport.router import Connection
 from tensord_daemon.worker.activity import Tally
-from tensord_daemon.worker.buffers import RunBuffers, find_mapping, make_plan
-from tensord_daemon.worker.instances import Outcome, Pool
+from tensord_daemon.worker.buffers import RunBuffers, client_buffers, find_mapping
 from tensord_daemon.worker.mapping import Mapping
+from tensord_daemon.worker.outcome import Outcome
+from tensord_daemon.worker.pools import Pool
 from tensord_daemon.worker.scheduler import PRIORITIES, Account, Ticket
 from tensord_shm.errors import ProtocolError
-from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import runs
 
-Route = bytes | Descriptor
-"""Where a reply goes: a ZeroMQ routing id, or a burst's socket."""
+Peer = Connection | Burst
+"""Where a record came from, and its reply goes."""
 
-_PLANS = 64
+_KEPT_BUFFERS = 64
 """Sets of buffers that stay bound. An executor that rotates through more pays for a bind on every run."""
 
 
 class FrameJob(NamedTuple):
+    """A frame to convert into an input before the run."""
+
     record: bytes
     source: Mapping
     target: NDArray[Any]
 
 
-class Executor(Ticket):
-    """Guarded by the dispatcher's lock. While a run is in progress, its lane reads that run's fields."""
+class Run(Ticket):
+    """From the arrival of its record until its reply. The lane that executes it reads it without a lock."""
 
-    __slots__ = (
-        "cancelled", "client", "collecting", "frames", "held", "in_flight", "input_bytes", "memories", "plan",
-        "plans", "pool", "route", "run_pool", "sequence", "socket", "tally", "token", "waiters",
-    )  # fmt: skip
+    __slots__ = ("buffers", "cancelled", "collects", "executor", "frames", "peer", "pool", "sequence")
 
     def __init__(
-        self,
-        command: worker_protocol.Attach,
-        account: Account,
-        pool: Pool,
-        memories: dict[int, Mapping],
-        burst: Descriptor | None,
+        self, executor: "Executor", peer: Peer, sequence: int, buffers: RunBuffers, queued: int, deadline: int
     ) -> None:
-        super().__init__(account, PRIORITIES.index(command.priority), pool.model.group)
+        self.pool = pool = executor.pool
+        """A reload can give the executor another pool while this run is in flight."""
+        Ticket.__init__(self, executor.account, executor.level, pool.model.group, queued, deadline)
+        self.executor = executor
+        self.peer = peer
+        self.sequence = sequence
+        self.buffers = buffers
+        self.frames: list[FrameJob] | None = None
+        self.collects: list[NDArray[Any]] | None = None
+        """The outputs of the run before, if this one only delivers them."""
+        self.cancelled = False
+
+
+class Executor:
+    """Guarded by the dispatcher's lock."""
+
+    def __init__(
+        self, command: worker_protocol.Attach, account: Account, pool: Pool, memories: dict[int, Mapping]
+    ) -> None:
         self.token = command.token
         self.client = command.client
-        self.memories = memories
-        """All of its connection's, by handle."""
-        self.socket = burst
-        self.input_bytes = command.input_bytes
+        self.process = command.process
+        self.account = account
+        self.level = PRIORITIES.index(command.priority)
+        self.allowed_input_bytes = command.input_bytes
         self.pool = pool
+        self.burst: Burst | None = None
         self.tally = Tally()
-        self.plans: dict[bytes, RunBuffers] = {}
-        self.held: list[NDArray[Any]] | None = None
+        self.known_buffers: dict[bytes, RunBuffers] = {}
+        """By the port entries that name them."""
+        self.uncollected: list[NDArray[Any]] | None = None
+        """The outputs of the latest run, if they did not fit their memory."""
+        self.run: Run | None = None
+        """The one in flight."""
+        self._memories = memories
+        """All of its connection's, by handle."""
+        self._idle_waiters: list[threading.Event] = []
 
-        self.in_flight = False
-        self.cancelled = False
-        self.waiters: list[threading.Event] = []
-        self.route: Route = b""
-        self.sequence = 0
-        self.collecting = False
-        self.run_pool = pool
-        """A reload can change `pool` under a run."""
-        self.plan: RunBuffers | None = None
-        self.frames: list[FrameJob] | None = None
-
-    def add_plan(self, ports: bytes) -> RunBuffers:
+    def add_buffers(self, ports: bytes) -> RunBuffers:
         signature, model = self.pool.signature, self.pool.model
-        plan = make_plan(ports, signature, self.memories, self.input_bytes)
+        buffers = client_buffers(ports, signature, self._memories, self.allowed_input_bytes)
         if model.pin_memory:
-            for mapping in plan.mappings:
+            for mapping in buffers.mappings:
                 mapping.pin()
-        if model.group.batch_size > 1 and len({array.shape[0] for array in plan.inputs}) == 1:
-            plan.batch_key = (self.pool.index, *(array.shape[1:] for array in plan.inputs))
-        if len(self.plans) >= _PLANS:
-            self.pool.forget([self.plans.pop(next(iter(self.plans)))])
-        self.plans[ports] = plan
-        return plan
+        if model.group.batch_size > 1 and len({array.shape[0] for array in buffers.inputs}) == 1:
+            buffers.batch_key = (self.pool.index, *(array.shape[1:] for array in buffers.inputs))
+        if len(self.known_buffers) >= _KEPT_BUFFERS:
+            self.pool.retire([self.known_buffers.pop(next(iter(self.known_buffers)))])
+        self.known_buffers[ports] = buffers
+        return buffers
 
-    def read_frames(self, entries: bytes, plan: RunBuffers) -> list[FrameJob]:
+    def drop_buffers(self, mapping: Mapping | None = None) -> list[RunBuffers]:
+        """Forget those that lie in this memory, or else all, and return them."""
+        known = self.known_buffers
+        dropped = [ports for ports in known if mapping is None or mapping in known[ports].mappings]
+        return [known.pop(ports) for ports in dropped]
+
+    def read_frames(self, entries: bytes, buffers: RunBuffers) -> list[FrameJob]:
         jobs = []
         for port, handle, record in runs.FRAME.iter_unpack(entries):
-            if port >= len(plan.inputs) or not plan.mappings[port].writable:
+            if port >= len(buffers.inputs) or not buffers.mappings[port].writable:
                 raise ProtocolError(f"a frame is meant for input {port}, which is missing or read-only")
-            source = find_mapping(self.memories, handle)
+            source = find_mapping(self._memories, handle)
             if self.pool.model.pin_memory:
                 source.pin()
-            jobs.append(FrameJob(record, source, plan.inputs[port]))
+            jobs.append(FrameJob(record, source, buffers.inputs[port]))
         return jobs
 
-    def conclude(self, outcome: Outcome, started: int, finished: int) -> tuple[Route, bytes]:
-        """End the run. Returns its reply."""
-        self.held = outcome.held
+    def end_run(self, run: Run, outcome: Outcome, started: int, finished: int) -> bytes:
+        """Returns the reply."""
+        self.run = None
+        self.uncollected = outcome.uncollected
         tally = self.tally
         tally.copies += outcome.copies
         tally.busy += finished - started
@@ -101,24 +119,21 @@ class Executor(Ticket):
             tally.dropped += 1
         elif outcome.status == runs.FAILED:
             tally.failed += 1
-        elif not self.collecting:
+        elif run.collects is None:
             tally.runs += 1
-            tally.recent.append((self.queued, started, finished))
-        route, self.route = self.route, b""
-        self.in_flight = False
-        self.plan = self.frames = None
-        while self.waiters:
-            self.waiters.pop().set()
+            tally.recent.append((run.queued, started, finished))
+        while self._idle_waiters:
+            self._idle_waiters.pop().set()
         header = runs.REPLY.pack(
-            runs.VERSION, outcome.status, self.token, self.sequence, self.queued, started, finished
+            runs.VERSION, outcome.status, self.token, run.sequence, run.queued, started, finished
         )
-        return route, header + outcome.tail
+        return header + outcome.tail
 
     def when_idle(self) -> threading.Event:
         """Set once the run that is now in flight, if any, has ended."""
         event = threading.Event()
-        if self.in_flight:
-            self.waiters.append(event)
+        if self.run:
+            self._idle_waiters.append(event)
         else:
             event.set()
         return event

@@ -1,60 +1,27 @@
-"""A loaded model and its instances: one per lane if it has no state, one per executor if it has."""
+"""A driver's instance as the worker uses it: bound to buffers once, and never leaving an output undefined."""
 
 import contextlib
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from tensord_daemon import worker_protocol
-from tensord_daemon.worker.activity import Tally
-from tensord_daemon.worker.buffers import RunBuffers, default_plan
-from tensord_daemon.worker.scheduler import Group
+from tensord_daemon.worker.buffers import RunBuffers, default_buffers, private_buffers
+from tensord_daemon.worker.outcome import Outcome, deliver
 from tensord_drivers import Binding, Instance, Program
-from tensord_shm.errors import RunFailedError
-from tensord_shm.protocol import runs
-from tensord_shm.specs import MAX_RANK, Signature
+from tensord_shm.specs import Shape
 
+log = logging.getLogger(__name__)
 
-@dataclass(slots=True)
-class Outcome:
-    """What a run came to."""
-
-    status: int
-    tail: bytes
-    """Of the reply."""
-    copies: int = 0
-    held: list[NDArray[Any]] | None = None
-    """Outputs that wait for larger memory."""
-    dropped: bool = False
-    """It never reached the runtime."""
-
-
-def deliver(results: Sequence[NDArray[Any]], plan: RunBuffers, signature: Signature) -> Outcome:
-    """Copy into the plan's memory whichever results are not there already."""
-    for spec, result in zip(signature.outputs, results, strict=True):
-        if (
-            result.dtype != spec.dtype
-            or result.ndim > MAX_RANK
-            or not (spec.dynamic or result.shape == spec.shape)
-        ):
-            raise RunFailedError(
-                f"output {spec.name!r} came out as {result.dtype} {result.shape}, "
-                f"but the model declares {spec.dtype} {spec.shape}"
-            )
-    shapes = runs.encode_shapes(result.shape for result in results)
-    if any(result.nbytes > buffer.nbytes for result, buffer in zip(results, plan.outputs, strict=True)):
-        return Outcome(runs.TOO_SMALL, shapes, len(results), [result.copy() for result in results])
-    copies = 0
-    for result, buffer in zip(results, plan.outputs, strict=True):
-        if result.nbytes and not (result.ctypes.data == buffer.ctypes.data and result.flags.c_contiguous):
-            buffer[: result.nbytes].view(result.dtype).reshape(result.shape)[...] = result
-            copies += 1
-    return Outcome(runs.OK, shapes, copies)
+_MERGED_SHAPES = 16
+"""How many sets of buffers for merged runs an instance keeps."""
+_CHORE_POLL_SECONDS = 0.01
 
 
 @dataclass(slots=True)
@@ -63,156 +30,168 @@ class _Bound:
     in_place: Sequence[NDArray[Any]] | None = None
     """The latest results, if none of them had to be copied."""
     outcome: Outcome | None = None
+    """Of those results. It holds again whenever the driver returns the same sequence."""
 
 
-class Slot:
-    """An instance and its bindings. Whoever touches them holds the lock."""
+class ManagedInstance:
+    """One thread at a time runs it. Meanwhile any other may call the methods that change it."""
 
-    def __init__(self, instance: Instance, signature: Signature) -> None:
-        self.signature = signature
-        self.staging: dict[object, RunBuffers] = {}
-        """Buffers for merged runs."""
-        self._instance = instance
-        self._input_copies = sum(not spec.zero_copy for spec in signature.inputs)
+    def __init__(
+        self,
+        program: Program,
+        signature: int,
+        *,
+        shared: bool,
+        accelerator_lock: "threading.RLock | None" = None,
+    ) -> None:
+        """`shared` says that several callers will use it. Every call of the driver holds any `accelerator_lock`."""
+        self.signature = program.signatures[signature]
+        self.largest_input_bytes = 0
+        """Of the runs so far. A runtime keeps the working memory of its largest run."""
+        self._instantiate = partial(program.instantiate, signature)
+        self._clears_outputs = not program.defines_outputs
+        self._shared = shared
+        self._accelerator_lock = accelerator_lock
+        self._lock = accelerator_lock or threading.RLock()
+        self._input_copies = sum(not spec.zero_copy for spec in self.signature.inputs)
         self._bindings: dict[RunBuffers, _Bound] = {}
-        self._lock = threading.Lock()
+        self._merged_buffers: dict[tuple[Shape, ...], RunBuffers] = {}
         self._chores: deque[Callable[[], None]] = deque()
+        """Changes that wait for the lock."""
+        with self._lock:
+            self._instance: Instance = self._instantiate()
 
-    def run(self, plan: RunBuffers) -> Outcome:
-        try:
-            with self._lock:
-                bound = self._bindings.get(plan) or self._bind(plan)
-                results = bound.binding.run()
-                if results is bound.in_place and bound.outcome is not None:
-                    return bound.outcome
-                outcome = deliver(results, plan, self.signature)
-                bound.in_place = None if outcome.copies else results
-                bound.outcome = None if outcome.copies else outcome
-                outcome.copies += self._input_copies
-                return outcome
-        finally:
+    # The run path.
+
+    def run(self, buffers: RunBuffers) -> Outcome:
+        if self._clears_outputs:
+            with self.results(buffers) as results:
+                return self._deliver(results, buffers)
+        with self._lock:
             if self._chores:
                 self._do_chores()
+            bound = self._bindings.get(buffers) or self._bind(buffers)
+            results = bound.binding.run()
+            if results is bound.in_place and bound.outcome is not None:
+                return bound.outcome
+            outcome = self._deliver(results, buffers)
+            bound.in_place, bound.outcome = (None, None) if outcome.copies else (results, outcome)
+            return outcome
 
     @contextlib.contextmanager
-    def results(self, plan: RunBuffers) -> Iterator[Sequence[NDArray[Any]]]:
-        """Run, and lend the results where the driver left them."""
-        try:
-            with self._lock:
-                yield (self._bindings.get(plan) or self._bind(plan)).binding.run()
-        finally:
+    def results(self, buffers: RunBuffers) -> Iterator[Sequence[NDArray[Any]]]:
+        """Run, and lend the results where the driver left them.
+
+        Unless the driver promises to define its outputs, whatever it leaves unwritten is made to be zero: the
+        buffers are cleared before the run, and arrays of its own afterwards, for whoever runs next. An
+        instance that is not shared may keep its state in those arrays, so there they are left alone.
+        """
+        with self._lock:
             self._do_chores()
+            bound = self._bindings.get(buffers) or self._bind(buffers)
+            if self._clears_outputs:
+                for buffer in buffers.outputs:
+                    buffer.fill(0)
+            results = bound.binding.run()
+            try:
+                yield results
+            finally:
+                if self._clears_outputs and self._shared:
+                    for array in drivers_own_arrays(results, buffers):
+                        if array.flags.writeable:
+                            array.fill(0)
+
+    def merged_buffers(self, shapes: tuple[Shape, ...], output_bytes: Sequence[int]) -> RunBuffers:
+        """Memory for the rows of several runs. `output_bytes` is used only for shapes that are new."""
+        with self._lock:
+            if shapes not in self._merged_buffers:
+                if len(self._merged_buffers) >= _MERGED_SHAPES:
+                    self._unbind([self._merged_buffers.pop(next(iter(self._merged_buffers)))])
+                self._merged_buffers[shapes] = private_buffers(self.signature, shapes, output_bytes)
+            return self._merged_buffers[shapes]
+
+    def _deliver(self, results: Sequence[NDArray[Any]], buffers: RunBuffers) -> Outcome:
+        outcome = deliver(results, buffers, self.signature)
+        outcome.copies += self._input_copies
+        return outcome
+
+    def _bind(self, buffers: RunBuffers) -> _Bound:
+        if buffers.input_bytes > self.largest_input_bytes:
+            # The runtime will need more working memory, and earlier bindings could hold on to the old.
+            self._unbind(list(self._bindings))
+            self.largest_input_bytes = buffers.input_bytes
+        bound = self._bindings[buffers] = _Bound(self._instance.bind(buffers.inputs, buffers.outputs))
+        return bound
+
+    # The control path.
 
     def warm_up(self) -> None:
         """Run once on zeros, so that no client's run pays for lazy set-up. Some models refuse zeros."""
-        plan = default_plan(self.signature)
-        with contextlib.suppress(Exception):
-            self.run(plan)
-        self.forget([plan])
+        buffers = default_buffers(self.signature)
+        with self._lock:
+            with contextlib.suppress(Exception):
+                self.run(buffers)
+            self._unbind([buffers])
 
-    def forget(self, plans: Collection[RunBuffers]) -> threading.Event:
-        """Close the bindings of plans that will not run again: now, or when the present run ends."""
-        done = threading.Event()
+    def retire(self, all_buffers: Collection[RunBuffers]) -> None:
+        """These will not run again. Never blocks: their bindings are closed by the next run, or by `settle`."""
+        if bound := [buffers for buffers in all_buffers if buffers in self._bindings]:
+            self._chores.append(partial(self._unbind, bound))
 
-        def chore() -> None:
-            try:
-                for plan in plans:
-                    if bound := self._bindings.pop(plan, None):
-                        bound.binding.close()
-            finally:
-                done.set()
+    def renew(self) -> None:
+        """Give back the working memory, by putting a new instance in this one's place. Only without state."""
+        with self._accelerator_lock or contextlib.nullcontext():
+            fresh = self._instantiate()
+        self._chores.append(partial(self._replace, fresh))
+        self.settle()
 
-        if any(plan in self._bindings for plan in plans):
-            self._chores.append(chore)
-            self._do_chores()
-        else:
-            done.set()
-        return done
+    def settle(self) -> None:
+        """Wait until what was retired is closed."""
+        # A busy lane takes an instance's own lock again before a waiting thread has woken. So that lane does
+        # the chores as well, and this thread looks now and then whether any are left.
+        timeout = -1 if self._accelerator_lock else _CHORE_POLL_SECONDS
+        while self._chores:
+            if self._lock.acquire(timeout=timeout):
+                try:
+                    self._do_chores()
+                finally:
+                    self._lock.release()
 
     def close(self) -> None:
-        self.forget(list(self._bindings)).wait()
-        self.staging.clear()
-        self._instance.close()
-
-    def _bind(self, plan: RunBuffers) -> _Bound:
-        bound = self._bindings[plan] = _Bound(self._instance.bind(plan.inputs, plan.outputs))
-        return bound
+        with self._lock:
+            self._do_chores()
+            self._close_instance()
 
     def _do_chores(self) -> None:
-        # Waiting for the lock could starve behind a busy lane. Whoever holds it looks here after letting go.
-        while self._chores and self._lock.acquire(blocking=False):
+        while self._chores:
             try:
-                while self._chores:
-                    self._chores.popleft()()
-            finally:
-                self._lock.release()
+                self._chores[0]()
+            except Exception:  # It must not fail the run, perhaps another client's, that comes upon it.
+                log.exception("a driver failed to close a binding or an instance")
+            self._chores.popleft()  # Only now, so that `settle` does not return early.
+
+    def _unbind(self, all_buffers: Collection[RunBuffers]) -> None:
+        for buffers in all_buffers:
+            if bound := self._bindings.pop(buffers, None):
+                bound.binding.close()
+
+    def _replace(self, fresh: Instance) -> None:
+        try:
+            self._close_instance()
+        finally:
+            self._instance, self.largest_input_bytes = fresh, 0
+
+    def _close_instance(self) -> None:
+        self._unbind(list(self._bindings))
+        self._merged_buffers.clear()
+        self._instance.close()
 
 
-class Pool:
-    """Interchangeable instances. There are never fewer than runs that can use them at once."""
-
-    def __init__(self, model: "LoadedModel", signature: int, capacity: int) -> None:
-        self.model = model
-        self.index = signature
-        self.signature = model.program.signatures[signature]
-        self.idle: list[Slot] = []
-        """A lane pops the last, whose memory is likeliest to be in the cache, and appends it again."""
-        self._slots: list[Slot] = []
-        self._capacity = capacity
-        self._users = 0
-        self._growing = threading.Lock()
-
-    def join(self) -> None:
-        with self._growing:
-            if len(self._slots) < min(self._users + 1, self._capacity):
-                with self.model.gate:
-                    slot = Slot(self.model.program.instantiate(self.index), self.signature)
-                    if not self.model.program.stateful:
-                        slot.warm_up()
-                self._slots.append(slot)
-                self.idle.append(slot)
-            self._users += 1
-
-    def leave(self) -> None:
-        """Call once the executor's last run has ended."""
-        with self._growing:
-            self._users -= 1
-        if self.model.program.stateful:
-            self.close()
-
-    def forget(self, plans: Collection[RunBuffers]) -> list[threading.Event]:
-        return [slot.forget(plans) for slot in self._slots]
-
-    def close(self) -> None:
-        self.idle.clear()
-        while self._slots:
-            self._slots.pop().close()
-
-
-class LoadedModel:
-    def __init__(
-        self, command: worker_protocol.Load, program: Program, gate: "threading.Lock | None", lanes: int
-    ) -> None:
-        self.id = command.model
-        self.device = command.recipe.device.name
-        self.pin_memory = command.pin_memory
-        self.program = program
-        self.gated = gate is not None
-        self.gate: AbstractContextManager[Any] = gate or contextlib.nullcontext()
-        """Held while hardware that takes one run at a time is in use."""
-        self.group = Group(command.num_workers, command.recipe.options.threads, command.batch_size)
-        self.departed = Tally()
-        """What executors that have since closed did."""
-        capacity = 1 if gate else min(command.num_workers, lanes)
-        self._shared = [Pool(self, index, capacity) for index in range(len(program.signatures))]
-
-    def join(self, signature: int) -> Pool:
-        """The instances for one more executor. Slow: it may make one."""
-        pool = Pool(self, signature, 1) if self.program.stateful else self._shared[signature]
-        pool.join()
-        return pool
-
-    def close(self) -> None:
-        while self._shared:
-            self._shared.pop().close()
-        self.program.close()
+def drivers_own_arrays(results: Sequence[NDArray[Any]], buffers: RunBuffers) -> list[NDArray[Any]]:
+    """The results that lie in none of the run's buffers."""
+    bound = (*buffers.outputs, *buffers.inputs)
+    return [
+        result
+        for result in results
+        if result.size and not any(np.may_share_memory(result, buffer) for buffer in bound)
+    ]

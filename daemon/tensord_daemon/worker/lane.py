@@ -5,112 +5,94 @@ import logging
 from collections.abc import Iterator
 from time import monotonic_ns
 
-import msgspec
 import numpy as np
 
-from tensord_daemon.worker.buffers import RunBuffers, private_plan
-from tensord_daemon.worker.executor import Executor
-from tensord_daemon.worker.instances import LoadedModel, Outcome, Slot, deliver
+from tensord_daemon.running_table import CLIENT, MODEL, SEVERAL_CLIENTS, SINCE
+from tensord_daemon.worker.buffers import RunBuffers
+from tensord_daemon.worker.executor import Run
+from tensord_daemon.worker.instances import ManagedInstance
+from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, deliver, failed
+from tensord_daemon.worker.pools import LoadedModel, Pool
 from tensord_native.frames import Converter
-from tensord_shm.errors import (
-    DeadlineExceededError,
-    DeviceUnavailableError,
-    Error,
-    InvalidArgumentError,
-    RunCancelledError,
-    RunFailedError,
-)
-from tensord_shm.protocol import runs
-from tensord_shm.protocol.control import Failure
+from tensord_shm.errors import DeviceUnavailableError, Error, InvalidArgumentError, RunFailedError
 
 log = logging.getLogger(__name__)
-
-_STAGING_PLANS = 16
-
-
-def failed(error: Error, *, dropped: bool = False) -> Outcome:
-    return Outcome(runs.FAILED, msgspec.json.encode(Failure.of(error)), dropped=dropped)
-
-
-EXPIRED = failed(
-    DeadlineExceededError("the deadline passed while the run was waiting; it was not executed"), dropped=True
-)
-CANCELLED = failed(RunCancelledError("the run was cancelled before it started"), dropped=True)
 
 
 class Lane:
     """Belongs to one thread."""
 
-    def __init__(self, board_row: memoryview) -> None:
+    def __init__(self, row: memoryview) -> None:
+        """`row` is the thread's in the running table."""
         self.device_lost: DeviceUnavailableError | None = None
         self.waited = 0
-        """Nanoseconds at the gate of an accelerator, for the dispatcher to take."""
-        self._row = board_row
+        """Nanoseconds spent waiting for an accelerator, for the dispatcher to read and reset."""
+        self._row = row
         self._converter = Converter()
 
-    def run(self, executor: Executor) -> Outcome:
-        plan, pool = executor.plan, executor.run_pool
-        assert plan is not None
+    def execute(self, run: Run) -> Outcome:
         try:
-            if executor.collecting:
-                assert executor.held is not None
-                return deliver(executor.held, plan, pool.signature)
-            if executor.frames or plan.dma_bufs or pool.model.gated:
-                with self._prepared(executor), self._through_gate(pool.model):
-                    return _too_late(executor) or self._call(executor, plan)
-            return self._call(executor, plan)
+            if run.collects is not None:
+                return deliver(run.collects, run.buffers, run.pool.signature)
+            if run.frames or run.buffers.dma_bufs or run.pool.model.accelerator_lock:
+                with self._prepared(run), self._holding_hardware(run.pool.model):
+                    return _dropped_late(run) or self._call_driver(run)
+            return self._call_driver(run)
         except Exception as error:
             return self._failure(error)
 
-    def run_merged(self, batch: list[Executor]) -> list[Outcome]:
-        """Run all as one. If that fails, run each alone, so that nobody fails for another's input."""
-        pool = batch[0].run_pool
+    def execute_merged(self, batch: list[Run]) -> list[Outcome]:
+        """Execute all as one. If that fails, execute each alone, so that nobody fails for another's input."""
+        pool = batch[0].pool
         try:
             with contextlib.ExitStack() as stack:
-                for executor in batch:
-                    stack.enter_context(self._prepared(executor))
-                stack.enter_context(self._through_gate(pool.model))
-                late = [_too_late(executor) for executor in batch]
-                plans = [
-                    executor.plan
-                    for executor, outcome in zip(batch, late, strict=True)
-                    if executor.plan and not outcome
-                ]
-                slot = pool.idle.pop()
-                stack.callback(pool.idle.append, slot)
-                self._row[0] = pool.model.id
-                self._row[1] = monotonic_ns()
-                stack.callback(self._row.__setitem__, 1, 0)
-                merged = iter(_merge(slot, plans) if plans else ())
-                return [outcome or next(merged) for outcome in late]
+                for run in batch:
+                    stack.enter_context(self._prepared(run))
+                stack.enter_context(self._holding_hardware(pool.model))
+                dropped = [_dropped_late(run) for run in batch]
+                kept = [run.buffers for run, outcome in zip(batch, dropped, strict=True) if not outcome]
+                merged = iter(self._call_driver_merged(pool, kept) if kept else ())
+                return [outcome or next(merged) for outcome in dropped]
         except Exception as error:
             log.warning("runs could not be merged and go one by one: %s", error)
-            return [self.run(executor) for executor in batch]
+            return [self.execute(run) for run in batch]
 
-    def _call(self, executor: Executor, plan: RunBuffers) -> Outcome:
-        pool, row = executor.run_pool, self._row
-        slot = pool.idle.pop()
-        row[0] = pool.model.id
-        row[1] = monotonic_ns()
+    def _call_driver(self, run: Run) -> Outcome:
+        pool, buffers, row = run.pool, run.buffers, self._row
+        instance = pool.take(buffers.input_bytes)
+        row[MODEL] = pool.model.id
+        row[CLIENT] = run.executor.process
+        row[SINCE] = monotonic_ns()
         try:
-            return slot.run(plan)
+            return instance.run(buffers)
         finally:
-            row[1] = 0
-            pool.idle.append(slot)
+            row[SINCE] = 0
+            pool.idle.append(instance)
+
+    def _call_driver_merged(self, pool: Pool, all_buffers: list[RunBuffers]) -> list[Outcome]:
+        row = self._row
+        instance = pool.take(max(buffers.input_bytes for buffers in all_buffers))
+        row[MODEL] = pool.model.id
+        row[CLIENT] = SEVERAL_CLIENTS
+        row[SINCE] = monotonic_ns()
+        try:
+            return _run_merged(instance, all_buffers)
+        finally:
+            row[SINCE] = 0
+            pool.idle.append(instance)
 
     @contextlib.contextmanager
-    def _through_gate(self, model: LoadedModel) -> Iterator[None]:
+    def _holding_hardware(self, model: LoadedModel) -> Iterator[None]:
         arrived = monotonic_ns()
-        with model.gate:
+        with model.hardware_lock:
             self.waited += monotonic_ns() - arrived
             yield
 
     @contextlib.contextmanager
-    def _prepared(self, executor: Executor) -> Iterator[None]:
-        """The inputs hold the frames, and the CPU owns any dma-buf."""
-        assert executor.plan is not None
-        frames = executor.frames or ()
-        dma_bufs = {*executor.plan.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
+    def _prepared(self, run: Run) -> Iterator[None]:
+        """Within the block the inputs hold the run's frames, and the CPU owns any dma-buf."""
+        frames = run.frames or ()
+        dma_bufs = {*run.buffers.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
         for mapping in dma_bufs:
             mapping.sync(end=False)
         try:
@@ -135,33 +117,31 @@ class Lane:
         return failed(RunFailedError(f"the run failed in the driver: {error!r}"))
 
 
-def _too_late(executor: Executor) -> Outcome | None:
-    """Preprocessing, and waiting for an accelerator, come after the scheduler has started a run."""
-    return CANCELLED if executor.cancelled else EXPIRED if monotonic_ns() >= executor.deadline else None
+def _dropped_late(run: Run) -> Outcome | None:
+    """A run that the scheduler has started can still be dropped, after preprocessing or waiting for an accelerator."""
+    return CANCELLED if run.cancelled else EXPIRED if monotonic_ns() >= run.deadline else None
 
 
-def _merge(slot: Slot, plans: list[RunBuffers]) -> list[Outcome]:
-    signature = slot.signature
-    rows = [plan.inputs[0].shape[0] for plan in plans]
-    total = sum(rows)
-    shapes = tuple((total, *array.shape[1:]) for array in plans[0].inputs)
-    if shapes not in slot.staging:
-        if len(slot.staging) >= _STAGING_PLANS:
-            slot.forget([slot.staging.pop(next(iter(slot.staging)))])
-        room = [sum(plan.outputs[index].nbytes for plan in plans) for index in range(len(signature.outputs))]
-        slot.staging[shapes] = private_plan(signature, shapes, room)
-    staging = slot.staging[shapes]
-    for index, merged in enumerate(staging.inputs):
-        np.concatenate([plan.inputs[index] for plan in plans], out=merged)
+def _run_merged(instance: ManagedInstance, all_buffers: list[RunBuffers]) -> list[Outcome]:
+    """Stack the inputs' rows, run once, and give each run its own rows of the outputs."""
+    signature = instance.signature
+    row_counts = [buffers.inputs[0].shape[0] for buffers in all_buffers]
+    total = sum(row_counts)
+    merged = instance.merged_buffers(
+        tuple((total, *array.shape[1:]) for array in all_buffers[0].inputs),
+        [sum(buffers.outputs[n].nbytes for buffers in all_buffers) for n in range(len(signature.outputs))],
+    )
+    for index, stacked in enumerate(merged.inputs):
+        np.concatenate([buffers.inputs[index] for buffers in all_buffers], out=stacked)
 
-    with slot.results(staging) as results:
+    with instance.results(merged) as results:
         if any(result.shape[:1] != (total,) for result in results):
             raise RunFailedError("an output does not have one row for each row of the inputs")
         outcomes = []
         start = 0
-        for plan, count in zip(plans, rows, strict=True):
-            outcome = deliver([result[start : start + count] for result in results], plan, signature)
-            outcome.copies += len(plan.inputs)
+        for buffers, count in zip(all_buffers, row_counts, strict=True):
+            outcome = deliver([result[start : start + count] for result in results], buffers, signature)
+            outcome.copies += len(buffers.inputs)
             outcomes.append(outcome)
             start += count
         return outcomes

@@ -94,6 +94,6 @@ class _Pages:
         }
 
 
-def private_buffer(nbytes: int) -> NDArray[np.uint8]:
+def zeroed_pages(nbytes: int) -> NDArray[np.uint8]:
     """Zeroed memory of the worker's own, with the alignment and the slack that drivers are promised."""
     return np.frombuffer(mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)[:nbytes]

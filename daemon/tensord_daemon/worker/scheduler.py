@@ -36,19 +36,22 @@ class Group:
 
 
 class Ticket:
-    """A run, as far as the scheduler is concerned."""
+    """What the scheduler knows of a run. Times are in nanoseconds."""
 
     __slots__ = ("account", "batch_key", "charged", "deadline", "group", "level", "queued")
 
-    def __init__(self, account: Account, level: int, group: Group) -> None:
+    def __init__(
+        self, account: Account, level: int, group: Group, queued: int = 0, deadline: int = 0
+    ) -> None:
         self.account = account
         self.level = level
         self.group = group
-        self.queued = 0
-        self.deadline = 0
+        self.queued = queued
+        self.deadline = deadline
         self.batch_key: Hashable = None
         """Runs of one group with equal keys can be merged. None merges with nothing."""
         self.charged = 0
+        """The device time that its account has paid for it so far."""
 
 
 _T = TypeVar("_T", bound=Ticket)
@@ -67,8 +70,9 @@ class Scheduler(Generic[_T]):
     def configure(self, lanes: int, floor: float, batch_delay: int) -> None:
         self._lanes = lanes
         self._batch_delay = batch_delay
-        # When all levels are busy, the highest keeps what the two floors leave.
-        self._interest = floor / (1 - 2 * floor)
+        # What a waiting level earns for each nanosecond that a higher one runs. When all three levels are busy,
+        # this gives each lower one its floor, and the highest the rest.
+        self._earning_rate = floor / (1 - 2 * floor)
 
     def start_alone(self, ticket: _T) -> bool:
         """Start a run at once if it competes with nothing: a short cut for `submit` and `start`."""
@@ -196,14 +200,14 @@ class Scheduler(Generic[_T]):
         ticket.account.used[level] += amount
         for other, queue in enumerate(self._waiting):
             if other > level and queue:
-                self._owed[level][other] += amount * self._interest
+                self._owed[level][other] += amount * self._earning_rate
             elif other < level and queue:
                 self._owed[other][level] -= amount
             elif other < level:
                 self._pass_debts_down(other)
 
     def _pass_debts_down(self, idle: int) -> None:
-        """A level that leaves the device to those below owes nothing when it comes back: the next one does."""
+        """While a level is idle, the next one down takes over what it owed to the levels below them both."""
         heir = idle + 1
         for lower in range(heir, len(PRIORITIES)):
             if (debt := self._owed[idle][lower]) > 0:

@@ -97,6 +97,7 @@ class FakeInstance(Instance):
 
 class FakeProgram(Program):
     backend = "a fake"
+    defines_outputs = True
 
     def __init__(self, model, options):
         self.model = model

@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensord
 from tensord_daemon.bridges.frigate import wire
+from tensord_daemon.bridges.frigate.endpoint import Endpoint, Sender
 from tensord_daemon.bridges.frigate.models import Models
-from tensord_daemon.bridges.frigate.router import Router
 from tensord_daemon.bridges.frigate.store import Store
 from tensord_shm.text import size
 
@@ -48,20 +48,24 @@ class Server:
         self._timeout = timeout
         self._max_model_bytes = max_model_bytes
         # With room to spare, so that an upload that is somewhat too large is told why it is refused.
-        self._router = Router(max_model_bytes + _MAX_FRAME_BYTES)
+        self._endpoint = Endpoint(
+            max_message_bytes=max_model_bytes + _MAX_FRAME_BYTES,
+            max_held_bytes=_LARGEST_UPLOADS_AT_ONCE * max_model_bytes + _MAX_FRAME_BYTES,
+            max_message_seconds=HANDSHAKE_SECONDS,
+        )
         self._listeners = [threading.Thread(target=self._listen) for _ in range(MAX_FRAMES + 1)]
         self._uploaders = ThreadPoolExecutor(MAX_UPLOADS)
         self._lock = threading.Lock()
         """For what follows."""
         self._counts = wire.Counts()
-        self._peers: OrderedDict[bytes, str] = OrderedDict()
+        self._peers: OrderedDict[int, str] = OrderedDict()
         """The key of the model that each connection has uploaded, or "" between its check and its upload."""
         self._frames = self._uploads = self._upload_bytes = 0
         """In flight."""
 
     def start(self, endpoint: str) -> str:
         """Returns the endpoint, with any port that the system chose."""
-        bound = self._router.bind(endpoint)
+        bound = self._endpoint.bind(endpoint)
         if key := self._store.latest():
             self._models.load(key)
         for listener in self._listeners:
@@ -69,7 +73,7 @@ class Server:
         return bound
 
     def stop(self) -> None:
-        self._router.close()
+        self._endpoint.close()
         self._models.close()
         for listener in self._listeners:
             listener.join()
@@ -83,25 +87,25 @@ class Server:
 
     def _serve_one(self) -> bool:
         """A function of its own, so that no idle thread holds on to an upload."""
-        if not (message := self._router.receive()):
+        if not (message := self._endpoint.receive()):
             return False
         arrived = time.monotonic()
         try:
             request = wire.parse(message.parts)
         except tensord.Error as error:
             log.warning("refused a request: %s", error)
-            self._router.send(message.envelope + wire.error_reply(str(error)))
+            message.sender.reply(wire.error_reply(str(error)))
             return True
         if isinstance(request, wire.Frame):
-            self._answer_frame(message.envelope, request, arrived)
+            self._answer_frame(message.sender, request, arrived)
         elif isinstance(request, wire.Check):
-            self._remember(message.envelope[0], "")
-            self._router.send(message.envelope + wire.check_reply(request, self._counts))
+            self._remember(message.sender.connection.number, "")
+            message.sender.reply(wire.check_reply(request, self._counts))
         else:
-            self._queue_upload(message.envelope, request, arrived)
+            self._queue_upload(message.sender, request, arrived)
         return True
 
-    def _answer_frame(self, envelope: list[bytes], frame: wire.Frame, arrived: float) -> None:
+    def _answer_frame(self, sender: Sender, frame: wire.Frame, arrived: float) -> None:
         with self._lock:
             self._frames += 1
             self._counts.frames += 1
@@ -109,17 +113,17 @@ class Server:
         try:
             if crowded:
                 raise tensord.BusyError(f"{MAX_FRAMES} frames are in flight already")
-            if key := self._key_for(envelope[0], frame.kind):
+            if key := self._key_for(sender.connection.number, frame.kind):
                 self._store.note_frame(key, frame.kind)
-                self._router.send([*envelope, self._models.detect(key, frame)])
+                sender.reply([self._models.detect(key, frame)])
             else:
                 # Only a timeout makes Frigate repeat its handshake. Whoever waits longer gets the reason.
                 reply = self._note_failure(tensord.NotFoundError("the frame's model has not been uploaded"))
-                self._router.send_later(envelope + reply, _WITHHOLD_FOR_TIMEOUTS * self._timeout)
+                self._endpoint.reply_later(sender, reply, _WITHHOLD_FOR_TIMEOUTS * self._timeout)
         except tensord.RunCancelledError as error:
-            self._router.send(envelope + wire.error_reply(str(error)))
+            sender.reply(wire.error_reply(str(error)))
         except Exception as error:
-            self._router.send(envelope + self._note_failure(error))
+            sender.reply(self._note_failure(error))
         with self._lock:
             self._frames -= 1
         self._count_if_late(arrived, self._timeout)
@@ -131,7 +135,7 @@ class Server:
         log.warning("a frame got no detections: %s", error, exc_info=not isinstance(error, tensord.Error))
         return wire.error_reply(str(error))
 
-    def _key_for(self, peer: bytes, kind: wire.FrameKind) -> str | None:
+    def _key_for(self, peer: int, kind: wire.FrameKind) -> str | None:
         key = self._peers.get(peer)
         if key is None:  # When the bridge restarts, ZeroMQ reconnects by itself and Frigate notices nothing.
             key = self._store.guess(kind)
@@ -140,15 +144,15 @@ class Server:
         self._remember(peer, key)
         return key
 
-    def _remember(self, peer: bytes, key: str) -> None:
+    def _remember(self, peer: int, key: str) -> None:
         with self._lock:
             self._peers[peer] = key
             self._peers.move_to_end(peer)
             if len(self._peers) > _MAX_PEERS:
                 self._peers.popitem(last=False)
 
-    def _queue_upload(self, envelope: list[bytes], upload: wire.Upload, arrived: float) -> None:
-        self._remember(envelope[0], "")
+    def _queue_upload(self, sender: Sender, upload: wire.Upload, arrived: float) -> None:
+        self._remember(sender.connection.number, "")
         nbytes = len(upload.data)
 
         def finish(error: str) -> None:
@@ -157,7 +161,7 @@ class Server:
                 self._upload_bytes -= nbytes
             if error:  # Frigate shows no reason, so our log is where its user finds it.
                 log.error("cannot load %r: %s", upload.name, error)
-            self._router.send(envelope + wire.upload_reply(upload, self._counts, error))
+            sender.reply(wire.upload_reply(upload, self._counts, error))
             self._count_if_late(arrived, HANDSHAKE_SECONDS)
 
         with self._lock:
@@ -171,9 +175,9 @@ class Server:
         elif crowded:
             finish("too many uploads are waiting; try again")
         else:
-            self._uploaders.submit(lambda: finish(self._accept(envelope[0], upload)))
+            self._uploaders.submit(lambda: finish(self._accept(sender.connection.number, upload)))
 
-    def _accept(self, peer: bytes, upload: wire.Upload) -> str:
+    def _accept(self, peer: int, upload: wire.Upload) -> str:
         """Returns why the upload is refused, or ""."""
         try:
             key, is_new = self._store.add(upload.name, upload.data)

@@ -86,6 +86,8 @@ class LiteRtDriver(Driver):
 class _TfliteProgram(Program):
     """Complete once one of the `use_` methods has returned."""
 
+    defines_outputs = True
+
     def __init__(self, source: ModelSource, options: CompileOptions) -> None:
         self._source = source
         self._options = options

@@ -82,6 +82,8 @@ class MnnDriver(Driver):
 class _MnnProgram(Program):
     """Sessions of one interpreter cannot run at once, so each instance has its own, weights and all."""
 
+    defines_outputs = True
+
     def __init__(
         self, source: ModelSource, weights: MemoryFile | None, options: CompileOptions, config: dict[str, Any]
     ) -> None:

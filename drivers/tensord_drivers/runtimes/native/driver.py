@@ -60,6 +60,8 @@ class NativeDriver(Driver):
 
 
 class NativeProgram(Program):
+    defines_outputs = True
+
     def __init__(self, source: ModelSource, instruction_set: str, options: CompileOptions) -> None:
         self.planner = Planner(source.data, instruction_set, options.threads)
         self.planner.check()

@@ -50,7 +50,7 @@ class ShapePredictor:
 
 
 class SessionInstance(Instance):
-    """A session is thread-safe and holds the working memory, so an instance has nothing of its own."""
+    """A session is thread-safe, and each run allocates its working memory, so an instance has nothing of its own."""
 
     def __init__(self, session: Any, description: Description, predictor: ShapePredictor) -> None:
         self.session = session

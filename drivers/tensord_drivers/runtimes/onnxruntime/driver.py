@@ -136,6 +136,8 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
 
 
 class _SessionProgram(Program):
+    defines_outputs = True
+
     def __init__(
         self, source: ModelSource, session: Any, description: Description, provider: str, warnings: list[str]
     ) -> None:

@@ -45,6 +45,8 @@ def open_session(
     # Left to choose, the runtime also pins its threads, even to cores that the process may not use.
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
+    # The runtime's own arena never shrinks. The worker's heap reuses memory as well, and can give it back.
+    options.enable_cpu_mem_arena = False
     options.optimized_model_filepath = save_to
     for key, value in {
         "session.intra_op.allow_spinning": "0",

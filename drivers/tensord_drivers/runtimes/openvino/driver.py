@@ -158,6 +158,8 @@ def _agree(compiled: Any, restored: Any, signature: Signature) -> bool:
 
 
 class _OpenVinoProgram(Program):
+    defines_outputs = True
+
     def __init__(
         self,
         compiled: Any,

@@ -23,6 +23,8 @@ from tensord_shm.specs import DYNAMIC, CompileOptions, Cost, PortSpec, Shape
 
 
 class TorchProgram(Program):
+    defines_outputs = True
+
     def __init__(self, source: ModelSource, options: CompileOptions, device: str) -> None:
         self._loaded = loaded = load(source, device)
         self._module = loaded.module

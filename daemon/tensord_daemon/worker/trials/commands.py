@@ -1,27 +1,26 @@
-"""Looks at devices and at models that nobody has vouched for. Any of this may crash the process."""
+"""Carries out the supervisor's trial commands."""
 
 import contextlib
 import io
-import math
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensord_daemon import worker_protocol
-from tensord_daemon.worker.buffers import default_plan
 from tensord_daemon.worker.devices import (
     driver_class,
     driver_classes,
+    driver_for,
     open_device,
-    open_for,
     source_of,
     sources_of,
 )
-from tensord_daemon.worker.instances import Slot
+from tensord_daemon.worker.instances import ManagedInstance
+from tensord_daemon.worker.trials import samples
+from tensord_daemon.worker.trials.agreement import check_agreement
+from tensord_daemon.worker.trials.isolation import keeps_state_in_outputs, merging_obstacle
 from tensord_drivers import Driver, ModelSource, Program
 from tensord_shm import memory
 from tensord_shm.errors import UnsupportedModelError
@@ -58,7 +57,7 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
     if not driver_class(recipe.device.driver).recognizes(source):
         readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
         return worker_protocol.Unrecognised(readers=readers), ()
-    driver = open_for(recipe)
+    driver = driver_for(recipe)
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
         return NeedFiles(names=names), ()
     if isinstance(command, worker_protocol.CheckOperations):
@@ -71,7 +70,13 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         _check_ports(program)
         match command:
             case worker_protocol.TryModel():
+                check_agreement(driver, program, source, recipe)
                 return _try(driver, program)
+            case worker_protocol.CheckMerging():
+                obstacles = (
+                    merging_obstacle(program, n, command.rows) for n in range(len(program.signatures))
+                )
+                return worker_protocol.Merging(obstacle=next(filter(None, obstacles), "")), ()
             case worker_protocol.TimeModel():
                 return _time(program, second)
             case worker_protocol.MeasureCost():
@@ -82,7 +87,7 @@ def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) 
     from tensord_drivers.formats.graph import supported_operations
     from tensord_drivers.formats.tflite.reader import read_model
 
-    driver = open_for(recipe)
+    driver = driver_for(recipe)
 
     def supports(tflite: bytes) -> Sequence[bool]:
         source = source_of(ModelFiles.from_bytes(tflite))
@@ -108,17 +113,19 @@ def _check_ports(program: Program) -> None:
 def _try(driver: Driver, program: Program) -> Response:
     costs = []
     for index, signature in enumerate(program.signatures):
-        with contextlib.closing(Slot(program.instantiate(index), signature)) as slot:
-            slot.warm_up()
+        with contextlib.closing(ManagedInstance(program, index, shared=False)) as instance:
+            instance.warm_up()
         costs.append(program.cost(index, [port.default_shape for port in signature.inputs]))
     exported = program.export()
+    # This comes last, because it clears arrays that may turn out to be the program's weights.
+    stateful = program.stateful or any(keeps_state_in_outputs(program, n) for n in range(len(costs)))
     report = worker_protocol.TrialReport(
         version=driver.version,
         executes_code=driver.executes_code,
         signatures=tuple(program.signatures),
         costs=tuple(costs),
         metadata=program.metadata,
-        stateful=program.stateful,
+        stateful=stateful,
         backend=program.backend,
         on_fallback=program.on_fallback,
         weight_bytes=program.weight_bytes,
@@ -128,23 +135,15 @@ def _try(driver: Driver, program: Program) -> Response:
 
 
 def _time(program: Program, rival: ModelSource | None) -> Response:
-    signature = program.signatures[0]
-    plan = default_plan(signature)
-    # Devices may list the ports in different orders.
-    for port, array in zip(signature.inputs, plan.inputs, strict=True):
-        generator = np.random.default_rng([0, *array.shape])
-        if array.dtype.kind == "f":
-            array[...] = generator.random(array.shape)
-        elif port.quantization or array.itemsize == 1:  # Wider integers are indices or sizes: zero is safest.
-            array[...] = generator.integers(0, 2 if array.dtype.kind == "b" else 128, array.shape)
-
-    with contextlib.closing(Slot(program.instantiate(0), signature)) as slot:
-        with slot.results(plan) as results:
-            outputs = [np.array(result.real, np.float64) for result in results]
+    """`rival` has the outputs that another device gave for the same inputs."""
+    buffers = samples.default_sample(program.signatures[0], samples.PLAIN)
+    with contextlib.closing(ManagedInstance(program, 0, shared=False)) as instance:
+        with instance.results(buffers) as results:
+            outputs = [np.array(result) for result in results]
         durations: list[float] = []
         while len(durations) < 5 or sum(durations) < _TIMING_SECONDS:
             start = time.perf_counter()
-            slot.run(plan)
+            instance.run(buffers)
             durations.append(max(time.perf_counter() - start, 1e-5))
 
     deviation = 0.0
@@ -152,19 +151,8 @@ def _time(program: Program, rival: ModelSource | None) -> Response:
         references = list(np.load(io.BytesIO(rival.data)).values())
         deviation = 1.0
         if len(references) == len(outputs):
-            deviation = max(map(_deviation, outputs, references), default=0.0)
+            deviation = max(map(samples.deviation, outputs, references), default=0.0)
     saved = io.BytesIO()
     np.savez(saved, *outputs)
-    return worker_protocol.Timing(seconds=statistics.median(durations), deviation=deviation), [
-        memory.immutable([saved.getbuffer()])
-    ]
-
-
-def _deviation(output: NDArray[Any], reference: NDArray[Any]) -> float:
-    if output.shape != reference.shape:
-        return 1.0
-    if np.array_equal(output, reference, equal_nan=True):
-        return 0.0
-    spread = float(np.ptp(reference) or np.abs(reference).max() or 1)
-    deviation = float(np.abs(output - reference).max()) / spread
-    return deviation if math.isfinite(deviation) else 1.0
+    timing = worker_protocol.Timing(seconds=statistics.median(durations), deviation=deviation)
+    return timing, [memory.immutable([saved.getbuffer()])]

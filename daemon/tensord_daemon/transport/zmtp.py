@@ -1,0 +1,115 @@
+"""ZeroMQ's wire protocol, ZMTP 3.0 without authentication, as a ROUTER speaks it. It knows no socket.
+
+Each side sends a greeting of 64 bytes and then frames. A frame is a byte of flags, a length, and a body. It
+is either a command or one part of a message. The specification is at https://rfc.zeromq.org/spec/23/.
+"""
+
+from tensord_shm.errors import ProtocolError
+
+Part = bytes | bytearray
+
+MAX_PARTS = 16
+"""Of one message. A run record has one, and Frigate's messages have three."""
+
+_MORE, _LONG, _COMMAND = 1, 2, 4
+"""A frame's flags: another part follows, the length has eight bytes and not one, it is a command."""
+_IN_GREETING = 0x100
+"""Stands for the flags while the greeting arrives, which is read like the body of a frame."""
+_GREETING = b"\xff" + bytes(8) + b"\x7f" + b"\x03\x00" + b"NULL".ljust(52, b"\0")
+_SIGNATURE_END, _MAJOR_VERSION, _MECHANISM = 9, 10, slice(12, 32)
+_PING, _PONG = b"\x04PING", b"\x04PONG"
+_PING_CONTEXT = slice(7, 23)
+
+
+def _frame(flags: int, body: bytes) -> bytes:
+    if len(body) < 256:
+        return b"%c%c%b" % (flags, len(body), body)
+    return b"%c%b%b" % (flags | _LONG, len(body).to_bytes(8, "big"), body)
+
+
+OPENING = _GREETING + _frame(_COMMAND, b"\x05READY\x0bSocket-Type\0\0\0\x06ROUTER")
+"""What to send to a peer that has just connected."""
+
+
+def encode(*parts: bytes) -> bytes:
+    data = b""
+    for part in parts[:-1]:
+        data += _frame(_MORE, part)
+    return data + _frame(0, parts[-1])
+
+
+class Decoder:
+    """Turns the bytes of one connection, in pieces of any size, into messages."""
+
+    __slots__ = ("_body", "_flags", "_header", "_max_message_bytes", "_parts", "missing", "pong")
+
+    def __init__(self, max_message_bytes: int) -> None:
+        self._max_message_bytes = max_message_bytes
+        self._parts: list[Part] = []
+        """Those of the present message that have arrived whole."""
+        self._header = b""
+        """The start of a frame whose length has not arrived yet."""
+        self._flags = _IN_GREETING
+        self._body = bytearray()
+        self.missing = len(_GREETING)
+        """How many bytes the present frame's body still lacks."""
+        self.pong = b""
+        """The answer to the peer's latest heartbeat, for the caller to send and to reset."""
+
+    def held_bytes(self) -> int:
+        """Of a message that has not arrived whole."""
+        return len(self._body) + (sum(map(len, self._parts)) if self._parts else 0)
+
+    def feed(self, data: bytes) -> list[list[Part]]:
+        """The messages that are now complete. Raises ProtocolError, after which the connection must end."""
+        if self._header:
+            data = self._header + data
+        messages = []
+        position, end = 0, len(data)
+        body: Part
+        while position < end:
+            if self.missing:
+                piece = data[position : position + self.missing]
+                self._body += piece
+                self.missing -= len(piece)
+                position += len(piece)
+                if self.missing:
+                    break
+                flags, body, self._body = self._flags, self._body, bytearray()
+            else:
+                flags = data[position]
+                start = position + (9 if flags & _LONG else 2)
+                if start > end:
+                    break
+                length = int.from_bytes(data[position + 1 : start], "big")
+                if self._parts or length > self._max_message_bytes:
+                    self._check_limits(length)
+                body = data[start : start + length]
+                position = start + len(body)
+                if len(body) < length:
+                    self._flags, self._body, self.missing = flags, bytearray(body), length - len(body)
+                    break
+            if flags & (_COMMAND | _IN_GREETING):
+                self._read_command(flags, body)
+            else:
+                self._parts.append(body)
+                if not flags & _MORE:
+                    messages.append(self._parts)
+                    self._parts = []
+        self._header = data[position:]
+        return messages
+
+    def _check_limits(self, length: int) -> None:
+        if len(self._parts) >= MAX_PARTS:
+            raise ProtocolError(f"its message has more than {MAX_PARTS} parts")
+        if self.held_bytes() + length > self._max_message_bytes:
+            raise ProtocolError(f"its message has more than {self._max_message_bytes} bytes")
+
+    def _read_command(self, flags: int, body: Part) -> None:
+        """The peer's READY needs no attention: it is the peer that checks whether the socket types match."""
+        if flags == _IN_GREETING:
+            is_zmtp_3 = body[0] == 0xFF and body[_SIGNATURE_END] & 1 and body[_MAJOR_VERSION] >= 3
+            if not is_zmtp_3 or body[_MECHANISM] != _GREETING[_MECHANISM]:
+                raise ProtocolError("it does not speak ZMTP 3 without authentication, as ZeroMQ 4 does")
+        elif body.startswith(_PING):
+            self.pong = _frame(_COMMAND, _PONG + body[_PING_CONTEXT])

@@ -1,0 +1,154 @@
+"""A loaded model and its instances: one for each lane if it has no state, one for each executor if it has."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tensord_daemon import worker_protocol
+from tensord_daemon.worker.activity import Tally
+from tensord_daemon.worker.buffers import RunBuffers
+from tensord_daemon.worker.instances import ManagedInstance
+from tensord_daemon.worker.scheduler import Group
+from tensord_drivers import ModelSource, Program
+
+_SLACK = 2
+"""An instance keeps its working memory while runs have at least half the input bytes of its largest."""
+
+
+class Pool:
+    """Interchangeable instances of one signature. There are never fewer than runs that can use them at once."""
+
+    def __init__(self, model: "LoadedModel", signature: int, capacity: int) -> None:
+        self.model = model
+        self.index = signature
+        self.signature = model.program.signatures[signature]
+        self.idle: list[ManagedInstance] = []
+        """A lane takes the last, whose memory is likeliest to be in the cache, and appends it again."""
+        self._instances: list[ManagedInstance] = []
+        self._capacity = capacity
+        self._users = 0
+        self._changing = threading.Lock()
+        """Held while instances are made or closed. It is taken before the accelerator's lock."""
+        self._default_input_bytes = sum(port.nbytes(port.default_shape) for port in self.signature.inputs)
+        self._latest_input_bytes = self._default_input_bytes
+        self._recent_input_bytes = 0
+        """The most that a run has had since the last `shrink`."""
+
+    def take(self, input_bytes: int) -> ManagedInstance:
+        """For a lane, which appends it to `idle` after the run."""
+        if input_bytes != self._latest_input_bytes:
+            self._latest_input_bytes = input_bytes
+            self._recent_input_bytes = max(self._recent_input_bytes, input_bytes)
+            self.model.on_demand_changed()
+        return self.idle.pop()
+
+    def join(self) -> None:
+        """Make sure of an instance for one more executor."""
+        model = self.model
+        with self._changing:
+            if len(self._instances) < min(self._users + 1, self._capacity):
+                instance = ManagedInstance(
+                    model.program,
+                    self.index,
+                    shared=not model.stateful,
+                    accelerator_lock=model.accelerator_lock,
+                )
+                if not model.stateful:
+                    instance.warm_up()
+                self._instances = [*self._instances, instance]
+                self.idle.append(instance)
+            self._users += 1
+
+    def leave(self, others_input_bytes: int = 0) -> None:
+        """Call once the executor's last run has ended, with the most input bytes that any other may send."""
+        if self.model.stateful:
+            self.close()
+            return
+        with self._changing:
+            self._users -= 1
+            self._renew_larger_than(others_input_bytes * self.model.group.batch_size)
+        self.model.on_demand_changed()
+
+    def shrink(self) -> bool:
+        """Give back the instances and the working memory that the runs since the last call did not need."""
+        recent, self._recent_input_bytes = self._recent_input_bytes, self._latest_input_bytes
+        if recent > self._latest_input_bytes:
+            self.model.on_demand_changed()  # The next call may find that the larger runs have stopped.
+        with self._changing:
+            closed = False
+            with contextlib.suppress(IndexError):
+                while len(self._instances) > max(self._users, 1):
+                    surplus = self.idle.pop(0)
+                    self._instances = [instance for instance in self._instances if instance is not surplus]
+                    surplus.close()
+                    closed = True
+            return self._renew_larger_than(_SLACK * recent * self.model.group.batch_size) or closed
+
+    def retire(self, all_buffers: Collection[RunBuffers]) -> None:
+        """These will not run again. Never blocks."""
+        for instance in self._instances:
+            instance.retire(all_buffers)
+
+    def settle(self) -> None:
+        """Wait until no instance is bound to buffers that were retired."""
+        for instance in self._instances:
+            instance.settle()
+
+    def close(self) -> None:
+        with self._changing:
+            self.idle.clear()
+            instances, self._instances = self._instances, []
+            for instance in instances:
+                instance.close()
+
+    def _renew_larger_than(self, input_bytes: int) -> bool:
+        limit = max(input_bytes, self._default_input_bytes * self.model.group.batch_size)
+        oversized = [instance for instance in self._instances if instance.largest_input_bytes > limit]
+        for instance in oversized:
+            instance.renew()
+        return bool(oversized)
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        command: worker_protocol.Load,
+        program: Program,
+        sources: Sequence[ModelSource | None],
+        *,
+        lanes: int,
+        accelerator_lock: "threading.RLock | None",
+        on_demand_changed: Callable[[], None],
+    ) -> None:
+        """`on_demand_changed` asks for the pools to be shrunk soon."""
+        self.id = command.model
+        self.device = command.recipe.device.name
+        self.pin_memory = command.pin_memory
+        self.stateful = command.stateful or program.stateful
+        self.program = program
+        self.accelerator_lock = accelerator_lock
+        self.hardware_lock: AbstractContextManager[Any] = accelerator_lock or contextlib.nullcontext()
+        self.on_demand_changed = on_demand_changed
+        self.group = Group(command.num_workers, command.recipe.options.threads, command.batch_size)
+        self.closed_executors = Tally()
+        """What the executors that have since been closed did."""
+        self._sources = sources
+        """They must stay valid until the program is closed."""
+        capacity = 1 if accelerator_lock else min(command.num_workers, lanes)
+        self.shared_pools = [Pool(self, index, capacity) for index in range(len(program.signatures))]
+
+    def join(self, signature: int) -> Pool:
+        """The instances for one more executor. Slow: it may make one."""
+        pool = Pool(self, signature, 1) if self.stateful else self.shared_pools[signature]
+        pool.join()
+        return pool
+
+    def close(self) -> None:
+        pools, self.shared_pools = self.shared_pools, []
+        for pool in pools:
+            pool.close()
+        with self.hardware_lock:
+            self.program.close()
+        self._sources = ()
