@@ -7,14 +7,17 @@ import errno
 import mmap
 import operator
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import posix_ipc
 from numpy.typing import NDArray
 
+from tensord._calls import Call
+from tensord._claims import Claims
 from tensord._link.connection import Connection
-from tensord._link.session import Handle, Session
+from tensord._link.control_thread import Handle
+from tensord._link.session import Session
 from tensord._owner import Owner
 from tensord._preprocess import frame_array
 from tensord_shm import memory
@@ -26,14 +29,12 @@ from tensord_shm.errors import (
     NotFoundError,
     PermissionDeniedError,
     as_error,
+    typed_system_errors,
 )
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import control
 from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import ALIGNMENT
-
-if TYPE_CHECKING:
-    from tensord._link.runner import Runner
 
 
 def whole_number(name: str, value: Any, low: int = 0) -> int:
@@ -44,30 +45,41 @@ def whole_number(name: str, value: Any, low: int = 0) -> int:
 
 
 class Region:
-    """Memory that the daemon knows. A run holds on to it, so that closing its Memory cannot overtake the run."""
+    """Memory that the daemon knows. It is freed there when the last reference to this goes."""
 
-    def __init__(self, session: Session, handle: Handle, file: Descriptor, offset: int, nbytes: int) -> None:
+    def __init__(self, handle: Handle, file: Descriptor, offset: int, nbytes: int) -> None:
         self.handle = handle
         self.array = _map(file, offset, nbytes)
+        self.claims = Claims()
         self._file = file
         self._offset = offset
-        session.memories[handle.number] = self
 
     @classmethod
-    def allocate(cls, session: Session, nbytes: int, deadline: float = float("inf")) -> Region:
+    def allocate(cls, session: Session, nbytes: int, call: Call | None = None) -> Region:
         def work(connection: Connection) -> Region:
-            handle = Handle(session)
+            handle = session.control.new_handle()
             _, files = connection.call(control.Allocate(memory=handle.number, nbytes=nbytes), control.Done)
             handle.known_to = connection
-            return cls(session, handle, files[0], 0, nbytes)
+            region = session.memories[handle.number] = cls(handle, files[0], 0, nbytes)
+            return region
 
-        return session.call(work, deadline)
+        return session.call(work, call)
+
+    @classmethod
+    def share(cls, session: Session, file: Descriptor, offset: int, nbytes: int) -> Region:
+        def work(connection: Connection) -> Region:
+            region = cls(session.control.new_handle(), file, offset, nbytes)
+            region.restore(connection)
+            session.memories[region.handle.number] = region
+            return region
+
+        return session.call(work)
 
     def restore(self, connection: Connection) -> None:
         if self.handle.known_to is not connection:
             number = self.handle.number
             request = control.ImportMemory(memory=number, nbytes=self.array.nbytes, offset=self._offset)
-            connection.call(request, control.Done, [self._file], restoring=number)
+            connection.call(request, control.Done, [self._file])
             self.handle.known_to = connection
 
 
@@ -105,8 +117,6 @@ class Memory(Owner):
         self._foreign = foreign
         self._nbytes = region.array.nbytes
         self._zero_copy = foreign is None
-        self._users: set[Runner] = set()
-        """Those that may have a run in flight on it."""
 
     @property
     def array(self) -> NDArray[np.uint8]:
@@ -126,7 +136,6 @@ class Memory(Owner):
     def close(self) -> None:
         """Give the memory back, once no run is using it."""
         self._region = self._foreign = None
-        self._users = set()
 
     def __repr__(self) -> str:
         return f"<tensord.Memory of {self._nbytes} bytes{'' if self._region else ', closed'}>"
@@ -209,17 +218,13 @@ def allocate(session: Session, nbytes: int) -> Memory:
 def import_memory(session: Session, fd_or_name: int | str, nbytes: int, offset: int) -> Memory:
     nbytes, offset = whole_number("nbytes", nbytes, 1), whole_number("offset", offset)
     file = _open_segment(fd_or_name) if isinstance(fd_or_name, str) else _duplicate(fd_or_name)
-    memory.check_window(file, offset, nbytes)
-    if offset % ALIGNMENT or not (memory.cannot_vanish(file) or session.trusts_unsealed_memory):
-        shared = Memory(session, Region.allocate(session, nbytes), _Foreign(file, offset, nbytes))
-    else:
-        region = Region(session, Handle(session), file, offset, nbytes)
-        try:
-            session.call(region.restore)
-        except BaseException:
-            del session.memories[region.handle.number]  # The traceback keeps it alive.
-            raise
-        shared = Memory(session, region)
+    with typed_system_errors():
+        memory.check_window(file, offset, nbytes)
+        trusted = memory.cannot_vanish(file) or session.control.welcome.trusts_unsealed_memory
+        if trusted and not offset % ALIGNMENT:
+            shared = Memory(session, Region.share(session, file, offset, nbytes))
+        else:
+            shared = Memory(session, Region.allocate(session, nbytes), _Foreign(file, offset, nbytes))
     session.adopt(shared)
     return shared
 
@@ -244,15 +249,18 @@ def _open_segment(name: str) -> Descriptor:
         raise NotFoundError(f"there is no shared memory segment named {name!r}") from None
     except posix_ipc.PermissionsError:
         raise PermissionDeniedError(f"no permission to read the shared memory segment {name!r}") from None
-    except (ValueError, OSError) as error:
+    except OSError as fault:  # posix_ipc has errors of its own for all but a lack of descriptors or memory.
+        raise as_error(fault) from None
+    except ValueError as error:
         raise InvalidArgumentError(f"cannot open the shared memory segment {name!r}: {error}") from None
 
 
 def _map(file: Descriptor, offset: int, nbytes: int) -> NDArray[np.uint8]:
     lead = offset % mmap.PAGESIZE
-    access = mmap.ACCESS_WRITE if memory.is_writable(file) else mmap.ACCESS_READ
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if memory.is_writable(file) else 0)
+    sharing = mmap.MAP_PRIVATE if memory.is_write_sealed(file) else mmap.MAP_SHARED
     try:
-        mapping = mmap.mmap(file.fileno(), lead + nbytes, access=access, offset=offset - lead)
+        mapping = mmap.mmap(file.fileno(), lead + nbytes, sharing, protection, offset=offset - lead)
     except PermissionError:
         raise PermissionDeniedError("the descriptor is not open for reading") from None
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs, and the memory that an executor has bound to them."""
+"""A model's inputs and outputs, as the application names them and gives values for them."""
 
 from __future__ import annotations
 
@@ -10,17 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord._link.session import Session
-from tensord._memory import Frame, Memory, Region
-from tensord._preprocess import Conversion
-from tensord_shm.errors import BufferTooSmallError, InvalidArgumentError, NotFoundError
-from tensord_shm.protocol import runs
-from tensord_shm.specs import ALIGNMENT, PortSpec, QuantParams, Shape, Signature
+from tensord_shm.errors import InvalidArgumentError, NotFoundError
+from tensord_shm.specs import PortSpec, QuantParams, Shape
 from tensord_shm.text import choices
 
 Key = int | str | None
-
-_SMALLEST_DYNAMIC_OUTPUT = 4096
 
 
 @dataclass(frozen=True)
@@ -61,67 +55,6 @@ def find(names: Sequence[str], key: Key, what: str) -> int:
     return index % len(names)
 
 
-class Binding:
-    """Where one port's tensor is: in the executor's own memory, or in memory that the application gave."""
-
-    def __init__(self, spec: PortSpec, region: Region, offset: int, nbytes: int) -> None:
-        self.spec = spec
-        self.shape = spec.default_shape
-        self.given: Memory | None = None
-        self.frame: tuple[Frame, Conversion] | None = None
-        """What the worker fills an input from."""
-        self.destination: NDArray[Any] | None = None
-        """What an output is copied to."""
-        self.own(region, offset, nbytes)
-
-    def own(self, region: Region, offset: int, nbytes: int) -> None:
-        self._region = region
-        self._offset = offset
-        self.own_bytes = nbytes
-        self._view: NDArray[Any] | None = None
-
-    def entry(self, shape: Shape) -> runs.PortEntry:
-        if self.given:
-            return runs.PortEntry(self.given._open().handle.number, 0, self.given.nbytes, shape)
-        return runs.PortEntry(self._region.handle.number, self._offset, self.own_bytes, shape)
-
-    def view(self) -> NDArray[Any]:
-        if self.given:
-            return self._shaped(self.given.array)
-        if self._view is None or self._view.shape != self.shape:
-            self._view = self._shaped(self._region.array[self._offset :])
-        return self._view
-
-    def check_room(self, side: str, shape: Shape, nbytes: int) -> None:
-        if (needed := self.spec.nbytes(shape)) > nbytes:
-            raise BufferTooSmallError(
-                f"{side} {self.spec.name!r} needs {needed} bytes for {self.spec.dtype} {shape}, "
-                f"but the memory has {nbytes}"
-            )
-
-    def grow(self, session: Session, nbytes: int, deadline: float = float("inf")) -> None:
-        """Move to new memory of the executor's own, with room to spare if it has to grow again and again."""
-        nbytes = _aligned(max(nbytes, self.own_bytes * 3 // 2))
-        self.own(Region.allocate(session, nbytes, deadline), 0, nbytes)
-
-    def _shaped(self, buffer: NDArray[np.uint8]) -> NDArray[Any]:
-        return buffer[: self.spec.nbytes(self.shape)].view(self.spec.dtype).reshape(self.shape)
-
-
-def bind_defaults(session: Session, signature: Signature) -> tuple[list[Binding], list[Binding]]:
-    """Bindings for all ports, in one piece of memory."""
-    sizes = [_aligned(spec.nbytes(spec.default_shape)) for spec in signature.inputs]
-    for spec in signature.outputs:
-        sizes.append(_aligned(max(spec.nbytes(spec.default_shape), _SMALLEST_DYNAMIC_OUTPUT * spec.dynamic)))
-    region = Region.allocate(session, max(sum(sizes), ALIGNMENT))
-    bindings = []
-    offset = 0
-    for spec, nbytes in zip((*signature.inputs, *signature.outputs), sizes, strict=True):
-        bindings.append(Binding(spec, region, offset, nbytes))
-        offset += nbytes
-    return bindings[: len(signature.inputs)], bindings[len(signature.inputs) :]
-
-
 def as_tensor(spec: PortSpec, value: Any) -> NDArray[Any]:
     """An array must have the port's dtype: a silent cast of pixels or of quantized values is a wrong answer."""
     if isinstance(value, int | float | complex | list | tuple) and not isinstance(value, np.generic):
@@ -139,7 +72,3 @@ def as_tensor(spec: PortSpec, value: Any) -> NDArray[Any]:
         advice = "port.quantization.quantize(array)" if quantize else f"array.astype({spec.dtype!r})"
         raise InvalidArgumentError(f"input {spec.name!r} takes {spec.dtype}, not {array.dtype}; try {advice}")
     return array
-
-
-def _aligned(nbytes: int) -> int:
-    return max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT)

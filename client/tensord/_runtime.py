@@ -6,6 +6,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +16,19 @@ from tensord import _memory
 from tensord._graph import Graph
 from tensord._link.connection import Connection, LostError
 from tensord._link.launch import PrivateDaemon
-from tensord._link.session import Handle, Session
+from tensord._link.model_handle import ModelHandle
+from tensord._link.session import Session
 from tensord._memory import Frame, Memory
-from tensord._model import CompiledModel, ModelHandle
+from tensord._model import CompiledModel
 from tensord._owner import Owner
 from tensord_shm import memory
-from tensord_shm.errors import DaemonUnavailableError, InvalidArgumentError, InvalidModelError
+from tensord_shm.errors import (
+    BudgetExceededError,
+    DaemonUnavailableError,
+    InvalidArgumentError,
+    InvalidModelError,
+    typed_system_errors,
+)
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol import control
@@ -28,7 +36,7 @@ from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.status import Device, Status
 from tensord_shm.specs import ModelConfig
-from tensord_shm.text import choices
+from tensord_shm.text import choices, size
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
 
@@ -62,7 +70,8 @@ def connect(
 
 def launch(*, config: str | os.PathLike[str] | None = None) -> Runtime:
     """Start a private daemon, which ends when the runtime is closed or this process dies."""
-    daemon = PrivateDaemon(config)
+    with typed_system_errors():
+        daemon = PrivateDaemon(config)
     try:
         return Runtime(Session(daemon.runtime_dir, DEFAULT_PATIENCE), daemon)
     except BaseException:
@@ -98,11 +107,12 @@ class Runtime(Owner):
                 lambda number: control.Compile(model=number, parts=files.parts, config=options), files.file
             )
 
-        return _warn(_with_companions(source, attempt))
+        return _warn(_with_companions(self._session, source, attempt))
 
     def open(self, name: str) -> CompiledModel:
         """A model that the daemon's configuration serves."""
-        return _warn(self._load_whole(lambda number: control.Open(model=number, name=_text("name", name))))
+        name = _text("name", name)
+        return _warn(self._load_whole(lambda number: control.Open(model=number, name=name)))
 
     def import_model(
         self, blob: bytes | bytearray | memoryview, *, device: str | None = None
@@ -113,17 +123,17 @@ class Runtime(Owner):
                 f"import_model takes the bytes that export returned, not {type(blob).__name__}"
             )
         device = None if device is None else _text("device", device)
-        file = memory.immutable([bytes(blob)])
+        file = _sealed_copy(self._session, blob)
         return _warn(self._load_whole(lambda number: control.ImportModel(model=number, device=device), file))
 
     def lower(self, graph: Graph) -> bytes:
         """The graph as a TFLite file."""
         if not isinstance(graph, Graph):
             raise InvalidArgumentError(f"lower takes a Graph, not {type(graph).__name__}")
-        _, files = self._session.request(
-            control.Lower(), control.Done, memory.immutable([graph._serialize()])
-        )
-        return bytes(files[0].view())
+        file = _sealed_copy(self._session, graph._serialize())
+        _, (lowered,) = self._session.request(control.Lower(), control.Done, file)
+        with typed_system_errors():
+            return bytes(lowered.view())
 
     def available_operations(self, graph: Source, device: str) -> list[bool]:
         """Whether the device runs each operation of a graph or model file. It compiles if all are true."""
@@ -180,22 +190,21 @@ class Runtime(Owner):
     def _load(
         self, request_for: Callable[[int], Message], *files: Descriptor
     ) -> CompiledModel | control.NeedFiles:
-        def work(connection: Connection) -> CompiledModel | control.NeedFiles:
-            handle = Handle(self._session)
+        session = self._session
+
+        def work(connection: Connection) -> ModelHandle | control.NeedFiles:
+            handle = session.control.new_handle()
             expected: tuple[type[Any], ...] = (control.Compiled, control.NeedFiles)
-            try:
-                request = request_for(handle.number)
-                reply, copies = connection.call(request, expected, files)
-            except BaseException:
-                handle.release()
-                raise
+            request = request_for(handle.number)
+            reply, copies = connection.call(request, expected, files)
             if isinstance(reply, control.NeedFiles):
                 return reply
             handle.known_to = connection
             origin = request.name if isinstance(request, control.Open) else copies[0]
-            return CompiledModel(self._session, ModelHandle(self._session, handle, reply, origin))
+            return ModelHandle(session, handle, reply, origin)
 
-        return self._session.call(work)
+        answer = session.call(work)
+        return CompiledModel(session, answer) if isinstance(answer, ModelHandle) else answer
 
     def _load_whole(self, request_for: Callable[[int], Message], *files: Descriptor) -> CompiledModel:
         model = self._load(request_for, *files)
@@ -215,14 +224,16 @@ def list_operations(runtime: Runtime, source: Source, device: str) -> control.Op
         return runtime._session.call(lambda connection: connection.call(request, expected, [files.file]))[0]
 
     model = source._serialize() if isinstance(source, Graph) else source
-    found: control.Operations = _with_companions(model, attempt)
+    found: control.Operations = _with_companions(runtime._session, model, attempt)
     return found
 
 
-def _with_companions(source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]) -> _T:
+def _with_companions(
+    session: Session, source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]
+) -> _T:
     """Send a model, and again with the further files that the daemon asks for."""
     if isinstance(source, bytes | bytearray | memoryview):
-        answer = attempt(ModelFiles.from_bytes(bytes(source)))
+        answer = attempt(ModelFiles.whole(_sealed_copy(session, source)))
         if isinstance(answer, control.NeedFiles):
             raise InvalidModelError(
                 f"the model refers to other files, such as {answer.names[0]!r}; pass its path"
@@ -230,10 +241,32 @@ def _with_companions(source: object, attempt: Callable[[ModelFiles], _T | contro
         return answer
     if not isinstance(source, str | os.PathLike):
         raise InvalidArgumentError(f"a model is a path, bytes or a Graph, not {type(source).__name__}")
+
+    def copy(names: tuple[str, ...]) -> ModelFiles:
+        with typed_system_errors():
+            return ModelFiles.from_path(Path(source), names, partial(_check_model_size, session))
+
     names: tuple[str, ...] = ()
-    while isinstance(answer := attempt(ModelFiles.from_path(Path(source), names)), control.NeedFiles):
+    while isinstance(answer := attempt(copy(names)), control.NeedFiles):
         names = answer.added_to(names)
     return answer
+
+
+def _sealed_copy(session: Session, data: bytes | bytearray | memoryview) -> Descriptor:
+    _check_model_size(session, memoryview(data).nbytes)
+    with typed_system_errors():
+        return memory.immutable([bytes(data)])
+
+
+def _check_model_size(session: Session, nbytes: int) -> None:
+    """Refuse what the daemon would, before a copy of it has filled the board's memory."""
+    if 0 < session.control.welcome.max_model_bytes < nbytes:
+        session.call(session.control.greet)  # A reload may have raised the limit.
+    if 0 < (limit := session.control.welcome.max_model_bytes) < nbytes:
+        raise BudgetExceededError(
+            f"the model has {size(nbytes)}, but the daemon's model_memory limit is {size(limit)}; "
+            "raise it under [limits] in the configuration"
+        )
 
 
 def _model_config(**options: Any) -> ModelConfig:

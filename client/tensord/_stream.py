@@ -6,14 +6,16 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
-from tensord._executor import Executor, deadline_after, report_dropped
-from tensord._link.runner import LONGEST_WAIT_MS
+from tensord._calls import Call, Monitor
+from tensord._executor import Executor, report_dropped
+from tensord._link.control_thread import start_thread
+from tensord._link.model_handle import ModelHandle
 from tensord._link.session import Session
 from tensord._memory import Frame
 from tensord._owner import Owner
@@ -28,9 +30,6 @@ from tensord_shm.errors import (
 )
 from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Priority
-
-if TYPE_CHECKING:
-    from tensord._model import ModelHandle
 
 _POOL = 3
 """One frame is being written, one waits and one runs."""
@@ -65,6 +64,9 @@ class Stream(Owner):
     A frame is `done` when `get` has returned its result. One that was overtaken, timed out or failed is `dropped`.
     """
 
+    # An interrupt may cut any change short. So a frame always leaves one place before it enters the next, which at
+    # worst loses it to the garbage collector, and `dropped` is worked out rather than counted.
+
     def __init__(
         self,
         session: Session,
@@ -74,22 +76,21 @@ class Stream(Owner):
         timeout: float | None,
         conversion: dict[str, Any],
     ) -> None:
-        deadline_after(timeout)
+        Call(timeout)  # Refuses a bad one now, and not at each run.
         self.submitted = 0
         self.done = 0
-        self.dropped = 0
         self._session = session
         self._model: ModelHandle | None = model
         self._layout = layout
         self._priority = priority
         self._timeout = timeout
         self._conversion = conversion
-        self._changed = threading.Condition()
+        self._monitor = Monitor()
         self._frames: weakref.WeakSet[Frame] = weakref.WeakSet()
         self._free = [self._new_frame() for _ in range(_POOL)]
         self._lent: weakref.WeakKeyDictionary[Frame, Frame] = weakref.WeakKeyDictionary()
         """From the caller's frame to the pool's on the same memory. The caller may close or forget its own."""
-        self._executor = Executor(session, model, 0, priority, burst=False)
+        self._executor = self._new_executor(model)
         try:
             self._executor.set_input_frame(self._free[0], **conversion)
         except TypeError as error:
@@ -100,35 +101,35 @@ class Stream(Owner):
         self._error: Error | None = None
         """The first that has not been raised yet. No result overtakes it."""
         self._unreported = 0
+        """Frames that were overtaken, of which the daemon's status has yet to be told."""
         self._finished = False
-        threading.Thread(target=self._work, name="tensord-stream", daemon=True).start()
         session.adopt(self)
+        try:
+            start_thread(threading.Thread(target=self._work, name="tensord-stream", daemon=True))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def dropped(self) -> int:
+        def count() -> int:
+            under_way = (self._waiting is not None) + self._running + (self._result is not None)
+            return self.submitted - self.done - under_way
+
+        return count() if self._session.forked else self._monitor.hold(count)
 
     def acquire(self) -> Frame:
         """A frame to write the next picture into, and then to `submit`. It never waits for the model."""
         self._check_accepting()
-        with self._changed:
-            pooled = self._free.pop() if self._free else None
-        pooled = pooled or self._new_frame()
+        pooled = self._monitor.hold(lambda: self._free.pop() if self._free else None) or self._new_frame()
         frame = Frame(pooled._open(), self._layout, owns_memory=False)
         self._lent[frame] = pooled
         return frame
 
     def submit(self, frame: Frame, *, captured: float | None = None) -> int:
         """Hand an acquired frame back to be run. `captured` is by default now, by `time.monotonic`."""
-        self._session.check_open()  # In a forked child the lock may never come free.
-        with self._changed:
-            self._check_accepting()
-            if not isinstance(frame, Frame) or frame not in self._lent:
-                raise InvalidArgumentError("submit takes a frame from this stream's acquire, once")
-            if self._waiting:
-                self._free.append(self._waiting.frame)
-                self._drop()
-            captured = time.monotonic() if captured is None else captured
-            self._waiting = _Shot(self._lent.pop(frame), self.submitted, captured)
-            self.submitted += 1
-            self._changed.notify_all()
-            return self._waiting.sequence
+        self._session.check_open()  # In a forked child the monitor may never come free.
+        return self._monitor.change(self._enqueue, frame, time.monotonic() if captured is None else captured)
 
     def put(self, picture: ArrayLike, *, captured: float | None = None) -> int:
         """`acquire`, copy the picture in, and `submit`."""
@@ -136,8 +137,7 @@ class Stream(Owner):
         frame = self.acquire()
         target = frame.array
         if pixels.dtype != np.uint8 or target.shape not in (pixels.shape, (*pixels.shape, 1)):
-            with self._changed:
-                self._free.append(self._lent.pop(frame))
+            self._free.append(self._lent.pop(frame))
             given = f"{pixels.dtype} {pixels.shape}" if pixels.ndim else type(picture).__name__
             raise InvalidArgumentError(f"this stream takes uint8 {target.shape}, not {given}")
         target[...] = pixels.reshape(target.shape)
@@ -148,21 +148,10 @@ class Stream(Owner):
 
         It raises the error of the first frame that has failed since the last call. The stream goes on after that.
         """
-        deadline = deadline_after(timeout)
+        deadline = Call(timeout).deadline
         if self._session.forked:
             self._session.check_open()
-        with self._changed:
-            while (
-                not (self._error or self._result or self._ended())
-                and (left := deadline - time.monotonic_ns()) > 0
-            ):
-                self._changed.wait(min(left / 1e9, LONGEST_WAIT_MS / 1e3))
-            if error := self._error:
-                self._error = None
-                raise error
-            result, self._result = self._result, None
-            self.done += result is not None
-            return result
+        return self._monitor.wait_for(self._take_result, deadline) or None
 
     def __iter__(self) -> Iterator[Result]:
         """Results, until the stream is finished or closed."""
@@ -171,20 +160,12 @@ class Stream(Owner):
 
     def finish(self) -> None:
         """No more frames will come. Iteration ends after the last result."""
-        with self._changed:
-            self._finished = True
-            self._changed.notify_all()
+        self._monitor.change(setattr, self, "_finished", True)
 
     def close(self) -> None:
         if self._session.forked:
             return
-        with self._changed:
-            self._finished = True
-            self._model = self._waiting = self._result = self._error = None
-            self._running = False
-            self.dropped = self.submitted - self.done
-            frames = list(self._frames)
-            self._changed.notify_all()
+        frames = self._monitor.change(self._discard_all)
         self._executor.close()
         for frame in frames:
             frame.close()
@@ -193,76 +174,98 @@ class Stream(Owner):
         layout, counts = self._layout, f"{self.done} done, {self.dropped} dropped"
         return f"<tensord.Stream {layout.width}x{layout.height} {layout.format}: {counts}>"
 
+    def _check_accepting(self) -> None:
+        self._session.check_open()
+        if self._finished:
+            raise InvalidStateError("the stream is finished, and takes no more frames")
+
+    def _new_frame(self) -> Frame:
+        frame = Frame(_memory.allocate(self._session, self._layout.nbytes), self._layout, owns_memory=True)
+        self._monitor.hold(self._frames.add, frame)
+        return frame
+
+    def _new_executor(self, model: ModelHandle) -> Executor:
+        return Executor(self._session, model, 0, self._priority, False, Call())
+
+    # The stream's own thread.
+
     def _work(self) -> None:
-        while shot := self._next():
+        while shot := self._monitor.wait_for(self._take_shot):
             outcome: Result | Error
             try:
                 outcome = self._run(shot)
             except Exception as fault:
                 outcome = as_error(fault).with_traceback(None)
-            self._publish(shot, outcome)
+            self._monitor.change(self._publish, shot, outcome)
             if isinstance(outcome, DeadlineExceededError):
                 self._leave_abandoned_run()
         self._executor.close()
 
-    def _publish(self, shot: _Shot, outcome: Result | Error) -> None:
-        with self._changed:
-            if not self._model:
-                return
-            self._free.append(shot.frame)
-            self._running = False
-            if self._result:
-                self._drop()
-            self._result = None
-            if isinstance(outcome, Result):
-                self._result = outcome
-            else:
-                self.dropped += 1  # The daemon has its own count of the runs that fail or expire.
-                # Lost state is reported only once, so that error takes the place of any other.
-                self._error = outcome if isinstance(outcome, StateLostError) else self._error or outcome
-            self._changed.notify_all()
-
-    def _next(self) -> _Shot | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._finished)
-            shot, self._waiting = self._waiting, None
-            self._running = shot is not None
-            return shot
-
     def _run(self, shot: _Shot) -> Result:
         executor = self._executor
         executor.set_input_frame(shot.frame, **self._conversion)
-        with self._changed:
-            unreported, self._unreported = self._unreported, 0
-        report_dropped(executor, unreported)
+        if self._unreported:
+            report_dropped(executor, self._monitor.hold(self._take_unreported))
         executor.run(timeout=self._timeout)
-        with executor._changing():  # Against `close`, from another thread.
-            return Result(shot.sequence, shot.captured, executor._evidence())
+        return Result(shot.sequence, shot.captured, executor._evidence())
 
     def _leave_abandoned_run(self) -> None:
         """Go on with another executor, unless this one has state to lose or is free again."""
         model, old = self._model, self._executor
         try:
             if model and not model.stateful and old._is_stuck():
-                self._executor = Executor(self._session, model, 0, self._priority, burst=False)
+                self._executor = self._new_executor(model)
                 old.close()
         except Error:
             pass  # The old one still works, once its run has ended.
 
-    def _drop(self) -> None:
-        self.dropped += 1
-        self._unreported += 1
+    # The rest is for the holder of the monitor. What waits on it gets None to go on waiting, and False at the end.
 
-    def _ended(self) -> bool:
-        return self._finished and not (self._waiting or self._running)
+    def _enqueue(self, frame: Frame, captured: float) -> int:
+        self._check_accepting()
+        if not isinstance(frame, Frame) or frame not in self._lent:
+            raise InvalidArgumentError("submit takes a frame from this stream's acquire, once")
+        shot, overtaken = _Shot(self._lent.pop(frame), self.submitted, captured), self._waiting
+        self.submitted += 1
+        self._waiting = shot
+        if overtaken:
+            self._free.append(overtaken.frame)
+            self._unreported += 1
+        return shot.sequence
 
-    def _new_frame(self) -> Frame:
-        frame = Frame(_memory.allocate(self._session, self._layout.nbytes), self._layout, owns_memory=True)
-        with self._changed:
-            self._frames.add(frame)
-        return frame
+    def _take_shot(self) -> _Shot | Literal[False] | None:
+        if shot := self._waiting:
+            self._waiting, self._running = None, True
+            return shot
+        return False if self._finished else None
 
-    def _check_accepting(self) -> None:
-        self._session.check_open()
-        if self._finished:
-            raise InvalidStateError("the stream is finished, and takes no more frames")
+    def _take_unreported(self) -> int:
+        unreported, self._unreported = self._unreported, 0
+        return unreported
+
+    def _publish(self, shot: _Shot, outcome: Result | Error) -> None:
+        if not self._model:
+            return
+        self._free.append(shot.frame)
+        self._running = False
+        self._unreported += self._result is not None  # The daemon has its own count of the runs that fail.
+        self._result = outcome if isinstance(outcome, Result) else None
+        if isinstance(outcome, Error):
+            # Lost state is reported only once, so that error takes the place of any other.
+            self._error = outcome if isinstance(outcome, StateLostError) else self._error or outcome
+
+    def _take_result(self) -> Result | Literal[False] | None:
+        if error := self._error:
+            self._error = None
+            raise error
+        if result := self._result:
+            self._result = None
+            self.done += 1
+            return result
+        return False if self._finished and not (self._waiting or self._running) else None
+
+    def _discard_all(self) -> list[Frame]:
+        self._finished = True
+        self._running = False
+        self._model = self._waiting = self._result = self._error = None
+        return list(self._frames)

@@ -1,5 +1,7 @@
 """Every failure that tensord reports. A class's `code` is stable and names it on the wire."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import ClassVar
 
 
@@ -129,6 +131,15 @@ _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 def error_from_code(code: str, message: str) -> Error:
     """Rebuild an error that crossed a process border. A code from a later release gives a plain Error."""
     return _BY_CODE.get(code, Error)(message)
+
+
+@contextlib.contextmanager
+def typed_system_errors() -> Iterator[None]:
+    """Raise what the system refuses as one of ours."""
+    try:
+        yield
+    except OSError as fault:
+        raise as_error(fault) from None
 
 
 def as_error(fault: Exception) -> Error:

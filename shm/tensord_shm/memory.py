@@ -1,5 +1,6 @@
 """Shared memory as descriptors: nameless, reserved in full, and sealed so that nobody can shrink it."""
 
+import contextlib
 import errno
 import fcntl
 import mmap
@@ -45,6 +46,13 @@ class Descriptor:
             _close(fd)  # type: ignore[operator]  # Bound early: `os` may be gone when the interpreter exits.
 
     __del__ = close
+
+
+def require_spare_descriptors(any_open: int, count: int) -> None:
+    """Raise OSError unless this process can open so many more."""
+    with contextlib.ExitStack() as spares:
+        for _ in range(count):
+            spares.callback(os.close, os.dup(any_open))
 
 
 def allocate(nbytes: int) -> Descriptor:
@@ -99,6 +107,11 @@ def cannot_vanish(memory: Descriptor) -> bool:
         # A hole punched into huge pages may not be filled again.
         return os.fstatvfs(memory.fileno()).f_bsize == mmap.PAGESIZE
     return is_dma_buf(memory)
+
+
+def is_write_sealed(memory: Descriptor) -> bool:
+    """Before Linux 6.7 such memory refuses MAP_SHARED even for reading. It cannot change, so MAP_PRIVATE will do."""
+    return bool(_seals(memory) & linux.F_SEAL_WRITE)
 
 
 def is_writable(memory: Descriptor) -> bool:

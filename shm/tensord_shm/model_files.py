@@ -1,17 +1,24 @@
 """A model on its way to the daemon: its file and the files it refers to, copied into one immutable memfd."""
 
+import contextlib
+import errno
 import os
 import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
 import msgspec
 
 from tensord_shm import memory
-from tensord_shm.errors import InvalidModelError, NotFoundError, PermissionDeniedError, ProtocolError
+from tensord_shm.errors import (
+    InvalidModelError,
+    NotFoundError,
+    PermissionDeniedError,
+    ProtocolError,
+    as_error,
+)
 from tensord_shm.memory import Descriptor
 
 PART_ALIGNMENT = 1 << 16
@@ -41,18 +48,24 @@ class ModelFiles:
         return cls(file, (Part(name, 0, file.size()),))
 
     @classmethod
-    def from_path(cls, path: Path, companions: Sequence[str] = ()) -> "ModelFiles":
-        """Copy the model and these files beside it. Their names come from the model, and are not trusted."""
+    def from_path(
+        cls, path: Path, companions: Sequence[str] = (), admit: Callable[[int], object] = lambda nbytes: None
+    ) -> "ModelFiles":
+        """Copy the model and these files beside it. Their names come from the model, and are not trusted.
+
+        Before anything is copied, `admit` gets the bytes of all the files, and may raise.
+        """
         if len(companions) >= MAX_PARTS:
             raise InvalidModelError(f"{path} refers to {len(companions)} files; the limit is {MAX_PARTS - 1}")
         name = os.fsencode(path.name).decode(errors="replace")
         sources = [(name, path), *((name, _confine(path, name)) for name in companions)]
+        admit(sum(_size(source) for _, source in sources))
         file = memory.create("tensord-model")
         parts = []
         with open(file.fileno(), "wb", closefd=False) as writer:
             for name, source in sources:
                 offset = writer.seek(-writer.tell() % PART_ALIGNMENT, os.SEEK_CUR)
-                with _open(source) as reader:
+                with _reading(source), source.open("rb") as reader:
                     shutil.copyfileobj(reader, writer)
                 parts.append(Part(name, offset, writer.tell() - offset))
             writer.truncate()
@@ -91,17 +104,25 @@ def _confine(model: Path, name: str) -> Path:
     )
 
 
-def _open(path: Path) -> BinaryIO:
-    try:
+def _size(path: Path) -> int:
+    with _reading(path):
         info = path.stat()
-        if not stat.S_ISREG(info.st_mode):
-            raise InvalidModelError(f"cannot read the model file {path}: it is not a regular file")
-        if info.st_size > MAX_BYTES:
-            raise InvalidModelError(f"{path} has {info.st_size} bytes; the limit is {MAX_BYTES}")
-        return path.open("rb")
+    if not stat.S_ISREG(info.st_mode):  # Opening a pipe would block, and opening a device may start it.
+        raise InvalidModelError(f"cannot read the model file {path}: it is not a regular file")
+    if info.st_size > MAX_BYTES:
+        raise InvalidModelError(f"{path} has {info.st_size} bytes; the limit is {MAX_BYTES}")
+    return info.st_size
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except PermissionError:
         raise PermissionDeniedError(f"cannot read the model file {path}: permission denied") from None
     except ValueError:
         raise NotFoundError(f"cannot read the model file {str(path)!r}: it is not a valid path") from None
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC):
+            raise as_error(error) from None
         raise NotFoundError(f"cannot read the model file {path}: {error.strerror}") from None

@@ -256,7 +256,7 @@ def test_an_abandoned_run_is_waited_for_even_if_the_connection_was_lost(
     future = fake.prepare(executor, 1, fake.GATE).submit()
     journal.await_run(1)
     future.cancel()
-    runtime._session._connection.interrupt()  # The daemon lets go of the executor, but the worker lives on.
+    runtime._session.control._connection.interrupt()  # The daemon lets go of the executor, but the worker lives on.
     assert runtime.status().pid == shared_daemon.process.pid
     with pytest.raises(tensord.DeadlineExceededError, match="abandoned run"):
         fake.run(executor, 2, timeout=0.1)

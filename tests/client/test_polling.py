@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensord._link.polling import WINDOW_NS, Polling
+from tensord._runs.polling import WINDOW_NS, Polling
 from tests.support import fake
 
 

@@ -116,7 +116,7 @@ def test_opening_and_closing_returns_every_descriptor_and_mapping(daemon, runtim
     def cycle(step):
         with model.create_executor(burst=step % 2) as executor, executor.allocate_input_memory(0) as memory:
             executor.set_input_with_memory(0, memory)
-            executor._runner._send_cancel()  # The worker answers with an error, which must hold on to nothing.
+            executor._core.runner._channel.send(b"?")  # The error that answers it must hold on to nothing.
             assert fake.run(executor, step) == step
         forgotten = model.create_executor()  # The garbage collector closes this one.
         assert fake.run(forgotten, step) == step

@@ -1,22 +1,14 @@
-"""One control socket: requests out, replies back."""
+"""One control socket: a request out, its reply back."""
 
 import contextlib
 import itertools
-import math
 import socket
-import time
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from tensord_shm.errors import (
-    DaemonUnavailableError,
-    DeadlineExceededError,
-    PermissionDeniedError,
-    ProtocolError,
-)
-from tensord_shm.memory import Descriptor
+from tensord_shm.errors import DaemonUnavailableError, PermissionDeniedError, ProtocolError
+from tensord_shm.memory import Descriptor, require_spare_descriptors
 from tensord_shm.protocol import control, framing
 from tensord_shm.protocol.framing import Message
 
@@ -28,21 +20,16 @@ class LostError(DaemonUnavailableError):
 
 
 class Connection:
-    """One socket to one life of the daemon. Only the holder of the session's lock uses it."""
+    """One socket to one life of the daemon. It blocks without limit, so only the control thread uses it."""
 
-    def __init__(self, path: Path, patience: float) -> None:
+    def __init__(self, path: Path, on_message: Callable[[], None]) -> None:
         self.closed = False
-        self.deadline = math.inf
         self._path = path
-        self._patience = patience
+        self._on_message = on_message
         self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
         self._ids = itertools.count()
-        self._awaited: dict[int | None, int] = {}
-        """The ids of the requests whose replies are still wanted, by `restoring`."""
-        self._replies: dict[int, tuple[Message, list[Descriptor]]] = {}
         self._socket = socket.socket(socket.AF_UNIX)
-        weakref.finalize(self, self._socket.close)
-        self._socket.settimeout(patience)
+        self._socket.setblocking(False)  # Nothing could wake a thread that waits for room in a full backlog.
         try:
             self._socket.connect(str(path))
         except OSError as error:
@@ -52,45 +39,31 @@ class Connection:
                     f"no permission to open {path}; join the group that owns it "
                     "(sudo usermod -aG tensord $USER) and log in again"
                 ) from None
+            if isinstance(error, BlockingIOError):
+                raise LostError(f"the daemon at {path} is taking no more connections") from None
             raise LostError(f"no daemon listens at {path} ({error.strerror or error})") from None
+        self._socket.setblocking(True)
 
     def call(
         self,
         request: Message,
         expected: type[_M] | tuple[type[_M], ...],
         descriptors: Sequence[Descriptor] = (),
-        *,
-        restoring: int | None = None,
     ) -> tuple[_M, list[Descriptor]]:
-        """Send a request and wait for its reply.
-
-        `restoring` is the handle that it registers again. If an earlier call for that ran out of time, this one
-        takes up its reply: runs with short timeouts would otherwise begin a long compilation again and again.
-        """
-        if restoring not in self._awaited:
-            request_id = next(self._ids) % (2**32 - 1) + 1
-            self.send(request_id, request, descriptors)
-            self._awaited[restoring] = request_id
-        try:
-            reply, received = self._await(self._awaited[restoring])
-        finally:
-            self._replies.pop(self._awaited.pop(None, 0), None)
-        self._awaited.pop(restoring, None)
+        """Send a request and wait for its reply."""
+        # The kernel drops the descriptors that a process has no room for, and that would end the connection.
+        require_spare_descriptors(self._socket.fileno(), _descriptors_in_reply_to(request))
+        request_id = next(self._ids) % (2**32 - 1) + 1
+        self._send(request_id, request, descriptors)
+        reply, received = self._await(request_id)
         if isinstance(reply, control.Failure):
             raise reply.error()
         if not isinstance(reply, expected):
             raise ProtocolError(f"the daemon answered {type(request).__name__} with {type(reply).__name__}")
         return reply, received
 
-    def release(self, handle: int) -> bool:
-        """Send without waiting. False if the socket is full; a message this short goes whole or not at all."""
-        self._replies.pop(self._awaited.pop(handle, 0), None)
-        self._socket.setblocking(False)
-        try:
-            framing.send(self._socket, 0, control.Release(handle=handle))
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-        return True
+    def release(self, handle: int) -> None:
+        self._send(0, control.Release(handle=handle))
 
     def interrupt(self) -> None:
         """End the connection, from any thread. A call that is waiting on it returns."""
@@ -101,41 +74,30 @@ class Connection:
         self.closed = True
         self._socket.close()
 
-    def send(self, request_id: int, request: Message, descriptors: Sequence[Descriptor] = ()) -> None:
-        self._socket.settimeout(self._patience)
+    def _send(self, request_id: int, request: Message, descriptors: Sequence[Descriptor] = ()) -> None:
         try:
             framing.send(self._socket, request_id, request, descriptors)
         except ConnectionError:
-            pass  # The daemon may have said why it hung up.
-        except BaseException as error:
+            pass  # The daemon may have said why it hung up, so the next read decides.
+        except OSError:
             self.close()  # Half a message may be out.
-            if isinstance(error, TimeoutError):
-                raise self._silence() from None
             raise
 
     def _await(self, request_id: int) -> tuple[Message, list[Descriptor]]:
-        while request_id not in self._replies:
+        while True:
             envelope = self._receive()
+            self._on_message()
             reply = envelope.open(control.REPLIES)
             if not envelope.id and isinstance(reply, control.Failure):
                 self.close()
                 raise reply.error()
-            if envelope.id in self._awaited.values() and not isinstance(reply, control.Working):
-                self._replies[envelope.id] = (reply, envelope.descriptors)
-        return self._replies.pop(request_id)
+            if envelope.id == request_id and not isinstance(reply, control.Working):
+                return reply, envelope.descriptors
 
     def _receive(self) -> framing.Envelope:
         try:
             while (envelope := self._reader.pop()) is None:
-                remaining = self.deadline - time.monotonic()
-                if remaining <= 0:
-                    raise DeadlineExceededError("the timeout passed while the daemon was preparing the run")
-                self._socket.settimeout(min(self._patience, remaining))
-                try:
-                    self._reader.receive(self._socket)
-                except TimeoutError:
-                    if remaining > self._patience:
-                        raise self._silence() from None
+                self._reader.receive(self._socket)
         except ProtocolError:
             self.close()
             raise
@@ -144,7 +106,17 @@ class Connection:
             raise LostError(f"the daemon at {self._path} closed the connection") from None
         return envelope
 
-    def _silence(self) -> DaemonUnavailableError:
-        return DaemonUnavailableError(
-            f"the daemon at {self._path} has not answered for {self._patience:g} s; it may be stopped or overloaded"
-        )
+
+def _descriptors_in_reply_to(request: Message) -> int:
+    match request:
+        case control.CreateExecutor():
+            return 1 + request.burst
+        case (
+            control.Allocate()
+            | control.Compile()
+            | control.ImportModel()
+            | control.Export()
+            | control.Lower()
+        ):
+            return 1
+    return 0

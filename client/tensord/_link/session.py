@@ -2,45 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import os
-import sys
-import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from queue import Empty
+from time import monotonic_ns
 from typing import Protocol, TypeVar
 
+from tensord._calls import GLANCE_SECONDS, NEVER, Call, Mutex
 from tensord._link.connection import Connection, LostError
-from tensord_shm.errors import (
-    DaemonUnavailableError,
-    DeadlineExceededError,
-    InvalidStateError,
-    as_error,
-)
+from tensord._link.control_thread import ControlThread, Job
+from tensord_shm.errors import DaemonUnavailableError, DeadlineExceededError, Error, InvalidStateError
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import control
 from tensord_shm.protocol.framing import Message
 
-_FIRST_RETRY, _LONGEST_RETRY = 0.005, 0.1
 _FORKED = "this runtime belongs to the parent process; call tensord.connect() again after fork"
 
 _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
-
-
-class Handle:
-    """A number that names something in the daemon, and frees it when the last reference goes."""
-
-    def __init__(self, session: Session) -> None:
-        self.number = next(session.numbers)
-        self.known_to: Connection | None = None
-        """The connection on which the daemon knows it."""
-        self.release = weakref.finalize(self, session.release, self.number)
-        self.release.atexit = False
 
 
 class Restorable(Protocol):
@@ -53,22 +35,26 @@ class Closable(Protocol):
 
 
 class Session:
+    """Raises LostError at once if no daemon listens. `patience` is in seconds."""
+
     def __init__(self, runtime_dir: Path, patience: float) -> None:
         self.runtime_dir = runtime_dir
-        self.patience = patience
-        self.numbers = itertools.count(1)
         self.why_closed = ""
-        self.trusts_unsealed_memory = False
         self.private_daemon: Closable | None = None
         """Lives as long as anything uses the session."""
         self.memories: weakref.WeakValueDictionary[int, Restorable] = weakref.WeakValueDictionary()
-        self.claiming = threading.RLock()
+        """By handle. Only jobs add to it."""
+        self.claiming = Mutex()
         """Held while a run checks that no other is using its memory."""
+        self._patience = int(patience * 1e9)
         self._dependents: weakref.WeakValueDictionary[int, Closable] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
-        self.released: deque[int] = deque()
-        self._connection = self._connect(math.inf)
+        self.control = ControlThread(runtime_dir / control.SOCKET_NAME, self)
         _sessions.add(self)
+        try:
+            self._try_once(lambda _: None, Call())
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def forked(self) -> bool:
@@ -76,103 +62,112 @@ class Session:
 
     def adopt(self, dependent: Closable) -> None:
         """Close it with the session."""
-        self._dependents[next(self.numbers)] = dependent
+        self._dependents[id(dependent)] = dependent
 
-    def call(self, work: Callable[[Connection], _T], deadline: float = math.inf) -> _T:
-        """Do something on a live connection, and again from the start if the daemon restarts meanwhile."""
+    def call(self, work: Callable[[Connection], _T], call: Call | None = None) -> _T:
+        """Have the control thread do the work on a live connection, and again if the daemon restarts meanwhile.
+
+        The work may go on after this has raised, so it must change nothing that the caller's thread changes.
+        """
         self.check_open()
-        if not self._lock.acquire(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)):
-            raise DeadlineExceededError("the timeout passed while another thread was talking to the daemon")
-        try:
-            return self._call(work, deadline)
-        except OSError as fault:
-            raise as_error(fault) from None
-        finally:
-            self._lock.release()
-            self.flush()
+        call = call or Call()
+        first_loss = NEVER
+        while True:
+            try:
+                return self._try_once(work, call)
+            except LostError as error:
+                absence = str(error)
+            if first_loss == NEVER:
+                first_loss = monotonic_ns()  # The daemon may have been back for long, so try again at once.
+                continue
+            time.sleep(GLANCE_SECONDS)
+            self._check_wanted(call)
+            # A daemon that dies of each try is never silent for long, so the first loss sets a limit too.
+            if monotonic_ns() >= min(self._time_to_give_up(call), first_loss + self._patience):
+                raise _not_back(absence)
 
     def request(
         self, request: Message, expected: type[_M], *descriptors: Descriptor
     ) -> tuple[_M, list[Descriptor]]:
         return self.call(lambda connection: connection.call(request, expected, descriptors))
 
-    def release(self, handle: int) -> None:
-        """Never blocks, since the garbage collector calls it from any thread, even one that holds the lock."""
-        if not self.why_closed:
-            self.released.append(handle)
-            self.flush()
-
     def check_open(self) -> None:
         if self.why_closed:
             raise InvalidStateError(self.why_closed)
 
     def close(self) -> None:
-        if self.why_closed:
+        """Each step is safe to repeat, so a second call finishes what an interrupt cut short."""
+        if self.forked:
             return
         self.why_closed = "the runtime is closed"
-        self._connection.interrupt()
         for reference in reversed(self._dependents.valuerefs()):
             if dependent := reference():
                 dependent.close()
-        # A holder of the lock, which may be this very thread under a signal handler, sees the end and closes it.
-        if self._lock.acquire(blocking=False):
-            self._connection.close()
-            self._lock.release()
+        self.control.stop()
         if self.private_daemon:
             self.private_daemon.close()
 
-    def _call(self, work: Callable[[Connection], _T], deadline: float) -> _T:
-        give_up, pause = math.inf, _FIRST_RETRY
-        while True:
-            self.check_open()
-            try:
-                if self._connection.closed:
-                    self._connection = self._connect(deadline)
-                self._connection.deadline = deadline
-                self._send_releases()
-                return work(self._connection)
-            except LostError as error:
-                self.check_open()
-                now = time.monotonic()
-                if now >= give_up:  # Never the first time: the daemon may have been back for long.
-                    raise DaemonUnavailableError(f"{error}, and it has not come back") from None
-                give_up = min(give_up, deadline, now + self.patience)
-            time.sleep(max(min(pause, give_up - now), 0))
-            pause = min(2 * pause, _LONGEST_RETRY)
-
-    def _connect(self, deadline: float) -> Connection:
-        connection = Connection(self.runtime_dir / control.SOCKET_NAME, self.patience)
-        connection.deadline = deadline
-        name = os.fsencode(Path(sys.argv[0] if sys.argv else "").name).decode(errors="replace")
+    def _try_once(self, work: Callable[[Connection], _T], call: Call) -> _T:
+        job = Job(work)
         try:
-            welcome, _ = connection.call(control.Hello(name=name[:256]), control.Welcome)
-        except BaseException:
-            connection.close()
-            raise
-        self.trusts_unsealed_memory = welcome.trusts_unsealed_memory
-        return connection
+            self.control.submit(job)
+            outcome = self._await(job, call)
+        finally:
+            self.control.withdraw(job)
+        if not isinstance(outcome, Error):
+            return outcome
+        try:
+            self._check_wanted(call)
+            raise outcome
+        finally:
+            del (
+                outcome
+            )  # Its traceback refers to this frame, and a circle would keep the callers' objects alive.
 
-    def flush(self) -> None:
-        while self.released and self._lock.acquire(blocking=False):
+    def _await(self, job: Job[_T], call: Call) -> _T | Error:
+        overdue = False
+        while True:
             try:
-                if not self._send_releases():
-                    return
-            finally:
-                self._lock.release()
+                return job.outcome.get(
+                    timeout=min(GLANCE_SECONDS, max(call.deadline - monotonic_ns(), 0) / 1e9)
+                )
+            except Empty:
+                pass
+            self._check_wanted(call)
+            now = monotonic_ns()
+            # Silence counts only when seen twice. If this whole process was stopped, the control thread has yet
+            # to read what the daemon sent meanwhile.
+            was_overdue, overdue = overdue, now >= self._time_to_give_up(call)
+            if now >= call.deadline or (overdue and was_overdue):
+                raise self._why_given_up(now >= call.deadline)
 
-    def _send_releases(self) -> bool:
-        while self.released:
-            if not self._connection.closed and not self._connection.release(self.released[0]):
-                return False
-            self.released.popleft()
-        return True
+    def _check_wanted(self, call: Call) -> None:
+        call.check_cancelled()
+        self.check_open()
+
+    def _time_to_give_up(self, call: Call) -> int:
+        """Every call has the whole patience, from its own start or from the daemon's last word if that is later."""
+        return min(call.deadline, max(call.started, self.control.silent_since) + self._patience)
+
+    def _why_given_up(self, timed_out: bool) -> Error:
+        if absence := self.control.absence:
+            return _not_back(absence)
+        if timed_out:
+            return DeadlineExceededError("the timeout passed while the daemon was preparing the run")
+        return DaemonUnavailableError(
+            f"the daemon at {self.control.path} has not answered for {self._patience / 1e9:g} s; "
+            "it may be stopped or overloaded"
+        )
 
     def _disown(self) -> None:
-        """In a forked child: let go of the parent's connection without a word on it. No lock can be trusted."""
         self.why_closed = _FORKED
-        self._connection.close()
+        self.control.disown()
         if self.private_daemon:
             self.private_daemon.close()
+
+
+def _not_back(absence: str) -> DaemonUnavailableError:
+    return DaemonUnavailableError(f"{absence}, and it has not come back")
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

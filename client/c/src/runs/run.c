@@ -10,7 +10,7 @@
 
 enum { RESET_TIMEOUT_MS = 60000 };
 
-// As in client/tensord/_link/polling.py. The price is what polling in vain may cost for each run, on average.
+// As in client/tensord/_runs/polling.py. The price is what polling in vain may cost for each run, on average.
 enum { POLLING_WINDOW_NS = 500000, POLLING_PRICE_NS = 16000, LONGEST_POLLING_PAUSE = 1024 };
 
 static const tensord_shape NO_SHAPE = {0};
