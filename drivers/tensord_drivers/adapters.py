@@ -33,9 +33,6 @@ from tensord_shm.specs import (
     Signature,
 )
 
-ROOMY = 64
-"""A size to try for dynamic dimensions where 1 is too small for the model's windows."""
-
 _LONGEST_REASON = 600
 _redirecting = threading.Lock()
 

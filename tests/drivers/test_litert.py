@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tensord_drivers import DeviceUnavailableError, RunFailedError, UnsupportedModelError
+from tensord_drivers.model.description import Tensor
 from tensord_drivers.runtimes.litert import runtime
-from tensord_shm.graph import Tensor
 from tensord_shm.specs import QuantParams
 from tests.support.delegates import build_delegate, negation
 from tests.support.drivers import (

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tensord_drivers import InvalidModelError, RunFailedError, UnsupportedModelError
+from tensord_drivers.model.description import Tensor
 from tensord_drivers.runtimes.openvino import import_openvino
-from tensord_shm.graph import Tensor
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import (
     Bound,

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from tensord_shm.graph import Tensor
+from tensord_drivers.model.description import Tensor
 from tests.support.needs import program
 from tests.support.subjects import tflite_model
 

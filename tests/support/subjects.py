@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.writer import write_model
-from tensord_shm.graph import GraphForm, Operation, Tensor
+from tensord_drivers.model.description import Operation, Subgraph, Tensor
+from tensord_drivers.model.operators import Opaque
 from tensord_shm.specs import QuantParams
 
 DEPTH, UNITS = 48, 20
@@ -32,15 +33,19 @@ def dense(x):
     return np.maximum(x.astype(np.float32) @ WEIGHTS.T + BIAS, 0).astype(x.dtype)
 
 
+def tflite_operation(name, inputs, outputs, /, **options):
+    """In TFLite's own words, which the writer passes on as they are."""
+    return Operation(Opaque(name, options), tuple(inputs), tuple(outputs))
+
+
 def tflite_model(tensors, operations, inputs, outputs):
-    """`operations` are tuples of a name, inputs, outputs and perhaps attributes."""
+    """`operations` are tuples of a name, inputs, outputs and perhaps options."""
     for index, tensor in enumerate(tensors):
         tensor.name = tensor.name or f"tensor{index}"
     steps = [
-        Operation(op=op, inputs=tuple(ins), outputs=tuple(outs), attributes=rest[0] if rest else {})
-        for op, ins, outs, *rest in operations
+        tflite_operation(op, ins, outs, **(rest[0] if rest else {})) for op, ins, outs, *rest in operations
     ]
-    return write_model(GraphForm(tensors=tensors, operations=steps, inputs=inputs, outputs=outputs))
+    return write_model(Subgraph(tensors=tensors, operations=steps, inputs=inputs, outputs=outputs))
 
 
 def constant(array, quantization=None):

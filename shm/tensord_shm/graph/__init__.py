@@ -1,4 +1,4 @@
-"""The graph form: what a client builds, what the TFLite reader returns and what the writer takes."""
+"""The form in which a client records a graph, in the operations of `operations`."""
 
 from typing import Any
 
@@ -6,13 +6,11 @@ import msgspec
 
 from tensord_shm.specs import QuantParams, Shape
 
-ABSENT = -1
-"""In place of an optional input's index."""
 MAGIC = b"TNSDGRPH"
 """The first bytes of a serialised graph."""
 
 
-class Tensor(msgspec.Struct, kw_only=True):
+class RecordedTensor(msgspec.Struct, kw_only=True):
     dtype: str
     shape: Shape
     """DYNAMIC where unknown."""
@@ -21,27 +19,21 @@ class Tensor(msgspec.Struct, kw_only=True):
     data: bytes | memoryview | None = None
     """A constant's elements: little-endian, in C order."""
     default_shape: Shape | None = None
-    """The sizes that a file gives for a dynamic shape."""
-    variable: bool = False
-    """Keeps its value from run to run."""
-    sparse: bool = False
-    """`data` holds only some of the elements, in a layout that this form does not describe."""
+    """The sizes that a dynamic input starts with."""
 
 
-class Operation(msgspec.Struct, kw_only=True):
+class RecordedOperation(msgspec.Struct, kw_only=True):
     op: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     attributes: dict[str, Any] = {}
-    intermediates: tuple[int, ...] = ()
-    """Tensors that only carry the quantization of values inside the operation, as an integer LSTM has."""
 
 
-class GraphForm(msgspec.Struct, kw_only=True):
+class RecordedGraph(msgspec.Struct, kw_only=True):
     """Operations over tensors, which they name by index."""
 
-    tensors: list[Tensor] = []
-    operations: list[Operation] = []
+    tensors: list[RecordedTensor] = []
+    operations: list[RecordedOperation] = []
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
 

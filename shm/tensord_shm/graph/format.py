@@ -5,7 +5,7 @@ import struct
 import msgspec
 
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, InvalidStateError
-from tensord_shm.graph import MAGIC, GraphForm, is_serialized_graph
+from tensord_shm.graph import MAGIC, RecordedGraph, is_serialized_graph
 from tensord_shm.graph.recorder import GraphRecorder
 from tensord_shm.specs import QuantParams
 
@@ -55,7 +55,7 @@ class _Description(_Record):
     outputs: tuple[int, ...]
 
 
-def serialize(graph: GraphForm) -> bytes:
+def serialize(graph: RecordedGraph) -> bytes:
     """The same graph always gives the same bytes, so that clients share what is compiled from them."""
     tensors, constants = [], []
     offset = 0
@@ -75,7 +75,7 @@ def serialize(graph: GraphForm) -> bytes:
     return b"".join([_HEADER.pack(MAGIC, VERSION, len(description)), description, *constants])
 
 
-def deserialize(data: memoryview) -> tuple[GraphForm, list[int]]:
+def deserialize(data: memoryview) -> tuple[RecordedGraph, list[int]]:
     """Check untrusted bytes, and return the graph and an order in which its operations can run.
 
     Constants are views of `data`. Raises InvalidModelError.

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
-from tensord_shm.graph import GraphForm, Operation, Tensor
+from tensord_shm.graph import RecordedGraph, RecordedOperation, RecordedTensor
 from tensord_shm.graph.operations import DTYPES, OPERATIONS, REQUIRED, OperationType
 from tensord_shm.specs import DYNAMIC, ITEM_SIZES, MAX_PORTS, MAX_RANK, QuantParams, Shape
 
@@ -30,12 +30,12 @@ _CYCLE_SEARCH_STEPS = 256
 """Keeps building linear. `finish` finds any cycle that this is too little for."""
 
 
-def describe_tensor(graph: GraphForm, index: int) -> str:
+def describe_tensor(graph: RecordedGraph, index: int) -> str:
     name = graph.tensors[index].name
     return f"tensor {index} ({name!r})" if name else f"tensor {index}"
 
 
-def describe_operation(graph: GraphForm, index: int) -> str:
+def describe_operation(graph: RecordedGraph, index: int) -> str:
     return f"operation {index} ({graph.operations[index].op})"
 
 
@@ -43,7 +43,7 @@ class GraphRecorder:
     """A call that raises has changed nothing."""
 
     def __init__(self) -> None:
-        self.form = GraphForm()
+        self.form = RecordedGraph()
         self.order: list[int] | None = None
         """Once finished: the operations' indices, each after those whose results it reads."""
         self._producers: dict[int, int] = {}
@@ -72,7 +72,7 @@ class GraphRecorder:
             raise InvalidArgumentError(
                 f"{who}: the dtype {reprlib.repr(dtype)} is not one of {', '.join(DTYPES)}"
             )
-        tensor = Tensor(dtype=dtype, shape=_checked_shape(who, shape, dtype), name=name)
+        tensor = RecordedTensor(dtype=dtype, shape=_checked_shape(who, shape, dtype), name=name)
         if default_shape is not None:
             tensor.default_shape = _checked_default_shape(who, default_shape, tensor)
         if quantization is not None:
@@ -111,7 +111,7 @@ class GraphRecorder:
             raise InvalidArgumentError(f"operation {index}: there is no {reprlib.repr(op)}; {advice}")
         op = op.upper()
         who, kind = f"operation {index} ({op})", OPERATIONS[op]
-        operation = Operation(
+        operation = RecordedOperation(
             op=op,
             inputs=self._indices(who, inputs),
             outputs=self._indices(who, outputs),
@@ -206,7 +206,7 @@ class GraphRecorder:
         _check_count("a graph", role, indices, range(1, MAX_PORTS + 1))
         return indices
 
-    def _find_loop(self, operation: Operation) -> int | None:
+    def _find_loop(self, operation: RecordedOperation) -> int | None:
         """An input that the outputs lead to. Nothing reads them yet if operations come in their order."""
         inputs, reached = set(operation.inputs), set(operation.outputs)
         pending = list(operation.outputs)
@@ -255,7 +255,7 @@ class GraphRecorder:
         )
 
 
-def port_name(graph: GraphForm, index: int) -> str:
+def port_name(graph: RecordedGraph, index: int) -> str:
     return graph.tensors[index].name or f"tensor_{index}"
 
 
@@ -287,7 +287,7 @@ def _checked_shape(who: str, given: Iterable[int], dtype: str) -> Shape:
     return shape
 
 
-def _checked_default_shape(who: str, given: Iterable[int], tensor: Tensor) -> Shape:
+def _checked_default_shape(who: str, given: Iterable[int], tensor: RecordedTensor) -> Shape:
     shape = _checked_shape(who, given, tensor.dtype)
     fits = all(wanted in (DYNAMIC, size) for wanted, size in zip(tensor.shape, shape, strict=False))
     if not fits or len(shape) != len(tensor.shape) or DYNAMIC in shape:
@@ -295,7 +295,7 @@ def _checked_default_shape(who: str, given: Iterable[int], tensor: Tensor) -> Sh
     return shape
 
 
-def _checked_data(who: str, data: bytes | memoryview, tensor: Tensor) -> bytes | memoryview:
+def _checked_data(who: str, data: bytes | memoryview, tensor: RecordedTensor) -> bytes | memoryview:
     if DYNAMIC in tensor.shape:
         raise InvalidArgumentError(f"{who} has the dynamic shape {tensor.shape}, so it cannot be a constant")
     nbytes = math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]
@@ -306,7 +306,7 @@ def _checked_data(who: str, data: bytes | memoryview, tensor: Tensor) -> bytes |
     return data
 
 
-def _checked_quantization(who: str, given: QuantParams, tensor: Tensor) -> QuantParams:
+def _checked_quantization(who: str, given: QuantParams, tensor: RecordedTensor) -> QuantParams:
     """The parameters with a positive axis, or none for one scale, and with the dtype's sign and width."""
     if not isinstance(given, QuantParams):
         raise InvalidArgumentError(f"{who}: quantization must be a QuantParams, not {reprlib.repr(given)}")

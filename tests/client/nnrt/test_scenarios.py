@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tensord import QuantParams
-from tensord_shm.graph import Tensor
+from tensord_drivers.model.description import Tensor
 from tests.support import fake, nnrt
 from tests.support.c_library import call
 from tests.support.daemon import Daemon

@@ -11,7 +11,7 @@ from tests.support.graphs import Sketch, covering, lowered, quantized_network, r
 
 
 def operators(content):
-    return [operation.op for operation in read_model(memoryview(content)).subgraphs[0].operations]
+    return [operation.origin.kind for operation in read_model(memoryview(content)).subgraphs[0].operations]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])

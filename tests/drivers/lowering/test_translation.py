@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tensord_drivers.formats.graph import lower, supported_operations
-from tensord_drivers.formats.tflite.cost import estimate_cost
 from tensord_drivers.formats.tflite.reader import read_model
-from tensord_drivers.formats.tflite.shapes import infer_shapes
+from tensord_drivers.model.cost import estimate_cost
+from tensord_drivers.model.shapes import infer
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import QuantParams
 from tests.support.graph_cases.mutation import mutant
@@ -116,7 +116,8 @@ def test_a_changed_graph_lowers_to_a_consistent_file_or_is_refused():
         except (InvalidModelError, UnsupportedModelError):
             outcomes.append(False)
         else:
-            outcomes.append(bool(infer_shapes(read_model(memoryview(content)).subgraphs[0], {})))
+            assert not infer(read_model(memoryview(content)).subgraphs[0]).failures
+            outcomes.append(True)
     assert 0.2 < np.mean(outcomes) < 0.8
 
 
@@ -130,7 +131,8 @@ def test_support_is_answered_in_the_order_in_which_operations_were_added():
     def supports(content):
         run_tflite(content, [np.ones((2, 3), np.float32)] * 2)
         return [
-            operation.op != "MUL" for operation in read_model(memoryview(content)).subgraphs[0].operations
+            operation.origin.kind != "MUL"
+            for operation in read_model(memoryview(content)).subgraphs[0].operations
         ]
 
     answers = supported_operations(memoryview(sketch.finish(result)._serialize()), supports)
@@ -162,7 +164,7 @@ def test_a_default_shape_is_used_and_checked():
 
 def test_the_cost_of_a_graph_follows_a_resize():
     model = read_model(memoryview(lowered(small_network())))
-    cost = estimate_cost(model, 0, {0: (3, 10, 18, 2)})
+    cost = estimate_cost(model, 0, [(3, 10, 18, 2)])
     convolved = 3 * 8 * 16 * 4
     assert cost.flops == 2 * convolved * 3 * 3 * 2 + convolved
     assert cost.working_bytes == 4 * (3 * 10 * 18 * 2 + convolved + convolved // 16)

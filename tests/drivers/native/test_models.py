@@ -5,7 +5,6 @@ import csv
 import numpy as np
 import pytest
 
-from tensord_drivers.formats.tflite.cost import estimate_cost
 from tensord_drivers.formats.tflite.reader import read_model
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.runtimes.native.profile import profile_layers
@@ -108,7 +107,7 @@ def test_mobilenet_v2_needs_at_most_3_mb_and_counts_its_multiplications(each_dri
     program = compile_model(each_driver, model)
     cost = program.cost(0, [program.signatures[0].inputs[0].shape])
     assert 224 * 224 * 3 < cost.working_bytes <= 3_000_000
-    assert cost.flops == pytest.approx(estimate_cost(read_model(memoryview(model)), 0, {}).flops, rel=0.02)
+    assert cost.flops == pytest.approx(2 * 300e6, rel=0.02)
     assert len(model) * 0.8 < program.weight_bytes < len(model) * 3
 
 

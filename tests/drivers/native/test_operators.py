@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
-from tensord_drivers.runtimes.native.operators import OPERATORS
+from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.model.operators import Identity
+from tensord_drivers.runtimes.native.compiler import prepare
+from tensord_drivers.runtimes.native.operators import EMITTERS
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, random_tensor, run_once
@@ -30,8 +33,12 @@ def test_it_equals_the_reference(name, monkeypatch):
 
 
 def test_the_cases_cover_every_operator():
-    graphs = [make_case(name, seed).graph for name in MAKERS for seed in range(8)]
-    assert {operation.op for graph in graphs for operation in graph.operations} == set(OPERATORS)
+    models = (read_model(memoryview(make_case(name, seed).model)) for name in MAKERS for seed in range(8))
+    operators = [each.operator for model in models for each in prepare(model.subgraphs[0]).operations]
+    kinds = {
+        kind for each in operators for kind in (type(each), (type(each), getattr(each, "function", None)))
+    }
+    assert kinds >= EMITTERS.keys() - {Identity}  # Only a pass makes that.
 
 
 def convolution_of(x, weights, *, bias, scale, op="CONV_2D", weight_zero=0):
@@ -123,7 +130,7 @@ def test_a_softmax_over_more_classes_than_the_reference_can_sum_is_flat(driver):
 
 def test_a_detection_can_name_several_classes_and_leaves_zeros_behind_the_last(driver):
     case = make_case("detection", 0)
-    [operation] = [each for each in case.graph.operations if each.op.startswith("CUSTOM")]
+    [operation] = [each for each in case.graph.operations if each.operator.name.startswith("CUSTOM")]
     case = Case(0)
     anchors = case.constant(np.array([[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.2, 0.2]], np.float32))
     operands = [case.input("float32", (1, 2, 4)), case.input("float32", (1, 2, 4)), anchors]
@@ -134,11 +141,11 @@ def test_a_detection_can_name_several_classes_and_leaves_zeros_behind_the_last(d
         "use_regular_nms": False,
     }
     case.apply(
-        operation.op,
+        operation.operator.name,
         operands,
         "float32",
         count=4,
-        **operation.attributes | settings | {"nms_score_threshold": 0.1},
+        **operation.operator.options | settings | {"nms_score_threshold": 0.1},
     )
     inputs = [np.zeros((1, 2, 4), np.float32), np.array([[[9, 1, 3, 2], [9, 5, 4, 6]]], np.float32)]
     outputs = run_once(compile_model(driver, case.model), *inputs)

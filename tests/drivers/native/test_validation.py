@@ -10,12 +10,12 @@ from tensord_drivers.runtimes.native import planner
 from tensord_drivers.runtimes.native.steps import builder
 from tensord_native import engine
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
-from tensord_shm.graph import Operation
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import compile_model, source_of
 from tests.support.engine.case import Case
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.engine.mutations import mutated_bytes, mutated_graph, plan_or_refusal
+from tests.support.subjects import tflite_operation
 
 UNIT = QuantParams((1.0,), (0,))
 X, WEIGHTS, BIAS, Y = range(4)
@@ -30,9 +30,7 @@ def case():
     case.constant(np.zeros(6, np.int32))
     case.graph.outputs = (case.tensor("int8", (1, 8, 8, 6), UNIT),)
     window = {"padding": "SAME", "stride_h": 1, "stride_w": 1}
-    case.graph.operations.append(
-        Operation(op="CONV_2D", inputs=(X, WEIGHTS, BIAS), outputs=(Y,), attributes=window)
-    )
+    case.graph.operations.append(tflite_operation("CONV_2D", (X, WEIGHTS, BIAS), [Y], **window))
     return case
 
 
@@ -45,15 +43,15 @@ def assert_refused(driver, case, error, reason):
 @pytest.mark.parametrize(
     ("index", "change", "error", "reason"),
     [
-        (X, {"shape": (1, 8, 8, 5)}, InvalidModelError, "do not fit 5 channels"),
-        (X, {"shape": (8, 8, 4)}, InvalidModelError, "not 4 dimensions"),
+        (X, {"shape": (1, 8, 8, 5)}, InvalidModelError, "channels, 5, is not a multiple of 4"),
+        (X, {"shape": (8, 8, 4)}, InvalidModelError, "must have 4 dimensions"),
         (X, {"shape": (1, 0, 8, 4)}, UnsupportedModelError, "empty"),
         (X, {"shape": (1, 2**16, 2**16, 4)}, UnsupportedModelError, "17,179,869,184 bytes"),
         (X, {"quantization": None}, UnsupportedModelError, "not quantized"),
         (X, {"quantization": QuantParams((1.0,), (128,))}, InvalidModelError, "zero point 128"),
         (X, {"dtype": "float32"}, UnsupportedModelError, r"CONV_2D \(it takes float32\)"),
-        (WEIGHTS, {"shape": (6, 0, 3, 4)}, UnsupportedModelError, "empty"),
-        (WEIGHTS, {"data": None}, UnsupportedModelError, "not a constant"),
+        (WEIGHTS, {"shape": (6, 0, 3, 4)}, InvalidModelError, r"kernel is \(0, 3\)"),
+        (WEIGHTS, {"data": None}, InvalidModelError, "before anything has written it"),
         (WEIGHTS, {"quantization": QuantParams([1] * 4, [0] * 4, axis=3)}, UnsupportedModelError, "axis 3"),
         (BIAS, {"shape": (5,), "data": bytes(20)}, InvalidModelError, "5 biases for 6 channels"),
         (Y, {"quantization": QuantParams((1e-30,), (0,))}, UnsupportedModelError, "factor outside"),
@@ -68,14 +66,14 @@ def test_a_tensor_that_does_not_fit_is_named(driver, case, index, change, error,
 @pytest.mark.parametrize(
     ("change", "error", "reason"),
     [
-        ({"stride_w": 0}, InvalidModelError, "operation 0, CONV_2D .its stride_w is 0"),
-        ({"dilation_h_factor": 2**31 - 1}, UnsupportedModelError, "dilation_h_factor"),
-        ({"dilation_h_factor": 4, "padding": "VALID"}, UnsupportedModelError, "does not fit"),
+        ({"stride_w": 0}, InvalidModelError, "operation 0, CONV_2D .its stride is .1, 0"),
+        ({"dilation_h_factor": 2**31 - 1}, UnsupportedModelError, "its dilation is 2147483647"),
+        ({"dilation_h_factor": 4, "padding": "VALID"}, InvalidModelError, "does not fit"),
         ({"fused_activation_function": "TANH"}, UnsupportedModelError, "TANH"),
     ],
 )
 def test_an_attribute_that_does_not_fit_is_named(driver, case, change, error, reason):
-    case.graph.operations[0].attributes |= change
+    case.graph.operations[0].operator.options.update(change)
     assert_refused(driver, case, error, reason)
 
 
@@ -102,21 +100,23 @@ def test_every_missing_operator_is_named_and_the_rest_count_as_supported(driver,
 def test_a_small_file_cannot_ask_for_endless_steps(driver, case, monkeypatch):
     monkeypatch.setattr(builder, "SPARE_STEPS", 100)
     groups = case.constant(np.ones((64, 1, 1, 2), np.int8), UNIT)
-    case.apply("CONV_2D", [case.input("int8", (1, 2, 2, 128)), groups], **case.graph.operations[0].attributes)
+    case.apply(
+        "CONV_2D", [case.input("int8", (1, 2, 2, 128)), groups], **case.graph.operations[0].operator.options
+    )
     assert_refused(driver, case, UnsupportedModelError, r"more than 1\d\d steps")
 
 
 def reuse_weights(case):
     x = case.input("uint8", (1, 256))
     weights, _, output = case.layer(x, (256, 256))
-    for _ in range(200):
-        case.apply("FULLY_CONNECTED", [x, weights], "uint8", output, final=False)
+    for _ in range(150):
+        case.apply("FULLY_CONNECTED", [x, weights], "uint8", output)
 
 
 def reuse_sizes(case):
-    operands = [case.constant(np.zeros((64, 64), np.int64)), case.constant([1, 0])]
-    for _ in range(400):
-        case.apply("TRANSPOSE", operands, final=False)
+    operands = [case.constant(np.zeros((16, 16), np.int64)), case.constant([1, 0])]
+    parts = [case.apply("TRANSPOSE", operands, final=False) for _ in range(400)]
+    case.apply("CONCATENATION", parts)
 
 
 @pytest.mark.parametrize("extend", [reuse_weights, reuse_sizes])

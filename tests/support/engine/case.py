@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.model.description import ABSENT, Subgraph, Tensor
 from tensord_drivers.runtimes.native.steps import banding, builder, fusion
-from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import QuantParams
+from tests.support.subjects import tflite_operation
 
 BYTES = ("int8", "uint8")
 QUANTIZED = (*BYTES, "int16")
@@ -42,7 +43,7 @@ class Case:
 
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.graph = GraphForm()
+        self.graph = Subgraph()
         self.inputs = []
 
     @property
@@ -108,9 +109,7 @@ class Case:
         source = self.graph.tensors[index]
         copy = self.tensor(source.dtype, source.shape, source.quantization)
         axis = {"axis": 0, "fused_activation_function": "NONE"}
-        self.graph.operations.append(
-            Operation(op="CONCATENATION", inputs=(index,), outputs=(copy,), attributes=axis)
-        )
+        self.graph.operations.append(tflite_operation("CONCATENATION", [index], [copy], **axis))
         return copy
 
     def apply(self, op, inputs, dtype=None, quantization=None, *, count=1, final=True, **attributes):
@@ -118,9 +117,7 @@ class Case:
         first = self.graph.tensors[inputs[0]]
         kind = (dtype, (1,), quantization) if dtype else (first.dtype, (1,), first.quantization)
         outputs = tuple(self.tensor(*kind) for _ in range(count))
-        self.graph.operations.append(
-            Operation(op=op, inputs=tuple(inputs), outputs=outputs, attributes=attributes)
-        )
+        self.graph.operations.append(tflite_operation(op, inputs, outputs, **attributes))
         for index in outputs if final else ():
             inner = kind[0] in BYTES and op not in _MAY_GIVE_SCALARS and self.pick(True, False)
             self.graph.outputs += (self._copy(index) if inner else index,)

@@ -5,7 +5,7 @@ Sizes lie below, at and above every kernel's vector width.
 
 import numpy as np
 
-from tensord_shm.graph import ABSENT
+from tensord_drivers.model.description import ABSENT
 from tensord_shm.specs import QuantParams
 from tests.support.engine.case import BYTES, QUANTIZED, WIDTHS, Case
 

@@ -5,7 +5,8 @@ import math
 import msgspec
 import numpy as np
 
-from tensord_drivers.runtimes.native.operators import OPERATORS
+from tensord_drivers.formats.tflite.operators import OPERATORS
+from tensord_drivers.model.operators import Opaque
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES
@@ -47,14 +48,14 @@ def _rewrite(case, tensor):
 
 
 def _reconfigure(case, operation):
-    name = case.pick(*operation.attributes, None)
-    value = operation.attributes.get(name)
+    name = case.pick(*operation.operator.options, None)
+    value = operation.operator.options.get(name)
     if isinstance(value, float):
-        operation.attributes[name] = case.pick(*_REALS, 0.0, -1.0, math.inf, math.nan)
+        operation.operator.options[name] = case.pick(*_REALS, 0.0, -1.0, math.inf, math.nan)
     elif isinstance(value, int) and not isinstance(value, bool):
-        operation.attributes[name] = case.pick(*_NUMBERS)
+        operation.operator.options[name] = case.pick(*_NUMBERS)
     else:
-        operation.op, operation.attributes = case.pick(operation.op, *OPERATORS), {}
+        operation.operator = Opaque(case.pick(operation.operator.name, *OPERATORS))
 
 
 def _rewire(case, operation):
@@ -101,7 +102,7 @@ def plan_or_refusal(model, instruction_set, threads=1):
         planner.check()
     except (InvalidModelError, UnsupportedModelError):
         return None
-    return planner.lower(planner.subgraphs[0]).plan
+    return planner.lower(min(planner.subgraphs)).plan
 
 
 def is_quick(plan):

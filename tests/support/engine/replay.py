@@ -35,7 +35,9 @@ class Replayer(contextlib.AbstractContextManager):
     def run(self, model, inputs, instruction_set, threads=1):
         planner = Planner(memoryview(model), instruction_set, threads)
         planner.check()
-        return self.run_plan(planner.plan(planner.entries[0].subgraph, [x.shape for x in inputs]), inputs)
+        return self.run_plan(
+            planner.plan(planner.model.entry_points[0].subgraph, [x.shape for x in inputs]), inputs
+        )
 
     def run_plan(self, plan, inputs):
         steps = bytes(plan.encoded)

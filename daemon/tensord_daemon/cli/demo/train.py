@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from tensord._preprocess import plan
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
 from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.description import Operation, Subgraph, Tensor
 from tensord_native.frames import Converter
-from tensord_shm.graph import GraphForm, Operation, Tensor
 from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Metadata, PortSpec, QuantParams, Shape
 
@@ -129,9 +130,9 @@ def train(images: Array, digits: Array, epochs: int) -> list[Layer]:
     return layers
 
 
-def quantize(layers: list[Layer], calibration: Array) -> GraphForm:
+def quantize(layers: list[Layer], calibration: Array) -> Subgraph:
     """Weights per channel and symmetric; activations over the range that they take on `calibration`."""
-    graph = GraphForm()
+    graph = Subgraph()
 
     def tensor(name: str, shape: Shape, quantization: QuantParams) -> int:
         graph.tensors.append(Tensor(name=name, dtype="int8", shape=shape, quantization=quantization))
@@ -155,13 +156,10 @@ def quantize(layers: list[Layer], calibration: Array) -> GraphForm:
         low = min(float(result.min()), 0)
         step = (float(result.max()) - low) / 255
         x = tensor(f"layer{index}", (1, *result.shape[1:]), QuantParams((step,), (round(-128 - low / step),)))
-        options = {"padding": "SAME", "stride_w": 2, "stride_h": 2, "fused_activation_function": "RELU"}
-        op, attributes = ("CONV_2D", options) if convolves else ("FULLY_CONNECTED", {})
-        graph.operations.append(Operation(op=op, inputs=operands, outputs=(x,), attributes=attributes))
+        convolution = ops.Convolution(padding="same", stride=(2, 2), bounds=ops.RELU)
+        graph.operations.append(Operation(convolution if convolves else ops.FullyConnected(), operands, (x,)))
     graph.outputs = (tensor("digit", (1, CLASSES), PROBABILITIES),)
-    graph.operations.append(
-        Operation(op="SOFTMAX", inputs=(x,), outputs=graph.outputs, attributes={"beta": 1.0})
-    )
+    graph.operations.append(Operation(ops.Softmax(), (x,), graph.outputs))
     return graph
 
 

@@ -1,4 +1,4 @@
-"""The TFLite graph under construction, and the records that recipes work with."""
+"""The subgraph under construction, and the records that recipes work with."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -8,21 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tensord_drivers.formats.tflite.shape_rules import Operands
-from tensord_drivers.formats.tflite.shapes import INDEX_DTYPES, infer_outputs, tracked_elements
-from tensord_drivers.formats.tflite.sizes import ShapeError, is_known
 from tensord_drivers.formats.tflite.writer import MAX_CONSTANT_BYTES
-from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.description import Operation, Subgraph, Tensor
+from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.shapes import INDEX_DTYPES, Inferred, infer_outputs
+from tensord_drivers.model.sizes import is_known
 from tensord_shm.graph.recorder import MAX_TENSOR_BYTES
 from tensord_shm.specs import ITEM_SIZES, QuantParams, Shape
 
 MAX_OPERATORS = 100_000
 _MAX_KERNEL_RANK = 6
 """Beyond it, many of TFLite's kernels fail or abort. Those that pad stop one sooner."""
-
-
-class NoLoweringError(Exception):
-    """The operation is sound, but TFLite cannot express it."""
 
 
 class Encoding(NamedTuple):
@@ -45,8 +42,8 @@ BOOL = Encoding("bool")
 
 
 @dataclass(eq=False)
-class Value:
-    """A tensor of the TFLite graph. It reaches the file only if an operator uses it."""
+class Operand:
+    """A tensor of the subgraph. It reaches the file only if an operator uses it."""
 
     encoding: Encoding
     shape: Shape
@@ -70,10 +67,10 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Node:
+class Call:
     """An operation of the built graph, as its recipe sees it."""
 
-    inputs: Sequence[Value]
+    inputs: Sequence[Operand]
     targets: Sequence[Encoding]
     """What the graph declares for each output. A recipe's results are converted to these."""
     attributes: Mapping[str, Any]
@@ -87,101 +84,107 @@ class Node:
         return self.targets[0]
 
     @property
-    def activation(self) -> str:
-        """The fused activation, by TFLite's name."""
-        name: str = self.attributes.get("activation_type") or self.attributes.get("activationtype", "none")
-        return name.upper()
+    def bounds(self) -> ops.Bounds:
+        """Of the fused activation."""
+        name = self.attributes.get("activation_type") or self.attributes.get("activationtype", "none")
+        return {"none": ops.UNBOUNDED, "relu": ops.RELU, "relu6": ops.RELU6}[name]
 
 
-class Operator(NamedTuple):
-    op: str
-    inputs: Sequence[Value | None]
-    outputs: Sequence[Value]
-    attributes: dict[str, Any]
+class Emitted(NamedTuple):
+    operator: ops.Operator
+    inputs: Sequence[Operand]
+    outputs: Sequence[Operand]
 
 
-def constant(values: ArrayLike, encoding: Encoding) -> Value:
+def constant(values: ArrayLike, encoding: Encoding) -> Operand:
     with np.errstate(over="ignore", invalid="ignore"):
         array = np.asarray(values).astype(encoding.dtype, copy=False)
-    return Value(encoding, array.shape, array, tracked_elements(array))
+    tracked = array.size <= ops.MAX_TRACKED and encoding.dtype in INDEX_DTYPES
+    return Operand(encoding, array.shape, array, tuple(array.ravel().tolist()) if tracked else None)
 
 
-def integers(values: ArrayLike) -> Value:
+def integers(values: ArrayLike) -> Operand:
     """An int32 constant. What lies beyond its range is beyond every size, so clipping keeps the meaning."""
     return constant(np.clip(np.asarray(values, np.float64), 1 - 2**31, 2**31 - 1), INT32)
 
 
-def real(values: ArrayLike) -> Value:
+def real(values: ArrayLike) -> Operand:
     return constant(values, FLOAT)
 
 
-class Builder:
+class GraphBuilder:
     def __init__(self) -> None:
-        self.operators: list[Operator] = []
-        self._derived: dict[Hashable, Value] = {}
+        self.operators: list[Emitted] = []
+        self._derived: dict[Hashable, Operand] = {}
         self._derived_bytes = 0
 
-    def emit(self, op: str, *inputs: Value | None, to: Encoding | None = None, **attributes: Any) -> Value:
+    def emit(self, operator: ops.Operator, *inputs: Operand, to: Encoding | None = None) -> Operand:
         """Append an operator with one output, which is encoded as its first input unless `to` is given."""
-        if to is None:
-            assert inputs[0] is not None
-            to = inputs[0].encoding
-        return self.emit_many(op, inputs, [to], **attributes)[0]
+        return self.emit_many(operator, inputs, [to or inputs[0].encoding])[0]
+
+    def unary(self, function: ops.UnaryFunction, *xs: Operand, to: Encoding | None = None) -> Operand:
+        return self.emit(ops.Unary(function), *xs, to=to)
+
+    def binary(
+        self,
+        function: ops.BinaryFunction,
+        *xs: Operand,
+        to: Encoding | None = None,
+        bounds: ops.Bounds = ops.UNBOUNDED,
+    ) -> Operand:
+        return self.emit(ops.Binary(function, bounds), *xs, to=to)
+
+    def reduce(
+        self, function: ops.ReduceFunction, *xs: Operand, keep_dims: bool, to: Encoding | None = None
+    ) -> Operand:
+        return self.emit(ops.Reduce(function, keep_dims=keep_dims), *xs, to=to)
 
     def emit_many(
-        self, op: str, inputs: Sequence[Value | None], encodings: Sequence[Encoding], **attributes: Any
-    ) -> list[Value]:
+        self, operator: ops.Operator, inputs: Sequence[Operand], encodings: Sequence[Encoding]
+    ) -> list[Operand]:
         if len(self.operators) >= MAX_OPERATORS:
-            raise ShapeError(f"the graph would need more than {MAX_OPERATORS:,} TFLite operators")
-        operands = Operands(
-            [value.shape if value else () for value in inputs],
-            [value.elements if value else None for value in inputs],
-            attributes,
-            len(encodings),
-        )
+            raise MalformedError(f"the graph would need more than {MAX_OPERATORS:,} TFLite operators")
+        known = [Inferred(value.shape, value.elements) for value in inputs]
+        results = infer_outputs(operator, known, len(encodings), indices=encodings[0].dtype in INDEX_DTYPES)
         outputs = []
-        for encoding, inferred in zip(encodings, infer_outputs(op, operands), strict=True):
-            if math.prod(inferred.shape) * ITEM_SIZES[encoding.dtype] > MAX_TENSOR_BYTES:
-                raise ShapeError(f"a result of the shape {inferred.shape} takes 4 GiB or more")
-            elements = inferred.elements if encoding.dtype in INDEX_DTYPES else None
-            outputs.append(Value(encoding, inferred.shape, elements=elements))
-        most = _MAX_KERNEL_RANK - op.startswith("PAD")
-        if any(value and value.rank > most for value in (*inputs, *outputs)):
-            raise NoLoweringError(f"TFLite's {op} takes at most {most} dimensions")
-        self.operators.append(Operator(op, inputs, outputs, attributes))
+        for encoding, (shape, elements) in zip(encodings, results, strict=True):
+            if math.prod(shape) * ITEM_SIZES[encoding.dtype] > MAX_TENSOR_BYTES:
+                raise MalformedError(f"a result of the shape {shape} takes 4 GiB or more")
+            outputs.append(Operand(encoding, shape, elements=elements))
+        most = _MAX_KERNEL_RANK - (type(operator) is ops.Pad)
+        if any(value.rank > most for value in (*inputs, *outputs)):
+            raise UnsupportedError(f"TFLite's kernel for it takes at most {most} dimensions")
+        self.operators.append(Emitted(operator, inputs, outputs))
         return outputs
 
-    def derive(self, key: Hashable, count: int, make: Callable[[], Value]) -> Value:
+    def derive(self, key: Hashable, count: int, make: Callable[[], Operand]) -> Operand:
         """A constant of `count` elements, computed from others once, however many operations share it."""
         if key not in self._derived:
             self._derived_bytes += 4 * count
             if self._derived_bytes > 2 * MAX_CONSTANT_BYTES:
-                raise ShapeError("the graph's constants would not fit a TFLite file")
+                raise MalformedError("the graph's constants would not fit a TFLite file")
             self._derived[key] = make()
         return self._derived[key]
 
-    def form(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> GraphForm:
-        indices: dict[Value, int] = {}
+    def subgraph(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> Subgraph:
+        indices: dict[Operand, int] = {}
 
-        def number(values: Sequence[Value | None]) -> tuple[int, ...]:
-            return tuple(indices.setdefault(value, len(indices)) if value else ABSENT for value in values)
+        def number(values: Sequence[Operand]) -> tuple[int, ...]:
+            return tuple(indices.setdefault(value, len(indices)) for value in values)
 
         input_indices = number(inputs)
-        operations = [
-            Operation(op=o.op, inputs=number(o.inputs), outputs=number(o.outputs), attributes=o.attributes)
-            for o in self.operators
-        ]
+        operations = [Operation(o.operator, number(o.inputs), number(o.outputs)) for o in self.operators]
         output_indices = number(outputs)
         tensors = [_tensor(value) for value in indices]
         _name_uniquely(tensors, first=input_indices + output_indices)
-        return GraphForm(tensors=tensors, operations=operations, inputs=input_indices, outputs=output_indices)
+        return Subgraph(tensors=tensors, operations=operations, inputs=input_indices, outputs=output_indices)
 
 
-Recipe = Callable[[Builder, Node], Value | list[Value]]
-"""Emits an operation and returns its results. Raises ShapeError or NoLoweringError."""
+Recipe = Callable[[GraphBuilder, Call], Operand | list[Operand]]
+"""Emits an operation and returns its results. Raises MalformedError or UnsupportedError."""
 
 
-def _tensor(value: Value) -> Tensor:
+def _tensor(value: Operand) -> Tensor:
     return Tensor(
         dtype=value.dtype,
         shape=tuple(map(int, value.shape)),
@@ -200,7 +203,7 @@ def _name_uniquely(tensors: Sequence[Tensor], first: Sequence[int]) -> None:
         taken.add(tensors[index].name)
 
 
-def fixed_shape(value: Value, what: str) -> Shape:
+def fixed_shape(value: Operand, what: str) -> Shape:
     if not is_known(value.shape):
-        raise NoLoweringError(f"{what} must not have a dynamic shape")
+        raise UnsupportedError(f"{what} must not have a dynamic shape")
     return value.shape

@@ -9,15 +9,16 @@ from tensord_drivers.formats.graph.builder import (
     BOOL,
     FLOAT,
     INT32,
-    Builder,
     Encoding,
-    NoLoweringError,
-    Value,
+    GraphBuilder,
+    Operand,
     constant,
     integers,
     real,
 )
-from tensord_drivers.formats.tflite.sizes import ShapeError, is_known
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.sizes import is_known
 from tensord_shm.specs import ITEM_SIZES, QuantParams
 
 EIGHT_BITS = ("int8", "uint8")
@@ -63,37 +64,37 @@ def with_sign_of(encoding: Encoding, dtype: str) -> Encoding:
     return quantized(dtype, q.scales, tuple(point + shift for point in q.zero_points), q.axis)
 
 
-def cast(b: Builder, x: Value, to: Encoding) -> Value:
+def cast(b: GraphBuilder, x: Operand, to: Encoding) -> Operand:
     """Convert the stored numbers, whatever they stand for."""
     if x.encoding == to:
         return x
     if (array := x.array) is not None:
         return b.derive((x, "cast", to), array.size, lambda: constant(array, to))
     if "uint64" in (x.dtype, to.dtype):
-        raise NoLoweringError("TFLite cannot convert from or to uint64")
-    return b.emit("CAST", x, to=to)
+        raise UnsupportedError("TFLite cannot convert from or to uint64")
+    return b.emit(ops.Cast(), x, to=to)
 
 
-def to_float(b: Builder, x: Value) -> Value:
+def to_float(b: GraphBuilder, x: Operand) -> Operand:
     """The reals that a float or quantized tensor stands for."""
     if not x.encoding.is_real:
-        raise ShapeError(f"an operand is plain {x.dtype}, but must be a float or have quantization")
+        raise MalformedError(f"an operand is plain {x.dtype}, but must be a float or have quantization")
     if x.quantization is not None:
         return dequantize(b, x, x.quantization)
     _refuse_wide(x)
     return cast(b, x, FLOAT)
 
 
-def dequantize(b: Builder, x: Value, q: QuantParams) -> Value:
+def dequantize(b: GraphBuilder, x: Operand, q: QuantParams) -> Operand:
     if (array := x.array) is not None:
         return b.derive((x, "dequantize", q), array.size, lambda: real(q.dequantize(array)))
     if has_kernels(x.encoding):
-        return b.emit("DEQUANTIZE", x, to=FLOAT)
+        return b.emit(ops.Dequantize(), x, to=FLOAT)
     scales, zero_points = _along_axis(q, x.rank)
-    return b.emit("MUL", b.emit("SUB", cast(b, x, FLOAT), zero_points), scales)
+    return b.binary("MUL", b.binary("SUB", cast(b, x, FLOAT), zero_points), scales)
 
 
-def convert(b: Builder, x: Value, to: Encoding) -> Value:
+def convert(b: GraphBuilder, x: Operand, to: Encoding) -> Operand:
     """The same numbers in another encoding, rounded and saturated if that is quantized."""
     q = to.quantization
     if x.encoding == to:
@@ -107,11 +108,11 @@ def convert(b: Builder, x: Value, to: Encoding) -> Value:
             (x, "quantize", to), reals.size, lambda: constant(q.quantize(np.nan_to_num(reals)), to)
         )
     if _can_requantize(x.encoding, to):
-        return b.emit("QUANTIZE", x, to=to)
+        return b.emit(ops.Quantize(), x, to=to)
     if has_kernels(to):
-        return b.emit("QUANTIZE", _clamp_for(b, to_float(b, x), to), to=to)
+        return b.emit(ops.Quantize(), _clamp_for(b, to_float(b, x), to), to=to)
     scales, zero_points = _along_axis(q, x.rank)
-    steps = b.emit("ADD", b.emit("ROUND", b.emit("DIV", to_float(b, x), scales)), zero_points)
+    steps = b.binary("ADD", b.unary("ROUND", b.binary("DIV", to_float(b, x), scales)), zero_points)
     return cast(b, _saturate(b, steps, q), to)
 
 
@@ -122,15 +123,15 @@ def _can_requantize(source: Encoding, to: Encoding) -> bool:
     return bool(scale_of(source) / scale_of(to) * 2 ** (8 * ITEM_SIZES[source.dtype]) < 2**30)
 
 
-def _clamp_for(b: Builder, x: Value, to: Encoding) -> Value:
+def _clamp_for(b: GraphBuilder, x: Operand, to: Encoding) -> Operand:
     """Limit floats to what a quantized encoding holds. QUANTIZE wraps beyond 2**31 steps, as for 1 / 0."""
     assert to.quantization is not None
     (scale,), (zero_point,), limits = to.quantization.scales, to.quantization.zero_points, np.iinfo(to.dtype)
-    raised = b.emit("MAXIMUM", x, real(scale * (limits.min - zero_point)))
-    return b.emit("MINIMUM", raised, real(scale * (limits.max - zero_point)))
+    raised = b.binary("MAXIMUM", x, real(scale * (limits.min - zero_point)))
+    return b.binary("MINIMUM", raised, real(scale * (limits.max - zero_point)))
 
 
-def narrow(b: Builder, x: Value, to: Encoding, num_bits: int) -> Value:
+def narrow(b: GraphBuilder, x: Operand, to: Encoding, num_bits: int) -> Operand:
     """Convert to a quantized encoding, and saturate to fewer bits than its dtype has."""
     assert to.quantization is not None
     limits = msgspec.structs.replace(to.quantization, num_bits=num_bits)
@@ -140,7 +141,7 @@ def narrow(b: Builder, x: Value, to: Encoding, num_bits: int) -> Value:
     return cast(b, _saturate(b, cast(b, stored, INT32), limits), to)
 
 
-def promote(b: Builder, *values: Value) -> list[Value]:
+def promote(b: GraphBuilder, *values: Operand) -> list[Operand]:
     """Operands in one dtype that TFLite computes in and that holds them all: float32, int32 or int64."""
     for value in values:
         _refuse_wide(value)
@@ -150,14 +151,14 @@ def promote(b: Builder, *values: Value) -> list[Value]:
     return [cast(b, value, Encoding("int64") if wide else INT32) for value in values]
 
 
-def movable(b: Builder, x: Value) -> Value:
+def movable(b: GraphBuilder, x: Operand) -> Operand:
     """The tensor in an encoding that TFLite's operators for moving and ordering data all take."""
     if has_kernels(x.encoding) or (x.dtype in EIGHT_BITS and x.quantization is None):
         return x
     return promote(b, x)[0]
 
 
-def alike(b: Builder, values: list[Value], target: Encoding) -> list[Value]:
+def alike(b: GraphBuilder, values: list[Operand], target: Encoding) -> list[Operand]:
     """Operands that are copied into one result, in one encoding. The result's saves a second rounding."""
     if has_kernels(target) and all(value.encoding.is_real for value in values):
         return [convert(b, value, target) for value in values]
@@ -166,18 +167,18 @@ def alike(b: Builder, values: list[Value], target: Encoding) -> list[Value]:
     return promote(b, *values)
 
 
-def to_bool(b: Builder, x: Value) -> Value:
+def to_bool(b: GraphBuilder, x: Operand) -> Operand:
     """Whether each element is other than zero."""
     if x.dtype == "bool":
         return x
     (x,) = promote(b, x)
-    return b.emit("NOT_EQUAL", x, constant(0, x.encoding), to=BOOL)
+    return b.binary("NOT_EQUAL", x, constant(0, x.encoding), to=BOOL)
 
 
-def to_index(b: Builder, x: Value, what: str) -> Value:
+def to_index(b: GraphBuilder, x: Operand, what: str) -> Operand:
     """An operand that holds indices or sizes, as int32, and constant if its elements are known."""
     if x.encoding.is_real or x.dtype == "bool":
-        raise ShapeError(f"{what} must be plain integers, not {x.encoding}")
+        raise MalformedError(f"{what} must be plain integers, not {x.encoding}")
     if (array := x.array) is not None:
         return b.derive((x, "index"), array.size, lambda: integers(array))
     if x.elements is not None and is_known(x.elements):
@@ -185,31 +186,31 @@ def to_index(b: Builder, x: Value, what: str) -> Value:
     return cast(b, x, INT32)
 
 
-def as_indices(b: Builder, indices: Value, target: Encoding) -> Value:
+def as_indices(b: GraphBuilder, indices: Operand, target: Encoding) -> Operand:
     """A result that holds indices or sizes, which the graph may declare as int32 or int64."""
     if target not in (INT32, Encoding("int64")):
-        raise ShapeError(f"its result is int32 or int64, not {target}")
+        raise MalformedError(f"its result is int32 or int64, not {target}")
     return cast(b, indices, target)
 
 
-def known_integers(b: Builder, x: Value, what: str) -> tuple[int, ...]:
+def known_integers(b: GraphBuilder, x: Operand, what: str) -> tuple[int, ...]:
     """The elements of an operand that decides the structure of the lowering."""
     index = to_index(b, x, what)
     if index.array is None:
-        raise NoLoweringError(f"{what} must be a constant")
+        raise UnsupportedError(f"{what} must be a constant")
     if index.elements is None:
-        raise ShapeError(f"{what} must be a short list, not {index.array.size} integers")
+        raise MalformedError(f"{what} must be a short list, not {index.array.size} integers")
     return index.elements
 
 
-def known_integer(b: Builder, x: Value, what: str) -> int:
+def known_integer(b: GraphBuilder, x: Operand, what: str) -> int:
     values = known_integers(b, x, what)
     if len(values) != 1:
-        raise ShapeError(f"{what} must be one integer, not {len(values)}")
+        raise MalformedError(f"{what} must be one integer, not {len(values)}")
     return values[0]
 
 
-def scalar_like(x: Value, number: float) -> Value:
+def scalar_like(x: Operand, number: float) -> Operand:
     """A constant that stands for the number, or for the nearest one that the tensor's encoding has."""
     if x.quantization is not None:
         return constant(x.quantization.quantize(number), x.encoding)
@@ -217,22 +218,22 @@ def scalar_like(x: Value, number: float) -> Value:
         return real(number)
     limits = np.iinfo(x.dtype)
     if math.isfinite(number) and number != int(number):
-        raise ShapeError(f"{number} is not a value of {x.dtype}")
+        raise MalformedError(f"{number} is not a value of {x.dtype}")
     return constant(int(min(max(number, limits.min), limits.max)), x.encoding)
 
 
-def _refuse_wide(x: Value) -> None:
+def _refuse_wide(x: Operand) -> None:
     if x.dtype in ("float64", "uint64"):
-        raise NoLoweringError(f"TFLite does not compute in {x.dtype}; use float32 or int64")
+        raise UnsupportedError(f"TFLite does not compute in {x.dtype}; use float32 or int64")
 
 
-def _along_axis(q: QuantParams, rank: int) -> tuple[Value, Value]:
+def _along_axis(q: QuantParams, rank: int) -> tuple[Operand, Operand]:
     shape = () if q.axis is None else (-1, *[1] * (rank - 1 - q.axis))
     return real(np.reshape(q.scales, shape)), real(np.reshape(q.zero_points, shape))
 
 
-def _saturate(b: Builder, stored: Value, q: QuantParams) -> Value:
+def _saturate(b: GraphBuilder, stored: Operand, q: QuantParams) -> Operand:
     low = -(2 ** (q.num_bits - 1)) if q.signed else 0
     high = min(low + 2**q.num_bits - 1, _LARGEST_FLOAT32_IN_INT32)
-    raised = b.emit("MAXIMUM", stored, constant(low, stored.encoding))
-    return b.emit("MINIMUM", raised, constant(high, stored.encoding))
+    raised = b.binary("MAXIMUM", stored, constant(low, stored.encoding))
+    return b.binary("MINIMUM", raised, constant(high, stored.encoding))

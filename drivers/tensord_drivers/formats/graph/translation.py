@@ -6,21 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import (
-    Builder,
-    Encoding,
-    Node,
-    NoLoweringError,
-    Value,
-    constant,
-)
+from tensord_drivers.formats.graph.builder import Call, Encoding, GraphBuilder, Operand, constant
 from tensord_drivers.formats.graph.encodings import convert, narrow, quantized
 from tensord_drivers.formats.graph.recipes import RECIPES
-from tensord_drivers.formats.tflite.shapes import infer_shapes
-from tensord_drivers.formats.tflite.sizes import ShapeError, differ, with_unknowns
 from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.model.description import Subgraph
+from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.shapes import infer
+from tensord_drivers.model.sizes import differ, with_unknowns
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, UnsupportedModelError
-from tensord_shm.graph import GraphForm, Tensor
+from tensord_shm.graph import RecordedGraph, RecordedTensor
 from tensord_shm.graph.format import deserialize
 from tensord_shm.graph.operations import OPERATIONS
 from tensord_shm.graph.recorder import describe_operation, describe_tensor, port_name
@@ -59,10 +54,10 @@ def supported_operations(data: memoryview, supports: Callable[[bytes], Sequence[
 
 
 class _Translation:
-    def __init__(self, graph: GraphForm) -> None:
-        self.builder = Builder()
+    def __init__(self, graph: RecordedGraph) -> None:
+        self.builder = GraphBuilder()
         self._graph = graph
-        self._values: dict[int, Value] = {}
+        self._values: dict[int, Operand] = {}
         self._inputs: dict[int, None] = {}
         self._outputs = dict.fromkeys(graph.outputs)
         for index in graph.inputs:
@@ -71,9 +66,9 @@ class _Translation:
     def apply(self, index: int) -> None:
         try:
             self._apply(index)
-        except ShapeError as error:
+        except MalformedError as error:
             raise InvalidModelError(self._blame(index, "is invalid", error)) from None
-        except NoLoweringError as error:
+        except UnsupportedError as error:
             raise UnsupportedModelError(self._blame(index, "runs on no device", error)) from None
 
     def bypass(self, index: int) -> None:
@@ -89,23 +84,25 @@ class _Translation:
     def file(self, *, strict: bool = True) -> bytes:
         """Unless `strict`, sizes are estimated where none are found that the graph takes."""
         inputs = [self._values[index] for index in self._inputs]
-        form = self.builder.form(inputs, [self._values[index] for index in self._outputs])
+        subgraph = self.builder.subgraph(inputs, [self._values[index] for index in self._outputs])
         if any(DYNAMIC in value.shape for value in inputs):
             declared = [self._graph.tensors[index] for index in self._inputs]
-            for tensor, shape in zip(form.tensors, _default_shapes(form, declared, strict), strict=True):
+            for tensor, shape in zip(
+                subgraph.tensors, _default_shapes(subgraph, declared, strict), strict=True
+            ):
                 tensor.default_shape = shape
         try:
-            return write_model(form)
+            return write_model(subgraph)
         except InvalidArgumentError as error:
             raise InvalidModelError(f"the graph is too large: {error}") from None
 
     def _add_input(self, index: int) -> None:
         tensor = self._graph.tensors[index]
         name = port_name(self._graph, index)
-        self._values[index] = Value(_encoding(tensor), with_unknowns(tensor.shape), name=name)
+        self._values[index] = Operand(_encoding(tensor), with_unknowns(tensor.shape), name=name)
         self._inputs[index] = None
 
-    def _value(self, index: int) -> Value:
+    def _value(self, index: int) -> Operand:
         if index not in self._values:
             tensor = self._graph.tensors[index]
             assert tensor.data is not None
@@ -120,25 +117,25 @@ class _Translation:
         if q is not None and array is not None:
             low = -(2 ** (q.num_bits - 1)) if q.signed else 0
             if int(array.min()) < low or int(array.max()) >= low + 2**q.num_bits:
-                raise ShapeError(
+                raise MalformedError(
                     f"{describe_tensor(self._graph, index)} has values beyond num_bits={q.num_bits}"
                 )
 
     def _apply(self, index: int) -> None:
         operation = self._graph.operations[index]
         if operation.op not in RECIPES:
-            raise NoLoweringError("TFLite has nothing like it")
+            raise UnsupportedError("TFLite has nothing like it")
         defaults = {tag: attribute.default for tag, attribute in OPERATIONS[operation.op].attributes.items()}
-        node = Node(
+        call = Call(
             inputs=[self._value(tensor) for tensor in operation.inputs],
             targets=[_encoding(self._graph.tensors[tensor]) for tensor in operation.outputs],
             attributes=defaults | operation.attributes,
         )
         start = len(self.builder.operators)
-        results = RECIPES[operation.op](self.builder, node)
-        results = [results] if isinstance(results, Value) else results
-        for tensor, target, result in zip(operation.outputs, node.targets, results, strict=True):
-            self._values[tensor] = self._as_declared(tensor, result, target, node)
+        results = RECIPES[operation.op](self.builder, call)
+        results = [results] if isinstance(results, Operand) else results
+        for tensor, target, result in zip(operation.outputs, call.targets, results, strict=True):
+            self._values[tensor] = self._as_declared(tensor, result, target, call)
         fresh = {value for operator in self.builder.operators[start:] for value in operator.outputs}
         for tensor in operation.outputs:
             value = self._values[tensor]
@@ -149,14 +146,14 @@ class _Translation:
                 self._values[tensor] = value if value in fresh else layout.copy(self.builder, value)
                 self._values[tensor].name = port_name(self._graph, tensor)
 
-    def _as_declared(self, index: int, result: Value, target: Encoding, node: Node) -> Value:
+    def _as_declared(self, index: int, result: Operand, target: Encoding, call: Call) -> Operand:
         tensor, who = self._graph.tensors[index], describe_tensor(self._graph, index)
         if result.rank != len(tensor.shape) or any(map(differ, result.shape, with_unknowns(tensor.shape))):
-            raise ShapeError(f"its result has the shape {result.shape}, but {who} has {tensor.shape}")
+            raise MalformedError(f"its result has the shape {result.shape}, but {who} has {tensor.shape}")
         if 0 in result.shape:
-            raise ShapeError(f"its result, of the shape {result.shape}, is empty")
-        if not _may_hold(target, result.encoding, node):
-            raise ShapeError(f"its result is {result.encoding}, but {who} is {target}")
+            raise MalformedError(f"its result, of the shape {result.shape}, is empty")
+        if not _may_hold(target, result.encoding, call):
+            raise MalformedError(f"its result is {result.encoding}, but {who} is {target}")
         q = tensor.quantization
         if q is not None and q.num_bits < 8 * ITEM_SIZES[tensor.dtype]:
             return narrow(self.builder, result, target, q.num_bits)
@@ -178,38 +175,42 @@ class _Translation:
         return "; ".join(entries) or "nothing"
 
 
-def _encoding(tensor: Tensor) -> Encoding:
+def _encoding(tensor: RecordedTensor) -> Encoding:
     q = tensor.quantization
     return Encoding(tensor.dtype) if q is None else quantized(tensor.dtype, q.scales, q.zero_points, q.axis)
 
 
-def _may_hold(target: Encoding, result: Encoding, node: Node) -> bool:
+def _may_hold(target: Encoding, result: Encoding, call: Call) -> bool:
     """Reals may be stored in any way. Integers that were widened to compute go back to an input's dtype."""
     if result.is_real or target.is_real:
         return result.is_real and target.is_real
-    return target == result or (result.dtype != "bool" and any(x.encoding == target for x in node.inputs))
+    return target == result or (result.dtype != "bool" and any(x.encoding == target for x in call.inputs))
 
 
-def _default_shapes(form: GraphForm, declared: Sequence[Tensor], strict: bool) -> list[Shape]:
+def _default_shapes(subgraph: Subgraph, declared: Sequence[RecordedTensor], strict: bool) -> list[Shape]:
     """Every tensor's shape for some inputs that the graph takes. A runtime plans for these when it loads."""
-    failure = None
-    for trial in _trials(form, declared):
-        try:
-            return infer_shapes(form, dict(zip(form.inputs, trial, strict=True)))
-        except InvalidArgumentError as error:
-            failure = failure or error
+    failure = ""
+    for trial in _trials(subgraph, declared):
+        inference = infer(subgraph, trial)
+        if not inference.failures:
+            return inference.shapes
+        position, error = next(iter(inference.failures.items()))
+        kind = type(subgraph.operations[position].operator).__name__
+        failure = failure or f"inputs of the shapes {trial} do not fit operator {position} ({kind}): {error}"
     if not strict:
-        return infer_shapes(form, {}, strict=False)
-    names = [form.tensors[index].name for index in form.inputs if DYNAMIC in form.tensors[index].shape]
+        return infer(subgraph).shapes
+    names = [
+        subgraph.tensors[index].name for index in subgraph.inputs if DYNAMIC in subgraph.tensors[index].shape
+    ]
     raise InvalidModelError(
         f"found no sizes for the dynamic inputs {names[:_MAX_TENSORS_IN_MESSAGE]} that the graph takes; "
         f"give add_tensor a default_shape that fits. Once lowered, {failure}"
     )
 
 
-def _trials(form: GraphForm, declared: Sequence[Tensor]) -> Iterator[list[Shape]]:
+def _trials(subgraph: Subgraph, declared: Sequence[RecordedTensor]) -> Iterator[list[Shape]]:
     """Small sizes first, then those that the graph mentions; each with a batch of one, then throughout."""
-    mentioned = (size for tensor in form.tensors for size in tensor.shape if size != DYNAMIC)
+    mentioned = (size for tensor in subgraph.tensors for size in tensor.shape if size != DYNAMIC)
     sizes = list(dict.fromkeys(itertools.chain(_TRIAL_SIZES, mentioned)))[:_MAX_TRIAL_SIZES]
     tried = []
     for size in sizes:

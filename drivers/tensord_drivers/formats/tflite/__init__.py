@@ -1,1 +1,1 @@
-"""The TFLite file format: reading, writing, metadata and cost. Needs no runtime."""
+"""The TFLite file format: reading, writing and metadata. Needs no runtime."""

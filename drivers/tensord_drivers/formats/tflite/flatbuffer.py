@@ -55,13 +55,13 @@ class Flatbuffer:
 class Table:
     """Fields are named by their slot, and types by `struct`'s codes."""
 
-    __slots__ = ("_file", "_offsets", "_position")
+    __slots__ = ("_file", "_offsets", "position")
 
     _MAX_SLOTS = 32
 
     def __init__(self, file: Flatbuffer, position: int) -> None:
         self._file = file
-        self._position = position
+        self.position = position
         vtable = position - file.unpack("<i", position)[0]
         size = file.unpack("<H", vtable)[0]
         if size < 4:
@@ -74,7 +74,7 @@ class Table:
     def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
         if not self.has(slot):
             return default
-        return self._file.unpack("<" + code, self._position + self._offsets[slot])[0]
+        return self._file.unpack("<" + code, self.position + self._offsets[slot])[0]
 
     def table(self, slot: int) -> Table | None:
         return self._file.table_at(self._target(slot)) if self.has(slot) else None
@@ -111,7 +111,7 @@ class Table:
         return [start + 4 * i + distance for i, distance in enumerate(self.vector(slot, "I"))]
 
     def _target(self, slot: int) -> int:
-        return self._file.follow(self._position + self._offsets[slot])
+        return self._file.follow(self.position + self._offsets[slot])
 
     def _extent(self, slot: int) -> tuple[int, int]:
         """Where a vector's elements start, and their number. An absent vector is empty."""

@@ -1,154 +1,92 @@
-"""The TFLite schema as data: the fields of each table, and which options belong to which operator.
+"""What we need of TFLite's schema.
 
-The `tflite` package holds the schema only as generated code. Its functions are called once with a stand-in
-for the builder, which notes the slot, type and default of each field.
+The tables that give a file its structure are declared here, so that `flatbuffer` can read them with every
+access checked. Operators' options are many and small, and go through the `tflite` package's generated code.
 """
 
-import importlib
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
-from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
+
+import tflite
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
 CUSTOM_PREFIX = "CUSTOM:"
 RAW_OPTIONS = "custom_options"
-"""The only attribute of a custom operator whose options are not a flat FlexBuffer map: their bytes."""
+"""The only option of a custom operator whose options are not a flat FlexBuffer map: their bytes."""
 
-_STRUCT_CODES = {
-    "Bool": "?", "Int8": "b", "Uint8": "B", "Int16": "h", "Uint16": "H", "Int32": "i", "Uint32": "I",
-    "Int64": "q", "Uint64": "Q", "Float32": "f", "Float64": "d",
-}  # fmt: skip
 
-# Generated code does not say which integers are enums.
-_ENUM_OF_FIELD = {
+def _slots(table: str, fields: str) -> Any:
+    return IntEnum(table, fields, start=0)
+
+
+MODEL = _slots(
+    "Model",
+    "version operator_codes subgraphs description buffers metadata_buffer metadata signature_defs "
+    "external_buffer_groups",
+)
+OPERATOR_CODE = _slots("OperatorCode", "deprecated_builtin_code custom_code version builtin_code")
+BUFFER = _slots("Buffer", "data offset size")
+SUBGRAPH = _slots("SubGraph", "tensors inputs outputs operators")
+TENSOR = _slots("Tensor", "shape type buffer name quantization is_variable sparsity shape_signature")
+QUANTIZATION = _slots(
+    "QuantizationParameters", "min max scale zero_point details_type details quantized_dimension"
+)
+OPERATOR = _slots(
+    "Operator",
+    "opcode_index inputs outputs builtin_options_type builtin_options custom_options custom_options_format "
+    "mutating_variable_inputs intermediates large_custom_options_offset large_custom_options_size "
+    "builtin_options2_type builtin_options2",
+)
+SIGNATURE = _slots("SignatureDef", "inputs outputs signature_key deprecated_tag subgraph_index")
+TENSOR_MAP = _slots("TensorMap", "name tensor_index")
+METADATA = _slots("Metadata", "name buffer")
+
+ENUM_OF_OPTION = {
     "padding": "Padding",
     "fused_activation_function": "ActivationFunctionType",
-    "weights_format": "FullyConnectedOptionsWeightsFormat",
-    "kernel_type": "LSTMKernelType",
-    "combiner": "CombinerType",
     "mode": "MirrorPadMode",
-    "reduce_function": "ReduceWindowFunction",
-    "comparison_direction": "StablehloComparisonDirection",
-    "compare_type": "StablehloComparisonType",
-    "algorithm": "RngAlgorithm",
-    "quantized_bias_type": "TensorType",
-    "output_type": "TensorType",
-    "out_type": "TensorType",
-    "idx_out_type": "TensorType",
-    "in_data_type": "TensorType",
-    "out_data_type": "TensorType",
-    "key_dtype": "TensorType",
-    "value_dtype": "TensorType",
+    **dict.fromkeys(("quantized_bias_type", "output_type", "out_type"), "TensorType"),
 }
+"""The options that are given by name. Generated code does not say which integers are enums."""
 
-# Operators whose options are not named after them.
 _OPTIONS_OF_OPERATOR = {
-    "AVERAGE_POOL_2D": "Pool2DOptions",
-    "MAX_POOL_2D": "Pool2DOptions",
-    "L2_POOL_2D": "Pool2DOptions",
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"), "Pool2DOptions"),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "ReducerOptions"),
+    **dict.fromkeys(("REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL"), "ReducerOptions"),
+    **dict.fromkeys(("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"), "RandomOptions"),
     "L2_NORMALIZATION": "L2NormOptions",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNNOptions",
     "CONV_3D_TRANSPOSE": "Conv3DOptions",
-    "MEAN": "ReducerOptions",
-    "SUM": "ReducerOptions",
-    "REDUCE_MAX": "ReducerOptions",
-    "REDUCE_MIN": "ReducerOptions",
-    "REDUCE_PROD": "ReducerOptions",
-    "REDUCE_ANY": "ReducerOptions",
-    "REDUCE_ALL": "ReducerOptions",
-    "RANDOM_UNIFORM": "RandomOptions",
-    "RANDOM_STANDARD_NORMAL": "RandomOptions",
-    "MULTINOMIAL": "RandomOptions",
 }
-
-
-@dataclass(frozen=True)
-class Field:
-    slot: int
-    kind: Literal["scalar", "vector", "reference"]
-    """A reference is a string, a table or a vector of either. In options it is always a string."""
-    add: Callable[[Any, Any], None]
-    """The generated function that gives the field's value to a builder."""
-    code: str = ""
-    """The scalar's or the elements' type, as `struct` and numpy spell it."""
-    default: Any = None
-    enum: Mapping[int, str] | None = None
-
-
-@cache
-def enum_names(enum: str) -> dict[int, str]:
-    members = vars(_generated_class(enum))
-    return {value: name for name, value in members.items() if not name.startswith("_")}
+"""For the operators whose options are not named after them."""
 
 
 @cache
 def enum_values(enum: str) -> dict[str, int]:
-    return {name: value for value, name in enum_names(enum).items()}
+    return {name: value for name, value in vars(getattr(tflite, enum)).items() if not name.startswith("_")}
 
 
 @cache
-def fields(table: str) -> dict[str, Field]:
-    """A table's fields, by the names that the schema gives them."""
-    module = importlib.import_module(f"tflite.{table}")
-    prefix = f"{table}Add"
-    found = {}
-    for function, add in vars(module).items():
-        if function.startswith(prefix):
-            accessor = function.removeprefix(prefix)
-            name = re.sub(r"(?<=.)([A-Z])", r"_\1", accessor).lower()
-            found[name] = _field(table, name, accessor, add)
-    return found
-
-
-def slots(table: str) -> SimpleNamespace:
-    """A table's slot numbers, as attributes."""
-    return SimpleNamespace(**{name: field.slot for name, field in fields(table).items()})
+def enum_names(enum: str) -> dict[int, str]:
+    return {value: name for name, value in enum_values(enum).items()}
 
 
 @cache
-def options_of(operator: str) -> tuple[str, str] | None:
-    """The union that holds a builtin operator's options, and their table. None if it has none."""
+def fields(table: str) -> dict[str, str]:
+    """From the schema's name for each field of a table to generated code's, as from stride_w to StrideW."""
+    names = [name for name in vars(getattr(tflite, table)) if hasattr(tflite, f"{table}Add{name}")]
+    return {re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower(): name for name in names}
+
+
+@cache
+def options_of(operator: str) -> tuple[str, str, int] | None:
+    """For a builtin that has options: the Operator's field that holds them, their table, and its number."""
     wanted = _OPTIONS_OF_OPERATOR.get(operator, operator.replace("_", "") + "Options").lower()
-    for union in ("BuiltinOptions", "BuiltinOptions2"):
-        for table in enum_values(union):
+    for field, union in (("builtin_options", "BuiltinOptions"), ("builtin_options2", "BuiltinOptions2")):
+        for table, number in enum_values(union).items():
             if table.lower() == wanted:
-                return union, table
+                return field, table, number
     return None
-
-
-def _generated_class(name: str) -> Any:
-    return getattr(importlib.import_module(f"tflite.{name}"), name)
-
-
-class _Recorder:
-    """Takes any one method call, and keeps its name and arguments."""
-
-    call: tuple[str, tuple[Any, ...]]
-
-    def __getattr__(self, method: str) -> Callable[..., int]:
-        def record(*arguments: Any) -> int:
-            self.call = method, arguments
-            return 1
-
-        return record
-
-
-def _field(table: str, name: str, accessor: str, add: Callable[[Any, Any], None]) -> Field:
-    recorder = _Recorder()
-    add(recorder, 0)
-    method, (slot, _, default) = recorder.call
-    code = _STRUCT_CODES.get(method.removeprefix("Prepend").removesuffix("Slot"))
-    if code:
-        enum = "LSHProjectionType" if table == "LSHProjectionOptions" else _ENUM_OF_FIELD.get(name)
-        default = bool(default) if code == "?" else default
-        return Field(slot, "scalar", add, code, default, enum_names(enum) if enum else None)
-    as_numpy = getattr(_generated_class(table), f"{accessor}AsNumpy", None)
-    if as_numpy is None:
-        return Field(slot, "reference", add)
-    as_numpy(SimpleNamespace(_tab=recorder))
-    element_type = recorder.call[1][0]
-    return Field(slot, "vector", add, _STRUCT_CODES[element_type.name.capitalize()])

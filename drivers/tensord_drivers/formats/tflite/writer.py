@@ -1,15 +1,17 @@
-"""From the graph form, with TFLite's operators, to a TFLite file."""
+"""From the description to a TFLite file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flatbuffers
 import numpy as np
+import tflite
 from flatbuffers import flexbuffers
 
 from tensord_drivers.formats.tflite import schema
+from tensord_drivers.formats.tflite.operators import to_tflite
+from tensord_drivers.model.description import Operation, Subgraph, Tensor
 from tensord_shm.errors import InvalidArgumentError
-from tensord_shm.graph import GraphForm, Operation, Tensor
 from tensord_shm.specs import ALIGNMENT, DYNAMIC, QuantParams
 
 MAX_CONSTANT_BYTES = 2**31 - 2**26
@@ -21,11 +23,8 @@ _OLDEST_VERSIONS = {"BROADCAST_TO": 2}
 _LAST_ONE_BYTE_CODE = 127
 
 
-def write_model(graph: GraphForm) -> bytes:
-    """Write operations, in their order, under the names and attributes that `read_model` gives them.
-
-    An attribute that is left out takes the schema's default.
-    """
+def write_model(graph: Subgraph) -> bytes:
+    """A file with this one subgraph. An option that an opaque operator leaves out takes its default."""
     constant_bytes = sum(memoryview(t.data).nbytes + ALIGNMENT for t in graph.tensors if t.data is not None)
     if constant_bytes > MAX_CONSTANT_BYTES:
         raise InvalidArgumentError(f"{constant_bytes:,} bytes of constants do not fit a TFLite file's 2 GiB")
@@ -40,11 +39,13 @@ class _Writer:
         self._codes: dict[str, int] = {}
         self._buffers = [self._table("Buffer")]
 
-    def model(self, graph: GraphForm) -> bytes:
+    def model(self, graph: Subgraph) -> bytes:
         subgraph = self._table(
             "SubGraph",
             tensors=self._tables([self._tensor(tensor) for tensor in graph.tensors]),
-            operators=self._tables([self._operator(operation) for operation in graph.operations]),
+            operators=self._tables(
+                [self._operator(operation, graph.tensors) for operation in graph.operations]
+            ),
             inputs=graph.inputs,
             outputs=graph.outputs,
             name="main",
@@ -81,7 +82,7 @@ class _Writer:
         """Returns the buffer's index."""
         elements = bytes(data)
         self._builder.Prep(ALIGNMENT, len(elements))
-        self._buffers.append(self._table("Buffer", data=elements))
+        self._buffers.append(self._table("Buffer", data=self._builder.CreateByteVector(elements)))
         return len(self._buffers) - 1
 
     def _quantization(self, parameters: QuantParams | None, rank: int) -> int | None:
@@ -89,35 +90,32 @@ class _Writer:
             return None
         return self._table(
             "QuantizationParameters",
-            scale=parameters.scales,
-            zero_point=parameters.zero_points,
+            scale=np.array(parameters.scales, "<f4"),
+            zero_point=np.array(parameters.zero_points, "<i8"),
             quantized_dimension=(parameters.axis or 0) % max(rank, 1),
         )
 
-    def _operator(self, operation: Operation) -> int:
-        custom = operation.op.startswith(schema.CUSTOM_PREFIX)
+    def _operator(self, operation: Operation, tensors: Sequence[Tensor]) -> int:
+        name, options = to_tflite(operation, tensors)
         return self._table(
             "Operator",
-            opcode_index=self._codes.setdefault(operation.op, len(self._codes)),
+            opcode_index=self._codes.setdefault(name, len(self._codes)),
             inputs=operation.inputs,
             outputs=operation.outputs,
             intermediates=operation.intermediates or None,
-            **(_custom_options(operation.attributes) if custom else self._builtin_options(operation)),
+            **self._options(name, options),
         )
 
-    def _builtin_options(self, operation: Operation) -> dict[str, int]:
-        """Returns the fields of the Operator table that point at the options."""
-        union, table = schema.options_of(operation.op) or ("", "")
+    def _options(self, name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the fields of the Operator table that hold the options."""
+        if name.startswith(schema.CUSTOM_PREFIX):
+            raw = options.get(schema.RAW_OPTIONS)
+            return {"custom_options": bytes(flexbuffers.Dumps(options) if raw is None else raw)}
+        field, table, number = schema.options_of(name) or ("", "", 0)
         known = schema.fields(table) if table else {}
-        if unknown := operation.attributes.keys() - known.keys():
-            raise InvalidArgumentError(f"{operation.op} has no option {min(unknown)!r}; it has {list(known)}")
-        if not table:
-            return {}
-        field = "builtin_options" if union == "BuiltinOptions" else "builtin_options2"
-        return {
-            field: self._table(table, **operation.attributes),
-            f"{field}_type": schema.enum_values(union)[table],
-        }
+        if unknown := options.keys() - known.keys():
+            raise InvalidArgumentError(f"{name} has no option {min(unknown)!r}; it has {list(known)}")
+        return {field: self._table(table, **options), f"{field}_type": number} if table else {}
 
     def _operator_code(self, name: str) -> int:
         custom = name.startswith(schema.CUSTOM_PREFIX)
@@ -133,34 +131,25 @@ class _Writer:
         )
 
     def _table(self, table: str, /, **values: Any) -> int:
-        fields = schema.fields(table)
-        encoded = [(fields[k], self._encode(fields[k], v)) for k, v in values.items() if v is not None]
-        self._builder.StartObject(1 + max((field.slot for field, _ in encoded), default=-1))
-        for field, value in encoded:
-            field.add(self._builder, value)
+        encoded = {field: self._encode(field, value) for field, value in values.items() if value is not None}
+        getattr(tflite, f"{table}Start")(self._builder)
+        for field, value in encoded.items():
+            getattr(tflite, f"{table}Add{schema.fields(table)[field]}")(self._builder, value)
         return int(self._builder.EndObject())
 
-    def _encode(self, field: schema.Field, value: Any) -> Any:
-        if isinstance(value, bytes):
-            return self._builder.CreateByteVector(value)
-        if field.kind == "vector":
-            return self._builder.CreateNumpyVector(np.asarray(value, "<" + field.code))
-        if not isinstance(value, str):
-            return value
-        if field.enum is None:
-            return self._builder.CreateString(value)
-        for number, name in field.enum.items():
-            if name == value:
-                return number
-        raise InvalidArgumentError(f"{value!r} is not one of {list(field.enum.values())}")
+    def _encode(self, field: str, value: Any) -> Any:
+        """A vector is int32 unless it comes as an array."""
+        if isinstance(value, tuple | list | np.ndarray):
+            return self._builder.CreateNumpyVector(np.asarray(value, getattr(value, "dtype", "<i4")))
+        if field in schema.ENUM_OF_OPTION:
+            choices = schema.enum_values(schema.ENUM_OF_OPTION[field])
+            if value not in choices:
+                raise InvalidArgumentError(f"{value!r} is not one of {list(choices)}")
+            return choices[value]
+        return self._builder.CreateString(value) if isinstance(value, str | bytes) else value
 
     def _tables(self, offsets: Sequence[int]) -> int:
         self._builder.StartVector(4, len(offsets), 4)
         for offset in reversed(offsets):
             self._builder.PrependUOffsetTRelative(offset)
         return int(self._builder.EndVector())
-
-
-def _custom_options(attributes: dict[str, Any]) -> dict[str, bytes]:
-    raw = attributes.get(schema.RAW_OPTIONS)
-    return {"custom_options": bytes(flexbuffers.Dumps(attributes) if raw is None else raw)}

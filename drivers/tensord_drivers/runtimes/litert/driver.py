@@ -6,7 +6,6 @@ from pathlib import Path
 import msgspec
 
 from tensord_drivers.adapters import (
-    ROOMY,
     MemoryFile,
     Target,
     checked_signature,
@@ -15,17 +14,20 @@ from tensord_drivers.adapters import (
     verdicts,
 )
 from tensord_drivers.formats.tflite import survey
-from tensord_drivers.formats.tflite.cost import estimate_cost
 from tensord_drivers.formats.tflite.metadata import read_metadata
-from tensord_drivers.formats.tflite.reader import TfliteModel, is_tflite, read_model
+from tensord_drivers.formats.tflite.operators import subgraphs_named
+from tensord_drivers.formats.tflite.reader import is_tflite, main_entry_point, read_model
 from tensord_drivers.formats.tflite.survey import Entry
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.model.cost import estimate_cost
+from tensord_drivers.model.description import ABSENT, Model, Subgraph
+from tensord_drivers.model.operators import Opaque
+from tensord_drivers.model.ports import ROOMY, shapes_with, signature_of
 from tensord_drivers.runtimes.litert import capi, runtime
 from tensord_drivers.runtimes.litert.in_place import InPlaceModel
 from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance, load_delegate
 from tensord_shm.errors import DeviceUnavailableError, Error, RunFailedError, UnsupportedModelError
-from tensord_shm.graph import ABSENT, GraphForm
 from tensord_shm.specs import ITEM_SIZES, CompileOptions, Cost, DeviceSettings, Shape, Signature
 
 _KERNELS = {0: "reference", 1: "builtin", 2: "xnnpack", 3: "xnnpack", None: "xnnpack"}
@@ -60,7 +62,7 @@ class LiteRtDriver(Driver):
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
         places = [(g, step) for g in read_model(source.data).subgraphs for step in range(len(g.operations))]
         return verdicts(
-            [graph.operations[step].op for graph, step in places],
+            [graph.operations[step].origin.kind for graph, step in places],
             lambda: self.compile(source, CompileOptions(), None).close(),
             lambda index: _runs_alone(*places[index]),
         )
@@ -92,11 +94,11 @@ class _TfliteProgram(Program):
         self._source = source
         self._options = options
         self._kernels = _KERNELS[options.optimization_level]
-        self._model: TfliteModel = survey.read_self_contained(source.data)
+        self._model = read_model(source.data)
         self._entries = survey.entries(self._model)
         # The ports' types are checked before any runtime sees them.
         for entry in self._entries:
-            _signature(entry, entry.default_shapes, [()] * len(entry.outputs), zero_copy=False)
+            _signature(entry, entry.default_shapes, [()] * len(entry.graph.outputs), zero_copy=False)
         self._factories: list[Callable[[], Instance]] = []
         self._weights: ModelSource | MemoryFile | None = None
         self.stateful = survey.is_stateful(self._model)
@@ -171,9 +173,9 @@ class _TfliteProgram(Program):
             try:
                 instance = create(shapes := entry.default_shapes)
             except UnsupportedModelError:
-                if not entry.resizable:
+                if not entry.graph.resizable:
                     raise
-                instance = create(shapes := entry.shapes_with(ROOMY))
+                instance = create(shapes := shapes_with(entry.graph, ROOMY))
             with closing(instance):
                 signatures.append(_signature(entry, shapes, instance.output_shapes(), zero_copy=False))
                 delegated = instance.delegated
@@ -187,10 +189,7 @@ class _TfliteProgram(Program):
         return self._factories[signature]()
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
-        entry = self._entries[signature]
-        return estimate_cost(
-            self._model, entry.subgraph, dict(zip(entry.inputs.values(), shapes, strict=True))
-        )
+        return estimate_cost(self._model, self._entries[signature].point.subgraph, shapes)
 
     def export(self) -> bytes | None:
         if isinstance(self._weights, ModelSource):
@@ -211,35 +210,33 @@ def _runtime_name() -> str:
 def _signature(
     entry: Entry, inputs: tuple[Shape, ...], outputs: list[Shape], *, zero_copy: bool
 ) -> Signature:
-    return checked_signature(
-        entry.input_ports(inputs, zero_copy=zero_copy),
-        entry.output_ports(outputs, zero_copy=zero_copy),
-        entry.name,
-    )
+    signature = signature_of(entry.graph, entry.point, inputs, outputs, zero_copy=zero_copy)
+    return checked_signature(signature.inputs, signature.outputs, signature.name)
 
 
-def _runs_alone(graph: GraphForm, step: int) -> bool:
+def _runs_alone(graph: Subgraph, step: int) -> bool:
     """Whether the Interpreter takes a model that has this operation and no other."""
     operation = graph.operations[step]
     used = [i for i in (*operation.inputs, *operation.outputs, *operation.intermediates) if i != ABSENT]
     tensors = {index: graph.tensors[index] for index in used}
-    if any(name.endswith("subgraph_index") for name in operation.attributes) or any(
-        tensor.dtype not in ITEM_SIZES or tensor.sparse for tensor in tensors.values()
-    ):
-        return not operation.op.startswith("CUSTOM:")  # It cannot be taken out of its model.
+    calls = isinstance(operator := operation.operator, Opaque) and subgraphs_named(
+        operator.name, operator.options
+    )
+    if calls or any(tensor.dtype not in ITEM_SIZES or tensor.sparse for tensor in tensors.values()):
+        return not operation.origin.kind.startswith("CUSTOM:")  # It cannot be taken out of its model.
     position = {index: place for place, index in enumerate(tensors)} | {ABSENT: ABSENT}
     fed = [i for i in dict.fromkeys(operation.inputs) if i != ABSENT and tensors[i].data is None]
     moved = {
         field: tuple(position[index] for index in getattr(operation, field))
         for field in ("inputs", "outputs", "intermediates")
     }
-    alone = GraphForm(
+    alone = Subgraph(
         tensors=list(tensors.values()),
         operations=[msgspec.structs.replace(operation, **moved)],
         inputs=tuple(position[index] for index in fed if not tensors[index].variable),
         outputs=moved["outputs"],
     )
-    [entry] = survey.entries(TfliteModel(subgraphs=(alone,), signatures=()))
+    [entry] = survey.entries(Model(subgraphs=(alone,), entry_points=(main_entry_point(alone),)))
     try:
         file = MemoryFile("tflite", write_model(alone))
         module = runtime.interpreter_module()

@@ -78,19 +78,19 @@ class _InPlaceInstance(Instance):
         """Returns the outputs' shapes."""
         self.shapes = None
         for position, shape in enumerate(shapes):
-            if shape and self._entry.resizable:
+            if shape and self._entry.graph.resizable:
                 self.library.resize(self.compiled, self.signature, position, shape)
         output_shapes = self.output_shapes()
         self.shapes = shapes
         return output_shapes
 
     def output_shapes(self) -> list[Shape]:
-        return self.library.output_shapes(self.compiled, self.signature, len(self._entry.outputs))
+        return self.library.output_shapes(self.compiled, self.signature, len(self._entry.graph.outputs))
 
     def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
         shapes = self.resize(tuple(array.shape for array in inputs))
         results = []
-        for index, buffer, shape in zip(self._entry.outputs.values(), outputs, shapes, strict=True):
+        for index, buffer, shape in zip(self._entry.graph.outputs, outputs, shapes, strict=True):
             dtype = self._entry.graph.tensors[index].dtype
             view = view_of(buffer, dtype, shape)
             results.append(_private(dtype, shape) if view is None else view)

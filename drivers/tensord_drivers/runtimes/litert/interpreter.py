@@ -72,26 +72,24 @@ class InterpreterInstance(CopyingInstance):
         return self._interpreter._interpreter
 
     def output_shapes(self) -> list[Shape]:
-        subgraph = self._entry.subgraph
-        return [tuple(self._wrapper.TensorSize(i, subgraph).tolist()) for i in self._entry.outputs.values()]
+        subgraph = self._entry.point.subgraph
+        return [tuple(self._wrapper.TensorSize(i, subgraph).tolist()) for i in self._entry.graph.outputs]
 
     def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> list[NDArray[Any]]:
         entry, wrapper = self._entry, self._wrapper
         try:
             if (shapes := tuple(array.shape for array in inputs)) != self._shapes:
                 self._resize(shapes)
-            for index, array in zip(entry.inputs.values(), inputs, strict=True):
+            for index, array in zip(entry.graph.inputs, inputs, strict=True):
                 if array.size:
-                    wrapper.SetTensor(index, array, entry.subgraph)
-            wrapper.Invoke(entry.subgraph)
+                    wrapper.SetTensor(index, array, entry.point.subgraph)
+            wrapper.Invoke(entry.point.subgraph)
             results = []
-            for index, buffer, shape in zip(
-                entry.outputs.values(), outputs, self.output_shapes(), strict=True
-            ):
+            for index, buffer, shape in zip(entry.graph.outputs, outputs, self.output_shapes(), strict=True):
                 if 0 in shape:
                     results.append(np.empty(shape, entry.graph.tensors[index].dtype))
                 else:
-                    results.append(deliver(wrapper.tensor(wrapper, index, entry.subgraph), buffer))
+                    results.append(deliver(wrapper.tensor(wrapper, index, entry.point.subgraph), buffer))
         except _FAILURES as error:
             if self._accelerator_failed(error):
                 raise DeviceUnavailableError(
@@ -110,14 +108,16 @@ class InterpreterInstance(CopyingInstance):
         return bool(self.delegated) and any(int(n) >= own and "XNNPack" not in name for n, name in nodes)
 
     def _resize_inputs(self, shapes: tuple[Shape, ...]) -> None:
-        if self._entry.resizable:
-            for index, shape in zip(self._entry.inputs.values(), shapes, strict=True):
-                self._wrapper.ResizeInputTensor(index, np.array(shape, np.int32), False, self._entry.subgraph)
+        if self._entry.graph.resizable:
+            for index, shape in zip(self._entry.graph.inputs, shapes, strict=True):
+                self._wrapper.ResizeInputTensor(
+                    index, np.array(shape, np.int32), False, self._entry.point.subgraph
+                )
 
     def _resize(self, shapes: tuple[Shape, ...]) -> None:
         self._shapes = None
         self._resize_inputs(shapes)
-        self._wrapper.AllocateTensors(self._entry.subgraph)
+        self._wrapper.AllocateTensors(self._entry.point.subgraph)
         self._shapes = shapes
 
     def _count_delegated(self) -> int:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tensord_drivers.adapters import MemoryFile, captured_output, import_runtime
 from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.model.description import Operation, Subgraph, Tensor
+from tensord_drivers.model.operators import Unary
 from tensord_drivers.runtimes.litert import capi
 from tensord_shm.errors import DeviceUnavailableError
-from tensord_shm.graph import GraphForm, Operation, Tensor
 
 _STDERR = 2
 
@@ -63,6 +64,6 @@ def interpreter_module() -> ModuleType:
 def _tiny_model() -> MemoryFile:
     """Each library announces its first model on stderr, whatever the log level. This one goes first."""
     tensors = [Tensor(dtype="float32", shape=(1,), name=name) for name in "xy"]
-    operation = Operation(op="ABS", inputs=(0,), outputs=(1,))
-    graph = GraphForm(tensors=tensors, operations=[operation], inputs=(0,), outputs=(1,))
+    operation = Operation(Unary("ABS"), inputs=(0,), outputs=(1,))
+    graph = Subgraph(tensors=tensors, operations=[operation], inputs=(0,), outputs=(1,))
     return MemoryFile("tflite", write_model(graph))

@@ -3,7 +3,6 @@ from functools import partial
 from typing import Any
 
 from tensord_drivers.adapters import (
-    ROOMY,
     MemoryFile,
     Target,
     captured_output,
@@ -13,6 +12,7 @@ from tensord_drivers.adapters import (
     verdicts_by_message,
 )
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.model.ports import ROOMY
 from tensord_drivers.runtimes.mnn.net import looks_like_mnn, read_net
 from tensord_drivers.runtimes.mnn.session import STDOUT, Session, dtype_of, runtime
 from tensord_shm.errors import (

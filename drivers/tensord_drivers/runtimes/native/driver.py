@@ -1,18 +1,19 @@
 """The driver interface, over the planner and the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 
 from tensord_drivers.formats.tflite.metadata import read_metadata
-from tensord_drivers.formats.tflite.reader import TfliteSignature, is_tflite
+from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_drivers.interface import Driver, ModelSource, Program
+from tensord_drivers.model.cost import estimate_cost
+from tensord_drivers.model.description import EntryPoint
+from tensord_drivers.model.ports import signature_of
 from tensord_drivers.runtimes.native.instance import NativeInstance
-from tensord_drivers.runtimes.native.lowering import Lowered
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
 from tensord_shm.errors import DeviceUnavailableError
-from tensord_shm.graph import GraphForm
-from tensord_shm.specs import DYNAMIC, CompileOptions, Cost, DeviceSettings, PortSpec, Shape, Signature
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape, Signature
 
 
 class NativeDriver(Driver):
@@ -49,10 +50,10 @@ class NativeDriver(Driver):
         verdicts = []
         for subgraph in planner.subgraphs:
             refusals = planner.lower(subgraph).refusals
-            verdicts += [
-                (operation.op, index not in refusals and None not in refusals)
-                for index, operation in enumerate(planner.model.subgraphs[subgraph].operations)
-            ]
+            origins = dict.fromkeys(
+                operation.origin for operation in planner.model.subgraphs[subgraph].operations
+            )
+            verdicts += [(origin.kind, origin not in refusals and None not in refusals) for origin in origins]
         return verdicts
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
@@ -63,67 +64,38 @@ class NativeProgram(Program):
     defines_outputs = True
 
     def __init__(self, source: ModelSource, instruction_set: str, options: CompileOptions) -> None:
-        self.planner = Planner(source.data, instruction_set, options.threads)
-        self.planner.check()
-        self.signatures = [
-            _signature(
-                entry, self.planner.model.subgraphs[entry.subgraph], self.planner.lower(entry.subgraph)
-            )
-            for entry in self.planner.entries
-        ]
+        planner = Planner(source.data, instruction_set, options.threads)
+        planner.check()
+        self._planner: Planner | None = planner
+        """None once closed, since it holds views of the source, which cannot be unmapped while they live."""
+        self.signatures = [_signature(planner, entry) for entry in planner.model.entry_points]
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = self.planner.constants.nbytes
         self.metadata = read_metadata(source.data)
         self.warnings = _warnings(options)
 
+    @property
+    def planner(self) -> Planner:
+        assert self._planner is not None
+        return self._planner
+
     def instantiate(self, signature: int) -> NativeInstance:
-        return NativeInstance(self.planner, self.planner.entries[signature].subgraph)
+        return NativeInstance(self.planner, self.planner.model.entry_points[signature].subgraph)
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
-        plan = self.planner.plan(self.planner.entries[signature].subgraph, shapes)
-        return Cost(flops=2 * plan.macs, working_bytes=plan.working_bytes)
+        model, subgraph = self.planner.model, self.planner.model.entry_points[signature].subgraph
+        working_bytes = self.planner.plan(subgraph, shapes).working_bytes
+        return Cost(flops=estimate_cost(model, subgraph, shapes).flops, working_bytes=working_bytes)
 
     def close(self) -> None:
-        # The planner holds views of the source, which cannot be unmapped while they live.
-        vars(self).pop("planner", None)
+        self._planner = None
 
 
-def _signature(entry: TfliteSignature, graph: GraphForm, lowered: Lowered) -> Signature:
-    """Ports are in the subgraph's order, under the signature's names."""
-    assert lowered.plan is not None
-    resizable = any(DYNAMIC in graph.tensors[index].shape for index in graph.inputs)
-
-    def port(names: Mapping[str, int], index: int, shape: Shape, default_shape: Shape) -> PortSpec:
-        tensor = graph.tensors[index]
-        return PortSpec(
-            name=next((name for name, named in names.items() if named == index), tensor.name),
-            dtype=tensor.dtype,
-            shape=shape,
-            default_shape=default_shape,
-            quantization=tensor.quantization,
-            zero_copy=True,
-        )
-
-    def output_shape(declared: Shape, planned: Shape) -> Shape:
-        if lowered.size_inputs or (resizable and len(declared) != len(planned)):
-            return (DYNAMIC,) * len(planned)
-        if not resizable:
-            return planned
-        return tuple(
-            DYNAMIC if mark == DYNAMIC else size for mark, size in zip(declared, planned, strict=True)
-        )
-
-    return Signature(
-        name=entry.name,
-        inputs=tuple(
-            port(entry.inputs, index, graph.tensors[index].shape, value.shape)
-            for index, value in zip(graph.inputs, lowered.plan.inputs, strict=True)
-        ),
-        outputs=tuple(
-            port(entry.outputs, index, output_shape(graph.tensors[index].shape, value.shape), value.shape)
-            for index, value in zip(graph.outputs, lowered.plan.outputs, strict=True)
-        ),
-    )
+def _signature(planner: Planner, entry: EntryPoint) -> Signature:
+    plan = planner.lower(entry.subgraph).plan
+    assert plan is not None
+    inputs, outputs = ([value.shape for value in side] for side in (plan.inputs, plan.outputs))
+    return signature_of(planner.model.subgraphs[entry.subgraph], entry, inputs, outputs, zero_copy=True)
 
 
 def _warnings(options: CompileOptions) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.interface import Binding, Instance
+from tensord_drivers.runtimes.native.compiler import size_inputs
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
@@ -22,10 +23,8 @@ class NativeInstance(Instance):
         self._subgraph = subgraph
         self._working = aligned_bytes(0)
         self._team: engine.Team | None = None
-        self._size_inputs = {
-            index: planner.model.subgraphs[subgraph].inputs.index(index)
-            for index in planner.lower(subgraph).size_inputs
-        }
+        graph = planner.subgraphs[subgraph]
+        self._size_inputs = {index: graph.inputs.index(index) for index in size_inputs(graph)}
 
     def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
         if self._size_inputs:

@@ -4,14 +4,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from tensord_drivers.formats.tflite.reader import TfliteSignature, read_model
-from tensord_drivers.runtimes.native.lowering import Lowered, lower
+from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.model.description import Origin
+from tensord_drivers.model.refusals import MalformedError, RefusalError
+from tensord_drivers.runtimes.native.compiler import Lowered, lower, prepare
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import Plan
-from tensord_drivers.runtimes.native.steps.values import MalformedError, RefusalError
 from tensord_native import engine
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, RunFailedError, UnsupportedModelError
-from tensord_shm.graph import GraphForm
 from tensord_shm.specs import Shape
 
 SPARE_CONSTANT_BYTES = 256 << 20
@@ -25,11 +25,11 @@ class Planner:
 
     def __init__(self, data: memoryview, instruction_set: str, threads: int) -> None:
         self.model = read_model(data)
-        self.entries = self.model.signatures or (TfliteSignature(name="", subgraph=0, inputs={}, outputs={}),)
-        if len(self.entries) > _MAX_SIGNATURES:
+        if len(self.model.entry_points) > _MAX_SIGNATURES:
             raise UnsupportedModelError(f"native runs models of at most {_MAX_SIGNATURES} signatures")
-        self.subgraphs = sorted({entry.subgraph for entry in self.entries})
-        """Those that can be called."""
+        called = sorted({entry.subgraph for entry in self.model.entry_points})
+        self.subgraphs = {index: prepare(self.model.subgraphs[index]) for index in called}
+        """Those that can be called, after the passes."""
         self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * len(data))
         self._instruction_set = engine.all_instruction_sets()[instruction_set]
         self._threads = min(threads, engine.MAX_THREADS)
@@ -39,11 +39,9 @@ class Planner:
     def lower(
         self, subgraph: int, shapes: Sequence[Shape] | None = None, sizes: Mapping[int, Shape] | None = None
     ) -> Lowered:
-        graph = self.model.subgraphs[subgraph]
+        graph = self.subgraphs[subgraph]
         if shapes is None:
-            shapes = [
-                graph.tensors[index].default_shape or graph.tensors[index].shape for index in graph.inputs
-            ]
+            shapes = [graph.tensors[index].usual_shape for index in graph.inputs]
         key = (subgraph, tuple(shapes), tuple((sizes or {}).items()))
         with self._lock:
             if key not in self._recent:
@@ -56,22 +54,17 @@ class Planner:
 
     def check(self) -> None:
         """Raise unless every signature runs at its default shapes."""
-        refused = [
-            (
-                isinstance(refusal, MalformedError),
-                index,
-                _describe(self.model.subgraphs[subgraph], index, refusal),
-            )
-            for subgraph in self.subgraphs
-            for index, refusal in self.lower(subgraph).refusals.items()
-        ]
+        refused = [(index, *each) for index in self.subgraphs for each in self.lower(index).refusals.items()]
         if not refused:
             return
-        malformed, index, cause = refused[0]
-        if malformed:
-            where = "" if index is None else f"operation {index}, "
-            raise InvalidModelError(f"the model is damaged at {where}{cause}. Download or convert it again")
-        causes = list(dict.fromkeys(cause for _, _, cause in refused))
+        subgraph, origin, refusal = refused[0]
+        # A model with dynamic inputs may be sound, and only take other sizes than those that were tried.
+        if isinstance(refusal, MalformedError) and not self.subgraphs[subgraph].resizable:
+            where = "" if origin is None else f"operation {origin.position}, "
+            raise InvalidModelError(
+                f"the model is damaged at {where}{_describe(origin, refusal)}. Download or convert it again"
+            )
+        causes = list(dict.fromkeys(_describe(origin, refusal) for _, origin, refusal in refused))
         raise UnsupportedModelError(
             f"native does not run {', '.join(causes[:_MAX_NAMED_REFUSALS])}. "
             f"It runs integer-quantized models; use the device litert for this one"
@@ -82,14 +75,13 @@ class Planner:
         lowered = self.lower(subgraph, shapes, sizes)
         if lowered.plan is not None:
             return lowered.plan
-        index, refusal = next(iter(lowered.refusals.items()))
-        cause = _describe(self.model.subgraphs[subgraph], index, refusal)
+        cause = _describe(*next(iter(lowered.refusals.items())))
         if sizes:
             raise RunFailedError(f"the model cannot give the shapes {list(sizes.values())}: {cause}")
         raise InvalidArgumentError(f"native cannot run the model on inputs of shapes {list(shapes)}: {cause}")
 
 
-def _describe(graph: GraphForm, index: int | None, refusal: RefusalError) -> str:
-    name = "the graph" if index is None else graph.operations[index].op
+def _describe(origin: Origin | None, refusal: RefusalError) -> str:
+    name = "the graph" if origin is None else origin.kind
     name = name[:80] if name.isprintable() else repr(name[:80])
     return f"{name} ({refusal})" if str(refusal) else name

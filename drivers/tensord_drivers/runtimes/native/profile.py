@@ -40,8 +40,8 @@ def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[L
         raise UnsupportedModelError("layers are timed on the native engine, which reads only TFLite files")
     planner = Planner(model, engine.instruction_sets()[0], threads)
     planner.check()
-    subgraph = planner.entries[0].subgraph
-    graph, plan = planner.model.subgraphs[subgraph], planner.lower(subgraph).plan
+    subgraph = planner.model.entry_points[0].subgraph
+    graph, plan = planner.subgraphs[subgraph], planner.lower(subgraph).plan
     assert plan is not None
 
     random = np.random.default_rng(0)
@@ -59,13 +59,14 @@ def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[L
         positions[step.operation].append(position)
     layers = []
     for index, steps in positions.items() if graph.operations else ():
-        output = graph.tensors[graph.operations[index].outputs[0]]
+        operation = graph.operations[index]
+        output = graph.tensors[operation.outputs[0]]
         layers.append(
             Layer(
-                index=index,
-                operator=graph.operations[index].op,
+                index=operation.origin.position,
+                operator=operation.origin.kind,
                 name=output.name,
-                shape=output.default_shape or output.shape,
+                shape=output.usual_shape,
                 macs=sum(plan.steps[position].macs for position in steps),
                 median_ms=float(np.median(milliseconds[:, steps].sum(1))),
             )

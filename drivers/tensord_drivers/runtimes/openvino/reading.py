@@ -63,7 +63,11 @@ def companions(source: ModelSource) -> list[str]:
 
 def operation_names(source: ModelSource) -> list[str]:
     if is_tflite(source.data):
-        return [operation.op for graph in read_model(source.data).subgraphs for operation in graph.operations]
+        return [
+            operation.origin.kind
+            for graph in read_model(source.data).subgraphs
+            for operation in graph.operations
+        ]
     if looks_like_onnx(source):
         from tensord_drivers.formats.onnx import files
 
@@ -141,14 +145,18 @@ def signature(model: Any, source: ModelSource, *, in_place: bool) -> Signature:
         return checked_signature(inputs, outputs)
 
     entry = checked_entry(source.data)
-    for ports, tensors in ((inputs, entry.inputs), (outputs, entry.outputs)):
-        if [port.dtype for port in ports] != [entry.graph.tensors[i].dtype for i in tensors.values()]:
+    sides = (
+        (inputs, entry.point.input_names, entry.graph.inputs),
+        (outputs, entry.point.output_names, entry.graph.outputs),
+    )
+    for ports, names, tensors in sides:
+        if [port.dtype for port in ports] != [entry.graph.tensors[i].dtype for i in tensors]:
             raise UnsupportedModelError("OpenVINO changes the number or the types of the model's ports")
         ports[:] = [
             msgspec.structs.replace(port, name=name, quantization=entry.graph.tensors[index].quantization)
-            for port, (name, index) in zip(ports, tensors.items(), strict=True)
+            for port, name, index in zip(ports, names, tensors, strict=True)
         ]
-    return checked_signature(inputs, outputs, entry.name)
+    return checked_signature(inputs, outputs, entry.point.name)
 
 
 def _named(ports: list[PortSpec], values: Sequence[Any]) -> list[PortSpec]:

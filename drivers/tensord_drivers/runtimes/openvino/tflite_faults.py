@@ -3,17 +3,19 @@
 import math
 
 from tensord_drivers.formats.tflite import survey
+from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
 from tensord_shm.errors import UnsupportedModelError
-from tensord_shm.graph import ABSENT, GraphForm, Operation, Tensor
 from tensord_shm.specs import DYNAMIC
 
 
 def checked_entry(data: memoryview) -> survey.Entry:
     """The model's one entry, or UnsupportedModelError."""
-    model = survey.read_self_contained(data)
+    model = read_model(data)
     entry, *others = survey.entries(model)
     # The frontend reads the main subgraph alone, and forgets a variable tensor's value after each run.
-    if others or entry.subgraph or survey.is_stateful(model):
+    if others or entry.point.subgraph or survey.is_stateful(model):
         raise UnsupportedModelError(
             "OpenVINO runs no TFLite model with state or several signatures; use litert"
         )
@@ -27,21 +29,23 @@ def checked_entry(data: memoryview) -> survey.Entry:
     origins = {
         index: graph.tensors[step.inputs[0]]
         for step in graph.operations
-        if step.op in ("CAST", "DEQUANTIZE") and step.inputs
+        if isinstance(step.operator, ops.Cast | ops.Dequantize) and step.inputs
         for index in step.outputs
     }
     steps = (step for step in graph.operations if step.inputs and step.outputs)
-    if wrong := {step.op for step in steps if _is_wrong(graph, step, origins.get(step.inputs[0]))}:
+    if wrong := {step.origin.kind for step in steps if _is_wrong(graph, step, origins.get(step.inputs[0]))}:
         raise UnsupportedModelError(f"OpenVINO computes {', '.join(sorted(wrong))} wrongly here; use litert")
     return entry
 
 
-def _is_wrong(graph: GraphForm, operation: Operation, origin: Tensor | None) -> bool:
+def _is_wrong(graph: Subgraph, operation: Operation, origin: Tensor | None) -> bool:
     """`origin` is what the first input was converted from, if it was."""
     x, y = graph.tensors[operation.inputs[0]], graph.tensors[operation.outputs[0]]
-    activated = operation.attributes.get("fused_activation_function", "NONE") != "NONE"
-    match operation.op:
-        case "DIV" | "TRANSPOSE_CONV" if activated:  # The activation is dropped.
+    operator = operation.operator
+    match operation.origin.kind:
+        case "DIV" | "TRANSPOSE_CONV" if (
+            getattr(operator, "bounds", None) != ops.UNBOUNDED
+        ):  # They are dropped.
             return True
         case "CONV_2D" | "TRANSPOSE_CONV":
             return y.dtype == "int16"
@@ -58,7 +62,7 @@ def _is_wrong(graph: GraphForm, operation: Operation, origin: Tensor | None) -> 
             return _is_padded_wrongly(origin or x)
         case "REDUCE_MAX" | "REDUCE_MIN":  # No result is above -1.
             return (origin or x).dtype == "int8"
-        case "RESIZE_NEAREST_NEIGHBOR" if operation.attributes.get("half_pixel_centers"):
+        case "RESIZE_NEAREST_NEIGHBOR" if isinstance(operator, ops.Resize) and operator.half_pixel_centers:
             # It rounds positions another way, which comes to the same when enlarging by whole factors.
             sides = zip(x.shape[1:3], y.shape[1:3], strict=False)
             return len(y.shape) != 4 or any(min(old, new) < 1 or new % old for old, new in sides)

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons, activations and conversions."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,11 @@ from tensord_drivers.formats.graph import layout
 from tensord_drivers.formats.graph.builder import (
     BOOL,
     FLOAT,
-    Builder,
+    Call,
     Encoding,
-    Node,
-    NoLoweringError,
+    GraphBuilder,
+    Operand,
     Recipe,
-    Value,
     real,
 )
 from tensord_drivers.formats.graph.encodings import (
@@ -31,16 +31,19 @@ from tensord_drivers.formats.graph.encodings import (
     to_float,
     with_sign_of,
 )
-from tensord_drivers.formats.tflite.sizes import ShapeError, agree, axis_of, differ, of_rank
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.sizes import agree, axis_of, differ, of_rank
 from tensord_shm.graph.operations import DTYPES
 
 _MAX_SCALE_RATIO = 128
 """Of an input's scale to the output's. Some way beyond it, TFLite's fixed-point multipliers overflow."""
 
+_LOGISTIC, _TANH = ops.Unary("LOGISTIC"), ops.Unary("TANH")
 _FIXED_OUTPUTS = {
-    "LOGISTIC": quantized("int8", (1 / 256,), (-128,)),
-    "SOFTMAX": quantized("int8", (1 / 256,), (-128,)),
-    "TANH": quantized("int8", (1 / 128,), (0,)),
+    _LOGISTIC: quantized("int8", (1 / 256,), (-128,)),
+    ops.Softmax(): quantized("int8", (1 / 256,), (-128,)),
+    _TANH: quantized("int8", (1 / 128,), (0,)),
 }
 """What these operators' 8-bit kernels write, whatever the output tensor says."""
 _MIN_BOUNDED_SCALE = 2**-24
@@ -51,7 +54,7 @@ _ERF_P = 0.3275911
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
-def stays_quantized(target: Encoding, *operands: Value, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> bool:
+def stays_quantized(target: Encoding, *operands: Operand, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> bool:
     """Whether one integer kernel can take these operands straight to the target."""
     return has_kernels(target, dtypes) and all(
         has_kernels(x.encoding)
@@ -61,242 +64,250 @@ def stays_quantized(target: Encoding, *operands: Value, dtypes: tuple[str, ...] 
     )
 
 
-def bounded_activation(b: Builder, op: str, x: Value, target: Encoding, **options: Any) -> Value:
+def bounded_activation(b: GraphBuilder, op: ops.Operator, x: Operand, target: Encoding) -> Operand:
     """An operator of _FIXED_OUTPUTS. A target much finer than its kernel's steps is served in float32."""
     fixed = with_sign_of(_FIXED_OUTPUTS[op], x.dtype)
     in_range = has_kernels(x.encoding, EIGHT_BITS) and scale_of(x.encoding) > _MIN_BOUNDED_SCALE
     if in_range and has_kernels(target) and 2 * scale_of(target) > scale_of(fixed):
-        return b.emit(op, x, to=fixed, **options)
-    return b.emit(op, to_float(b, x), **options)
+        return b.emit(op, x, to=fixed)
+    return b.emit(op, to_float(b, x))
 
 
-def activate(b: Builder, x: Value, activation: str) -> Value:
+def activate(b: GraphBuilder, x: Operand, bounds: ops.Bounds) -> Operand:
     """For operators that cannot fuse their activation, or whose fused one some runtime drops."""
-    if activation == "NONE":
+    if bounds == ops.UNBOUNDED:
         return x
     if x.encoding.is_real:
-        return b.emit(activation, x)
-    x = b.emit("MAXIMUM", x, scalar_like(x, 0))
-    return b.emit("MINIMUM", x, scalar_like(x, 6)) if activation == "RELU6" else x
+        return b.emit(ops.Clamp(bounds), x)
+    x = b.binary("MAXIMUM", x, scalar_like(x, 0))
+    return b.binary("MINIMUM", x, scalar_like(x, 6)) if bounds == ops.RELU6 else x
 
 
-def affine(b: Builder, x: Value, scale: float, shift: float) -> Value:
+def affine(b: GraphBuilder, x: Operand, scale: float, shift: float) -> Operand:
     if scale != 1:
-        x = b.emit("MUL", x, scalar_like(x, scale))
-    return b.emit("ADD", x, scalar_like(x, shift)) if shift else x
+        x = b.binary("MUL", x, scalar_like(x, scale))
+    return b.binary("ADD", x, scalar_like(x, shift)) if shift else x
 
 
-def check_per_channel(x: Value, axis: int, parameter: Value, what: str) -> None:
+def check_per_channel(x: Operand, axis: int, parameter: Operand, what: str) -> None:
     (length,) = of_rank(parameter.shape, 1, what)
     if differ(length, x.shape[axis_of(axis, x.rank)]):
-        raise ShapeError(f"{what} has {length} values, but there are {x.shape[axis]} channels")
+        raise MalformedError(f"{what} has {length} values, but there are {x.shape[axis]} channels")
 
 
-def _broadcasting(b: Builder, op: str, operands: list[Value], **options: Any) -> Value:
+def _broadcasting(
+    b: GraphBuilder, op: ops.BinaryFunction, operands: list[Operand], **options: Any
+) -> Operand:
     """XNNPACK may take a constant with one element for a scalar, and so lose the axes that it adds."""
     rank = max((x.rank for x in operands if x.array is not None and x.array.size == 1), default=0)
-    return b.emit(op, *(layout.with_new_axes(b, x, range(rank - x.rank)) for x in operands), **options)
+    return b.binary(op, *(layout.with_new_axes(b, x, range(rank - x.rank)) for x in operands), **options)
 
 
-def _arithmetic(b: Builder, op: str, x: Value, y: Value, target: Encoding, activation: str = "NONE") -> Value:
-    options: dict[str, Any] = {"pot_scale_int16": False} if op in ("ADD", "SUB") else {}
+def _arithmetic(
+    b: GraphBuilder, op: ops.BinaryFunction, x: Operand, y: Operand, target: Encoding, bounds: ops.Bounds
+) -> Operand:
     if not stays_quantized(target, x, y):
         x, y = promote(b, x, y)
         target = x.encoding
-    return _broadcasting(b, op, [x, y], to=target, fused_activation_function=activation, **options)
+    return _broadcasting(b, op, [x, y], to=target, bounds=bounds)
 
 
-def _binary(op: str, b: Builder, node: Node) -> Value:
-    x, y = node.inputs
-    return _arithmetic(b, op, x, y, node.target, node.activation)
+def _binary(op: ops.BinaryFunction, b: GraphBuilder, call: Call) -> Operand:
+    x, y = call.inputs
+    return _arithmetic(b, op, x, y, call.target, call.bounds)
 
 
-def _div(b: Builder, node: Node) -> Value:
-    x, y = promote(b, *node.inputs)
+def _div(b: GraphBuilder, call: Call) -> Operand:
+    x, y = promote(b, *call.inputs)
     if x.dtype == "int64":  # Its kernel would load, and then fail each run.
-        raise NoLoweringError("TFLite does not divide int64 or uint32; use int32 or float32")
-    return activate(b, _broadcasting(b, "DIV", [x, y]), node.activation)
+        raise UnsupportedError("TFLite does not divide int64 or uint32; use int32 or float32")
+    return activate(b, _broadcasting(b, "DIV", [x, y]), call.bounds)
 
 
-def _extreme(op: str, b: Builder, node: Node) -> Value:
-    return _broadcasting(b, op, alike(b, list(node.inputs), node.target))
+def _extreme(op: ops.BinaryFunction, b: GraphBuilder, call: Call) -> Operand:
+    return _broadcasting(b, op, alike(b, list(call.inputs), call.target))
 
 
-def _eltwise(b: Builder, node: Node) -> Value:
-    if node["mode"] == "max":
-        return _extreme("MAXIMUM", b, node)
-    return _binary("MUL" if node["mode"] == "prod" else "ADD", b, node)
+def _eltwise(b: GraphBuilder, call: Call) -> Operand:
+    if call["mode"] == "max":
+        return _extreme("MAXIMUM", b, call)
+    return _binary("MUL" if call["mode"] == "prod" else "ADD", b, call)
 
 
-def _bias_add(b: Builder, node: Node) -> Value:
-    x, bias = node.inputs
+def _bias_add(b: GraphBuilder, call: Call) -> Operand:
+    x, bias = call.inputs
     check_per_channel(x, -1, bias, "the bias")
-    return _binary("ADD", b, node)
+    return _binary("ADD", b, call)
 
 
-def _scale(b: Builder, node: Node) -> Value:
-    x, *parameters = promote(b, *node.inputs)
+def _scale(b: GraphBuilder, call: Call) -> Operand:
+    x, *parameters = promote(b, *call.inputs)
     rank = parameters[0].rank
-    axis = x.rank - rank if node["axis"] is None else axis_of(node["axis"], x.rank)
-    for position, (op, parameter) in enumerate(zip(("MUL", "ADD"), parameters, strict=False), 1):
+    axis = x.rank - rank if call["axis"] is None else axis_of(call["axis"], x.rank)
+    for position, parameter in enumerate(parameters, 1):
         if math.prod(parameter.shape) != 1:
             agree(parameter.shape, x.shape[axis : axis + rank])
-        activation = node.activation if position == len(parameters) else "NONE"
-        x = b.emit(op, x, layout.aligned(b, parameter, axis, x.rank), fused_activation_function=activation)
+        bounds = call.bounds if position == len(parameters) else ops.UNBOUNDED
+        x = b.binary(
+            "MUL" if position == 1 else "ADD", x, layout.aligned(b, parameter, axis, x.rank), bounds=bounds
+        )
     return x
 
 
-def _pow(b: Builder, node: Node) -> Value:
-    x, exponent = promote(b, *node.inputs)
-    return _broadcasting(b, "POW", [affine(b, x, node["scale"], node["shift"]), exponent])
+def _pow(b: GraphBuilder, call: Call) -> Operand:
+    x, exponent = promote(b, *call.inputs)
+    return _broadcasting(b, "POW", [affine(b, x, call["scale"], call["shift"]), exponent])
 
 
-def _exp(b: Builder, node: Node) -> Value:
-    if node["base"] <= 0 and node["base"] != -1:
-        raise ShapeError(f"base must be positive, or -1 for e, not {node['base']}")
-    factor = 1 if node["base"] == -1 else math.log(node["base"])
-    x = to_float(b, node.inputs[0])
-    return b.emit("EXP", affine(b, x, node["scale"] * factor, node["shift"] * factor))
+def _exp(b: GraphBuilder, call: Call) -> Operand:
+    if call["base"] <= 0 and call["base"] != -1:
+        raise MalformedError(f"base must be positive, or -1 for e, not {call['base']}")
+    factor = 1 if call["base"] == -1 else math.log(call["base"])
+    x = to_float(b, call.inputs[0])
+    return b.unary("EXP", affine(b, x, call["scale"] * factor, call["shift"] * factor))
 
 
-def _with_sign_of(b: Builder, magnitude: Value, x: Value) -> Value:
-    negative = b.emit("LESS", x, scalar_like(x, 0), to=BOOL)
-    return b.emit("SELECT_V2", negative, b.emit("NEG", magnitude), magnitude, to=magnitude.encoding)
+def _with_sign_of(b: GraphBuilder, magnitude: Operand, x: Operand) -> Operand:
+    negative = b.binary("LESS", x, scalar_like(x, 0), to=BOOL)
+    return b.emit(ops.Select(), negative, b.unary("NEG", magnitude), magnitude, to=magnitude.encoding)
 
 
-def _absolute(b: Builder, x: Value) -> Value:
-    return b.emit("ABS", x) if x.encoding.is_real else b.emit("MAXIMUM", x, b.emit("NEG", x))
+def _absolute(b: GraphBuilder, x: Operand) -> Operand:
+    return b.unary("ABS", x) if x.encoding.is_real else b.binary("MAXIMUM", x, b.unary("NEG", x))
 
 
-def _mod(b: Builder, node: Node) -> Value:
-    x, y = promote(b, *node.inputs)
-    return _with_sign_of(b, b.emit("FLOOR_MOD", _absolute(b, x), _absolute(b, y)), x)
+def _mod(b: GraphBuilder, call: Call) -> Operand:
+    x, y = promote(b, *call.inputs)
+    return _with_sign_of(b, b.binary("FLOOR_MOD", _absolute(b, x), _absolute(b, y)), x)
 
 
-def _erf(b: Builder, node: Node) -> Value:
-    x = to_float(b, node.inputs[0])
-    t = b.emit("DIV", real(1), affine(b, b.emit("ABS", x), _ERF_P, 1))
-    series = b.emit("MUL", t, real(_ERF_COEFFICIENTS[0]))
+def _erf(b: GraphBuilder, call: Call) -> Operand:
+    x = to_float(b, call.inputs[0])
+    t = b.binary("DIV", real(1), affine(b, b.unary("ABS", x), _ERF_P, 1))
+    series = b.binary("MUL", t, real(_ERF_COEFFICIENTS[0]))
     for coefficient in _ERF_COEFFICIENTS[1:]:
-        series = b.emit("MUL", b.emit("ADD", series, real(coefficient)), t)
-    tail = b.emit("MUL", series, b.emit("EXP", b.emit("NEG", b.emit("SQUARE", x))))
-    return _with_sign_of(b, b.emit("SUB", real(1), tail), x)
+        series = b.binary("MUL", b.binary("ADD", series, real(coefficient)), t)
+    tail = b.binary("MUL", series, b.unary("EXP", b.unary("NEG", b.unary("SQUARE", x))))
+    return _with_sign_of(b, b.binary("SUB", real(1), tail), x)
 
 
-def _square(b: Builder, node: Node) -> Value:
-    (x,) = node.inputs
-    return _arithmetic(b, "MUL", x, x, node.target)
+def _square(b: GraphBuilder, call: Call) -> Operand:
+    (x,) = call.inputs
+    return _arithmetic(b, "MUL", x, x, call.target, ops.UNBOUNDED)
 
 
-def _squared_difference(b: Builder, node: Node) -> Value:
-    x, y = promote(b, *node.inputs)
+def _squared_difference(b: GraphBuilder, call: Call) -> Operand:
+    x, y = promote(b, *call.inputs)
     if x.encoding.is_real:
         return _broadcasting(b, "SQUARED_DIFFERENCE", [x, y])
-    difference = b.emit("SUB", x, y)
-    return b.emit("MUL", difference, difference)
+    difference = b.binary("SUB", x, y)
+    return b.binary("MUL", difference, difference)
 
 
-def _clip(b: Builder, node: Node) -> Value:
-    low, high = float(node["min"]), float(node["max"])
+def _clip(b: GraphBuilder, call: Call) -> Operand:
+    low, high = float(call["min"]), float(call["max"])
     if low > high:
-        raise ShapeError(f"min, {low}, is above max, {high}")
-    (x,) = alike(b, list(node.inputs), node.target)
-    return b.emit("MINIMUM", b.emit("MAXIMUM", x, scalar_like(x, low)), scalar_like(x, high))
+        raise MalformedError(f"min, {low}, is above max, {high}")
+    (x,) = alike(b, list(call.inputs), call.target)
+    return b.binary("MINIMUM", b.binary("MAXIMUM", x, scalar_like(x, low)), scalar_like(x, high))
 
 
-def _rectifier(op: str, dtypes: tuple[str, ...], b: Builder, node: Node, **options: Any) -> Value:
-    (x,) = node.inputs
-    if stays_quantized(node.target, x, dtypes=dtypes):
-        return b.emit(op, x, to=node.target, **options)
-    return b.emit(op, to_float(b, x), **options)
+def _rectifier(op: ops.Operator, dtypes: tuple[str, ...], b: GraphBuilder, call: Call) -> Operand:
+    (x,) = call.inputs
+    if stays_quantized(call.target, x, dtypes=dtypes):
+        return b.emit(op, x, to=call.target)
+    return b.emit(op, to_float(b, x))
 
 
-def _leaky_relu(b: Builder, node: Node) -> Value:
-    slope = node["negative_slope"]
+def _leaky_relu(b: GraphBuilder, call: Call) -> Operand:
+    slope = call["negative_slope"]
     # The integer kernels were written for a slope that is a fraction.
-    return _rectifier("LEAKY_RELU", KERNEL_DTYPES if 0 < slope <= 1 else (), b, node, alpha=slope)
+    return _rectifier(ops.LeakyRelu(slope), KERNEL_DTYPES if 0 < slope <= 1 else (), b, call)
 
 
-def _prelu(b: Builder, node: Node) -> Value:
-    x, slopes = node.inputs
+def _prelu(b: GraphBuilder, call: Call) -> Operand:
+    x, slopes = call.inputs
     if slopes.shape != (1,):
         check_per_channel(x, -1, slopes, "the weight")
-    target = node.target
+    target = call.target
     if not stays_quantized(target, x, slopes, dtypes=EIGHT_BITS):
         x, slopes, target = to_float(b, x), to_float(b, slopes), FLOAT
     # OpenVINO applies a vector to axis 1 if it fits there.
-    return b.emit("PRELU", x, layout.with_new_axes(b, slopes, range(x.rank - 1)), to=target)
+    return b.binary("PRELU", x, layout.with_new_axes(b, slopes, range(x.rank - 1)), to=target)
 
 
-def _swish(b: Builder, node: Node) -> Value:
-    (x,) = node.inputs
-    if stays_quantized(node.target, x, dtypes=EIGHT_BITS):
-        gate = b.emit("LOGISTIC", x, to=with_sign_of(_FIXED_OUTPUTS["LOGISTIC"], x.dtype))
-        return b.emit("MUL", x, gate, to=node.target)
+def _swish(b: GraphBuilder, call: Call) -> Operand:
+    (x,) = call.inputs
+    if stays_quantized(call.target, x, dtypes=EIGHT_BITS):
+        gate = b.unary("LOGISTIC", x, to=with_sign_of(_FIXED_OUTPUTS[_LOGISTIC], x.dtype))
+        return b.binary("MUL", x, gate, to=call.target)
     x = to_float(b, x)
-    return b.emit("MUL", x, b.emit("LOGISTIC", x))
+    return b.binary("MUL", x, b.unary("LOGISTIC", x))
 
 
-def _hard_sigmoid(b: Builder, node: Node) -> Value:
-    ramp = b.emit("ADD", to_float(b, node.inputs[0]), real(3), fused_activation_function="RELU6")
-    return b.emit("MUL", ramp, real(1 / 6))
+def _hard_sigmoid(b: GraphBuilder, call: Call) -> Operand:
+    ramp = b.binary("ADD", to_float(b, call.inputs[0]), real(3), bounds=ops.RELU6)
+    return b.binary("MUL", ramp, real(1 / 6))
 
 
-def _choose(b: Builder, node: Node, condition: Value) -> Value:
-    x, y = alike(b, list(node.inputs[1:]), node.target)
-    return b.emit("SELECT_V2", condition, x, y, to=x.encoding)
+def _choose(b: GraphBuilder, call: Call, condition: Operand) -> Operand:
+    x, y = alike(b, list(call.inputs[1:]), call.target)
+    return b.emit(ops.Select(), condition, x, y, to=x.encoding)
 
 
-def _select(b: Builder, node: Node) -> Value:
-    condition, shape = to_bool(b, node.inputs[0]), agree(node.inputs[1].shape, node.inputs[2].shape)
+def _select(b: GraphBuilder, call: Call) -> Operand:
+    condition, shape = to_bool(b, call.inputs[0]), agree(call.inputs[1].shape, call.inputs[2].shape)
     if condition.rank:
         agree(condition.shape, shape[:1] if condition.rank == 1 else shape)
-    return _choose(b, node, layout.aligned(b, condition, 0, len(shape)))
+    return _choose(b, call, layout.aligned(b, condition, 0, len(shape)))
 
 
-def _cast(b: Builder, node: Node) -> Value:
-    x, *named = node.inputs
-    number = DTYPES.index(node.target.dtype) + 1
+def _cast(b: GraphBuilder, call: Call) -> Operand:
+    x, *named = call.inputs
+    number = DTYPES.index(call.target.dtype) + 1
     if named and named[0].array is not None and known_integer(b, named[0], "the type") != number:
-        raise ShapeError(f"the type input must be {number}, which is NNRt's number for the output's dtype")
-    return cast(b, x, node.target)
+        raise MalformedError(
+            f"the type input must be {number}, which is NNRt's number for the output's dtype"
+        )
+    return cast(b, x, call.target)
 
 
-def _quant_dtype_cast(b: Builder, node: Node) -> Value:
-    (x,) = node.inputs
-    for tag, encoding in (("src_t", x.encoding), ("dst_t", node.target)):
-        if node[tag] not in (None, encoding.dtype):
-            raise ShapeError(f"{tag} is {node[tag]}, but the tensor is {encoding.dtype}")
+def _quant_dtype_cast(b: GraphBuilder, call: Call) -> Operand:
+    (x,) = call.inputs
+    for tag, encoding in (("src_t", x.encoding), ("dst_t", call.target)):
+        if call[tag] not in (None, encoding.dtype):
+            raise MalformedError(f"{tag} is {call[tag]}, but the tensor is {encoding.dtype}")
         if not encoding.is_real:
-            raise ShapeError(f"the {encoding.dtype} tensor needs quantization")
+            raise MalformedError(f"the {encoding.dtype} tensor needs quantization")
         axis = encoding.quantization.axis if encoding.quantization else None
-        if axis is not None and node["axis"] is not None and axis_of(node["axis"], x.rank) != axis:
-            raise ShapeError(f"axis is {node['axis']}, but the tensor's scales run along axis {axis}")
+        if axis is not None and call["axis"] is not None and axis_of(call["axis"], x.rank) != axis:
+            raise MalformedError(f"axis is {call['axis']}, but the tensor's scales run along axis {axis}")
     return x
 
 
-def _in_float(op: str, b: Builder, node: Node) -> Value:
-    return b.emit(op, to_float(b, node.inputs[0]))
+def _in_float(op: ops.UnaryFunction, b: GraphBuilder, call: Call) -> Operand:
+    return b.unary(op, to_float(b, call.inputs[0]))
 
 
-def _comparison(op: str, b: Builder, node: Node) -> Value:
-    return b.emit(op, *promote(b, *node.inputs), to=BOOL)
+def _comparison(op: ops.BinaryFunction, b: GraphBuilder, call: Call) -> Operand:
+    return b.binary(op, *promote(b, *call.inputs), to=BOOL)
 
 
-def _logical(op: str, b: Builder, node: Node) -> Value:
-    return b.emit(op, *(to_bool(b, x) for x in node.inputs))
+def _logical(op: ops.Operator, b: GraphBuilder, call: Call) -> Operand:
+    return b.emit(op, *(to_bool(b, x) for x in call.inputs))
 
 
-_COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL")
+_WITH_TWO_OPERANDS: dict[ops.BinaryFunction, Callable[..., Operand]] = {
+    "ADD": _binary, "MUL": _binary, "SUB": _binary, "MAXIMUM": _extreme, "MINIMUM": _extreme,
+    "EQUAL": _comparison, "GREATER": _comparison, "GREATER_EQUAL": _comparison,
+    "LESS": _comparison, "LESS_EQUAL": _comparison, "NOT_EQUAL": _comparison,
+}  # fmt: skip
+_IN_FLOAT: tuple[ops.UnaryFunction, ...] = ("CEIL", "COS", "FLOOR", "LOG", "ROUND", "RSQRT", "SIN", "SQRT")
 
 RECIPES: dict[str, Recipe] = {
-    **{op: partial(_binary, op) for op in ("ADD", "MUL", "SUB")},
-    **{op: partial(_extreme, op) for op in ("MAXIMUM", "MINIMUM")},
-    **{op: partial(_comparison, op) for op in _COMPARISONS},
-    **{op: partial(_logical, op) for op in ("LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR")},
-    **{op: partial(_in_float, op) for op in ("CEIL", "COS", "FLOOR", "LOG", "ROUND", "RSQRT", "SIN", "SQRT")},
-    **{op: partial(_rectifier, op, KERNEL_DTYPES) for op in ("RELU", "RELU6")},
-    "ABS": lambda b, node: _absolute(b, *promote(b, *node.inputs)),
+    **{op: partial(recipe, op) for op, recipe in _WITH_TWO_OPERANDS.items()},
+    **{op: partial(_in_float, op) for op in _IN_FLOAT},
+    "ABS": lambda b, call: _absolute(b, *promote(b, *call.inputs)),
     "BIAS_ADD": _bias_add,
     "CAST": _cast,
     "CLIP": _clip,
@@ -304,22 +315,27 @@ RECIPES: dict[str, Recipe] = {
     "ELTWISE": _eltwise,
     "ERF": _erf,
     "EXP": _exp,
-    "GELU": lambda b, node: b.emit("GELU", to_float(b, node.inputs[0]), approximate=node["approximate"]),
+    "GELU": lambda b, call: b.emit(ops.Gelu(call["approximate"]), to_float(b, call.inputs[0])),
     "HARD_SIGMOID": _hard_sigmoid,
-    "HSWISH": partial(_rectifier, "HARD_SWISH", EIGHT_BITS),
+    "HSWISH": partial(_rectifier, ops.Unary("HARD_SWISH"), EIGHT_BITS),
     "LEAKY_RELU": _leaky_relu,
+    "LOGICAL_AND": partial(_logical, ops.Binary("LOGICAL_AND")),
+    "LOGICAL_NOT": partial(_logical, ops.Unary("LOGICAL_NOT")),
+    "LOGICAL_OR": partial(_logical, ops.Binary("LOGICAL_OR")),
     "MOD": _mod,
-    "NEG": lambda b, node: b.emit("NEG", *promote(b, *node.inputs)),
+    "NEG": lambda b, call: b.unary("NEG", *promote(b, *call.inputs)),
     "POW": _pow,
     "PRELU": _prelu,
     "QUANT_DTYPE_CAST": _quant_dtype_cast,
-    "RECIPROCAL": lambda b, node: b.emit("DIV", real(1), to_float(b, node.inputs[0])),
+    "RECIPROCAL": lambda b, call: b.binary("DIV", real(1), to_float(b, call.inputs[0])),
+    "RELU": partial(_rectifier, ops.Clamp(ops.RELU), KERNEL_DTYPES),
+    "RELU6": partial(_rectifier, ops.Clamp(ops.RELU6), KERNEL_DTYPES),
     "SCALE": _scale,
     "SELECT": _select,
-    "SIGMOID": lambda b, node: bounded_activation(b, "LOGISTIC", node.inputs[0], node.target),
+    "SIGMOID": lambda b, call: bounded_activation(b, _LOGISTIC, call.inputs[0], call.target),
     "SQUARE": _square,
     "SQUARED_DIFFERENCE": _squared_difference,
     "SWISH": _swish,
-    "TANH": lambda b, node: bounded_activation(b, "TANH", node.inputs[0], node.target),
-    "WHERE": lambda b, node: _choose(b, node, to_bool(b, node.inputs[0])),
+    "TANH": lambda b, call: bounded_activation(b, _TANH, call.inputs[0], call.target),
+    "WHERE": lambda b, call: _choose(b, call, to_bool(b, call.inputs[0])),
 }

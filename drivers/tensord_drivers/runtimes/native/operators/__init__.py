@@ -1,7 +1,10 @@
-"""For each TFLite operator, the function that checks a node and adds its steps to the plan."""
+"""For each operator, the function that adds its steps to the plan. Unary functions arrive as a Lookup."""
 
 from collections.abc import Callable
+from typing import Any
 
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.refusals import UnsupportedError
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators import (
     binary,
@@ -13,45 +16,35 @@ from tensord_drivers.runtimes.native.operators import (
     unary,
 )
 
-OPERATORS: dict[str, Callable[[Node], None]] = {
-    "ADD": binary.arithmetic,
-    "ARG_MAX": reduction.arg_extreme,
-    "ARG_MIN": reduction.arg_extreme,
-    "AVERAGE_POOL_2D": reduction.pool,
-    "CONCATENATION": movement.concatenation,
-    "CONV_2D": convolution.convolution,
-    "CUSTOM:TFLite_Detection_PostProcess": detection.post_process,
-    "DEPTHWISE_CONV_2D": convolution.depthwise,
-    "DEQUANTIZE": unary.dequantize,
-    "EXPAND_DIMS": movement.expand_dims,
-    "FULLY_CONNECTED": convolution.fully_connected,
-    "HARD_SWISH": unary.hard_swish,
-    "LEAKY_RELU": unary.leaky_relu,
-    "LOGISTIC": unary.sigmoid,
-    "MAX_POOL_2D": reduction.pool,
-    "MEAN": reduction.mean,
-    "MUL": binary.arithmetic,
-    "PACK": movement.pack,
-    "PAD": movement.pad,
-    "PADV2": movement.pad,
-    "PRELU": binary.prelu,
-    "QUANTIZE": unary.quantize,
-    "RELU": unary.relu,
-    "RELU6": unary.relu,
-    "RELU_0_TO_1": unary.relu,
-    "RELU_N1_TO_1": unary.relu,
-    "RESHAPE": movement.reshape,
-    "RESIZE_BILINEAR": resize.resize,
-    "RESIZE_NEAREST_NEIGHBOR": resize.resize,
-    "SHAPE": movement.shape_of,
-    "SLICE": movement.plain_slice,
-    "SOFTMAX": reduction.softmax,
-    "SPLIT": movement.split,
-    "SPLIT_V": movement.split_by_sizes,
-    "SQUEEZE": movement.squeeze,
-    "STRIDED_SLICE": movement.strided_slice,
-    "SUB": binary.arithmetic,
-    "TANH": unary.sigmoid,
-    "TRANSPOSE": movement.transpose,
-    "TRANSPOSE_CONV": convolution.transposed,
+Emitter = Callable[[Node, Any], None]
+
+EMITTERS: dict[object, Emitter] = {
+    **{(ops.Binary, function): binary.arithmetic for function in ("ADD", "SUB", "MUL", "PRELU")},
+    **{(ops.Pool, function): reduction.pool for function in ("AVERAGE", "MAX")},
+    **dict.fromkeys((ops.Identity, ops.Reshape, ops.Squeeze, ops.ExpandDims), movement.relabel),
+    **dict.fromkeys((ops.Slice, ops.StridedSlice), movement.take_slice),
+    **dict.fromkeys((ops.Split, ops.EvenSplit), movement.split),
+    **dict.fromkeys((ops.Concatenate, ops.Pack), movement.join),
+    (ops.Reduce, "MEAN"): reduction.mean,
+    ops.ArgExtreme: reduction.arg_extreme,
+    ops.Convolution: convolution.convolution,
+    ops.DepthwiseConvolution: convolution.depthwise,
+    ops.Dequantize: unary.dequantize,
+    ops.DetectionPostProcess: detection.post_process,
+    ops.FullyConnected: convolution.fully_connected,
+    ops.Lookup: unary.look_up,
+    ops.Pad: movement.pad,
+    ops.Quantize: unary.quantize,
+    ops.Resize: resize.resize,
+    ops.Softmax: reduction.softmax,
+    ops.Transpose: movement.transpose,
+    ops.TransposedConvolution: convolution.transposed,
 }
+"""By an operator's type, or by its type and function."""
+
+
+def emitter_for(operator: ops.Operator) -> Emitter:
+    kind = type(operator)
+    if emitter := EMITTERS.get((kind, getattr(operator, "function", None))) or EMITTERS.get(kind):
+        return emitter
+    raise UnsupportedError("")

@@ -5,25 +5,37 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.arithmetic import QUANTIZED, RANGES
+from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.runtimes.native.node import Node, slide
 from tensord_drivers.runtimes.native.steps.banding import Filter
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
-from tensord_drivers.runtimes.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value, require
+from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native.packing import Array
 
 _MAX_INT16_BIAS = 1 << 47
 
+Weighted = ops.Convolution | ops.TransposedConvolution | ops.FullyConnected
 
-def _read_weights(node: Node, x: Value, rank: int) -> Array:
-    return node.weights(1, ("uint8",) if x.dtype == "uint8" else ("int8",), rank)
+
+def _read_weights(node: Node, x: Value) -> Array:
+    return node.weights(1, ("uint8",) if x.dtype == "uint8" else ("int8",))
 
 
 def _read_layer(
-    node: Node, x: Value, weights: Array, output: Value, *, bias_at: int = 2, axis: int = 0
+    node: Node,
+    operator: Weighted,
+    x: Value,
+    weights: Array,
+    output: Value,
+    *,
+    bias_at: int = 2,
+    axis: int = 0,
 ) -> WeightedLayer:
-    channels, dense = weights.shape[axis], node.op == "FULLY_CONNECTED"
+    channels, dense = weights.shape[axis], isinstance(operator, ops.FullyConnected)
     quantization = node.declared(1).quantization
     if quantization is None:
         raise UnsupportedError("its weights are not quantized")
@@ -37,7 +49,7 @@ def _read_layer(
     require(least <= zero_point <= most, f"its weights have the zero point {zero_point}")
 
     bias = np.zeros(channels, np.int64)
-    narrow_sums = x.dtype != "int16" or node.attribute("quantized_bias_type", None) == "INT32"
+    narrow_sums = x.dtype != "int16" or operator.narrow_sums
     if node.has(bias_at):
         given = node.weights(bias_at, ("int32", "int64") if x.dtype == "int16" else ("int32",))
         require(given.size == channels, f"it has {given.size} biases for {channels} channels")
@@ -51,36 +63,16 @@ def _read_layer(
         bias=bias,
         factors=scales.astype(float) * float(x.scale) / float(output.scale),
         rounding="round_real" if dense else "round_twice" if narrow_sums else "round_wide",
-        limits=node.limits(output),
+        limits=output.scaling.limits(operator),
     )
 
 
-def _slide(node: Node, x: Value, weights: Array) -> tuple[Value, Window]:
-    """The window, and the image under it: that before a PAD, whose zeros staging supplies for free."""
-    dilation = node.setting("dilation_h_factor", 1), node.setting("dilation_w_factor", 1)
-    window = node.slide(x.shape, weights.shape[1:3], dilation)
-    padded, original, margins = node.builder.paddings.get(x.buffer, (None, x, []))
-    if padded != x or any(margins[0] + margins[3]):
-        return x, window
-    down, across = (
-        axis._replace(size=size, before=axis.before + margin[0])
-        for axis, size, margin in zip((window.y, window.x), original.shape[1:3], margins[1:3], strict=True)
-    )
-    return replace(original, quantization=x.quantization), window._replace(y=down, x=across)
-
-
-def convolution(node: Node) -> None:
-    node.expect(2, optional=1)
-    builder, x = node.builder, node.input(0, QUANTIZED, rank=4)
-    weights = _read_weights(node, x, rank=4)
-    groups, spare = divmod(x.shape[3], weights.shape[3])
-    require(
-        groups and not spare and len(weights) % groups == 0,
-        f"weights of shape {weights.shape} do not fit {x.shape[3]} channels",
-    )
-    x, window = _slide(node, x, weights)
-    output = node.result(window.output_shape(len(weights)), (x.dtype,))
-    layer = _read_layer(node, x, weights, output)
+def convolution(node: Node, operator: ops.Convolution) -> None:
+    builder, x = node.builder, node.input(0, QUANTIZED)
+    weights = _read_weights(node, x)
+    groups = x.shape[3] // weights.shape[3]
+    window, output = slide(operator, x.shape, weights.shape[1:3]), node.result((x.dtype,))
+    layer = _read_layer(node, operator, x, weights, output)
     if groups == 1:
         convolve(builder, x, window, layer, output)
     elif weights.shape[3] == 1:
@@ -109,36 +101,23 @@ def _apply_per_channel(
     convolve(builder, x, window._replace(channels=channels), replace(layer, filter=part_filter), output)
 
 
-def depthwise(node: Node) -> None:
-    node.expect(2, optional=1)
-    x = node.input(0, QUANTIZED, rank=4)
-    weights = _read_weights(node, x, rank=4)
-    require(
-        len(weights) == 1 and weights.shape[3] % x.shape[3] == 0,
-        f"weights of shape {weights.shape} do not fit {x.shape[3]} channels",
-    )
-    x, window = _slide(node, x, weights)
-    output = node.result(window.output_shape(weights.shape[3]), (x.dtype,))
-    layer = _read_layer(node, x, weights, output, axis=3)
+def depthwise(node: Node, operator: ops.DepthwiseConvolution) -> None:
+    x = node.input(0, QUANTIZED)
+    weights = _read_weights(node, x)
+    window, output = slide(operator, x.shape, weights.shape[1:3]), node.result((x.dtype,))
+    layer = _read_layer(node, operator, x, weights, output, axis=3)
     layer = replace(layer, filter=replace(layer.filter, weights=layer.filter.weights.transpose(3, 1, 2, 0)))
     # Many filters over a single channel are an ordinary convolution.
     apply = convolve if x.shape[3] == 1 and output.shape[3] > 1 else _apply_per_channel
     apply(node.builder, x, window, layer, output)
 
 
-def fully_connected(node: Node) -> None:
-    node.expect(2, optional=1)
+def fully_connected(node: Node, operator: ops.FullyConnected) -> None:
     x = node.input(0, QUANTIZED)
-    weights = _read_weights(node, x, rank=2)
-    if node.attribute("weights_format", "DEFAULT") != "DEFAULT":
-        raise UnsupportedError("its weights are shuffled")
+    weights = _read_weights(node, x)
     channels, depth = weights.shape
-    keeps_shape = node.attribute("keep_num_dims")
-    fits = x.shape[-1:] == (depth,) if keeps_shape else x.size % depth == 0
-    require(fits, f"weights of shape {weights.shape} do not fit an input of shape {x.shape}")
-    rows = x.size // depth
-    output = node.result((*x.shape[:-1], channels) if keeps_shape else (rows, channels), (x.dtype,))
-    layer = _read_layer(node, x, weights.reshape(channels, 1, 1, depth), output)
+    rows, output = x.size // depth, node.result((x.dtype,))
+    layer = _read_layer(node, operator, x, weights.reshape(channels, 1, 1, depth), output)
     convolve(node.builder, x, Window(1, Axis(rows, rows), Axis(1, 1), depth), layer, output)
 
 
@@ -153,16 +132,11 @@ def _phase(forward: Axis, phase: int) -> tuple[range, range, Axis]:
     return outputs, taps, Axis(forward.output, len(outputs), count, before=before)
 
 
-def transposed(node: Node) -> None:
-    node.expect(3, optional=1)
-    builder, x = node.builder, node.input(2, QUANTIZED, rank=4)
-    weights, shape = _read_weights(node, x, rank=4), node.output_shape(0)
-    mismatch = f"an input of shape {x.shape} and weights of shape {weights.shape} cannot give {shape}"
-    require(len(shape) == 4 and min(shape) > 0, mismatch)
-    forward = node.slide(shape, weights.shape[1:3])
-    require(forward.output_shape(weights.shape[3]) == x.shape and shape[3] == len(weights), mismatch)
-    output = node.result(shape, (x.dtype,))
-    layer = _read_layer(node, x, weights, output, bias_at=3)
+def transposed(node: Node, operator: ops.TransposedConvolution) -> None:
+    builder, x = node.builder, node.input(2, QUANTIZED)
+    weights, output, shape = _read_weights(node, x), node.result((x.dtype,)), node.shapes[0]
+    forward = slide(operator, shape, weights.shape[1:3])
+    layer = _read_layer(node, operator, x, weights, output, bias_at=3)
     phases = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))
     reached = ([phase for phase in axis if phase[0]] for axis in phases)
     for (rows, row_taps, down), (columns, column_taps, across) in itertools.product(*reached):

@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.node import Node
-from tensord_drivers.runtimes.native.operators.movement import single_axis
-from tensord_drivers.runtimes.native.steps import fixedpoint
-from tensord_drivers.runtimes.native.steps.fixedpoint import round_away, split_scale
+from tensord_drivers.model import fixedpoint
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.arithmetic import QUANTIZED, RANGES
+from tensord_drivers.model.fixedpoint import round_away, split_scale
+from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.runtimes.native.node import Node, check_settings, slide
 from tensord_drivers.runtimes.native.steps.records import ArgExtreme, Pool, Range, Scale, Softmax, Sum
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
-from tensord_drivers.runtimes.native.steps.values import QUANTIZED, RANGES, UnsupportedError, Value
+from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native.packing import Array
 
 
@@ -20,12 +22,11 @@ def _check_sum(x: Value, count: int) -> None:
         raise UnsupportedError(f"a sum of {count:,} elements may not fit 32 bits")
 
 
-def pool(node: Node) -> None:
-    node.expect(1)
-    builder, x = node.builder, node.input(0, QUANTIZED, rank=4)
-    window = node.slide(x.shape, (node.setting("filter_height"), node.setting("filter_width")))
-    output = node.result(window.output_shape(window.channels), (x.dtype,))
-    average = node.op == "AVERAGE_POOL_2D"
+def pool(node: Node, operator: ops.Pool) -> None:
+    builder, x = node.builder, node.input(0, QUANTIZED)
+    check_settings(kernel=max(operator.kernel))
+    window, output = slide(operator, x.shape, operator.kernel), node.result((x.dtype,))
+    average = operator.function == "AVERAGE"
     area = min(window.y.kernel, window.y.size) * min(window.x.kernel, window.x.size)
     if average:
         _check_sum(x, area)
@@ -43,23 +44,23 @@ def pool(node: Node) -> None:
             type=x.stored,
             offset=x.offset,
             average=average,
-            range=Range.of(target, node.limits(output), 0),
+            range=Range.of(
+                target,
+                output.scaling.limits(operator) if operator.bounds != ops.UNBOUNDED else RANGES[x.dtype],
+                0,
+            ),
         )
     )
     if target is not output:
         builder.copy(target.view(), output.view())
 
 
-def mean(node: Node) -> None:
-    node.expect(2)
-    builder, x = node.builder, node.input(0, QUANTIZED)
-    rank = len(x.shape)
-    axes = sorted({node.axis(axis, rank) for axis in node.integers(1)})
-    kept = [axis for axis in range(rank) if axis not in axes]
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    output = node.result(
-        shape if node.attribute("keep_dims") else tuple(shape[axis] for axis in kept), (x.dtype,)
-    )
+def mean(node: Node, operator: ops.Reduce) -> None:
+    builder, x, axes = node.builder, node.input(0, QUANTIZED), operator.axes(node.operands)
+    if not axes:
+        raise UnsupportedError("its list of axes is empty")
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    output = node.result((x.dtype,))
     count = x.size // output.size
     _check_sum(x, count)
     if axes[-1] - axes[0] < len(axes):
@@ -87,11 +88,9 @@ def mean(node: Node) -> None:
     rescale(builder, sums, builder.constant(table), "round_twice", output, RANGES[output.dtype])
 
 
-def arg_extreme(node: Node) -> None:
-    node.expect(2)
-    x = node.input(0, QUANTIZED)
-    axis = single_axis(node, 1, len(x.shape))
-    output = node.result(x.shape[:axis] + x.shape[axis + 1 :], ("int32", "int64"))
+def arg_extreme(node: Node, operator: ops.ArgExtreme) -> None:
+    x, (axis,) = node.input(0, QUANTIZED), operator.axes(node.operands)
+    output = node.result(("int32", "int64"))
     outer = math.prod(x.shape[:axis])
     node.builder.emit(
         ArgExtreme(
@@ -103,7 +102,7 @@ def arg_extreme(node: Node) -> None:
             inner=output.size // outer,
             type=x.stored,
             output_bytes=output.itemsize,
-            smallest=node.op == "ARG_MIN",
+            smallest=operator.function == "ARG_MIN",
         )
     )
 
@@ -128,12 +127,10 @@ def _interpolation_table(function: Callable[[Array], Array], start: float, stop:
     return samples.clip(*RANGES["int16"]).astype(np.int16)
 
 
-def softmax(node: Node) -> None:
-    node.expect(1)
+def softmax(node: Node, operator: ops.Softmax) -> None:
     builder, x = node.builder, node.input(0, QUANTIZED)
-    size = x.shape[node.axis(-1, len(x.shape))]
-    output = node.result(x.shape, (x.dtype, "int16"))
-    step = float(x.scale) * node.attribute("beta", 0.0)
+    size, output = x.shape[-1], node.result((x.dtype, "int16"))
+    step = float(x.scale) * operator.beta
     # The arithmetic fixes what the output's integers mean, whatever the file says they do.
     steps = 32768 if x.dtype == "int16" else 1 << 8 * output.itemsize
     if abs(float(output.scale) * steps - 1) > 0.01:

@@ -2,10 +2,13 @@
 
 import numpy as np
 
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.arithmetic import QUANTIZED
+from tensord_drivers.model.fixedpoint import round_away
+from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node
-from tensord_drivers.runtimes.native.steps.fixedpoint import round_away
 from tensord_drivers.runtimes.native.steps.records import Resize
-from tensord_drivers.runtimes.native.steps.values import QUANTIZED, check_size, require
+from tensord_drivers.runtimes.native.steps.values import check_size
 from tensord_native.packing import Array
 
 _SAMPLE = np.dtype([("lower", "<i4"), ("upper", "<i4"), ("fixed", "<i4"), ("fraction", "<f4")])
@@ -34,15 +37,13 @@ def _samples(interpolation: str, size: int, count: int, corners: bool, centred: 
     return samples
 
 
-def resize(node: Node) -> None:
-    node.expect(2)
-    builder, x, sizes = node.builder, node.input(0, QUANTIZED, rank=4), node.integers(1)
-    require(len(sizes) == 2 and min(sizes) > 0, f"{sizes} is not a height and a width")
+def resize(node: Node, operator: ops.Resize) -> None:
+    builder, x = node.builder, node.input(0, QUANTIZED)
+    output, sizes = node.result((x.dtype,)), node.shapes[0][1:3]
     batch, height, width, channels = x.shape
-    output = node.result((batch, *sizes, channels), (x.dtype,))
-    corners, centred = node.attribute("align_corners"), node.attribute("half_pixel_centers")
+    corners, centred = operator.align_corners, operator.half_pixel_centers
     interpolation = "nearest"
-    if node.op == "RESIZE_BILINEAR":
+    if operator.function == "BILINEAR":
         require(not (corners and centred), "it aligns both corners and pixel centres")
         interpolation = "bilinear_float" if x.dtype == "uint8" else "bilinear_fixed"
     scratch_bytes = 0 if interpolation == "nearest" else 4 * ((2 * width + sizes[1]) * channels + 3 * _SLACK)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.records import Convolution, Depthwise, Narrowing, Staging
-from tensord_drivers.runtimes.native.steps.values import RANGES, Value, check_size
+from tensord_drivers.runtimes.native.steps.values import Value, check_size
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native import engine, packing
 from tensord_native.engine import Layout

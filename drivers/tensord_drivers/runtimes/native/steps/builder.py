@@ -5,18 +5,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
+from tensord_drivers.model.arithmetic import BYTES
+from tensord_drivers.model.refusals import UnsupportedError
 from tensord_drivers.runtimes.native.steps.records import Copy, Loops, Step
-from tensord_drivers.runtimes.native.steps.values import (
-    BYTES,
-    Buffer,
-    UnsupportedError,
-    Value,
-    View,
-    check_size,
-)
+from tensord_drivers.runtimes.native.steps.values import Value, View, check_size
 from tensord_native.engine import InstructionSet
 from tensord_native.packing import Array
-from tensord_shm.specs import Shape
 
 T = TypeVar("T")
 
@@ -48,12 +42,6 @@ class Builder:
         """The index of the operation being planned."""
         self.parallel = False
         """Whether any step is worth several threads."""
-        self.paddings: dict[Buffer, tuple[Value, Value, list[Shape]]] = {}
-        """Tensors that are another with zeros around it: the padded, the original and the margins."""
-        self.transposes: dict[Buffer, tuple[Value, Value, Shape]] = {}
-        """Tensors that are another with its axes permuted: the transposed, the original and the order."""
-        self.lookups: dict[Buffer, tuple[Value, Value]] = {}
-        """Tensors that are a function of another: that one, and the table."""
         self.threads = threads
         self._constants = constants
         self._subgraph = subgraph
@@ -113,9 +101,6 @@ class Builder:
     def copy(self, source: View, target: View) -> None:
         assert source.shape == target.shape and source.value.dtype == target.value.dtype
         if 0 in source.shape:
-            return
-        if target.value.buffer.data is not None:
-            target.array()[...] = source.array()
             return
         self.emit(
             Copy(

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from tensord_drivers.model.refusals import UnsupportedError
 from tensord_drivers.runtimes.native.steps import memory
 from tensord_drivers.runtimes.native.steps.records import Step
-from tensord_drivers.runtimes.native.steps.values import Buffer, UnsupportedError, Value, View
+from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native import engine
 from tensord_native.packing import round_up

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, NamedTuple, get_type_hints
 
-from tensord_drivers.runtimes.native.steps.values import RANGES, Buffer, Value, View
+from tensord_drivers.model.arithmetic import RANGES
+from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native.engine import InstructionSet
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tensord_drivers.model.fixedpoint import split_scale
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.fixedpoint import split_scale
 from tensord_drivers.runtimes.native.steps.records import Range, Rescale, Rounding
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native.packing import Array

@@ -4,35 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from tensord_drivers.model.arithmetic import BYTES, RANGES, Scaling
+from tensord_drivers.model.refusals import UnsupportedError
 from tensord_native.packing import Array
 from tensord_shm.specs import ALIGNMENT, ITEM_SIZES, QuantParams, Shape
 
-BYTES = ("int8", "uint8")
-QUANTIZED = (*BYTES, "int16")
-RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767)}
-
 MAX_TENSOR_BYTES = 1 << 30
 """Keeps every size and offset within the steps' 32-bit fields."""
-
-
-class RefusalError(Exception):
-    """Why an operation cannot be planned, worded to follow its name."""
-
-
-class UnsupportedError(RefusalError):
-    """The operation may be sound, but the engine does not run it."""
-
-
-class MalformedError(RefusalError):
-    """The operation contradicts itself or its tensors."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise MalformedError(reason)
 
 
 def check_size(nbytes: int, what: str) -> None:
@@ -108,30 +90,22 @@ class Value:
         """What to XOR into a stored byte to make it unsigned, or back."""
         return 0x80 if self.stored == "int8" else 0
 
+    @cached_property
+    def scaling(self) -> Scaling:
+        return Scaling.of(self.dtype, self.quantization)
+
     @property
     def scale(self) -> np.float32:
-        return np.float32(self._per_tensor().scales[0])
+        return self.scaling.scale
 
     @property
     def zero_point(self) -> int:
-        zero_point = self._per_tensor().zero_points[0]
-        low, high = RANGES[self.dtype]
-        require(low <= zero_point <= high, f"the zero point {zero_point} does not fit {self.dtype}")
-        if self.dtype == "int16" and zero_point:
-            raise UnsupportedError("int16 needs a zero point of 0")
-        return zero_point
+        return self.scaling.zero_point
 
     @property
     def stored_zero(self) -> int:
         """The stored element that stands for zero."""
         return self.zero_point - self.offset
-
-    def _per_tensor(self) -> QuantParams:
-        if self.quantization is None:
-            raise UnsupportedError(f"its {self.dtype} tensors are not quantized")
-        if len(self.quantization.scales) > 1:
-            raise UnsupportedError("only weights can be quantized per channel")
-        return self.quantization
 
     def view(self) -> View:
         strides = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
@@ -170,11 +144,3 @@ class View:
     def broadcast(self, shape: Shape) -> View:
         own = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return View(self.value, shape, (0,) * (len(shape) - len(own)) + own, self.start)
-
-    def array(self) -> Array:
-        """The elements of a constant."""
-        size = self.value.itemsize
-        strides = [
-            stride * size if count > 1 else 0 for stride, count in zip(self.strides, self.shape, strict=True)
-        ]
-        return np.ndarray(self.shape, self.value.dtype, self.value.buffer.data, self.start * size, strides)

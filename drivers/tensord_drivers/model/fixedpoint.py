@@ -1,11 +1,11 @@
-"""The engine's rounding primitives on int64 arrays, for what is computed ahead of runs."""
+"""The rounding primitives of fixed-point arithmetic, on int64 arrays, for what is computed ahead of runs."""
 
 import math
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tensord_drivers.runtimes.native.steps.values import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedError
 
 Integers = NDArray[np.int64]
 

@@ -3,12 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensord_drivers.formats.tflite.cost import estimate_cost
-from tensord_drivers.formats.tflite.reader import TfliteModel, read_model
-from tensord_drivers.formats.tflite.shape_rules import RULES
-from tensord_drivers.formats.tflite.shapes import infer_shapes, stored_shape
-from tensord_shm.errors import InvalidArgumentError
-from tensord_shm.graph import GraphForm, Operation, Tensor
+from tensord_drivers.formats.tflite.operators import OPERATORS, from_tflite
+from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.model.cost import estimate_cost
+from tensord_drivers.model.description import Model, Operation, Subgraph, Tensor
+from tensord_drivers.model.shapes import infer
 from tests.support.needs import corpus, corpus_names
 
 
@@ -17,7 +16,7 @@ def read(name):
 
 
 def model_of(*subgraphs):
-    return TfliteModel(subgraphs=subgraphs, signatures=())
+    return Model(subgraphs=subgraphs, entry_points=())
 
 
 def floats(*shape):
@@ -30,30 +29,30 @@ def integers(values):
 
 
 def operation(op, inputs, outputs, **attributes):
-    return Operation(op=op, inputs=tuple(inputs), outputs=tuple(outputs), attributes=attributes)
+    return Operation(from_tflite(op, attributes), tuple(inputs), tuple(outputs))
 
 
 @pytest.mark.parametrize("name", ["uint8", "int8_nchw", "int8_perchannel_uint8io"])
 def test_mobilenet_v2_has_its_published_300_million_multiply_adds(name):
-    cost = estimate_cost(read(f"tflite/mobilenet_v2_1.0_224_{name}.tflite"), 0, {})
+    cost = estimate_cost(read(f"tflite/mobilenet_v2_1.0_224_{name}.tflite"))
     assert cost.flops / 2 == pytest.approx(300e6, rel=0.02)
 
 
 def test_the_peak_of_mobilenet_v2_is_at_its_first_strided_depthwise_layer():
-    cost = estimate_cost(read("tflite/mobilenet_v2_1.0_224_uint8.tflite"), 0, {})
+    cost = estimate_cost(read("tflite/mobilenet_v2_1.0_224_uint8.tflite"))
     assert cost.working_bytes == 224 * 224 * 3 + 112 * 112 * 96 + 56 * 56 * 96
 
 
 def test_an_lstm_counts_four_gates_at_each_step():
     gates, dense = 28 * 4 * 20 * (28 + 20), 28 * 20 * 10
-    assert estimate_cost(read("tflite/lstm_mnist_float.tflite"), 0, {}).flops == 2 * (gates + dense) + 10
+    assert estimate_cost(read("tflite/lstm_mnist_float.tflite")).flops == 2 * (gates + dense) + 10
 
 
 @pytest.mark.parametrize("name", corpus_names("tflite/*.tflite"))
 def test_inference_finds_the_shapes_that_the_converter_stored(name):
     for graph in read(name).subgraphs:
-        for tensor, shape in zip(graph.tensors, infer_shapes(graph, {}), strict=True):
-            assert stored_shape(tensor) in (shape, ())
+        for tensor, shape in zip(graph.tensors, infer(graph).shapes, strict=True):
+            assert tensor.usual_shape in (shape, ())
 
 
 @pytest.mark.parametrize(
@@ -71,13 +70,13 @@ def test_shapes_and_cost_follow_a_resize(name):
     oracle.resize_tensor_input(port, shape)
     oracle.allocate_tensors()
     expected = [tuple(details["shape"]) for details in oracle.get_tensor_details()]
-    assert infer_shapes(graph, {port: shape}) == expected[: len(graph.tensors)]
-    one, three = estimate_cost(model, 0, {}), estimate_cost(model, 0, {port: shape})
+    assert infer(graph, [shape]).shapes == expected[: len(graph.tensors)]
+    one, three = estimate_cost(model), estimate_cost(model, 0, [shape])
     assert (three.flops, three.working_bytes) == (3 * one.flops, 3 * one.working_bytes)
 
 
 def test_a_shape_computed_at_run_time_is_followed():
-    graph = GraphForm(
+    graph = Subgraph(
         tensors=[
             floats(-1, 2, 3), Tensor(dtype="int32", shape=(3,)), integers([0]), integers([1]),
             Tensor(dtype="int32", shape=()), integers(6), Tensor(dtype="int32", shape=(2,)), floats(-1, -1),
@@ -91,21 +90,20 @@ def test_a_shape_computed_at_run_time_is_followed():
         inputs=(0,),
         outputs=(7,),
     )  # fmt: skip
-    assert infer_shapes(graph, {0: (5, 2, 3)})[7] == (5, 6)
-    with pytest.raises(InvalidArgumentError, match=r"operator 3 \(RESHAPE\)"):
-        infer_shapes(graph, {0: (5, 2, 4)})
+    assert infer(graph, [(5, 2, 3)]).shapes[7] == (5, 6)
+    assert "cannot reshape" in str(infer(graph, [(5, 2, 4)]).failures[3])
 
 
 def test_a_branch_counts_its_dearer_side_and_recursion_ends():
     def calling(*operations):
-        return GraphForm(
+        return Subgraph(
             tensors=[floats(10), floats(10)], operations=list(operations), inputs=(0,), outputs=(1,)
         )
 
     relu = operation("RELU", [0], [1])
     branch = operation("IF", [0], [1], then_subgraph_index=1, else_subgraph_index=2)
-    assert estimate_cost(model_of(calling(branch), calling(relu), calling(relu, relu)), 0, {}).flops == 20
-    assert estimate_cost(model_of(calling(branch), calling(branch), calling(relu)), 0, {}).flops == 10
+    assert estimate_cost(model_of(calling(branch), calling(relu), calling(relu, relu))).flops == 20
+    assert estimate_cost(model_of(calling(branch), calling(branch), calling(relu))).flops == 10
 
 
 TENSORS = [
@@ -124,15 +122,15 @@ OPTIONS = ["axis", "stride_h", "stride_w", "block_size", "keep_dims", "shrink_ax
 @given(
     st.lists(
         st.builds(
-            Operation,
-            op=st.sampled_from([*RULES, "LSTM", "CUSTOM:Other"]),
-            inputs=st.lists(st.integers(-1, len(TENSORS) - 1), max_size=4).map(tuple),
-            outputs=st.lists(st.integers(0, len(TENSORS) - 1), max_size=2).map(tuple),
-            attributes=st.dictionaries(st.sampled_from(OPTIONS), st.integers(-2, 3)),
+            lambda op, inputs, outputs, options: operation(op, inputs, outputs, padding="SAME", **options),
+            st.sampled_from([*OPERATORS, "LSTM", "CONV_3D", "CUMSUM", "CUSTOM:Other"]),
+            st.lists(st.integers(-1, len(TENSORS) - 1), max_size=4),
+            st.lists(st.integers(0, len(TENSORS) - 1), max_size=2),
+            st.fixed_dictionaries(dict.fromkeys(OPTIONS, st.integers(-2, 3))),
         ),
         max_size=6,
     )
 )
 def test_nonsense_has_a_cost_too(operations):
-    cost = estimate_cost(model_of(GraphForm(tensors=TENSORS, operations=operations)), 0, {})
+    cost = estimate_cost(model_of(Subgraph(tensors=TENSORS, operations=operations)))
     assert cost.flops >= 0 and cost.working_bytes >= 0

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from tensord_drivers.model.refusals import MalformedError
 from tensord_shm.specs import DYNAMIC, Shape
-
-
-class ShapeError(Exception):
-    """Operands do not fit their operator. Whoever catches this knows which operation to blame."""
 
 
 class _Unknown(int):
@@ -46,14 +43,14 @@ def ceil_div(a: int, b: int) -> int:
 
 def exact_div(a: int, b: int, what: str) -> int:
     if b < 1 or a % b > 0:
-        raise ShapeError(f"{what}, {a}, is not a multiple of {b}")
+        raise MalformedError(f"{what}, {a}, is not a multiple of {b}")
     return a // b
 
 
 def agree(a: Shape, b: Shape) -> Shape:
     """The shape that both describe."""
     if len(a) != len(b) or any(map(differ, a, b)):
-        raise ShapeError(f"the shapes {a} and {b} must be equal")
+        raise MalformedError(f"the shapes {a} and {b} must be equal")
     return tuple(y if x is UNKNOWN else x for x, y in zip(a, b, strict=True))
 
 
@@ -63,31 +60,36 @@ def broadcast(*shapes: Shape) -> Shape:
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         fixed = {size for size in sizes if size is not UNKNOWN and size != 1}
         if len(fixed) > 1:
-            raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
+            raise MalformedError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
         result.append(fixed.pop() if fixed else 1 if is_known(sizes) else UNKNOWN)
     return tuple(result)
 
 
 def of_rank(shape: Shape, rank: int, what: str = "the input") -> Shape:
     if len(shape) != rank:
-        raise ShapeError(f"{what} must have {rank} dimensions, but has the shape {shape}")
+        raise MalformedError(f"{what} must have {rank} dimensions, but has the shape {shape}")
     return shape
 
 
 def axis_of(axis: int, rank: int) -> int:
     """An axis that may count from the end, as one that counts from the start."""
     if not -rank <= axis < rank:
-        raise ShapeError(f"there is no axis {axis} among {rank} dimensions")
+        raise MalformedError(f"there is no axis {axis} among {rank} dimensions")
     return axis % rank
 
 
 def axes_of(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     positive = tuple(axis_of(axis, rank) for axis in axes)
     if len(set(positive)) != len(positive):
-        raise ShapeError(f"the axes {tuple(axes)} name one axis twice")
+        raise MalformedError(f"the axes {tuple(axes)} name one axis twice")
     return positive
 
 
 def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
     """The shape with any number of sizes in place of one."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def inserted(shape: Shape, axis: int, size: int) -> Shape:
+    axis = axis_of(axis, len(shape) + 1)
+    return (*shape[:axis], size, *shape[axis:])

@@ -1,83 +1,92 @@
-"""From a TFLite subgraph to a plan."""
+"""From a subgraph to a plan: passes, once, and then the steps for each set of input shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensord_drivers.runtimes.native.idle_bounds import idle_bounds
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.description import Origin, Subgraph
+from tensord_drivers.model.ports import default_shapes
+from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError, require
+from tensord_drivers.model.shapes import Inferred
+from tensord_drivers.passes.folding import drop_idle_bounds, fold_pads, merge_transposes
+from tensord_drivers.passes.settling import settle_shapes
+from tensord_drivers.passes.tables import tabulate
 from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
-from tensord_drivers.runtimes.native.operators import OPERATORS
+from tensord_drivers.runtimes.native.operators import emitter_for
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.fusion import fuse
 from tensord_drivers.runtimes.native.steps.plan import Plan, needed
-from tensord_drivers.runtimes.native.steps.values import (
-    Buffer,
-    MalformedError,
-    RefusalError,
-    UnsupportedError,
-    Value,
-    require,
-)
-from tensord_shm.graph import GraphForm
+from tensord_drivers.runtimes.native.steps.values import Buffer, Value
 from tensord_shm.specs import MAX_PORTS, Shape
 
 _MAX_OPERATIONS = 100_000
-_RELABELLING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_PASSES = (drop_idle_bounds, merge_transposes, fold_pads, tabulate)
 
 
 @dataclass(frozen=True)
 class Lowered:
     plan: Plan | None
     """None if anything was refused."""
-    refusals: Mapping[int | None, RefusalError]
-    """By operation, or under None for the graph as a whole."""
-    size_inputs: Mapping[int, Shape]
-    """The input tensors whose contents the plan depends on, with those contents."""
+    refusals: Mapping[Origin | None, RefusalError]
+    """By the file's operator, or under None for the subgraph as a whole."""
 
 
-def lower(graph: GraphForm, shapes: Sequence[Shape], sizes: Mapping[int, Shape], builder: Builder) -> Lowered:
-    """Plan for inputs of these shapes, and go on after a refusal so as to name them all."""
-    scope = Scope(graph, builder, _leaving(graph), sizes)
-    refusals: dict[int | None, RefusalError] = {}
+def prepare(graph: Subgraph) -> Subgraph:
+    """The subgraph in the operators that have steps, as far as it can be."""
+    graph = settle_shapes(graph, default_shapes(graph))
+    for rewrite in _PASSES:
+        graph = rewrite(graph)
+    return graph
+
+
+def size_inputs(graph: Subgraph) -> dict[int, Shape]:
+    """The inputs in which the caller gives a shape, and their usual contents. Other contents get another plan."""
+    return {
+        operation.inputs[0]: graph.tensors[operation.outputs[0]].usual_shape
+        for operation in graph.operations
+        if isinstance(operation.operator, ops.TransposedConvolution) and operation.inputs[0] in graph.inputs
+    }
+
+
+def lower(graph: Subgraph, shapes: Sequence[Shape], sizes: Mapping[int, Shape], builder: Builder) -> Lowered:
+    """Plan a prepared subgraph for inputs of these shapes, and go on after a refusal so as to name them all."""
+    scope = Scope(graph, builder, _leaving(graph))
+    refusals: dict[Origin | None, RefusalError] = {}
     plan = None
     # Scales from a file can overflow or vanish. What is computed from them is checked or clamped.
     with np.errstate(all="ignore"):
         try:
-            inputs = _declare_inputs(scope, shapes)
-            idle = idle_bounds(graph)
+            inputs = _declare_inputs(scope, shapes, size_inputs(graph) | dict(sizes))
             for index, operation in enumerate(graph.operations):
                 builder.operation = index
                 try:
                     node = Node(scope, operation)
-                    if index in idle:
-                        node.alias(node.input(0, ("float32",)))
-                    elif operation.op in OPERATORS:
-                        OPERATORS[operation.op](node)
-                    else:
-                        raise UnsupportedError("")
+                    if not node.fold():
+                        emitter_for(operation.operator)(node, operation.operator)
                 except RefusalError as refusal:
                     # After a refusal shapes are guesses, and a contradiction proves nothing.
                     if not (refusals and isinstance(refusal, MalformedError)):
-                        refusals[index] = type(refusal)(*refusal.args)
+                        refusals.setdefault(operation.origin, type(refusal)(*refusal.args))
                     for output in operation.outputs:
-                        scope.values.setdefault(output, _stand_in(graph, output))
+                        _stand_in(scope, output)
             if not refusals:
                 plan = _finish(scope, inputs)
         except RefusalError as refusal:
             refusals[None] = type(refusal)(*refusal.args)
-    return Lowered(plan, refusals, scope.size_inputs)
+    return Lowered(plan, refusals)
 
 
-def _leaving(graph: GraphForm) -> set[int]:
+def _leaving(graph: Subgraph) -> set[int]:
     leaving = set(graph.outputs)
     for operation in reversed(graph.operations):
-        if operation.op in _RELABELLING and leaving.intersection(operation.outputs):
-            leaving.update(operation.inputs[:1])
+        if isinstance(operation.operator, ops.Identity) and leaving.intersection(operation.outputs):
+            leaving.add(operation.inputs[0])
     return leaving
 
 
-def _declare_inputs(scope: Scope, shapes: Sequence[Shape]) -> list[Value]:
+def _declare_inputs(scope: Scope, shapes: Sequence[Shape], sizes: Mapping[int, Shape]) -> list[Value]:
     graph = scope.graph
     if len(graph.operations) > _MAX_OPERATIONS:
         raise UnsupportedError(f"it has more than {_MAX_OPERATIONS:,} operations")
@@ -89,13 +98,17 @@ def _declare_inputs(scope: Scope, shapes: Sequence[Shape]) -> list[Value]:
         require(index not in scope.values, f"tensor {index} is two of its inputs")
         check_tensor(tensor.dtype, shape)
         scope.values[index] = replace(Value.allocate(shape, tensor.dtype), quantization=tensor.quantization)
+        scope.known[index] = Inferred(tuple(shape), sizes.get(index))
     return [scope.values[index] for index in graph.inputs]
 
 
-def _stand_in(graph: GraphForm, index: int) -> Value:
-    tensor = graph.tensors[index]
-    shape = tuple(max(size, 1) for size in tensor.default_shape or tensor.shape)
-    return Value(buffer=Buffer(0), shape=shape, dtype=tensor.dtype, quantization=tensor.quantization)
+def _stand_in(scope: Scope, index: int) -> None:
+    tensor = scope.graph.tensors[index]
+    shape = tuple(max(size, 1) for size in tensor.usual_shape)
+    scope.known[index] = Inferred(shape)
+    scope.values[index] = Value(
+        buffer=Buffer(0), shape=shape, dtype=tensor.dtype, quantization=tensor.quantization
+    )
 
 
 def _finish(scope: Scope, inputs: Sequence[Value]) -> Plan:

@@ -1,0 +1,173 @@
+"""What elementwise operators make of quantized values, exactly, under each rule of rounding.
+
+Bytes have so few values that whoever runs these operators can work out every result beforehand.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensord_drivers.model import fixedpoint
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.fixedpoint import Integers, round_away, scale_twice
+from tensord_drivers.model.operators import Array
+from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_shm.specs import QuantParams
+
+BYTES = ("int8", "uint8")
+QUANTIZED = (*BYTES, "int16")
+RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32768, 32767)}
+
+Function = Callable[..., Array]
+"""Takes each operand's elements less their zero point, and gives the result's."""
+
+
+class Scaling(NamedTuple):
+    """How the integers of a tensor with one scale stand for reals."""
+
+    dtype: str
+    scale: np.float32
+    zero_point: int
+
+    @classmethod
+    def of(cls, dtype: str, quantization: QuantParams | None) -> "Scaling":
+        if quantization is None or dtype not in RANGES:
+            raise UnsupportedError(f"its {dtype} tensors are not quantized")
+        if len(quantization.scales) > 1:
+            raise UnsupportedError("only weights can be quantized per channel")
+        (zero_point,), (low, high) = quantization.zero_points, RANGES[dtype]
+        if not low <= zero_point <= high:
+            raise MalformedError(f"the zero point {zero_point} does not fit {dtype}")
+        if dtype == "int16" and zero_point:
+            raise UnsupportedError("int16 needs a zero point of 0")
+        return cls(dtype, np.float32(quantization.scales[0]), zero_point)
+
+    def every_value(self) -> Integers:
+        """From the least up, less the zero point."""
+        low, high = RANGES[self.dtype]
+        return np.arange(low, high + 1) - self.zero_point
+
+    def limits(self, operator: ops.Operator) -> tuple[int, int]:
+        """The integers between which the operator's result lies."""
+        if (bounds := getattr(operator, "bounds", ops.UNBOUNDED)) == ops.UNBOUNDED:
+            return RANGES[self.dtype]
+        rounded = round_away if operator.rounding == "fixed_point" else np.rint
+        low, high = (rounded(np.array(bounds, np.float32) / self.scale) + self.zero_point).clip(
+            *RANGES[self.dtype]
+        )
+        return int(low), int(high)
+
+
+def function_of(operator: ops.Operator, inputs: Sequence[Scaling], y: Scaling) -> Function | None:
+    """None if the operator has no such function under its rule. That of a Concatenate is for one part."""
+    rule = _by_reals if operator.rounding == "nearest_even" else _by_fixed_point
+    if (unclamped := rule(operator, inputs, y)) is None:
+        return None
+    low, high = (limit - y.zero_point for limit in y.limits(operator))
+    return lambda *q: np.nan_to_num(unclamped(*q)).clip(low, high).astype(np.int64, copy=False)
+
+
+_REAL_FUNCTIONS: dict[str, Function] = {
+    "ABS": np.abs, "CEIL": np.ceil, "EXP": np.exp, "FLOOR": np.floor, "LOG": np.log, "NEG": np.negative,
+    "SQRT": np.sqrt, "TANH": np.tanh, "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": np.divide,
+    "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "POW": np.power,
+    "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
+    "HARD_SWISH": lambda x: x * (x + 3).clip(0, 6) / 6,
+    "PRELU": lambda x, slope: np.where(x < 0, x * slope, x),
+}  # fmt: skip
+
+
+def real_function(operator: ops.Operator) -> Function | None:
+    """What the operator computes from reals, before its bounds apply."""
+    match operator:
+        case ops.Unary(function) | ops.Binary(function):
+            return _REAL_FUNCTIONS.get(function)
+        case ops.LeakyRelu(alpha):
+            return lambda x: _REAL_FUNCTIONS["PRELU"](x, alpha)
+        case ops.Clamp() | ops.Quantize() | ops.Concatenate():
+            return np.asarray
+    return None
+
+
+def _by_reals(operator: ops.Operator, inputs: Sequence[Scaling], y: Scaling) -> Function | None:
+    if (real := real_function(operator)) is None:
+        return None
+    return lambda *qs: np.rint(
+        real(*(q * float(x.scale) for q, x in zip(qs, inputs, strict=True))) / float(y.scale)
+    )
+
+
+def _by_fixed_point(operator: ops.Operator, inputs: Sequence[Scaling], y: Scaling) -> Function | None:
+    """TFLite's reference kernels work out their factors in double precision."""
+    x = inputs[0]
+    ratio = float(x.scale) / float(y.scale)
+    if any(each.dtype != y.dtype for each in inputs) and not isinstance(operator, ops.Quantize):
+        return None
+    match operator:
+        case ops.Quantize() | ops.Clamp():
+            return lambda q: scale_twice(q, ratio)
+        case ops.LeakyRelu(alpha):
+            slope = float(x.scale) * alpha / float(y.scale)
+            sign = -1 if slope < 0 else 1
+            return lambda q: np.where(q >= 0, scale_twice(q, ratio), sign * scale_twice(q, abs(slope)))
+        case _ if y.dtype not in BYTES:
+            return None
+        case ops.Unary("LOGISTIC" | "TANH" as function):
+            return lambda q: round_away(
+                _sigmoid(function, q.astype(np.float32) * x.scale) * (np.float32(1) / y.scale)
+            )
+        case ops.Unary("HARD_SWISH"):
+            return lambda q: _hard_swish(q, x, y)
+        case ops.Binary("MUL"):
+            return lambda p, q: scale_twice(p * q, product_factor(x, inputs[1], y))
+        case ops.Binary("PRELU"):
+            factor = product_factor(x, inputs[1], y)
+            return lambda p, q: np.where(p >= 0, scale_twice(p, ratio), scale_twice(p * q, factor))
+        case ops.Binary("ADD" | "SUB" as name):
+            (first, second, last), sign = sum_factors(x, inputs[1], y, 20), -1 if name == "SUB" else 1
+            return lambda p, q: scale_twice(
+                scale_twice(p << 20, first) + sign * scale_twice(q << 20, second), last
+            )
+        case ops.Concatenate() if y.dtype == "uint8":
+            step, zero = x.scale * (np.float32(1) / y.scale), np.float32(x.zero_point)
+            return lambda q: round_away((q.astype(np.float32) + zero) * step - zero * step)
+    return None
+
+
+def product_factor(a: Scaling, b: Scaling, y: Scaling) -> float:
+    return float(a.scale) * float(b.scale) / float(y.scale)
+
+
+def sum_factors(a: Scaling, b: Scaling, y: Scaling, headroom: int) -> tuple[float, float, float]:
+    """Both operands are shifted left and brought to a common scale, and their sum to the output's."""
+    common = 2 * float(max(a.scale, b.scale))
+    return float(a.scale) / common, float(b.scale) / common, common / (float(y.scale) * (1 << headroom))
+
+
+def _sigmoid(function: str, reals: Array) -> Array:
+    """Rounding a double gives the same float on every CPU, which single-precision libraries do not."""
+    if function == "TANH":
+        return np.asarray(np.tanh(reals.astype(np.float64)), np.float32)
+    return 1 / (1 + np.asarray(np.exp(-reals.astype(np.float64)), np.float32))
+
+
+def _hard_swish(q: Integers, x: Scaling, y: Scaling) -> Integers:
+    """x * relu6(x + 3) / 6 in 16-bit fixed point."""
+
+    def split(real: np.float32) -> tuple[int, int]:
+        multiplier, shift = map(int, fixedpoint.split_scale(real))
+        return min((multiplier + (1 << 15)) >> 16, 32767), shift
+
+    fine, fine_scale = q << 7, x.scale / np.float32(128)
+    output_multiplier, output_shift = split(fine_scale / y.scale)
+    gate_multiplier, gate_shift = split(fine_scale / np.float32(3 / 32768))
+    if output_shift > 0:
+        raise UnsupportedError("its input's scale is more than 128 times its output's")
+    gate = fixedpoint.saturate(fine << max(gate_shift - 1, 0), 16)
+    gate = fixedpoint.multiply_high(gate, gate_multiplier, 16)
+    gate = (
+        fixedpoint.saturate(2 * gate, 16) if gate_shift > 0 else fixedpoint.shift_rounding(gate, -gate_shift)
+    )
+    product = ((gate + (1 << 15)) >> 1) * fixedpoint.multiply_high(fine, output_multiplier, 16)
+    return fixedpoint.shift_rounding(np.sign(product) * (np.abs(product) >> 15), -output_shift)

@@ -1,0 +1,78 @@
+"""How a pass walks a subgraph: it says what becomes of one operation at a time."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
+from tensord_drivers.model.operators import Identity, Opaque
+from tensord_drivers.model.refusals import RefusalError
+from tensord_drivers.model.shapes import as_declared
+
+
+class Draft:
+    """The new subgraph, as far as it has come."""
+
+    def __init__(self, graph: Subgraph) -> None:
+        self.tensors = list(graph.tensors)
+        self.operations: list[Operation] = []
+        self.producers: dict[int, Operation] = {}
+
+    def add_tensor(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def add_operation(self, operation: Operation) -> None:
+        self.operations.append(operation)
+        self.producers.update(dict.fromkeys(operation.outputs, operation))
+
+    def integers(self, index: int) -> tuple[int, ...] | None:
+        """The elements of a short constant."""
+        return None if index == ABSENT else as_declared(self.tensors[index]).elements
+
+
+Rule = Callable[[Draft, Operation], Operation | None]
+"""Returns what takes the operation's place, or None to keep it. It may first add tensors and operations."""
+
+
+def rewritten(graph: Subgraph, rule: Rule) -> Subgraph:
+    """An operation that the rule refuses becomes opaque. One that changes nothing, or is not needed, goes."""
+    draft = Draft(graph)
+    same_as: dict[int, int] = {}
+    for operation in graph.operations:
+        if not same_as.keys().isdisjoint(operation.inputs):
+            operation = replace(
+                operation, inputs=tuple(same_as.get(index, index) for index in operation.inputs)
+            )
+        try:
+            with np.errstate(all="ignore"):  # A file's scales can overflow. What comes of them is clamped.
+                operation = rule(draft, operation) or operation
+        except RefusalError as refusal:
+            operation = refused(operation, refusal)
+        if type(operation.operator) is Identity and operation.outputs[0] not in graph.outputs:
+            x, y = draft.tensors[operation.inputs[0]], draft.tensors[operation.outputs[0]]
+            if (x.dtype, x.quantization) == (y.dtype, y.quantization):
+                same_as[operation.outputs[0]] = operation.inputs[0]
+        draft.add_operation(operation)
+    return replace(graph, tensors=draft.tensors, operations=_needed(draft.operations, graph.outputs))
+
+
+def as_pass(rule: Rule) -> Callable[[Subgraph], Subgraph]:
+    return functools.wraps(rule)(lambda graph: rewritten(graph, rule))
+
+
+def refused(operation: Operation, refusal: RefusalError) -> Operation:
+    """A copy of the error is kept, since its traceback would keep the model's file mapped."""
+    return replace(operation, operator=Opaque(operation.origin.kind, refusal=type(refusal)(*refusal.args)))
+
+
+def _needed(operations: list[Operation], outputs: tuple[int, ...]) -> list[Operation]:
+    """An opaque operation may do more than give its outputs."""
+    wanted, kept = set(outputs), []
+    for operation in reversed(operations):
+        if isinstance(operation.operator, Opaque) or not wanted.isdisjoint(operation.outputs):
+            kept.append(operation)
+            wanted.update(operation.inputs)
+    return kept[::-1]
