@@ -112,6 +112,7 @@ class Connection(asyncio.Protocol):
         self._http.data_received(data)
 
     def begin(self, request: web.Request) -> None:
+        """The application has taken up a request."""
         self._request, self._handling, self._headers, self._is_fresh = request, True, None, True
         if withheld := self._withheld:
             self._withheld = b""
@@ -119,12 +120,14 @@ class Connection(asyncio.Protocol):
             self._http.data_received(withheld)
 
     def end(self) -> None:
+        """The application has made its reply, which aiohttp goes on to send."""
         self._handling, self._headers = False, bytearray()
 
     def _is_reading_body(self) -> bool:
         return self._request is not None and not self._request.content.is_eof()
 
     def _look(self) -> None:
+        """End a connection whose reply or request has stalled, or that has never sent one. A slow run is no stall."""
         self._watch = asyncio.get_running_loop().call_later(WATCH_SECONDS, self._look)
         received, self._received = self._received, 0
         was_unsent, self._unsent = self._unsent, self._transport.get_write_buffer_size()
@@ -139,6 +142,7 @@ class Connection(asyncio.Protocol):
                 self._transport.close()
 
     def _hang_up(self) -> None:
+        """Refuse a request that is incomplete. aiohttp offers no way to answer one, so this writes the reply."""
         status, error = 408, "the request stalled before it was complete"
         if self._withheld:
             status, error = 431, f"the request's headers are over the limit of {MAX_HEADER_BYTES} bytes"
