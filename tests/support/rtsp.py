@@ -1,4 +1,4 @@
-"""A stand-in for a network camera: H.264 over RTSP on loopback, for one client."""
+"""A stand-in for a network camera: H.264 over RTSP on loopback, for one client at a time."""
 
 import contextlib
 import socket
@@ -35,8 +35,14 @@ def _encode(rgb, count):
     return frames
 
 
-def _serve(listener, frames):
-    with contextlib.suppress(OSError), listener.accept()[0] as peer, peer.makefile() as requests:
+def _accept(listener, frames):
+    with contextlib.suppress(OSError):
+        while True:
+            _serve(listener.accept()[0], frames)
+
+
+def _serve(peer, frames):
+    with contextlib.suppress(OSError), peer, peer.makefile() as requests:
         method = None
         while method != "PLAY":
             lines = list(iter(lambda: requests.readline().strip(), ""))
@@ -61,9 +67,9 @@ def _serve(listener, frames):
 
 @contextlib.contextmanager
 def camera(rgb, count):
-    """Shows the picture for `count` frames, then hangs up. Gives "127.0.0.1:PORT"."""
+    """Shows each client the picture for `count` frames, then hangs up. Gives "127.0.0.1:PORT"."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=_serve, args=(listener, _encode(rgb, count)), daemon=True)
+        thread = threading.Thread(target=_accept, args=(listener, _encode(rgb, count)), daemon=True)
         thread.start()
         yield f"127.0.0.1:{listener.getsockname()[1]}"
         listener.shutdown(socket.SHUT_RDWR)

@@ -13,9 +13,10 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from tensord_daemon import __version__
+from tensord_daemon.cameras.address import hide_passwords
 from tensord_daemon.logs import printable_lines
 from tensord_shm.errors import Error
 
@@ -39,6 +40,9 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(allow_abbrev=False, **keywords)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(hide_passwords(message))  # It quotes the arguments, which may be cameras' URLs.
 
 
 def main(argv: Sequence[str] | None = None) -> int:

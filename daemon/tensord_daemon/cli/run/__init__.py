@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import tensord
+from tensord_daemon.cameras.address import is_url
 from tensord_daemon.cli.common import connect_or_launch, open_served
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.jobs import Jobs
@@ -23,6 +24,8 @@ _SIGNAL_CHECK_INTERVAL = 0.2
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if is_url(arguments.model):
+        raise tensord.InvalidArgumentError("the model comes first, and is a file or a served name, not a URL")
     sources = find_sources(arguments.sources, arguments.output)
     options.check_all_apply(arguments, {source.kind for source in sources})
     labels = read_labels(arguments.labels).readings[0] if arguments.labels else None
@@ -72,5 +75,5 @@ def _run_all(jobs: Jobs, sources: list[Source], report: Report) -> None:
             for video in ended:
                 video.result()
     finally:
-        jobs.stopping.set()
+        jobs.stop()
         pool.shutdown(cancel_futures=True)

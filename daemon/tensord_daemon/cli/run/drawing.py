@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import colorsys
 import functools
-from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from tensord import Classification, Detection
+from tensord import Detection
+from tensord_daemon.cli.run.findings import Findings
 from tensord_shm.text import printable
 
 _GOLDEN_TURN = 0.381966
 """Steps of this much around the colour wheel keep neighbouring classes apart."""
 
 
-def draw_answers(picture: Image.Image, answers: Sequence[Classification | Detection]) -> None:
+def draw_findings(picture: Image.Image, findings: Findings) -> None:
     """A captioned box for each detection, or the classes one below the other in the corner."""
     canvas = ImageDraw.Draw(picture)
     line_width = max(2, min(picture.size) // 200)
     font, line_height = _font(7 * line_width), 9 * line_width
     # The best comes last, and so lies on top.
-    for rank, answer in reversed(list(enumerate(answers))):
+    for rank, answer in reversed(list(enumerate(findings.answers))):
         red, green, blue = colorsys.hsv_to_rgb(answer.index * _GOLDEN_TURN % 1, 0.7, 255)
         color = round(red), round(green), round(blue)
         x, y = 0, rank * line_height

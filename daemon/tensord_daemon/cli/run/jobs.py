@@ -4,40 +4,27 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import itertools
 import math
 import threading
-import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
 from PIL import Image
 
 import tensord
-from tensord._executor import report_dropped
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.arrays import read_array, write_arrays
-from tensord_daemon.cli.run.drawing import draw_answers
+from tensord_daemon.cli.run.drawing import draw_findings
+from tensord_daemon.cli.run.findings import Findings
 from tensord_daemon.cli.run.photos import read_photo, write_photo
-from tensord_daemon.cli.run.report import Findings, Report
-from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Source, readable_path
-from tensord_shm.protocol.frames import MAX_SIDE, FrameLayout
+from tensord_daemon.cli.run.report import Report
+from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Kind, Source, readable_path
+from tensord_shm.protocol.frames import MAX_SIDE
 from tensord_shm.specs import DYNAMIC
-
-if TYPE_CHECKING:
-    from tensord_daemon.cli.run.video import VideoFrame
 
 _MAX_PHOTO_PIXELS = 16_000_000
 """A larger photo is shrunk first, so that it fits a small board's budget of shared memory."""
-_PASSING = (
-    tensord.DeadlineExceededError,
-    tensord.WorkerLostError,
-    tensord.StateLostError,
-    tensord.DaemonUnavailableError,
-)
-"""What a camera outlives, at the cost of a frame."""
 
 
 class Jobs:
@@ -51,7 +38,8 @@ class Jobs:
         arguments: argparse.Namespace,
         report: Report,
     ) -> None:
-        self.stopping = threading.Event()
+        self._stopping = threading.Event()
+        self._stoppers: list[Callable[[], None]] = []
         self._runtime = runtime
         self._model = model
         self._labels = labels
@@ -102,47 +90,31 @@ class Jobs:
         findings = _enlarged(self._findings(self._executor), shrink, picture)
         self._report.picture(source.name, findings)
         if source.output and not raw:
-            draw_answers(picture, findings.answers)
+            draw_findings(picture, findings)
             write_photo(source.output, picture)
 
     def video(self, source: Source) -> None:
-        """Every frame of a clip, and of a camera the newest each time that the model is free."""
-        location = source.location if isinstance(source.location, str) else readable_path(source)
+        if source.kind is Kind.CLIP:
+            readable_path(source)
         try:
-            from tensord_daemon.cli.run import video
+            from tensord_daemon.cameras.sources import VideoSource
+            from tensord_daemon.cli.run import videos
         except ImportError as error:
             raise tensord.InvalidArgumentError(
                 f"it is no photo, and videos need PyAV ({error}): pip install 'tensord[video]'"
             ) from None
+        video = VideoSource(source.address, hardware_decoding=bool(self._arguments.hardware_decoding))
+        self._stoppers.append(video.close)
+        feed = videos.Feed(self._runtime, self._new_executor(), self._conversion, self._findings)
+        with contextlib.closing(video), contextlib.closing(feed):
+            if not self._stopping.is_set():
+                videos.play(source, video, feed, self._report, self._arguments.frames)
 
-        with contextlib.ExitStack() as stack:
-            reader = stack.enter_context(contextlib.closing(video.VideoReader(location)))
-            frames = stack.enter_context(contextlib.closing(video.newest(reader))) if reader.live else reader
-            writer = source.output and video.VideoWriter(source.output, reader.rate)
-            if writer:
-                stack.callback(writer.close)
-            feed = stack.enter_context(contextlib.closing(_Feed(self._runtime, self._new_executor())))
-            total = min(filter(None, (reader.frame_count, self._arguments.frames)), default=None)
-            advance = stack.enter_context(self._report.progress(source.name, total))
-            stack.callback(lambda: self._report.note(f"{source.name}: {feed.summary()}"))
-
-            for frame in itertools.takewhile(lambda _: not self.stopping.is_set(), frames):
-                try:
-                    feed.run(frame, self._conversion)
-                except _PASSING as error:
-                    if not reader.live:
-                        raise
-                    self._report.failure(source.name, error)
-                    continue
-                findings = self._findings(feed.executor)
-                self._report.frame(source.name, frame.number, frame.time, findings)
-                if writer:
-                    picture = frame.to_picture()
-                    draw_answers(picture, findings.answers)
-                    writer.write(picture, frame.time)
-                advance()
-                if feed.done == self._arguments.frames:
-                    break
+    def stop(self) -> None:
+        """Ends every video after the picture that it is at."""
+        self._stopping.set()
+        for stop in self._stoppers:
+            stop()
 
     def group_arrays(self, sources: list[Source]) -> list[Source]:
         """One source for each run: each array alone, or all together for a model with several inputs."""
@@ -206,46 +178,6 @@ class Jobs:
                 f"{error}\n  --output FILE.npz writes a photo's raw outputs"
             ) from None
         return Findings("detections", found[: arguments.top])
-
-
-class _Feed:
-    """Runs the frames of one video, whose size and format may change on the way."""
-
-    def __init__(self, runtime: tensord.Runtime, executor: tensord.Executor) -> None:
-        self.executor = executor
-        self.done = 0
-        self._runtime = runtime
-        self._seen = 0
-        self._started = time.monotonic()
-        self._shared: tuple[FrameLayout, tensord.Frame] | None = None
-
-    def run(self, frame: VideoFrame, conversion: dict[str, Any]) -> None:
-        report_dropped(self.executor, frame.number - self._seen)
-        self._seen = frame.number + 1
-        layout = frame.layout
-        if self._shared is None or self._shared[0] != layout:
-            self._release()
-            shared = self._runtime.allocate_frame(
-                layout.width, layout.height, layout.format, matrix=layout.matrix, full_range=layout.full_range
-            )
-            self._shared = layout, shared
-        frame.copy_to(self._shared[1].array)
-        self.executor.set_input_frame(self._shared[1], **conversion)
-        self.executor.run()
-        self.done += 1
-
-    def summary(self) -> str:
-        rate = self.done / (time.monotonic() - self._started)
-        return f"{self.done} frames done, {self._seen - self.done} dropped, {rate:.1f} per second"
-
-    def close(self) -> None:
-        self.executor.close()
-        self._release()
-
-    def _release(self) -> None:
-        if self._shared:
-            self._shared[1].close()
-            self._shared = None
 
 
 def _enlarged(findings: Findings, factor: int, picture: Image.Image) -> Findings:

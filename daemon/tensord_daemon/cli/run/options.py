@@ -27,13 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a photo, a video file, a V4L2 camera such as /dev/video0, an rtsp:// URL, or an input as "
+        help="a photo, a video file, a V4L2 camera such as /dev/video0, an rtsp:// or http:// camera, or an input as "
         "FILE.npy or NAME=FILE.npy",
     )
     add("--device", help="what compiles the model file (default: auto)")
     add("--signature", metavar="NAME", help="which of the model's entry points to run (default: the first)")
     add("--priority", choices=("low", "medium", "high"), default="medium", help="default: medium")
     add("--frames", type=_count, metavar="N", help="stop each video or camera after N results")
+    add(
+        "--hardware-decoding",
+        action="store_const",
+        const=True,
+        help="decode videos and cameras on a GPU or video engine, or say why not",
+    )
     add(
         "--output",
         metavar="PATH",
@@ -73,7 +79,7 @@ def check_all_apply(arguments: argparse.Namespace, kinds: Collection[Kind]) -> N
     """Raise if an option would have no effect on any of the sources."""
     for names, needs, what in (
         ((*CONVERSION, "size"), {Kind.PHOTO, Kind.CLIP, Kind.CAMERA}, "pictures"),
-        (("frames",), {Kind.CLIP, Kind.CAMERA}, "videos and cameras"),
+        (("frames", "hardware_decoding"), {Kind.CLIP, Kind.CAMERA}, "videos and cameras"),
     ):
         if needs.isdisjoint(kinds) and (idle := given(arguments, names)):
             flag = next(iter(idle)).replace("_", "-")

@@ -2,34 +2,48 @@
 
 from __future__ import annotations
 
+import io
+import struct
 import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tensord_shm.errors import InvalidArgumentError
 
 # FFmpeg would open these, and decode only their first tile.
 _TILED_SUFFIXES = (".heic", ".heif", ".avif")
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP")
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    IndexError,
+    struct.error,
+    Image.DecompressionBombError,
+)
+"""Pillow's decoders report damage as any of these."""
 
 
 def is_photo(path: Path) -> bool:
-    """By its suffix, or without one by its content."""
-    if path.suffix:
-        format = Image.registered_extensions().get(path.suffix.lower())
-        return format not in (None, "MPEG") or path.suffix.lower() in _TILED_SUFFIXES
+    """By its suffix, or without one by its content. An animation is a clip."""
+    suffix = path.suffix.lower()
+    format = Image.registered_extensions().get(suffix)
+    if suffix and format not in _ANIMATED_FORMATS:
+        return format not in (None, "MPEG") or suffix in _TILED_SUFFIXES
     try:
         if not path.is_file():
-            return False
-        Image.open(path).close()
-    except (OSError, Image.DecompressionBombError):
-        return False
-    return True
+            return bool(suffix)
+        with Image.open(path) as image:
+            return not (image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False))
+    except _UNREADABLE:
+        return bool(suffix)
 
 
 def read_photo(path: Path) -> Image.Image:
-    """The photo as a viewer shows it: turned as its EXIF says, and on white where it is transparent."""
+    """The photo as a viewer shows it: turned and coloured as it is tagged, and on white where it is transparent."""
     try:
         with warnings.catch_warnings():
             # Phones pass the size that Pillow warns of. Its hard limit, 179 megapixels, still holds.
@@ -40,11 +54,10 @@ def read_photo(path: Path) -> Image.Image:
                     upright = ImageOps.exif_transpose(stored)
                 except SyntaxError:  # Damaged EXIF, which viewers pass over too.
                     upright = stored.copy()
-        return _to_rgb(upright)
+        return _to_rgb(_in_srgb(upright))
     except UnidentifiedImageError:
         raise InvalidArgumentError("it is no photo that Pillow can read; convert it to JPEG or PNG") from None
-    # Pillow's decoders report damage as any of these.
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _UNREADABLE as error:
         raise InvalidArgumentError(f"cannot read the photo: {error}") from None
 
 
@@ -57,6 +70,24 @@ def write_photo(path: Path, picture: Image.Image) -> None:
         ) from None
     except OSError as error:
         raise InvalidArgumentError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """Phones save Display P3, and printers' files are CMYK. A profile that is damaged is passed over."""
+    profile = image.info.get("icc_profile")
+    if not profile or image.mode not in ("RGB", "RGBA", "CMYK"):
+        return image
+    try:
+        mode = "RGBA" if image.mode == "RGBA" else "RGB"
+        srgb = ImageCms.createProfile("sRGB")
+        return (
+            ImageCms.profileToProfile(
+                image, ImageCms.getOpenProfile(io.BytesIO(profile)), srgb, outputMode=mode
+            )
+            or image
+        )
+    except ImageCms.PyCMSError:
+        return image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +16,11 @@ from typing_extensions import Self
 
 import tensord
 from tensord_daemon.cli.common import print_json
+from tensord_daemon.cli.run.findings import Findings
 from tensord_shm.text import printable
 
 _LISTED_VALUES = 1024
 """An output with more is only described in JSON. --output has it in full."""
-
-
-class Findings(NamedTuple):
-    kind: str
-    """Their key in JSON: classes or detections."""
-    answers: Sequence[tensord.Classification | tensord.Detection]
 
 
 class Report:
@@ -67,7 +62,7 @@ class Report:
         lines = [f"  {_describe(answer)}" for answer in findings.answers] or ["  nothing found"]
         self._result(name, {findings.kind: findings.answers}, [name, *lines])
 
-    def frame(self, name: str, number: int, time: float | None, findings: Findings) -> None:
+    def frame(self, name: str, number: int, time: float, findings: Findings) -> None:
         answers = "; ".join(_describe(answer).lstrip() for answer in findings.answers) or "nothing found"
         fields = {"frame": number, "time": time, findings.kind: findings.answers}
         self._result(name, fields, [f"{name} frame {number}: {answers}"])
@@ -83,15 +78,21 @@ class Report:
         self._result(name, {"outputs": described}, lines)
 
     def failure(self, name: str, error: tensord.Error) -> None:
-        """In JSON it is a line among the results too, so that a reader cannot miss it."""
         self.failed = True
-        if self._as_json:
-            self._result(name, {"error": {"code": error.code, "message": printable(str(error))}}, [])
-        self.note(f"tensord: {name}: {error}")
+        self._error(name, error, "")
+
+    def outage(self, name: str, error: tensord.Error) -> None:
+        self._error(name, error, "; trying again")
 
     def note(self, text: str) -> None:
         with self._lock:
             print(printable(text), file=sys.stderr)
+
+    def _error(self, name: str, error: tensord.Error, sequel: str) -> None:
+        """In JSON it is a line among the results too, so that a reader cannot miss it."""
+        if self._as_json:
+            self._result(name, {"error": {"code": error.code, "message": printable(str(error))}}, [])
+        self.note(f"tensord: {name}: {error}{sequel}")
 
     def _result(self, name: str, fields: dict[str, Any], lines: list[str]) -> None:
         with self._lock:

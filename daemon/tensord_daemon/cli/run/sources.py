@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tensord_daemon.cameras.address import Address, Medium, is_url
 from tensord_daemon.cli.run.photos import is_photo
 from tensord_shm.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 
 TENSOR_SUFFIXES = (".npy", ".npz")
-
-_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]*://)(.*@)?(?P<place>[^?]*).*", re.IGNORECASE | re.DOTALL)
 
 
 class Kind(enum.Enum):
@@ -27,10 +25,9 @@ class Kind(enum.Enum):
 
 class Source(NamedTuple):
     name: str
-    """As the user gave it, but a URL without its credentials and query."""
+    """As the user gave it, but a URL without what may be a password."""
     kind: Kind
-    location: Path | str
-    """Text for a URL."""
+    address: Address
     key: str | None = None
     """The input that an array is for, if the user named it."""
     output: Path | None = None
@@ -39,9 +36,11 @@ class Source(NamedTuple):
 
 
 def find_sources(words: Sequence[str], destination: str | None) -> list[Source]:
-    sources = [_identify(word) for word in words]
+    sources = _told_apart([_identify(word) for word in words])
     if destination is None:
         return sources
+    if is_url(destination):
+        raise InvalidArgumentError("--output is a file or a folder; it cannot send a stream to a URL")
     output = Path(destination)
     if not output.suffix or destination.endswith("/") or (_identity(output) and output.is_dir()):
         outputs = _in_folder(output, sources)
@@ -49,7 +48,7 @@ def find_sources(words: Sequence[str], destination: str | None) -> list[Source]:
         outputs = [output] * len(sources)
     else:
         raise InvalidArgumentError(f"--output {output} is one file, but {len(sources)} sources need a folder")
-    inputs = {_identity(source.location) for source in sources if isinstance(source.location, Path)}
+    inputs = {_identity(Path(source.address.location)) for source in sources}
     for source, path in zip(sources, outputs, strict=True):
         if (identity := _identity(path)) and identity in inputs:
             raise InvalidArgumentError(f"--output would overwrite the source {path}; choose another place")
@@ -66,15 +65,14 @@ def find_sources(words: Sequence[str], destination: str | None) -> list[Source]:
 
 def readable_path(source: Source) -> Path:
     """The source's file, or an error that says why it cannot be read."""
-    path = Path(source.location)
+    path = Path(source.address.location)
     try:
         if not path.is_fifo():  # Its writer would take our closing it for the end.
             path.open("rb").close()
     except IsADirectoryError:
         raise InvalidArgumentError(f"it is a folder; name its files, as in {path / '*.jpg'}") from None
     except PermissionError:
-        advice = "; join the group that owns it, usually video" if source.kind is Kind.CAMERA else ""
-        raise PermissionDeniedError(f"no permission to read it{advice}") from None
+        raise PermissionDeniedError("no permission to read it") from None
     except OSError as error:
         advice = f"; a camera is named as in /dev/video{path}" if source.name.isdecimal() else ""
         raise NotFoundError(f"cannot open it: {error.strerror}{advice}") from None
@@ -82,17 +80,29 @@ def readable_path(source: Source) -> Path:
 
 
 def _identify(word: str) -> Source:
-    if url := _URL.fullmatch(word):
-        return Source(url["scheme"] + url["place"], Kind.CAMERA, word)
-    path = Path(word)
+    address = Address.parse(word)
+    if address.medium is not Medium.FILE:
+        return Source(address.name, Kind.CAMERA, address)
+    path = Path(address.location)
     if path.suffix.lower() == ".npy":
         key, equals, rest = word.partition("=")
         if equals and not _identity(path):
-            return Source(rest, Kind.ARRAY, Path(rest), key)
-        return Source(word, Kind.ARRAY, path)
-    if word.startswith(("/dev/video", "/dev/v4l/")) or (_identity(path) and path.is_char_device()):
-        return Source(word, Kind.CAMERA, path)
-    return Source(word, Kind.PHOTO if is_photo(path) else Kind.CLIP, path)
+            return Source(rest, Kind.ARRAY, Address.parse(rest), key)
+        return Source(word, Kind.ARRAY, address)
+    return Source(word, Kind.PHOTO if is_photo(path) else Kind.CLIP, address)
+
+
+def _told_apart(sources: list[Source]) -> list[Source]:
+    """Numbers the cameras whose URLs differ only in what is not shown, such as "?channel=2"."""
+    locations: dict[str, list[str]] = {}
+    named = []
+    for source in sources:
+        alike = locations.setdefault(source.name, [])
+        if source.address.location not in alike:
+            alike.append(source.address.location)
+        rank = alike.index(source.address.location) + 1
+        named.append(source._replace(name=f"{source.name} ({rank})") if rank > 1 else source)
+    return named
 
 
 def _in_folder(folder: Path, sources: list[Source]) -> list[Path]:
@@ -100,7 +110,7 @@ def _in_folder(folder: Path, sources: list[Source]) -> list[Path]:
     uses: dict[Path, int] = {}
     paths = []
     for source in sources:
-        stem = Path(source.name).stem or "stream"
+        stem = Path(source.address.name).stem.strip(".") or "stream"
         path = plain = folder / f"{stem}{source.kind.value}"
         while path in uses:
             uses[plain] += 1

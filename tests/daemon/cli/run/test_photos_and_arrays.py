@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
 from tensord_daemon.cli.run.photos import read_photo
@@ -108,6 +108,15 @@ def test_a_photo_is_turned_as_its_exif_says_and_needs_no_suffix(run):
 def test_a_photo_with_damaged_exif_is_taken_as_it_lies(tmp_path):
     Image.new("RGB", (3, 2)).save(tmp_path / "a.png", exif=b"Exif\0\0garbage")
     assert read_photo(tmp_path / "a.png").size == (3, 2)
+
+
+def test_a_photos_colour_profile_is_applied(tmp_path):
+    """This profile is sRGB's with red and blue exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    for embedded, shown in ((swapped, (40, 60, 200)), (b"damaged", (200, 60, 40))):
+        Image.new("RGB", (2, 2), (200, 60, 40)).save(tmp_path / "a.png", icc_profile=embedded)
+        assert read_photo(tmp_path / "a.png").getpixel((0, 0)) == pytest.approx(shown, abs=1)
 
 
 def test_what_is_transparent_is_white(tmp_path):

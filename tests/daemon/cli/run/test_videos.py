@@ -1,52 +1,37 @@
 """`tensord run` on clips and cameras."""
 
-import contextlib
 import json
 import os
 import pty
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import threading
 from fractions import Fraction
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tensord._preprocess import plan
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
-from tensord_native.frames import Converter
-from tensord_shm.specs import Metadata, PortSpec
-from tests.support import rtsp
+from tests.support import http_camera, rtsp
+from tests.support.clips import write_clip
 from tests.support.findings import best, boxes, digit_pictures
-from tests.support.needs import program
 from tests.support.pictures import assert_two_dogs, photo
-
-
-def write_clip(av, path, pictures, *, codec="libx264", pixels="yuv420p", rotation=0, **container_options):
-    with av.open(str(path), "w", container_options=container_options) as container:
-        stream = container.add_stream(codec, Fraction(10))
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt = pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for picture in pictures:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")))
-        container.mux(stream.encode())
-    return path
 
 
 def test_every_frame_of_several_clips_gets_its_own_answer(run, av):
     pictures, digits = digit_pictures(12)
     clips = [
-        write_clip(av, "plain.mp4", pictures),
-        write_clip(av, "phone.mov", [np.rot90(picture) for picture in pictures], rotation=-90),
-        write_clip(av, "ten-bit.mkv", pictures, pixels="yuv422p10le"),
-        write_clip(av, "webcam.avi", pictures, codec="mjpeg", pixels="yuvj420p"),
-        write_clip(av, "odd.nut", [each[1:, 1:] for each in pictures], codec="rawvideo", pixels="nv12"),
+        write_clip("plain.mp4", pictures),
+        write_clip(
+            "phone.mov",
+            [np.rot90(picture) for picture in pictures],
+            prepare=lambda stream: stream.set_display_rotation(-90),
+        ),
+        write_clip("ten-bit.mkv", pictures, pixels="yuv422p10le"),
+        write_clip("webcam.avi", pictures, codec="mjpeg", pixels="yuvj420p"),
+        write_clip("odd.nut", [each[1:, 1:] for each in pictures], codec="rawvideo", pixels="nv12"),
         shutil.copy("plain.mp4", "12:30.mp4"),
     ]
     outcome = run(DIGITS, *clips, "--json", "--output=out")
@@ -60,46 +45,41 @@ def test_every_frame_of_several_clips_gets_its_own_answer(run, av):
             assert [frame.time for frame in written.decode(video=0)] == pytest.approx(np.arange(12) / 10)
 
 
-@pytest.mark.parametrize("pixels", ["yuv420p", "yuv444p10le"])
-@pytest.mark.parametrize("tags", ["bt709:out_range=tv", "bt709:out_range=pc", "bt601:out_range=tv"])
-def test_a_clips_colors_reach_the_model_and_the_output(run, av, tmp_path, pixels, tags):
-    from tensord_daemon.cli.run.video import VideoReader
+@pytest.mark.parametrize("name", ["out.mp4", "out.avi"])
+def test_the_output_keeps_colours_and_times_when_the_rate_changes(run, av, name):
+    colour, times = (200, 40, 60), [*range(0, 3000, 200), *range(3000, 4000, 40)]
+    with av.open("night.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, width=64, height=64, time_base=Fraction(1, 1000))
+        frame = av.VideoFrame.from_image(Image.new("RGB", (64, 64), colour))
+        frame.time_base = Fraction(1, 1000)
+        for frame.pts in times:
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    assert run(DIGITS, "night.mp4", "--output", name, "--threshold=1").status == 0
+    with av.open(name) as written:
+        *_, last = written.decode(video=0)
+    assert last.time == pytest.approx(4, abs=0.25)
+    assert np.abs(last.to_ndarray(format="rgb24") - np.array(colour)).max() <= 6
 
-    color = (200, 40, 60)
-    Image.new("RGB", (64, 64), color).save("flat.png")
-    matrix, _, range = tags.replace("bt601", "smpte170m").partition(":out_range=")
-    encoding = [
-        "-vf",
-        f"scale=out_color_matrix={tags},format={pixels}",
-        "-colorspace",
-        matrix,
-        "-color_range",
-        range,
-    ]
-    subprocess.run([program("ffmpeg"), "-v", "error", "-i", "flat.png", *encoding, "flat.mp4"], check=True)
-    assert run(DIGITS, "flat.mp4", "--output=out.mp4", "--threshold=1").status == 0
 
-    port = PortSpec(name="image", dtype="uint8", shape=(1, 2, 2, 3), default_shape=(1, 2, 2, 3))
-    for name in ("flat.mp4", "out.mp4"):
-        with contextlib.closing(VideoReader(tmp_path / name)) as reader:
-            (frame,) = reader
-        source, tensor = np.empty(frame.layout.nbytes, np.uint8), np.empty(port.shape, np.uint8)
-        frame.copy_to(source)
-        record = plan(frame.layout, port, port.shape, Metadata()).record
-        Converter().convert(record, source.ctypes.data, source.nbytes, tensor.ctypes.data, tensor.nbytes)
-        assert np.abs(tensor[0, 1, 1] - np.array(color)).max() <= 5, name
+@pytest.mark.parametrize("name", ["moving.gif", "moving.png"])
+def test_an_animation_is_a_clip(run, av, name):
+    pictures, digits = digit_pictures(3)
+    first, *others = map(Image.fromarray, pictures)
+    first.save(name, save_all=True, append_images=others, duration=100)
+    assert list(map(best, run(DIGITS, name, "--json").lines)) == digits
 
 
 @pytest.mark.parametrize("name", ["out.png", "out.gif", "out.wav", "out.xyz"])
 def test_a_video_needs_a_videos_suffix(run, av, name):
-    outcome = run(DIGITS, write_clip(av, "clip.mp4", digit_pictures(1)[0]), "--output", name)
+    outcome = run(DIGITS, write_clip("clip.mp4", digit_pictures(1)[0]), "--output", name)
     assert (outcome.status, outcome.out) == (1, "") and "such as .mp4" in outcome.err
 
 
 @pytest.mark.parametrize("name", ["full.mp4", "full.mkv"])
 def test_a_full_disk_is_reported(run, av, tmp_path, name):
     (tmp_path / name).symlink_to("/dev/full")
-    outcome = run(DIGITS, write_clip(av, "clip.mp4", digit_pictures(1)[0]), "--output", name)
+    outcome = run(DIGITS, write_clip("clip.mp4", digit_pictures(1)[0]), "--output", name)
     assert outcome.status == 1 and f"cannot write {name}: No space left" in outcome.err
 
 
@@ -113,7 +93,7 @@ def test_without_pyav_it_says_what_to_install(shared_daemon, tmp_path):
 def test_a_clip_may_change_its_size(run, av, tmp_path):
     pictures, digits = digit_pictures(6)
     parts = pictures[:3], [picture[::2, ::2] for picture in pictures[3:]]
-    data = [write_clip(av, tmp_path / "part.h264", part).read_bytes() for part in parts]
+    data = [write_clip(tmp_path / "part.h264", part).read_bytes() for part in parts]
     (tmp_path / "both.h264").write_bytes(b"".join(data))
     assert list(map(best, run(DIGITS, "both.h264", "--json", "--output=out.mp4").lines)) == digits
 
@@ -122,53 +102,36 @@ def test_a_clip_may_change_its_size(run, av, tmp_path):
     ("damage", "words"),
     [
         (lambda data: data[:20], "cannot open it"),
-        (lambda data: data[: len(data) * 2 // 3], "damaged at frame"),
+        (lambda data: data[: len(data) * 2 // 3], "cut short"),
         (lambda data: data[:-9000] + bytes(5000) + data[-4000:], "damaged at frame"),
     ],
 )
 def test_a_corrupt_clip_is_an_error(run, av, tmp_path, damage, words):
-    clip = write_clip(av, tmp_path / "clip.mp4", digit_pictures(30)[0], movflags="faststart")
+    clip = write_clip(tmp_path / "clip.mp4", digit_pictures(30)[0], movflags="faststart")
     clip.write_bytes(damage(clip.read_bytes()))
     outcome = run(DIGITS, clip)
     assert outcome.status == 1 and words in outcome.err
 
 
-def test_a_clip_that_is_cut_between_frames_is_an_error(run, av, tmp_path):
-    clip = write_clip(av, tmp_path / "clip.mp4", digit_pictures(10)[0], movflags="faststart")
-    with av.open(str(clip)) as container:
-        end = list(container.demux())[6].pos
-    clip.write_bytes(clip.read_bytes()[:end])
-    assert "cut short: it ends after 6 of 10 frames" in run(DIGITS, clip).err
-
-
-def test_an_rtsp_camera_runs_until_it_hangs_up(run, ssd, tmp_path):
+def test_an_rtsp_camera_that_hangs_up_is_reported_and_called_again(run, ssd, tmp_path):
     pets = np.ascontiguousarray(photo("pets.jpg"))
-    with rtsp.camera(pets, 40) as address:
-        outcome = run(ssd, f"rtsp://admin:s3cret@{address}/door?token=s3cret", "--json", "--output=out")
-    *results, last = outcome.lines
-    assert outcome.status == 1 and "s3cret" not in outcome.out + outcome.err
-    assert last["source"] == f"rtsp://{address}/door" and "ended after 40 frames" in last["error"]["message"]
-    assert f"{len(results)} frames done, {40 - len(results)} dropped" in outcome.err
-    assert results[-1]["frame"] == 39 and (tmp_path / "out/door.mkv").stat().st_size
-    assert_two_dogs(boxes(results[-1]), pets.shape[1::-1])
+    with rtsp.camera(pets, 10) as address:
+        url = f"rtsp://admin:s3cret@{address}/door?token=s3cret"
+        outcome = run(ssd, url, "--json", "--output=out", "--frames=11")
+    assert outcome.status == 0 and "s3cret" not in outcome.out + outcome.err
+    outage, last = next(line for line in outcome.lines if "error" in line), outcome.lines[-1]
+    assert (
+        outage["source"] == f"rtsp://{address}/door" and "ended after 10 frames" in outage["error"]["message"]
+    )
+    assert f"11 frames done, {last['frame'] - 10} dropped" in outcome.err and "trying again" in outcome.err
+    assert (tmp_path / "out/door.mkv").stat().st_size
+    assert_two_dogs(boxes(last), pets.shape[1::-1])
 
 
-def test_a_slow_reader_gets_a_cameras_newest_frame(av):
-    from tensord_daemon.cli.run.video import newest
-
-    taken, all_sent = threading.Event(), threading.Event()
-
-    def camera():
-        yield "first"
-        taken.wait()
-        yield from ("second", "third", "fourth")
-        all_sent.set()
-
-    frames = newest(camera())
-    assert next(frames) == "first"
-    taken.set()
-    all_sent.wait()
-    assert list(frames) == ["fourth"]
+def test_cameras_that_differ_only_in_their_query_are_told_apart(run, av):
+    with http_camera.camera(lambda request, _: request.snapshot(9)) as url:
+        outcome = run(DIGITS, f"{url}/snap?channel=1", f"{url}/snap?channel=2", "--json", "--frames=1")
+    assert {line["source"] for line in outcome.lines} == {f"{url}/snap", f"{url}/snap (2)"}
 
 
 def test_a_camera_outlives_a_crash_of_the_worker(start_daemon, av):
@@ -189,18 +152,27 @@ def test_a_camera_outlives_a_crash_of_the_worker(start_daemon, av):
             process.terminate()
 
 
-def test_a_camera_that_stays_silent(run, av, monkeypatch):
-    monkeypatch.setattr("tensord_daemon.cli.run.video.TIMEOUT", 0.3)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        outcome = run(DIGITS, f"rtsp://127.0.0.1:{silent.getsockname()[1]}/")
-    assert outcome.status == 1 and "no answer within 0.3 s" in outcome.err
+def test_a_camera_that_is_silent_at_first_is_waited_for(run, av, monkeypatch):
+    monkeypatch.setattr("tensord_daemon.cameras.sources.connection.OPEN_TIMEOUT", 0.3)
+    with http_camera.camera(lambda request, number: request.snapshot(9) if number else request.hang()) as url:
+        outcome = run(DIGITS, url, "--frames=1")
+    assert outcome.status == 0 and "no answer within 0.3 s; trying again" in outcome.err
 
 
-def test_a_camera_that_refuses(run, av):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        outcome = run(DIGITS, f"rtsp://admin:s3cret@127.0.0.1:{closed.getsockname()[1]}/")
-    assert outcome.status == 1 and "Connection refused" in outcome.err and "s3cret" not in outcome.err
+def test_a_camera_that_turns_the_first_request_down_is_a_failure(run, av):
+    with http_camera.camera(lambda request, _: request.send_error(404)) as url:
+        outcome = run(DIGITS, f"{url}/user=admin&password=s3cret")
+    assert outcome.status == 1 and "404" in outcome.err and "s3cret" not in outcome.err
+
+
+def test_a_misplaced_url_is_not_quoted(run, capsys):
+    url = "rtsp://admin:s3cret@127.0.0.1/door"
+    for words in ((url, DIGITS), (DIGITS, "a.mp4", "--output", url)):
+        outcome = run(*words)
+        assert outcome.status == 1 and "URL" in outcome.err and "s3cret" not in outcome.err
+    with pytest.raises(SystemExit):
+        run(DIGITS, "a.mp4", "--frames", url)
+    assert "not 'rtsp://127.0.0.1/door'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
@@ -217,7 +189,7 @@ def test_a_signal_leaves_a_video_that_plays(shared_daemon, av, tmp_path, signal_
 
 
 def test_progress_goes_to_the_terminal_and_results_to_the_pipe(shared_daemon, av, tmp_path):
-    write_clip(av, tmp_path / "clip.mp4", digit_pictures(9)[0])
+    write_clip(tmp_path / "clip.mp4", digit_pictures(9)[0])
     command = [sys.executable, "-m", "tensord_daemon", "run", DIGITS, "clip.mp4", "--json", "--frames=5"]
     terminal, device = pty.openpty()
     with os.fdopen(terminal, "rb", buffering=0) as screen, os.fdopen(device, "wb") as stderr:

@@ -1,0 +1,1 @@
+"""Cameras and clips. `address` names one, and `sources`, which needs PyAV, reads its pictures."""

@@ -1,0 +1,108 @@
+"""Where a source of pictures is, and what may be shown of that."""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+from tensord_shm.errors import InvalidArgumentError
+
+_URL = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<authority>[^/?#]*)(?P<rest>.*)", re.IGNORECASE | re.DOTALL
+)
+_URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+]*://[^\s'\"]\S*?(?=['\"]?(\s|$))", re.IGNORECASE)
+_HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:[0-9]*)?")
+_LOGIN = re.compile(r"^[^/]*:.*@|/.*(pass(word|wd)?|pwd)=", re.IGNORECASE | re.DOTALL)
+_PLAIN_SEGMENT = re.compile(r"[\w.-]*")
+_HINT_OF_SECRET = re.compile(
+    r"pass|pwd|secret|token|key|auth|login|user|admin|^(?=.*[0-9])(?=.*[a-z])[0-9a-z]{16,}", re.IGNORECASE
+)
+"""A word after which a path may go on with a password, or a long run of letters and digits, which may be a key."""
+_ENCODING_ADVICE = "percent-encode these characters of a password: # as %23, / as %2F, ? as %3F, @ as %40"
+
+
+class Medium(enum.Enum):
+    FILE = enum.auto()
+    DEVICE = enum.auto()
+    NETWORK = enum.auto()
+
+
+@dataclass(frozen=True)
+class Address:
+    name: str
+    """For messages, logs and status. It holds no password."""
+    medium: Medium
+    location: str = field(repr=False)
+    """A path or a URL, only for opening it."""
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        """A URL, the path of a V4L2 device, which need not exist yet, or the path of a file."""
+        if url := _URL.fullmatch(text.strip()):
+            if url["scheme"].lower() == "file://":
+                return cls.parse(unquote(url["rest"]))
+            name = _name_of(url)
+            # FFmpeg would take the start of such a password for a host or a port, and go there.
+            if not _HOST.fullmatch(_host(url)) or "@" in url["rest"].partition("#")[2]:
+                raise InvalidArgumentError(f"{name} has no valid host and port; {_ENCODING_ADVICE}")
+            return cls(name, Medium.NETWORK, url["scheme"].lower() + url["authority"] + url["rest"])
+        if _LOGIN.search(text) and not os.path.lexists(text):
+            raise InvalidArgumentError(
+                "a source that seems to hold a password is neither a file nor a URL; "
+                "begin it with rtsp:// or http://"
+            )
+        is_device = text.startswith(("/dev/video", "/dev/v4l/")) or _is_char_device(Path(text))
+        return cls(text, Medium.DEVICE if is_device else Medium.FILE, text)
+
+    @property
+    def advice(self) -> str:
+        """To add to the message of a failure, if the URL may not mean what its writer meant."""
+        url = _URL.fullmatch(self.location)
+        return f"; {_ENCODING_ADVICE}" if url and _login_may_run_on(url) else ""
+
+
+def is_url(text: str) -> bool:
+    return _URL.fullmatch(text.strip()) is not None
+
+
+def hide_passwords(text: str) -> str:
+    """The text with each URL in it cut down to its name."""
+    return _URL_IN_TEXT.sub(lambda found: _URL.sub(_name_of, found[0]), text)
+
+
+def _name_of(url: re.Match[str]) -> str:
+    """Cameras take passwords before the host, in the path and in the query, so only what is plain is kept."""
+    if _login_may_run_on(url) or not _HOST.fullmatch(_host(url)):
+        return f"{url['scheme']}..."
+    password = url["authority"].rpartition("@")[0].partition(":")[2]
+    kept = []
+    for segment in re.split(r"[?#]", url["rest"])[0].split("/"):
+        if (
+            not _PLAIN_SEGMENT.fullmatch(segment)
+            or _HINT_OF_SECRET.search(segment)
+            or (password and password in segment)
+        ):
+            kept.append("...")
+            break
+        kept.append(segment)
+    return url["scheme"] + _host(url) + "/".join(kept)
+
+
+def _host(url: re.Match[str]) -> str:
+    return url["authority"].rpartition("@")[2]
+
+
+def _login_may_run_on(url: re.Match[str]) -> bool:
+    """In rtsp://me:12/34@host, as in http://host:80/?password=a@b, any part may be the password."""
+    return ":" in url["authority"] and "@" in url["rest"]
+
+
+def _is_char_device(path: Path) -> bool:
+    try:
+        return path.is_char_device()
+    except OSError:
+        return False
