@@ -96,6 +96,8 @@ class Device(DeviceSettings, frozen=True, kw_only=True):
 
 class ServedModel(ModelConfig, frozen=True, kw_only=True):
     isolate: bool = False
+    export: bool | None = None
+    """Whether clients may export it. By default they may if everybody may read its files."""
     labels: str | None = None
     mean: PerChannel | None = None
     scale: PerChannel | None = None

@@ -1,4 +1,7 @@
 import gc
+import mmap
+import os
+import re
 
 import numpy as np
 import psutil
@@ -8,6 +11,7 @@ import tensord
 from tests.support import fake
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
+from tests.support.wire import WireClient, sealed
 
 MIB = 1 << 20
 
@@ -141,3 +145,77 @@ def test_opening_and_closing_returns_every_descriptor_and_mapping(daemon, runtim
         wait_until(lambda: (np.array(held()) <= baseline).all())
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("keep", ["mapping", "descriptor"])
+def test_memory_counts_until_the_last_process_lets_go_of_it(daemon, runtime, keep):
+    with WireClient(daemon.runtime_dir) as client:
+        client.ask("Allocate", memory=1, nbytes=6 * MIB)
+        kept = mmap.mmap(client.fds[0], 1) if keep == "mapping" else os.fdopen(os.dup(client.fds[0]))
+        client.ask("Release", handle=1)
+    with kept:
+        wait_until(lambda: len(runtime.status().clients) == 1)
+        with pytest.raises(tensord.BudgetExceededError, match="this process's"):
+            runtime.allocate_memory(3 * MIB)
+    wait_until(lambda: daemon.used("shared_memory") == 0)
+
+
+def test_a_model_counts_for_its_client_while_an_executor_keeps_it(daemon, runtime):
+    with WireClient(daemon.runtime_dir) as client:
+        client.attach(fake.model(weight_bytes=5 * MIB)).close()
+        client.ask("Release", handle=2)
+        with pytest.raises(tensord.BudgetExceededError, match="this process's budget for model_memory"):
+            runtime.compile(fake.model(weight_bytes=4 * MIB))
+
+
+def test_a_model_over_its_clients_budget_never_reaches_a_worker(runtime, journal):
+    with pytest.raises(tensord.BudgetExceededError):
+        runtime.compile(fake.model(weight_bytes=9 * MIB, journal=journal), device="fake")
+    assert journal.lines() == ["compile"]
+
+
+def test_exported_blobs_count_until_they_are_closed(daemon, runtime):
+    source = fake.model() + b" " * 5 * MIB
+    with WireClient(daemon.runtime_dir) as client:
+        client.attach(source).close()
+        assert [client.ask("Export", model=2)["type"] for _ in range(2)] == ["Done", "Failure"]
+        os.close(client.fds.pop())
+        wait_until(lambda: client.ask("Export", model=2)["type"] == "Done")
+
+
+def test_the_shared_copy_of_a_model_is_the_daemons_own(daemon, runtime):
+    source = fake.model(add=17)
+    with WireClient(daemon.runtime_dir) as first, WireClient(daemon.runtime_dir) as second:
+        for name, client in (("secret", first), ("mine", second)):
+            client.fds.append(sealed(source))
+            parts = [{"name": name, "offset": 0, "nbytes": len(source)}]
+            assert client.ask("Compile", client.fds[:], model=1, parts=parts)["parts"] == parts
+        sent, shared, _, also_shared = (os.fstat(fd).st_ino for fd in (*first.fds, *second.fds))
+        assert sent != shared == also_shared
+        assert [os.read(client.fds[1], 1000) for client in (first, second)] == [source] * 2
+
+
+def test_clients_cannot_take_the_descriptors_that_recovery_needs(start_daemon):
+    daemon = start_daemon(prefix=["prlimit", "--nofile=400:400"])
+    runtime = daemon.connect()
+    executor = runtime.compile(fake.model(), device="fake").create_executor()
+    worker = daemon.worker()
+    code = """
+import sys, tensord
+runtime, kept = tensord.connect(), []
+for take in (lambda: runtime.allocate_memory(1), tensord.connect):
+    try:
+        while True:
+            kept.append(take())
+    except tensord.BudgetExceededError as error:
+        print(error, flush=True)
+sys.stdin.read()
+"""
+    with daemon.python(code) as first:
+        assert all(re.match("this process's.*ulimit", first.stdout.readline()) for _ in range(2))
+        with daemon.python(code) as second:
+            assert all(second.stdout.readline().startswith("the daemon's") for _ in range(2))
+            worker.kill()
+            wait_until(lambda: not worker.is_running())
+            assert fake.run(executor, 5) == 5
+            assert runtime.compile(fake.model(add=1), device="fake")

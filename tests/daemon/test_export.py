@@ -1,7 +1,9 @@
 """Export, import and the compile cache."""
 
+import errno
 import os
 import struct
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import tensord
 from tensord_daemon.supervisor.models.cache import Cache
 from tests.support import fake, needs
 from tests.support.graphs import Sketch
+from tests.support.waiting import wait_until
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -83,6 +86,47 @@ def test_a_damaged_blob_is_refused_with_the_reason(runtime):
             runtime.import_model(damaged)
 
 
+def test_a_served_model_is_exported_only_if_everybody_may_read_it_or_its_table_says_so(start_daemon):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        folder = Path(name)
+        (folder / "closed").mkdir(0o750)
+        for path, mode in {"public": 0o644, "private": 0o640, "closed/public": 0o644}.items():
+            (folder / path).write_bytes(fake.model(add=3))  # One content, so that all share one loaded model.
+            (folder / path).chmod(mode)
+        (folder / "link").symlink_to("closed/public")
+        folder.chmod(0o755)
+
+        def configuration(**tables):
+            return "".join(
+                f'[models.{name}]\nmodel_path = "{folder / path}"\n{more}\n'
+                for name, (path, more) in tables.items()
+            )
+
+        def exports(model):
+            try:
+                return fake.run(runtime.import_model(model.export()).create_executor(), 1) == 4
+            except tensord.PermissionDeniedError as error:
+                assert "export = true" in str(error)
+                return False
+
+        tables = {
+            "public": ("public", ""),
+            "allowed": ("private", "export = true"),
+            "private": ("private", ""),
+            "hidden": ("closed/public", ""),
+            "linked": ("link", ""),
+            "forbidden": ("public", "export = false"),
+        }
+        daemon = start_daemon(configuration(**tables))
+        runtime = daemon.connect()
+        models = {name: runtime.open(name) for name in tables}
+        assert [name for name, model in models.items() if exports(model)] == ["public", "allowed"]
+        daemon.reload(
+            configuration(allowed=("private", "mean = 1"))
+        )  # The open handle keeps the old version.
+        wait_until(lambda: not exports(models["allowed"]))
+
+
 def test_the_cache_outlives_the_daemon_and_is_rebuilt_when_damaged_or_outdated(start_daemon, journal):
     daemon = start_daemon()
 
@@ -125,6 +169,16 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
     cache.put("d", [b"d" * 1000])
     cache.put("huge", [bytes(4000)])
     assert sorted(path.name for path in (tmp_path / "compiled").iterdir()) == ["a", "c", "d"]
+
+
+def test_a_read_only_cache_is_still_read(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    cache = Cache(tmp_path, 100)
+    cache.put("key", [b"value"])
+    monkeypatch.setattr(os, "utime", refuse)
+    assert cache.get("key") == b"value"
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(start_daemon):

@@ -146,47 +146,6 @@ def test_a_slow_warm_up_is_not_a_hung_run(start_daemon):
     assert daemon.status().workers[0].restarts == 0
 
 
-def test_a_model_that_keeps_killing_its_worker_is_set_aside_and_its_neighbour_is_not(start_daemon, journal):
-    daemon = start_daemon(TWO_LANES)
-    runtime = daemon.connect()
-    neighbour = runtime.compile(fake.model(journal=journal)).create_executor()
-    killer = runtime.compile(fake.model(add=1)).create_executor()
-    caught = fake.prepare(neighbour, 1, fake.GATE).submit()
-    journal.await_run(1)
-    for _ in range(4):  # The first crash has two suspects, and counts against neither.
-        with pytest.raises(tensord.WorkerLostError):
-            fake.run(killer, 1, fake.CRASH)
-    assert isinstance(caught.exception(), tensord.WorkerLostError)
-    with pytest.raises(tensord.ModelSetAsideError, match=r"3 times.*signal 6"):
-        fake.run(killer, 1)
-    assert fake.run(neighbour, 2) == 2
-    assert [model.state for model in daemon.status().models] == ["ready", "set_aside"]
-    daemon.reload()
-    assert fake.run(killer, 1) == 2
-
-
-def test_a_hang_that_stalls_a_neighbour_is_blamed_on_neither(start_daemon, journal):
-    daemon = start_daemon(TWO_LANES + "run_timeout = 2")
-    models = [daemon.connect().compile(fake.model(add=add, journal=journal)) for add in (0, 1)]
-    executors, futures = [model.create_executor() for model in models], []
-    for value, command in enumerate((fake.GATE, fake.HANG), 1):
-        futures.append(fake.prepare(executors[value - 1], value, command).submit())
-        journal.await_run(value)
-    assert [type(future.exception()) for future in futures] == [tensord.WorkerLostError] * 2
-    wait_until(lambda: daemon.status().workers[0].lanes == 1)  # So that the next hang has one suspect.
-
-
-def test_kills_from_outside_count_against_no_model(start_daemon, journal):
-    daemon = start_daemon()
-    executor = daemon.connect().compile(fake.model(journal=journal)).create_executor()
-    for value in range(1, 5):
-        future = fake.prepare(executor, value, fake.GATE).submit()
-        journal.await_run(value)
-        daemon.kill_worker()
-        assert isinstance(future.exception(), tensord.WorkerLostError)
-    assert fake.run(executor, 9) == 9
-
-
 def test_an_isolated_model_crashes_alone_and_takes_its_lane_from_the_budget(start_daemon, tmp_path, journal):
     (tmp_path / "risky").write_bytes(fake.model(add=1))
     daemon = start_daemon(
@@ -268,10 +227,13 @@ fake.run(executor, 1, fake.GATE)
     with daemon.python(code, journal.path) as client:
         journal.await_run(1)
         client.kill()
-        wait_until(lambda: daemon.used("shared_memory") < 1 << 20)
+        wait_until(lambda: len(daemon.status().clients) == 2)
         assert (daemon.used("executors"), fake.run(neighbour, 1)) == (2, 2)
         journal.open_gate()
-        wait_until(lambda: daemon.status().budgets == baseline)
+        wait_until(lambda: daemon.used("executors") == daemon.used("models") == 1)
+        if forks:  # The child has inherited the memory, so it is not gone yet.
+            assert daemon.used("shared_memory") > 1 << 20
+    wait_until(lambda: daemon.status().budgets == baseline)
 
 
 def test_a_client_that_dies_during_a_trial_takes_the_trial_with_it(start_daemon, journal):

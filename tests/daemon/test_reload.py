@@ -131,6 +131,7 @@ def test_the_configuration_adds_metadata_and_may_load_code(tmp_path, start_daemo
         mean = 127.5
         scale = [1, 2, 3]
         channel_order = "BGR"
+        export = true
     """)
     runtime = daemon.connect()
     model = runtime.open("code")

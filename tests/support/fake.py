@@ -6,8 +6,11 @@ from pathlib import Path
 
 from tests.support.waiting import wait_until
 
-ECHO, SLEEP, GATE, HANG, CRASH, FAIL, ROWS = range(7)
-"""Commands. SLEEP takes milliseconds, GATE a gate's number, and ROWS the length of the output."""
+ECHO, SLEEP, GATE, HANG, CRASH, FAIL, ROWS, CRASH_ELSEWHERE = range(8)
+"""Commands. SLEEP takes milliseconds, GATE a gate's number, and ROWS the length of the output.
+
+HANG holds the GIL, and GATE does not. CRASH_ELSEWHERE aborts in a thread that the runtime started for itself.
+"""
 
 
 def model(

@@ -26,6 +26,7 @@ class Link:
         self._inbox: asyncio.Queue[Envelope | None] = asyncio.Queue()
         self._outbox: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
         self._reading = True
+        self._waiting_descriptors = 0
         self.drained = asyncio.Event()
         """Set while nothing waits to be sent."""
         self.drained.set()
@@ -33,10 +34,12 @@ class Link:
 
     async def receive(self) -> Envelope | None:
         """The next message, or None once the link is closed."""
-        if not self._reading and not self.closed and self._inbox.qsize() < _READ_AHEAD:
+        envelope = await self._inbox.get()
+        self._waiting_descriptors -= len(envelope.descriptors) if envelope else 0
+        if not self._reading and not self.closed and not self._is_full():
             self._reading = True
             self._loop.add_reader(self._socket, self._read)
-        return await self._inbox.get()
+        return envelope
 
     def send(self, message_id: int, message: Message, descriptors: Sequence[Descriptor] = ()) -> None:
         if not self.closed:
@@ -63,18 +66,23 @@ class Link:
         self._inbox.put_nowait(None)
         self._on_close()
 
+    def _is_full(self) -> bool:
+        """Descriptors are scarce, so only one message that brings some may wait."""
+        return self._inbox.qsize() >= _READ_AHEAD or self._waiting_descriptors > 0
+
     def _read(self) -> None:
         try:
             self._reader.receive(self._socket)
             while envelope := self._reader.pop():
                 self._inbox.put_nowait(envelope)
+                self._waiting_descriptors += len(envelope.descriptors)
         except BlockingIOError:
             pass
         except ProtocolError as error:
             self.refuse(Failure.of(error))
         except OSError:
             self.close()
-        if not self.closed and self._inbox.qsize() >= _READ_AHEAD:
+        if not self.closed and self._is_full():
             self._reading = False
             self._loop.remove_reader(self._socket)
 

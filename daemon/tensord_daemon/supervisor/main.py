@@ -1,39 +1,29 @@
-"""Puts the supervisor together, accepts clients, and follows signals."""
+"""Starts and stops the supervisor, accepts clients, and follows signals."""
 
 import asyncio
-import itertools
 import logging
-import resource
 import signal
 import socket
-import struct
-import time
 from collections.abc import Callable
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from tensord_daemon import __version__, config
-from tensord_daemon.machine_limits import thread_budget
-from tensord_daemon.supervisor.clients.budgets import Budgets, Ledger
-from tensord_daemon.supervisor.clients.resources import Process
+from tensord_daemon.supervisor.clients.peers import Peers
 from tensord_daemon.supervisor.clients.session import Session
 from tensord_daemon.supervisor.directory import RuntimeDirectory
-from tensord_daemon.supervisor.models.cache import Cache, default_folder
-from tensord_daemon.supervisor.models.exports import Exports
-from tensord_daemon.supervisor.models.served import ServedModels, Version
-from tensord_daemon.supervisor.models.store import Models
-from tensord_daemon.supervisor.models.trials import Trials
-from tensord_daemon.supervisor.processes.devices import Device, Devices, catalogue
-from tensord_daemon.supervisor.processes.workers import CPU, Workers
+from tensord_daemon.supervisor.link import Link
+from tensord_daemon.supervisor.models.served import Version
+from tensord_daemon.supervisor.processes.devices import Device, catalogue
+from tensord_daemon.supervisor.processes.workers import CPU
 from tensord_daemon.supervisor.report import report
+from tensord_daemon.supervisor.services import Services
 from tensord_daemon.supervisor.systemd import ServiceManager
 from tensord_daemon.supervisor.tasks import spawn
-from tensord_shm.errors import ConfigError
-from tensord_shm.protocol.control import SOCKET_NAME
+from tensord_shm.errors import BudgetExceededError, ConfigError
+from tensord_shm.protocol.control import SOCKET_NAME, Failure
+from tensord_shm.protocol.status import Status
 
 log = logging.getLogger(__name__)
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 def read_config(path: Path | None) -> tuple[config.Config, dict[str, Device]]:
@@ -47,49 +37,37 @@ def read_config(path: Path | None) -> tuple[config.Config, dict[str, Device]]:
 class Supervisor:
     def __init__(self, runtime_dir: Path, config_path: Path | None) -> None:
         self._config_path = config_path
-        self.config, known = read_config(config_path)
-        self.config_error = ""
-        self.started = time.monotonic()
+        loaded, devices = read_config(config_path)
         self.stopping = asyncio.Event()
         self._manager = ServiceManager()
         self._directory = RuntimeDirectory(runtime_dir)
-
-        settings = self.config.service
-        self.budgets = Budgets(self.config.limits)
-        self.workers = Workers(self._directory, settings, settings.threads or thread_budget())
-        self.devices = Devices(known, self.workers)
-        self.trials = Trials(self.devices, Cache(default_folder("cache"), settings.cache_size))
-        self.exports = Exports(default_folder("state"), self.devices, self.trials)
-        self.models = Models(self.devices, self.trials, self.workers, self.budgets)
-        self.served = ServedModels(self.models, self._swap)
-        self.sessions: set[Session] = set()
-        self._processes: WeakValueDictionary[int, Process] = WeakValueDictionary()
-        self._ids = itertools.count(1)
+        self._services = Services(self._directory, loaded, devices, self._swap)
+        self._peers = Peers(self._services.budgets)
+        self._sessions: set[Session] = set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
+        loop, services = asyncio.get_running_loop(), self._services
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self.stopping.set)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        if self.config.metrics:
+        if services.config.metrics:
             from tensord_daemon.supervisor import metrics
 
             metrics.serve(
-                self.config.metrics, lambda: asyncio.run_coroutine_threadsafe(report(self), loop).result()
+                services.config.metrics,
+                lambda: asyncio.run_coroutine_threadsafe(self._status(), loop).result(),
             )
 
         await self._directory.outlive_old_workers()
         with self._manager.listener or self._directory.listen() as listener:
-            self.workers.of(CPU)
-            self.served.apply(self.config.models)
+            services.workers.of(CPU)
+            services.served.apply(services.config.models)
             chores = [spawn(self._accept(listener)), spawn(self._feed_watchdog())]
             log.info(
                 "tensord %s serves %s with %d threads",
                 __version__,
                 self._directory.path,
-                self.workers.threads,
+                services.workers.threads,
             )
             self._manager.notify("READY=1")
             on_ready()
@@ -100,9 +78,11 @@ class Supervisor:
             await asyncio.wait(chores)
         if not self._manager.listener:
             (self._directory.path / SOCKET_NAME).unlink(missing_ok=True)
-        self.served.apply({})
-        await self.workers.stop()  # First, so that clients see a death, which they know how to recover from.
-        for session in list(self.sessions):
+        services.served.apply({})
+        await (
+            services.workers.stop()
+        )  # First, so that clients see a death, which they know how to recover from.
+        for session in list(self._sessions):
             session.close()
 
     async def _accept(self, listener: socket.socket) -> None:
@@ -114,17 +94,26 @@ class Supervisor:
                 log.error("cannot accept a client: %s", error.strerror)
                 await asyncio.sleep(0.1)
                 continue
-            pid, uid, _ = _CREDENTIALS.unpack(
-                sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            )
-            number = next(self._ids)
-            process = Process(number, Ledger(self.budgets, overall=False))
-            # It is 0 for a client outside our PID namespace, whose connections then each count alone.
-            if pid:
-                process = self._processes.setdefault(pid, process)
-            Session(self, sock, number, pid, uid, process)
-            del sock, process
+            self._admit(sock)
             await asyncio.sleep(0)
+
+    def _admit(self, sock: socket.socket) -> None:
+        try:
+            peer = self._peers.arrive(sock)
+        except BudgetExceededError as error:
+            Link(sock, 0, lambda: None).refuse(Failure.of(error))
+            return
+        session = Session(sock, peer, self._services, self._status)
+        self._sessions.add(session)
+
+        def forget(_: object) -> None:
+            self._sessions.remove(session)
+            peer.depart()
+
+        session.task.add_done_callback(forget)
+
+    async def _status(self) -> Status:
+        return await report(self._services, self._sessions)
 
     async def _feed_watchdog(self) -> None:
         while self._manager.watchdog_seconds:
@@ -132,24 +121,18 @@ class Supervisor:
             await asyncio.sleep(self._manager.watchdog_seconds / 3)
 
     def _reload(self) -> None:
+        services = self._services
         try:
-            new, known = read_config(self._config_path)
+            new, devices = read_config(self._config_path)
         except ConfigError as error:
-            self.config_error = str(error)
+            services.config_error = str(error)
             log.error("the old configuration stays: %s", error)
             return
-        if (new.service.threads, new.metrics) != (self.config.service.threads, self.config.metrics):
+        if (new.service.threads, new.metrics) != (services.config.service.threads, services.config.metrics):
             log.warning("service.threads and metrics change only when the daemon restarts")
-        self.config, self.config_error = new, ""
-        self.budgets.limits = new.limits
-        self.devices.known = known
-        self.trials.cache.max_bytes = new.service.cache_size
-        self.workers.settings = new.service
-        self.workers.retune()
-        self.models.pardon()
-        self.served.apply(new.models)
+        services.reconfigure(new, devices)
         log.info("reloaded the configuration")
 
     async def _swap(self, name: str, version: Version) -> None:
-        if moves := [move for session in self.sessions for move in session.resources.follow(name, version)]:
+        if moves := [move for session in self._sessions for move in session.resources.follow(name, version)]:
             await asyncio.wait(moves)

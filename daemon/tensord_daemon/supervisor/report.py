@@ -3,24 +3,23 @@
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 from tensord_daemon import __version__, worker_protocol
-from tensord_daemon.supervisor.models.store import Model
+from tensord_daemon.supervisor.clients.session import Session
+from tensord_daemon.supervisor.models.model import Model
+from tensord_daemon.supervisor.services import Services
 from tensord_shm.protocol.status import Activity, ClientStatus, DeviceStatus, ModelStatus, Status
-
-if TYPE_CHECKING:
-    from tensord_daemon.supervisor.main import Supervisor
 
 _PATIENCE = 1.0
 _COUNTS = ("runs", "failed", "dropped", "copies", "busy_seconds", "rate")
 
 
-async def report(daemon: "Supervisor") -> Status:
+async def report(services: Services, sessions: Collection[Session]) -> Status:
     asked = {
-        worker: worker.life.child.tell(worker_protocol.ReportActivity())
-        for worker in daemon.workers
-        if worker.life
+        worker: worker.process.child.tell(worker_protocol.ReportActivity())
+        for worker in services.workers
+        if worker.process
     }
     if asked:
         await asyncio.wait(asked.values(), timeout=_PATIENCE)
@@ -33,41 +32,49 @@ async def report(daemon: "Supervisor") -> Status:
     reports = answers.values()
     by_model = {number: activity for entry in reports for number, activity in entry.models.items()}
 
-    busy: dict[str, float] = {model.config.device: 0.0 for model in daemon.models.by_id.values()}
-    for worker in daemon.workers:
+    busy: dict[str, float] = {model.config.device: 0.0 for model in services.models.by_id.values()}
+    for worker in services.workers:
         for device, share in worker.busy.items():
             busy[device] = max(busy.get(device, 0.0), share)
     return Status(
         version=__version__,
         pid=os.getpid(),
-        uptime_seconds=time.monotonic() - daemon.started,
-        config_error=daemon.config_error,
-        budgets=daemon.budgets.usage(),
+        uptime_seconds=time.monotonic() - services.started,
+        config_error=services.config_error,
+        budgets=services.budgets.usage(),
         workers=tuple(
-            worker.status(answers[worker].queued if worker in answers else 0) for worker in daemon.workers
+            worker.status(answers[worker].queued if worker in answers else 0) for worker in services.workers
         ),
         devices=tuple(DeviceStatus(name=name, busy=share) for name, share in sorted(busy.items())),
-        models=tuple(_models(daemon, by_model)),
+        models=tuple(_models(services, by_model)),
         clients=tuple(
             ClientStatus(
                 name=session.name or "",
-                pid=session.pid,
-                uid=session.uid,
+                pid=session.peer.pid,
+                uid=session.peer.uid,
                 shared_memory_bytes=sum(memory.nbytes for memory in session.resources.memories.values()),
                 executors=len(session.resources.executors),
                 activity=_combine(
-                    [entry.clients[session.id] for entry in reports if session.id in entry.clients]
+                    [
+                        entry.clients[session.peer.connection]
+                        for entry in reports
+                        if session.peer.connection in entry.clients
+                    ]
                 ),
             )
-            for session in sorted(daemon.sessions, key=lambda session: session.id)
+            for session in sorted(sessions, key=lambda session: session.peer.connection)
         ),
     )
 
 
-def _models(daemon: "Supervisor", activities: dict[int, Activity]) -> list[ModelStatus]:
+def _models(services: Services, activities: dict[int, Activity]) -> list[ModelStatus]:
     def loaded(model: Model, name: str, *, served: bool, reason: str = "") -> ModelStatus:
-        set_aside = daemon.models.why_set_aside(model)
+        set_aside = services.strikes.why_set_aside(model.identity)
         failure = model.load_error
+        if pids := [str(client.pid) for client in services.strikes.refused_clients(model.identity)]:
+            reason = (
+                reason or f"set aside for the programs whose inputs ended its worker: pid {', '.join(pids)}"
+            )
         return ModelStatus(
             name=name,
             served=served,
@@ -90,8 +97,8 @@ def _models(daemon: "Supervisor", activities: dict[int, Activity]) -> list[Model
         )
 
     rows = []
-    others = dict(daemon.models.by_id)
-    for name, served in daemon.served.by_name.items():
+    others = dict(services.models.by_id)
+    for name, served in services.served.by_name.items():
         reason = str(served.error or "")
         if served.version:
             others.pop(served.version.model.id, None)

@@ -8,6 +8,7 @@ import ctypes
 import json
 import os
 import resource
+import threading
 import time
 from pathlib import Path
 
@@ -76,6 +77,9 @@ class FakeBinding(Binding):
             hang()
         elif verb == 4:
             crash()
+        elif verb == 7:
+            threading.Thread(target=crash).start()
+            time.sleep(3600)
         elif verb == 5 or (model["refuses_zeros"] and not self.data.any()):
             raise RunFailedError("the fake model refuses these inputs")
         self.instance.runs += model["stateful"]
@@ -154,6 +158,13 @@ class FakeDriver(Driver):
         match model["on_load"]:
             case "crash":
                 crash()
+            case "crash in the worker" if exported:
+                crash()
+            case "gate":
+                wait_for(f"{model['journal']}.gate0")
+            case "swell":
+                self.ballast = [b"x" * (1 << 20) for _ in range(400) if not time.sleep(0.001)]
+                hang()
             case "hang":
                 hang()
             case "slow":

@@ -5,33 +5,31 @@ about it go out, and releasing it first waits for the answers to those.
 """
 
 import asyncio
+import contextlib
 import secrets
 import socket
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensord_daemon import worker_protocol
-from tensord_daemon.supervisor.clients.budgets import Budgets, Charge, Ledger
+from tensord_daemon.supervisor.blame import Suspect
+from tensord_daemon.supervisor.budgets import Charge
+from tensord_daemon.supervisor.clients.peers import Peer
+from tensord_daemon.supervisor.models.model import Model
 from tensord_daemon.supervisor.models.served import Version
-from tensord_daemon.supervisor.models.store import Model, Models
-from tensord_daemon.supervisor.processes.workers import WorkerProcess
-from tensord_daemon.supervisor.tasks import spawn, succeeded
+from tensord_daemon.supervisor.processes.worker_process import WorkerProcess
+from tensord_daemon.supervisor.services import Services
+from tensord_daemon.supervisor.tasks import despite_worker_deaths, spawn, succeeded
+from tensord_shm import memory
 from tensord_shm.errors import InvalidArgumentError, NotFoundError, WorkerLostError
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import control, runs
 from tensord_shm.specs import Shape, Signature, same_ports
 
-_ATTACH_ATTEMPTS = 5
+RELEASE_PATIENCE = 2.0
+"""Seconds that a request which is over budget waits for what its client has just released."""
 _MOST_WORKING_PER_INPUT_BYTE = 64
 """A model's default shapes can be a single pixel, and then the ratio at those says nothing."""
-
-
-@dataclass(eq=False)
-class Process:
-    """A client process, with all its connections."""
-
-    id: int
-    ledger: Ledger
 
 
 @dataclass(eq=False)
@@ -40,8 +38,10 @@ class MemoryRecord:
     offset: int
     nbytes: int
     charge: Charge
-    lives: list[WorkerProcess] = field(default_factory=list)
-    """Those that were told to map it."""
+    gone: asyncio.Event | None = None
+    """For memory that the daemon allocated: set once no process has it, which is when its charge is refunded."""
+    processes: list[WorkerProcess] = field(default_factory=list)
+    """The workers' processes that were told to map it."""
 
 
 @dataclass(eq=False)
@@ -49,6 +49,13 @@ class ModelRecord:
     version: Version
     charge: Charge
     served_as: str | None
+    users: int = 1
+    """The handle, and the executors that were created from it. The charge is refunded with the last."""
+
+    def drop_user(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self.charge.refund()
 
 
 @dataclass(eq=False)
@@ -57,7 +64,7 @@ class ExecutorRecord:
     """What it was created from, even if that has been released since."""
     model: Model
     signature: int
-    life: WorkerProcess
+    process: WorkerProcess
     token: bytes
     charge: Charge
     attached: asyncio.Future[Any]
@@ -66,12 +73,14 @@ class ExecutorRecord:
 
 
 class ClientResources:
-    def __init__(self, client: int, process: Process, budgets: Budgets, models: Models) -> None:
+    def __init__(self, peer: Peer, services: Services) -> None:
         self.records: dict[int, MemoryRecord | ModelRecord | ExecutorRecord] = {}
-        self._client = client
-        self._process = process
-        self._budgets = budgets
-        self._models = models
+        self._connection = peer.connection
+        self._owner = peer.owner
+        self._client = peer.client
+        self._budgets = services.budgets
+        self._lifetimes = services.lifetimes
+        self._models = services.models
 
     @property
     def executors(self) -> list[ExecutorRecord]:
@@ -90,37 +99,46 @@ class ClientResources:
             raise NotFoundError(f"this connection has no model with the handle {handle}")
         return record
 
-    async def add_memory(self, handle: int, record: MemoryRecord) -> None:
-        self.records[handle] = record
-        lives = dict.fromkeys(executor.life for executor in self.executors)
+    async def allocate_memory(self, handle: int, nbytes: int) -> Descriptor:
+        charge = self._budgets.charge(self._owner, {"shared_memory": nbytes, "buffers": 1})
         try:
-            for mapped in [self._map(handle, record, life) for life in lives]:
-                # The successor of a dead worker is told when an executor attaches to it.
-                if not await succeeded(mapped) and not isinstance(mapped.exception(), WorkerLostError):
-                    mapped.result()
+            file = await asyncio.to_thread(memory.allocate, nbytes)
         except BaseException:
-            self.release(handle)
+            charge.refund()
             raise
+        await self._add_memory(
+            handle, MemoryRecord(file, 0, nbytes, charge, self.refund_when_gone(file, charge))
+        )
+        return file
+
+    async def import_memory(self, handle: int, file: Descriptor, offset: int, nbytes: int) -> None:
+        charge = self._budgets.charge(self._owner, {"shared_memory": nbytes, "buffers": 1})
+        await self._add_memory(handle, MemoryRecord(file, offset, nbytes, charge))
+
+    def refund_when_gone(self, file: Descriptor, charge: Charge) -> asyncio.Event | None:
+        """A client can keep a file that the daemon made for as long as it likes. None if that cannot be followed."""
+        gone = asyncio.Event()
+
+        # The reference to the owner keeps its ledger, should the process close its connections and come back.
+        def refund(_owner: object = self._owner) -> None:
+            charge.refund()
+            gone.set()
+
+        return gone if self._lifetimes.watch(file, refund) else None
 
     def add_model(self, handle: int, version: Version, served_as: str | None = None) -> None:
         """Takes over the caller's hold on the model."""
         try:
             # The daemon pays once for a shared model. Each holder answers for all of it, unless it is served.
             nbytes = 0 if served_as else version.model.memory_bytes
-            charge = Charge([self._process.ledger], {"models": 1, "model_memory": nbytes})
+            charge = Charge([self._owner.ledger], {"models": 1, "model_memory": nbytes})
         except BaseException:
             self._models.release(version.model)
             raise
         self.records[handle] = ModelRecord(version, charge, served_as)
 
     async def add_executor(self, request: control.CreateExecutor) -> tuple[ExecutorRecord, list[Descriptor]]:
-        for attempts_left in reversed(range(_ATTACH_ATTEMPTS)):
-            try:
-                return await self._add_executor(request)
-            except WorkerLostError:
-                if not attempts_left:
-                    raise
-        raise AssertionError
+        return await despite_worker_deaths(lambda: self._add_executor(request))
 
     async def resize(self, handle: int, shapes: tuple[Shape, ...]) -> None:
         if not isinstance(record := self.records.get(handle), ExecutorRecord):
@@ -139,19 +157,17 @@ class ClientResources:
         record.charge.add({"model_memory": needed})
         record.input_bytes = nbytes
         await succeeded(
-            record.life.child.tell(worker_protocol.AllowInputBytes(token=record.token, input_bytes=nbytes))
+            record.process.child.tell(worker_protocol.AllowInputBytes(token=record.token, input_bytes=nbytes))
         )
 
     def release(self, handle: int) -> asyncio.Task[None] | None:
         """The handle is free at once. Returns the work of getting the resources back."""
         match self.records.pop(handle, None):
-            case MemoryRecord() as memory:
-                command = worker_protocol.Unmap(client=self._client, memory=handle)
-                return spawn(
-                    _refund_after([life.child.tell(command) for life in memory.lives], memory.charge)
-                )
+            case MemoryRecord() as record:
+                command = worker_protocol.Unmap(client=self._connection, memory=handle)
+                return spawn(_free(record, [process.child.tell(command) for process in record.processes]))
             case ModelRecord() as model:
-                model.charge.refund()
+                model.drop_user()
                 return self._models.release(model.version.model)
             case ExecutorRecord() as executor:
                 return spawn(self._detach(executor))
@@ -173,39 +189,53 @@ class ClientResources:
                     self._models.release(old.model)
         return [self._follow(executor) for executor in self.executors if executor.handle.served_as == name]
 
+    async def _add_memory(self, handle: int, record: MemoryRecord) -> None:
+        self.records[handle] = record
+        processes = dict.fromkeys(executor.process for executor in self.executors)
+        try:
+            for mapped in [self._map(handle, record, process) for process in processes]:
+                # The successor of a dead worker is told when an executor attaches to it.
+                if not await succeeded(mapped) and not isinstance(mapped.exception(), WorkerLostError):
+                    mapped.result()
+        except BaseException:
+            self.release(handle)
+            raise
+
     async def _add_executor(self, request: control.CreateExecutor) -> tuple[ExecutorRecord, list[Descriptor]]:
         handle = self.model(request.model)
         model = self._models.hold(handle.version.model)
         try:
             signature = signature_of(model, request.signature)
-            life = await self._models.load(model)
+            process = await self._models.load(model, self._client)
             state = model.report.costs[request.signature].working_bytes if model.report.stateful else 0
             ends = socket.socketpair(type=socket.SOCK_SEQPACKET) if request.burst else ()
             burst = [Descriptor(end.detach()) for end in ends]
-            charge = self._budgets.charge(self._process.ledger, {"executors": 1, "model_memory": state})
+            charge = self._budgets.charge(self._owner, {"executors": 1, "model_memory": state})
         except BaseException:
             self._models.release(model)
             raise
         command = worker_protocol.Attach(
             token=secrets.token_bytes(runs.TOKEN_BYTES),
-            client=self._client,
-            process=self._process.id,
+            client=self._connection,
+            process=self._client.id,
             model=model.id,
             signature=request.signature,
             priority=request.priority,
             input_bytes=_default_input_bytes(signature),
         )
         maps = [
-            self._map(number, memory, life)
-            for number, memory in self.memories.items()
-            if life not in memory.lives
+            self._map(number, unmapped, process)
+            for number, unmapped in self.memories.items()
+            if process not in unmapped.processes
         ]
-        attached = life.child.tell(command, burst[1:])
+        process.clients[command.token] = self._client
+        attached = process.child.tell(command, burst[1:], Suspect(model.identity))
         record = ExecutorRecord(
-            handle, model, request.signature, life, command.token, charge, attached, command.input_bytes
+            handle, model, request.signature, process, command.token, charge, attached, command.input_bytes
         )
         self.records[request.executor] = record
         model.executors += 1
+        handle.users += 1
         try:
             await asyncio.shield(asyncio.gather(*maps, attached))
         except BaseException:
@@ -213,14 +243,14 @@ class ClientResources:
             raise
         if handle.version.model is not model:  # A reload came in between.
             self._follow(record)
-        return record, [life.lifeline, *burst[:1]]
+        return record, [process.lifeline, *burst[:1]]
 
-    def _map(self, handle: int, memory: MemoryRecord, life: WorkerProcess) -> asyncio.Future[Any]:
-        memory.lives = [*(known for known in memory.lives if not known.child.death), life]
+    def _map(self, handle: int, record: MemoryRecord, process: WorkerProcess) -> asyncio.Future[Any]:
+        record.processes = [*(known for known in record.processes if not known.child.death), process]
         command = worker_protocol.Map(
-            client=self._client, memory=handle, offset=memory.offset, nbytes=memory.nbytes
+            client=self._connection, memory=handle, offset=record.offset, nbytes=record.nbytes
         )
-        return life.child.tell(command, [memory.file])
+        return process.child.tell(command, [record.file])
 
     def _follow(self, record: ExecutorRecord) -> asyncio.Task[None]:
         record.move = spawn(self._move(record, self._models.hold(record.handle.version.model), record.move))
@@ -230,8 +260,14 @@ class ClientResources:
         """Takes over a hold on the model, and gives up the hold on whichever the executor ends up not using."""
         if earlier:
             await succeeded(earlier)
-        if model is not record.model and await succeeded(record.attached) and model.id in record.life.loads:
-            moved = record.life.child.tell(worker_protocol.Move(token=record.token, model=model.id))
+        if (
+            model is not record.model
+            and await succeeded(record.attached)
+            and model.id in record.process.loads
+        ):
+            moved = record.process.child.tell(
+                worker_protocol.Move(token=record.token, model=model.id), suspect=Suspect(model.identity)
+            )
             if await succeeded(moved):
                 model, record.model = record.model, model
                 model.executors -= 1
@@ -242,8 +278,11 @@ class ClientResources:
         if record.move:
             await succeeded(record.move)
         if await succeeded(record.attached):
-            await succeeded(record.life.child.tell(worker_protocol.Detach(token=record.token)))
+            await succeeded(record.process.child.tell(worker_protocol.Detach(token=record.token)))
+        if not record.process.child.death:
+            del record.process.clients[record.token]
         record.charge.refund()
+        record.handle.drop_user()
         record.model.executors -= 1
         if unloading := self._models.release(record.model):
             await unloading
@@ -279,7 +318,13 @@ def _interchangeable(old: Version, new: Version) -> bool:
     )
 
 
-async def _refund_after(answers: list[asyncio.Future[Any]], charge: Charge) -> None:
-    for answer in answers:
-        await succeeded(answer)
-    charge.refund()
+async def _free(record: MemoryRecord, unmaps: list[asyncio.Future[Any]]) -> None:
+    for unmapped in unmaps:
+        await succeeded(unmapped)
+    record.file.close()
+    if record.gone is None:
+        record.charge.refund()
+    else:
+        # A client usually closes its own mapping about now, and its next request may need the refund.
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(record.gone.wait(), RELEASE_PATIENCE)

@@ -4,25 +4,26 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import msgspec
 
 from tensord_daemon import __version__, worker_protocol
-from tensord_daemon.supervisor.clients.budgets import Charge
+from tensord_daemon.supervisor.budgets import Charge
+from tensord_daemon.supervisor.clients.peers import Peer
 from tensord_daemon.supervisor.clients.resources import (
+    RELEASE_PATIENCE,
     ClientResources,
-    MemoryRecord,
-    Process,
     input_bytes,
     signature_of,
 )
 from tensord_daemon.supervisor.link import Link
 from tensord_daemon.supervisor.models.served import Version
-from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
+from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.store import ModelRequest
+from tensord_daemon.supervisor.models.trials import FilesNeededError
 from tensord_daemon.supervisor.processes.devices import AUTO
-from tensord_daemon.supervisor.report import report
+from tensord_daemon.supervisor.services import Services
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm import linux, memory
 from tensord_shm.errors import (
@@ -34,51 +35,40 @@ from tensord_shm.errors import (
     ProtocolError,
     as_error,
 )
+from tensord_shm.graph import is_serialized_graph
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol import control, framing
 from tensord_shm.protocol.control import Done, Failure
 from tensord_shm.protocol.framing import Envelope, Message
+from tensord_shm.protocol.status import Status
 from tensord_shm.specs import ALIGNMENT, CompileOptions, Metadata, ModelConfig
 
-if TYPE_CHECKING:
-    from tensord_daemon.supervisor.main import Supervisor
-
 log = logging.getLogger(__name__)
-
-_RELEASE_PATIENCE = 2.0
-"""Seconds that a request which is over budget waits for what its client has just released."""
 
 _Response = tuple[Message, Sequence[Descriptor]]
 
 
 class Session:
     def __init__(
-        self, daemon: "Supervisor", sock: socket.socket, number: int, pid: int, uid: int, process: Process
-    ):
-        self.id = number
-        self.pid = pid
-        self.uid = uid
+        self, sock: socket.socket, peer: Peer, services: Services, status: Callable[[], Awaitable[Status]]
+    ) -> None:
+        self.peer = peer
         self.name: str | None = None
         """None until Hello."""
-        self.resources = ClientResources(number, process, daemon.budgets, daemon.models)
-        self._daemon = daemon
-        self._process = process
-        self._link = Link(sock, framing.MAX_REQUEST_BYTES, lambda: self._task.cancel())
+        self.resources = ClientResources(peer, services)
+        self._owner = peer.owner
+        self._services = services
+        self._status = status
+        self._link = Link(sock, framing.MAX_REQUEST_BYTES, lambda: self.task.cancel())
         self._releasing: set[asyncio.Task[None]] = set()
         self._keepalive: asyncio.TimerHandle | None = None
-        self._task: asyncio.Task[None] = spawn(self._serve())
+        self.task: asyncio.Task[None] = spawn(self._serve())
 
     def close(self) -> None:
         self._link.close()
 
     async def _serve(self) -> None:
-        try:
-            charge = self._daemon.budgets.charge(self._process.ledger, {"connections": 1})
-        except BudgetExceededError as error:
-            self._link.refuse(Failure.of(error))
-            return
-        self._daemon.sessions.add(self)
         try:
             with self._ending_with_the_process():
                 while envelope := await self._link.receive():
@@ -88,16 +78,14 @@ class Session:
                     await self._link.drained.wait()
                     await asyncio.sleep(0)  # A client that never stops talking takes turns like the others.
         finally:
-            self._daemon.sessions.discard(self)
             self._link.close()
             self.resources.release_all()
-            charge.refund()
 
     @contextlib.contextmanager
     def _ending_with_the_process(self) -> Iterator[None]:
         """A forked child can hold the connection open after the client has died."""
         try:
-            pidfd = Descriptor(linux.pidfd_open(self.pid))
+            pidfd = Descriptor(linux.pidfd_open(self.peer.pid))
         except OSError:  # Linux before 5.3, or a client outside our PID namespace.
             yield
             return
@@ -142,50 +130,40 @@ class Session:
         except BudgetExceededError:
             if not releasing:
                 raise
-        await asyncio.wait(releasing, timeout=_RELEASE_PATIENCE)
+        await asyncio.wait(releasing, timeout=RELEASE_PATIENCE)
         return await self._handle(request, descriptors)
 
     async def _handle(self, request: control.Request, descriptors: list[Descriptor]) -> _Response:
-        daemon, resources = self._daemon, self.resources
+        services, resources = self._services, self.resources
         if isinstance(request, control.Hello):
-            self.name = request.name
-            trusting = daemon.config.service.trust_unsealed_memory
-            limits = daemon.config.limits
-            most = int(min(limits.model_memory, limits.client.model_memory))
-            return control.Welcome(
-                version=__version__, trusts_unsealed_memory=trusting, max_model_bytes=most
-            ), ()
+            return self._greet(request), ()
         if self.name is None:
             raise ProtocolError("the first request must be Hello")
         match request:
             case control.ListDevices():
-                return control.Devices(devices=tuple(await daemon.devices.describe())), ()
+                return control.Devices(devices=tuple(await services.devices.describe())), ()
             case control.GetStatus():
-                return control.StatusReport(status=await report(daemon)), ()
+                return control.StatusReport(status=await self._status()), ()
             case control.Allocate():
-                return Done(), [await self._add_memory(request.memory, None, 0, request.nbytes)]
+                self._check_new_memory(request)
+                return Done(), [await resources.allocate_memory(request.memory, request.nbytes)]
             case control.ImportMemory():
-                await self._add_memory(request.memory, _only(descriptors), request.offset, request.nbytes)
+                await self._import_memory(request, _only(descriptors))
             case control.Compile():
-                resources.check_unused(request.model)
-                with self._borrowing(_only(descriptors)) as (file, charge):
-                    source = await Source.of(ModelFiles(file, request.parts))
-                    return await self._compile(request.model, source, request.config, charge)
+                return await self._compile(request, _only(descriptors))
             case control.ImportModel():
                 return await self._import_model(request, _only(descriptors))
             case control.Open():
                 resources.check_unused(request.model)
-                version = await daemon.served.find(request.name)
-                resources.add_model(
-                    request.model, Version(daemon.models.hold(version.model), version.metadata), request.name
-                )
+                version = await services.served.find(request.name)
+                services.models.hold(version.model)
+                resources.add_model(request.model, version, request.name)
                 return version.model.describe(version.metadata), ()
             case control.Export():
-                version = resources.model(request.model).version
-                return Done(), [await daemon.exports.export(version.model, version.metadata)]
+                return Done(), [await self._export(request)]
             case control.Lower():
-                with self._borrowing(_only(descriptors)) as (graph, _):
-                    return Done(), [await daemon.trials.lower(graph)]
+                with self._borrowing(graph := _only(descriptors)):
+                    return Done(), [await services.trials.lower(self._owner, graph)]
             case control.ListOperations():
                 return await self._list_operations(request, _only(descriptors)), ()
             case control.Measure():
@@ -193,7 +171,7 @@ class Session:
             case control.CreateExecutor():
                 resources.check_unused(request.executor)
                 record, ends = await resources.add_executor(request)
-                return control.Attached(endpoint=record.life.endpoint.name, token=record.token.hex()), ends
+                return control.Attached(endpoint=record.process.endpoint.name, token=record.token.hex()), ends
             case control.Resize():
                 await resources.resize(request.executor, request.shapes)
             case control.Release():
@@ -202,75 +180,112 @@ class Session:
                     releasing.add_done_callback(self._releasing.discard)
         return Done(), ()
 
-    async def _add_memory(
-        self, handle: int, foreign: Descriptor | None, offset: int, nbytes: int
-    ) -> Descriptor:
-        self.resources.check_unused(handle)
-        if not nbytes:
-            raise InvalidArgumentError("memory must have at least one byte")
-        if foreign:
-            if not memory.cannot_vanish(foreign) and not self._daemon.config.service.trust_unsealed_memory:
-                raise PermissionDeniedError(
-                    "this memory could shrink under the worker; seal it with F_SEAL_SHRINK"
-                )
-            memory.check_window(foreign, offset, nbytes)
-            if offset % ALIGNMENT:
-                raise InvalidArgumentError(f"the offset must be a multiple of {ALIGNMENT}, not {offset}")
-        charge = self._daemon.budgets.charge(self._process.ledger, {"shared_memory": nbytes, "buffers": 1})
-        try:
-            file = foreign or await asyncio.to_thread(memory.allocate, nbytes)
-        except BaseException:
-            charge.refund()
-            raise
-        await self.resources.add_memory(handle, MemoryRecord(file, offset, nbytes, charge))
-        return file
+    def _greet(self, request: control.Hello) -> control.Welcome:
+        self.name = request.name
+        self.peer.introduce(request.name)
+        config = self._services.config
+        return control.Welcome(
+            version=__version__,
+            trusts_unsealed_memory=config.service.trust_unsealed_memory,
+            max_model_bytes=int(min(config.limits.model_memory, config.limits.client.model_memory)),
+        )
 
-    @contextlib.contextmanager
-    def _borrowing(self, file: Descriptor) -> Iterator[tuple[Descriptor, Charge]]:
+    def _check_new_memory(self, request: control.Allocate | control.ImportMemory) -> None:
+        self.resources.check_unused(request.memory)
+        if not request.nbytes:
+            raise InvalidArgumentError("memory must have at least one byte")
+
+    async def _import_memory(self, request: control.ImportMemory, file: Descriptor) -> None:
+        self._check_new_memory(request)
+        if not memory.cannot_vanish(file) and not self._services.config.service.trust_unsealed_memory:
+            raise PermissionDeniedError(
+                "this memory could shrink under the worker; seal it with F_SEAL_SHRINK"
+            )
+        memory.check_window(file, request.offset, request.nbytes)
+        if request.offset % ALIGNMENT:
+            raise InvalidArgumentError(f"the offset must be a multiple of {ALIGNMENT}, not {request.offset}")
+        await self.resources.import_memory(request.memory, file, request.offset, request.nbytes)
+
+    def _borrowing(self, file: Descriptor) -> Charge:
         """A file counts against the client's budget for as long as the daemon looks at it."""
         if not memory.is_immutable(file):
             raise ProtocolError("a model must come as a memfd sealed against writing, growing and shrinking")
-        charge = Charge([self._process.ledger], {"model_memory": file.size()})
-        try:
-            yield file, charge
-        finally:
-            charge.refund()
+        return Charge([self._owner.ledger], {"model_memory": file.size()})
 
-    async def _compile(
-        self,
-        handle: int,
-        source: Source,
-        config: ModelConfig,
-        borrowed: Charge,
-        metadata: Metadata | None = None,
-    ) -> _Response:
-        self._process.ledger.check({"models": 1})
-        model = await self._daemon.models.obtain(source, msgspec.structs.replace(config, model_path=None))
-        borrowed.refund()
-        self.resources.add_model(handle, Version(model, metadata or model.report.metadata))
-        return model.describe(metadata), [model.source.files.file]
+    async def _compile(self, request: control.Compile, file: Descriptor) -> _Response:
+        self.resources.check_unused(request.model)
+        with self._borrowing(file) as borrowed:
+            files = ModelFiles(file, request.parts)
+            if is_serialized_graph(file.view()):
+                files = ModelFiles.whole(await self._services.trials.lower(self._owner, file))
+            config = msgspec.structs.replace(request.config, model_path=None)
+            async with self._services.models.copies.of(await Source.of(files)) as (source, reservation):
+                return await self._add_model(
+                    request.model, ModelRequest(source, config, reservation), borrowed
+                )
 
     async def _import_model(self, request: control.ImportModel, blob: Descriptor) -> _Response:
+        services = self._services
         self.resources.check_unused(request.model)
-        with self._borrowing(blob) as (_, charge):
-            source, config, metadata = await self._daemon.exports.unpack(blob, request.device)
-            if not request.device:  # It may come from a board with other cores and devices.
-                config = msgspec.structs.replace(
-                    config, threads=min(config.threads, self._daemon.workers.threads)
+        with (
+            self._borrowing(blob) as borrowed,
+            Charge([services.budgets.overall], {"model_memory": blob.size()}) as reservation,
+        ):
+            source, config, metadata = await services.exports.unpack(blob, request.device)
+
+            async def add(config: ModelConfig) -> _Response:
+                return await self._add_model(
+                    request.model, ModelRequest(source, config, reservation), borrowed, metadata
                 )
-                with contextlib.suppress(DeviceUnavailableError):
-                    return await self._compile(request.model, source, config, charge, metadata)
-                config = msgspec.structs.replace(config, device=AUTO)
-            return await self._compile(request.model, source, config, charge, metadata)
+
+            if request.device:
+                return await add(config)
+            # It may come from a board with other cores and devices.
+            config = msgspec.structs.replace(config, threads=min(config.threads, services.workers.threads))
+            with contextlib.suppress(DeviceUnavailableError):
+                return await add(config)
+            return await add(msgspec.structs.replace(config, device=AUTO))
+
+    async def _add_model(
+        self, handle: int, wanted: ModelRequest, borrowed: Charge, metadata: Metadata | None = None
+    ) -> _Response:
+        """The client is charged before a worker loads the model, so a model over its budget takes no memory."""
+        self._owner.ledger.check({"models": 1})
+        model = await self._services.models.obtain(self._owner, wanted)
+        borrowed.refund()
+        self.resources.add_model(handle, Version(model, metadata or model.report.metadata))
+        try:
+            await self._services.models.load(model)
+            # The model may be another client's, who gave the file another name.
+            compiled = msgspec.structs.replace(model.describe(metadata), parts=wanted.source.files.parts)
+            return compiled, [model.source.open_for_client()]
+        except BaseException:
+            self.resources.release(handle)
+            raise
+
+    async def _export(self, request: control.Export) -> Descriptor:
+        record = self.resources.model(request.model)
+        version = record.version
+        if record.served_as:
+            self._services.served.check_exportable(record.served_as, version)
+        # A blob may overdraw the budget, or a model that just fits could not be exported. The next is then
+        # refused until the client has closed this one.
+        self._owner.ledger.check_not_overdrawn("model_memory")
+        blob = await self._services.exports.export(version.model, version.metadata)
+        charge = Charge([self._owner.ledger])
+        if self.resources.refund_when_gone(blob, charge):
+            charge.overdraw({"model_memory": blob.size()})
+        return blob
 
     async def _list_operations(self, request: control.ListOperations, file: Descriptor) -> Message:
         if request.device == AUTO:
             raise InvalidArgumentError("which operations are available depends on the device: name one")
-        device = self._daemon.devices.find(request.device)
+        device, trials = self._services.devices.find(request.device), self._services.trials
         with self._borrowing(file):
             source = await Source.of(ModelFiles(file, request.parts))
             command = worker_protocol.CheckOperations(recipe=source.recipe(device, CompileOptions()))
-            return await self._daemon.trials.examine(source, device, command)
+            async with trials.turn(self._owner) as trial:
+                return (await trials.ask(trial, source, device, command)).message
 
     async def _measure(self, request: control.Measure) -> Message:
         model = self.resources.model(request.model).version.model
@@ -278,12 +293,13 @@ class Session:
         input_bytes(signature, request.shapes)
         if request.shapes == tuple(port.default_shape for port in signature.inputs):
             return control.Measured(cost=model.report.costs[request.signature])
-        tried = model.tried
+        tried, trials = model.tried, self._services.trials
         recipe = model.source.recipe(tried.device, tried.options)
         command = worker_protocol.MeasureCost(
             recipe=recipe, signature=request.signature, shapes=request.shapes
         )
-        return await self._daemon.trials.examine(model.source, tried.device, command)
+        async with trials.turn(self._owner, model.memory_bytes) as trial:
+            return (await trials.ask(trial, model.source, tried.device, command)).message
 
 
 def _only(descriptors: list[Descriptor]) -> Descriptor:

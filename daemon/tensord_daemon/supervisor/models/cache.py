@@ -39,9 +39,10 @@ class Cache:
         path = self._folder / key
         try:
             data = memoryview(path.read_bytes())
-            os.utime(path)
         except OSError:
             return None
+        with contextlib.suppress(OSError):  # A read-only cache is never trimmed, and needs no record of use.
+            os.utime(path)
         start = len(_MAGIC) + _DIGEST_BYTES
         if data[:start] != _MAGIC + _digest(key, [data[start:]]):
             log.warning("the cache entry %s is damaged, and will be rebuilt", path)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from tensord_daemon.supervisor.models.cache import private_key
-from tensord_daemon.supervisor.models.store import Model
-from tensord_daemon.supervisor.models.trials import Source, Trials, cache_key
+from tensord_daemon.supervisor.models.cache import Cache, private_key
+from tensord_daemon.supervisor.models.model import Model
+from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.trials import cache_key
 from tensord_daemon.supervisor.processes.devices import AUTO, Devices
 from tensord_shm import memory
 from tensord_shm.errors import InvalidModelError, ProtocolError
@@ -36,10 +37,10 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 
 class Exports:
-    def __init__(self, state_folder: Path, devices: Devices, trials: Trials) -> None:
+    def __init__(self, state_folder: Path, devices: Devices, cache: Cache) -> None:
         self._state_folder = state_folder
         self._devices = devices
-        self._trials = trials
+        self._cache = cache
 
     async def export(self, model: Model, metadata: Metadata) -> Descriptor:
         def build() -> Descriptor:
@@ -68,7 +69,7 @@ class Exports:
         if known and compiled:
             key = cache_key(source, known.recipe, compile_options(config))
             if hmac.compare_digest(await asyncio.to_thread(self._sign, key, [compiled]), manifest.signature):
-                await asyncio.to_thread(self._trials.cache.put, key, [compiled])
+                await asyncio.to_thread(self._cache.put, key, [compiled])
         chosen = device or (config.device if known else AUTO)
         return source, msgspec.structs.replace(config, device=chosen, model_path=None), manifest.metadata
 

@@ -1,22 +1,28 @@
 """The models that the configuration names: loaded in the background, retried, and swapped on reload."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from tensord_daemon.config import PerChannel, ServedModel
-from tensord_daemon.supervisor.models.store import Model, Models
-from tensord_daemon.supervisor.models.trials import FilesNeededError, Source
+from tensord_daemon.supervisor.budgets import Budgets, Charge, Owner
+from tensord_daemon.supervisor.models.model import Model
+from tensord_daemon.supervisor.models.rights import everybody_may_read
+from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.store import ModelRequest, Models
+from tensord_daemon.supervisor.models.trials import FilesNeededError, Trials
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import (
     BudgetExceededError,
     DeviceUnavailableError,
     Error,
     NotFoundError,
+    PermissionDeniedError,
     WorkerLostError,
     as_error,
 )
@@ -37,6 +43,10 @@ class Version:
     model: Model
     metadata: Metadata
     """The file's, with what the configuration says on top."""
+    exportable: bool = True
+
+
+OnSwap = Callable[[str, Version], Awaitable[None]]
 
 
 @dataclass(eq=False)
@@ -50,10 +60,14 @@ class Served:
 
 
 class ServedModels:
-    def __init__(self, models: Models, on_swap: Callable[[str, Version], Awaitable[None]]) -> None:
+    def __init__(self, models: Models, trials: Trials, budgets: Budgets, on_swap: OnSwap) -> None:
         self.by_name: dict[str, Served] = {}
         self._models = models
+        self._trials = trials
         self._on_swap = on_swap
+        self._owner = Owner(budgets.overall)
+        """The whole configuration takes its turns at trials as one."""
+        self._recalling = asyncio.Lock()
 
     def apply(self, configured: dict[str, ServedModel]) -> None:
         for name, served in list(self.by_name.items()):
@@ -79,11 +93,20 @@ class ServedModels:
             raise kind(f"the served model {name!r} is not loaded: {served.error}")
         return served.version
 
+    def check_exportable(self, name: str, version: Version) -> None:
+        """A client may hold an older version, and a reload may have withdrawn the right since."""
+        latest = self.by_name[name].version if name in self.by_name else None
+        if not (version.exportable and (latest or version).exportable):
+            raise PermissionDeniedError(
+                f"the served model {name!r} may not be exported. That needs a file that everybody may read, "
+                f"or export = true under [models.{name}]"
+            )
+
     async def _keep_trying(self, served: Served, entry: ServedModel) -> None:
         delay = _FIRST_RETRY
         while True:
             try:
-                await self._swap(served, await self._load(served.name, entry))
+                await self._swap(served, await self._load(served, entry))
             except Exception as fault:
                 error = as_error(fault)
                 if str(error) != str(served.error):
@@ -115,23 +138,15 @@ class ServedModels:
             finally:
                 self._models.release(old.model)
 
-    async def _load(self, name: str, entry: ServedModel) -> Version:
-        assert entry.model_path is not None
-        path = Path(entry.model_path)
+    async def _load(self, served: Served, entry: ServedModel) -> Version:
         labels = await asyncio.to_thread(read_labels, Path(entry.labels)) if entry.labels else None
-        config = ModelConfig(
-            **{key: getattr(entry, key) for key in ModelConfig.__struct_fields__ if key != "model_path"}
-        )
-        companions: tuple[str, ...] = ()
-        while True:
-            source = await Source.of(
-                await asyncio.to_thread(ModelFiles.from_path, path, companions), trusted=True
-            )
-            try:
-                model = await self._models.obtain(source, config, name if entry.isolate else None)
-                break
-            except FilesNeededError as needed:
-                companions = needed.request.added_to(companions)
+        model, paths = await self._obtain(served, entry)
+        try:
+            await self._models.load(model)
+            public = await asyncio.to_thread(all, map(everybody_may_read, paths))
+        except BaseException:
+            self._models.release(model)
+            raise
         given = {
             "labels": labels and labels.readings[0],
             "mean": _per_channel(entry.mean),
@@ -139,7 +154,52 @@ class ServedModels:
             "channel_order": entry.channel_order,
         }
         changes = {key: value for key, value in given.items() if value is not None}
-        return Version(model, msgspec.structs.replace(model.report.metadata, **changes))
+        metadata = msgspec.structs.replace(model.report.metadata, **changes)
+        return Version(model, metadata, public if entry.export is None else entry.export)
+
+    async def _obtain(self, served: Served, entry: ServedModel) -> tuple[Model, list[Path]]:
+        """The model, and the files that it was read from.
+
+        No file is held while it waits. It is read once to look in the cache, which must not have to wait for
+        slow trials, and if that fails, again when its turn comes.
+        """
+        async with self._recalling, self._read(served, entry) as (request, paths):
+            if model := await self._models.recall(request):
+                return model, paths
+        del request
+        companions: tuple[str, ...] = ()
+        async with self._trials.turn(self._owner) as trial:
+            while True:
+                async with self._read(served, entry, companions) as (request, paths):
+                    try:
+                        return await self._models.try_out(trial, request), paths
+                    except FilesNeededError as needed:
+                        companions = needed.request.added_to(companions)
+
+    @contextlib.asynccontextmanager
+    async def _read(
+        self, served: Served, entry: ServedModel, companions: tuple[str, ...] = ()
+    ) -> AsyncIterator[tuple[ModelRequest, list[Path]]]:
+        assert entry.model_path is not None
+        path = Path(entry.model_path)
+        paths = [path, *(path.parent / name for name in companions)]
+        config = ModelConfig(
+            **{key: getattr(entry, key) for key in ModelConfig.__struct_fields__ if key != "model_path"}
+        )
+        # A reload must be able to find that a file is unchanged, even if the budget has no room for it twice.
+        replaced = served.version.model.source.files.file.size() if served.version else 0
+        nbytes = max(await asyncio.to_thread(sum, map(_size, paths)) - replaced, 0)
+        with Charge([self._owner.ledger], {"model_memory": nbytes}) as reservation:
+            files = await asyncio.to_thread(ModelFiles.from_path, path, companions)
+            source = await Source.of(files, trusted=True)
+            yield ModelRequest(source, config, reservation, served.name if entry.isolate else None), paths
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except (OSError, ValueError):  # Reading it will say why.
+        return 0
 
 
 def _per_channel(value: PerChannel | None) -> tuple[float, ...] | None:

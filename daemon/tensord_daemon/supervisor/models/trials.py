@@ -1,33 +1,45 @@
 """Decides, away from the workers, which device runs a model and what the model is. Remembers it in the cache."""
 
 import asyncio
+import contextlib
 import hashlib
 import struct
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import msgspec
 
 from tensord_daemon import __version__, worker_protocol
+from tensord_daemon.supervisor.blame import ModelIdentity
+from tensord_daemon.supervisor.budgets import Budgets, Owner
 from tensord_daemon.supervisor.models.cache import Cache
-from tensord_daemon.supervisor.processes.devices import AUTO, CrashError, Device, Devices, Examiner, probe
+from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.processes.child import Answered
+from tensord_daemon.supervisor.processes.devices import AUTO, Device, Devices
+from tensord_daemon.supervisor.processes.trial_process import CrashError, TrialProcess
+from tensord_daemon.supervisor.processes.workers import Workers
+from tensord_daemon.supervisor.turns import Turns
 from tensord_shm import memory
 from tensord_shm.errors import (
+    BudgetExceededError,
     DeviceUnavailableError,
     Error,
     InvalidModelError,
+    ModelSetAsideError,
     PermissionDeniedError,
     UnsupportedModelError,
+    WorkerLostError,
 )
 from tensord_shm.memory import Descriptor
-from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.control import NeedFiles
-from tensord_shm.protocol.framing import Message
 from tensord_shm.specs import CompileOptions
 
 MAX_DEVIATION = 0.15
 """`max_autotune` discards a device whose outputs stray further than this share of the reference's range."""
 
 _LENGTH = struct.Struct("<I")
+_CIRCUMSTANTIAL = (BudgetExceededError, ModelSetAsideError)
+"""Refusals that depend on who asks and when. A choice that was made after one is not remembered."""
 
 
 class FilesNeededError(Exception):
@@ -38,35 +50,9 @@ class FilesNeededError(Exception):
 
 
 class _UnrecognisedError(UnsupportedModelError):
-    pass
-
-
-@dataclass(frozen=True)
-class Source:
-    files: ModelFiles
-    digest: str
-    trusted: bool
-    """From the administrator's configuration."""
-
-    @classmethod
-    async def of(cls, files: ModelFiles, *, trusted: bool = False) -> "Source":
-        files.check()
-        layout = msgspec.json.encode([files.parts[0].nbytes, files.parts[1:]])  # The main name is no content.
-
-        def digest() -> str:
-            hashed = hashlib.sha256(layout)
-            hashed.update(files.file.view())
-            return hashed.hexdigest()
-
-        return cls(files, await asyncio.to_thread(digest), trusted)
-
-    def __str__(self) -> str:
-        return repr(self.files.name) if self.files.name else "the model"
-
-    def recipe(self, device: Device, options: CompileOptions) -> worker_protocol.Recipe:
-        return worker_protocol.Recipe(
-            device=device.recipe, parts=self.files.parts, options=options, trusted=self.trusted
-        )
+    def __init__(self, device: Device, readers: tuple[str, ...]) -> None:
+        super().__init__(f"{device.name} does not read this format; these do: {', '.join(readers)}")
+        self.readers = readers
 
 
 @dataclass(frozen=True)
@@ -97,38 +83,47 @@ def _key(*parts: object) -> str:
 
 
 class Trials:
-    def __init__(self, devices: Devices, cache: Cache) -> None:
+    def __init__(self, devices: Devices, workers: Workers, budgets: Budgets, cache: Cache) -> None:
         self.cache = cache
         self._devices = devices
+        self._workers = workers
+        self._budgets = budgets
+        self._turns = Turns()
 
-    async def decide(self, source: Source, device: str, options: CompileOptions) -> Tried:
-        async with self._devices.examiner() as examiner:
-            if device != AUTO:
-                return await self._try(examiner, source, self._devices.find(device), options)
-            key = self._auto_key(source, options)
-            autotune = options.compile_mode == "max_autotune"
-            if autotune:  # With `auto` it is the choice of device that is tuned.
-                options = msgspec.structs.replace(options, compile_mode="none")
-            if chosen := await asyncio.to_thread(self.cache.get, key):
-                try:
-                    return await self._try(
-                        examiner, source, self._devices.find(str(chosen, "utf-8")), options
-                    )
-                except Error:
-                    pass  # That device has gone since. Choose again.
-            tried = await self._choose(examiner, source, options, autotune=autotune)
-            await asyncio.to_thread(self.cache.put, key, [tried.device.name.encode()])
-            return tried
+    @contextlib.asynccontextmanager
+    async def turn(self, owner: Owner, already_charged: int = 0) -> AsyncIterator[TrialProcess]:
+        """Wait for the owner's turn. `already_charged` is what the budgets count for a model that is tried again."""
+        async with self._turns.take(owner):
+            model_memory = self._budgets.free(owner, "model_memory") + already_charged
+            with contextlib.closing(TrialProcess(self._workers, owner.client, model_memory)) as trial:
+                yield trial
 
-    async def lower(self, graph: Descriptor) -> Descriptor:
+    async def recall(self, source: Source, device: str, options: CompileOptions) -> Tried | None:
+        """What `decide` would return, if the cache has it. This needs no turn."""
+        if device != AUTO:
+            return await self._recall(source, self._devices.find(device), options)
+        chosen = await self._recall_choice(source, options)
+        return await self._recall(source, chosen, _for_one_device(options)) if chosen else None
+
+    async def decide(
+        self, trial: TrialProcess, source: Source, device: str, options: CompileOptions
+    ) -> Tried:
+        try:
+            return await self._decide(trial, source, device, options)
+        except (
+            WorkerLostError
+        ):  # That says nothing about the model or the device, so it is worth one more try.
+            return await self._decide(trial, source, device, options)
+
+    async def lower(self, owner: Owner, graph: Descriptor) -> Descriptor:
         """The graph as a TFLite file. An application builds the same graph at each of its starts."""
         digest = await asyncio.to_thread(hashlib.sha256, graph.view())
         key = _key("graph", digest.hexdigest())
         if cached := await asyncio.to_thread(self.cache.get, key):
             return await asyncio.to_thread(memory.immutable, [cached])
-        async with self._devices.examiner() as examiner:
+        async with self.turn(owner) as trial:
             try:
-                _, (lowered,) = await examiner.ask(None, worker_protocol.LowerGraph(), [graph])
+                _, (lowered,) = await trial.ask(worker_protocol.LowerGraph(), [graph])
             except CrashError as error:
                 raise InvalidModelError(f"cannot lower the graph: {error}") from None
         await asyncio.to_thread(self.cache.put, key, [lowered.view()])
@@ -137,90 +132,129 @@ class Trials:
     async def forget(self, source: Source, tried: Tried) -> None:
         await asyncio.to_thread(self.cache.discard, cache_key(source, tried.device.recipe, tried.options))
 
-    async def examine(
-        self, source: Source, device: Device, command: worker_protocol.TrialCommand, *more: Descriptor
-    ) -> Message:
-        async with self._devices.examiner() as examiner:
-            return (await self._ask(examiner, source, device, command, *more))[0]
+    async def ask(
+        self,
+        trial: TrialProcess,
+        source: Source,
+        device: Device,
+        command: worker_protocol.TrialCommand,
+        *more: Descriptor,
+    ) -> Answered:
+        """Send a command about a model, with its file and any more."""
+        # The device is opened first, so that neither a delegate's own crash nor the memory of its runtime is
+        # put down to the model. A runtime that is merely missing is reported later, if it reads this format.
+        try:
+            await device.probe(trial)
+        except DeviceUnavailableError:
+            if device.recipe.settings.target:
+                raise
+        identity = ModelIdentity((source.digest, device.name), str(source))
+        try:
+            answered = await device.ask(trial, command, [source.files.file, *more], identity)
+        except CrashError as error:
+            raise InvalidModelError(f"{device.name} could not load {source}: {error}") from None
+        match answered.message:
+            case NeedFiles() as needed:
+                raise FilesNeededError(needed)
+            case worker_protocol.Unrecognised(readers=readers):
+                raise _UnrecognisedError(device, readers) if readers else _foreign(source)
+        return answered
 
-    def _auto_key(self, source: Source, options: CompileOptions) -> str:
-        return cache_key(source, [device.recipe for device in self._devices.known.values()], options)
-
-    async def _choose(
-        self, examiner: Examiner, source: Source, options: CompileOptions, *, autotune: bool
+    async def _decide(
+        self, trial: TrialProcess, source: Source, device: str, options: CompileOptions
     ) -> Tried:
-        candidates = await self._devices.in_auto_order(examiner)
-        if autotune:
-            candidates += [device for device in self._devices.known.values() if device not in candidates]
-        able = []
-        refusals: dict[str, Error] = {}
-        for device in candidates:
+        if device != AUTO:
+            return await self._try(trial, source, self._devices.find(device), options)
+        if chosen := await self._recall_choice(source, options):
             try:
-                able.append(await self._try(examiner, source, device, options))
-                if not autotune:
-                    break
-            except _UnrecognisedError:
-                pass
-            except Error as error:
-                refusals[device.name] = error
+                return await self._try(trial, source, chosen, _for_one_device(options))
+            except WorkerLostError:
+                raise
+            except Error:
+                pass  # That device has gone since. Choose again.
+        refusals: dict[str, Error] = {}
+        able = await self._find_able(trial, source, options, refusals)
         if not able:
             raise _no_device(source, refusals)
-        return await self._race(examiner, source, able) if len(able) > 1 else able[0]
+        tried = await self._find_fastest(trial, source, able, refusals) if len(able) > 1 else able[0]
+        if not any(isinstance(error, _CIRCUMSTANTIAL) for error in refusals.values()):
+            await asyncio.to_thread(
+                self.cache.put, self._choice_key(source, options), [tried.device.name.encode()]
+            )
+        return tried
 
-    async def _race(self, examiner: Examiner, source: Source, able: list[Tried]) -> Tried:
-        """The fastest device whose outputs agree with those of the first."""
+    async def _find_able(
+        self, trial: TrialProcess, source: Source, options: CompileOptions, refusals: dict[str, Error]
+    ) -> list[Tried]:
+        """The first device that runs the model, or for `max_autotune` all that do. Adds to `refusals`."""
+        autotune = options.compile_mode == "max_autotune"
+        candidates = await self._devices.in_auto_order(trial)
+        if autotune:
+            candidates += [device for device in self._devices.known.values() if device not in candidates]
+        able: list[Tried] = []
+        while candidates and (autotune or not able):
+            device = candidates.pop(0)
+            try:
+                able.append(await self._try(trial, source, device, _for_one_device(options)))
+            except _UnrecognisedError as error:
+                candidates = [other for other in candidates if other.recipe.driver in error.readers]
+            except WorkerLostError:
+                raise
+            except Error as error:
+                refusals[device.name] = error
+        return able
+
+    async def _find_fastest(
+        self, trial: TrialProcess, source: Source, able: list[Tried], refusals: dict[str, Error]
+    ) -> Tried:
+        """The fastest device whose outputs agree with those of the first. Adds to `refusals`."""
         reference: list[Descriptor] = []
         seconds = {}
         for index, tried in enumerate(able):
             command = worker_protocol.TimeModel(recipe=source.recipe(tried.device, tried.options))
             try:
-                lap, outputs = await self._ask(examiner, source, tried.device, command, *reference)
-            except Error:
+                timing, outputs = await self.ask(trial, source, tried.device, command, *reference)
+            except WorkerLostError:
+                raise
+            except Error as error:
+                refusals[tried.device.name] = error
                 continue
-            assert isinstance(lap, worker_protocol.Timing)
+            assert isinstance(timing, worker_protocol.Timing)
             reference = reference or outputs
-            if lap.deviation <= MAX_DEVIATION:
-                seconds[index] = lap.seconds
+            if timing.deviation <= MAX_DEVIATION:
+                seconds[index] = timing.seconds
         return able[min(seconds, key=seconds.__getitem__, default=0)]
 
     async def _try(
-        self, examiner: Examiner, source: Source, device: Device, options: CompileOptions
+        self, trial: TrialProcess, source: Source, device: Device, options: CompileOptions
     ) -> Tried:
-        key = cache_key(source, device.recipe, options)
-        if cached := await asyncio.to_thread(self.cache.get, key):
-            return await asyncio.to_thread(Tried.unpack, device, options, cached)
-        report, exported = await self._ask(
-            examiner, source, device, worker_protocol.TryModel(recipe=source.recipe(device, options))
-        )
+        if tried := await self._recall(source, device, options):
+            return tried
+        command = worker_protocol.TryModel(recipe=source.recipe(device, options))
+        report, exported = await self.ask(trial, source, device, command)
         assert isinstance(report, worker_protocol.TrialReport)
         tried = Tried(device, options, report, exported[0] if exported else None)
         if not report.on_fallback:  # The hardware may be back next time.
-            await asyncio.to_thread(self.cache.put, key, tried.pack())
+            await asyncio.to_thread(self.cache.put, cache_key(source, device.recipe, options), tried.pack())
         return tried
 
-    async def _ask(
-        self,
-        examiner: Examiner,
-        source: Source,
-        device: Device,
-        command: worker_protocol.TrialCommand,
-        *more: Descriptor,
-    ) -> tuple[Message, list[Descriptor]]:
-        if device.recipe.settings.target:
-            await probe(examiner, device)  # A delegate that crashes by itself is not the model's fault.
-        try:
-            answer, descriptors = await examiner.ask(device, command, [source.files.file, *more])
-        except CrashError as error:
-            raise InvalidModelError(f"{device.name} could not load {source}: {error}") from None
-        if isinstance(answer, NeedFiles):
-            raise FilesNeededError(answer)
-        if isinstance(answer, worker_protocol.Unrecognised):
-            if not answer.readers:
-                raise _foreign(source)
-            raise _UnrecognisedError(
-                f"{device.name} does not read this format; these do: {', '.join(answer.readers)}"
-            )
-        return answer, descriptors
+    async def _recall(self, source: Source, device: Device, options: CompileOptions) -> Tried | None:
+        cached = await asyncio.to_thread(self.cache.get, cache_key(source, device.recipe, options))
+        return await asyncio.to_thread(Tried.unpack, device, options, cached) if cached else None
+
+    async def _recall_choice(self, source: Source, options: CompileOptions) -> Device | None:
+        name = await asyncio.to_thread(self.cache.get, self._choice_key(source, options))
+        return self._devices.known.get(str(name, "utf-8")) if name else None
+
+    def _choice_key(self, source: Source, options: CompileOptions) -> str:
+        return cache_key(source, [device.recipe for device in self._devices.known.values()], options)
+
+
+def _for_one_device(options: CompileOptions) -> CompileOptions:
+    """With `auto`, what `max_autotune` tunes is the choice of device, and the device itself does not see it."""
+    if options.compile_mode == "max_autotune":
+        return msgspec.structs.replace(options, compile_mode="none")
+    return options
 
 
 def _foreign(source: Source) -> Error:
@@ -236,7 +270,13 @@ def _no_device(source: Source, refusals: dict[str, Error]) -> Error:
     for device, error in refusals.items():
         reasons.setdefault(str(error), []).append(device)
     kinds = {type(error) for error in refusals.values()}
-    telling = (InvalidModelError, PermissionDeniedError, DeviceUnavailableError, UnsupportedModelError)
+    telling = (
+        BudgetExceededError,
+        InvalidModelError,
+        PermissionDeniedError,
+        DeviceUnavailableError,
+        UnsupportedModelError,
+    )
     kind = next((kind for kind in telling if kind in kinds), UnsupportedModelError)
     if len(reasons) == 1:
         return kind(next(iter(reasons)))

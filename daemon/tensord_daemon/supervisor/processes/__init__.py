@@ -1,1 +1,1 @@
-"""The processes that the supervisor starts: workers, and throwaways that examine devices and models."""
+"""The processes that the supervisor starts: workers, and throwaways that try devices and models."""

@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensord_daemon import worker_protocol
+from tensord_daemon.supervisor.blame import Cause, Suspect
 from tensord_daemon.supervisor.link import Link
+from tensord_daemon.supervisor.processes import procfs
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import WorkerLostError
 from tensord_shm.memory import Descriptor
@@ -28,6 +30,36 @@ WORKER_OOM_SCORE = 800
 # Idle pools in numpy's BLAS and in OpenMP would start a thread per core, and spin.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "MALLOC_ARENA_MAX": "2"}
 
+_CRASH_SIGNALS = {
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGSEGV,
+    signal.SIGSYS,
+    signal.SIGTRAP,
+}
+_EXIT_CAUSES = {
+    worker_protocol.DEVICE_LOST_EXIT_CODE: Cause.DEVICE_LOST,
+    worker_protocol.BUG_EXIT_CODE: Cause.OWN_FAULT,
+}
+
+
+class Death(NamedTuple):
+    cause: Cause
+    description: str
+    """Ends the sentence "the worker ..."."""
+    signal: int = 0
+
+    @classmethod
+    def of_status(cls, status: int) -> "Death":
+        if status >= 0:  # Some runtimes call exit() where others would abort.
+            return cls(_EXIT_CAUSES.get(status, Cause.CRASH), f"exited with status {status}")
+        words = f"died of signal {-status} ({signal.strsignal(-status)})"
+        if -status in _CRASH_SIGNALS:
+            return cls(Cause.CRASH, words, -status)
+        return cls(Cause.OUTSIDE, f"{words}, sent from outside or by the kernel for lack of memory", -status)
+
 
 class Answered(NamedTuple):
     message: Message
@@ -38,6 +70,8 @@ class Pending(NamedTuple):
     command: Message
     since: float
     answer: asyncio.Future[Answered]
+    suspect: Suspect | None
+    """Who is to blame if this command crashes or hangs the process."""
 
 
 class Child:
@@ -45,14 +79,14 @@ class Child:
         self.pid = process.pid
         self.pending: dict[int, Pending] = {}
         """Commands without an answer. After the death, those that never got one."""
-        self.death = ""
-        """How the process ended, as the end of a sentence. Empty while it lives."""
+        self.death: Death | None = None
         self._process = process
         self._ids = itertools.count(1)
-        self._link = Link(sock, framing.MAX_REPLY_BYTES, self.kill)
-        self._why_killed = ""
+        self._link = Link(sock, framing.MAX_REPLY_BYTES, self.end)
+        self._killed: Death | None = None
+        """Why the supervisor is killing it."""
         self.ended = spawn(self._watch())
-        """Gives the exit status once the process is gone."""
+        """Done once the process is gone."""
 
     @classmethod
     async def start(cls, oom_score: int, inherited: Sequence[Descriptor] = ()) -> "Child":
@@ -72,48 +106,43 @@ class Child:
             )
         return cls(process, ours)
 
-    def tell(self, command: Message, descriptors: Sequence[Descriptor] = ()) -> asyncio.Future[Answered]:
+    def tell(
+        self, command: Message, descriptors: Sequence[Descriptor] = (), suspect: Suspect | None = None
+    ) -> asyncio.Future[Answered]:
         """Send a command now. The future raises the answer's error, or WorkerLostError."""
         answer: asyncio.Future[Answered] = asyncio.get_running_loop().create_future()
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody has to listen.
         if self.death:
-            answer.set_exception(WorkerLostError(f"the worker {self.death}"))
+            answer.set_exception(WorkerLostError(f"the worker {self.death.description}"))
         else:
             command_id = next(self._ids) % 2**32
-            self.pending[command_id] = Pending(command, time.monotonic(), answer)
+            self.pending[command_id] = Pending(command, time.monotonic(), answer, suspect)
             self._link.send(command_id, command, descriptors)
         return answer
 
-    async def ask(self, command: Message, descriptors: Sequence[Descriptor] = ()) -> Answered:
-        return await asyncio.shield(self.tell(command, descriptors))
+    def kill(self, cause: Cause, why: str) -> None:
+        if procfs.is_stopped(self.pid):  # Then it is late through no fault of what it was running.
+            cause, why = Cause.OUTSIDE, "something had stopped it"
+        self._killed = self._killed or Death(cause, f"was killed because {why}")
+        self.end()
 
-    def kill(self, why: str = "") -> None:
-        self._why_killed = self._why_killed or why
+    def end(self) -> None:
+        """For a process that is no longer needed, or no longer listens."""
         if self._process.returncode is None:
             # Not Process.kill, which can reap the process behind asyncio's back and lose its status.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
-    @property
-    def was_put_down(self) -> bool:
-        return bool(self._why_killed)
-
-    async def _watch(self) -> int:
+    async def _watch(self) -> None:
         reading = spawn(self._read())
         try:
             status = await self._process.wait()
         finally:
             self._link.close()
         await reading
-        if self._why_killed:
-            self.death = f"was killed because {self._why_killed}"
-        elif status < 0:
-            self.death = f"died of signal {-status} ({signal.strsignal(-status)})"
-        else:
-            self.death = f"exited with status {status}"
+        self.death = self._killed or Death.of_status(status)
         for pending in self.pending.values():
-            pending.answer.set_exception(WorkerLostError(f"the worker {self.death}"))
-        return status
+            pending.answer.set_exception(WorkerLostError(f"the worker {self.death.description}"))
 
     async def _read(self) -> None:
         while envelope := await self._link.receive():

@@ -1,23 +1,24 @@
-"""The devices that users can name, and the place where a device or an unknown model is examined."""
+"""The devices that users can name, and whether each is available."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
 from tensord_daemon import config, worker_protocol
-from tensord_daemon.supervisor.processes.child import THROWAWAY_OOM_SCORE, Answered, Child
+from tensord_daemon.supervisor.blame import ModelIdentity
+from tensord_daemon.supervisor.processes.child import Answered
+from tensord_daemon.supervisor.processes.trial_process import CrashError, TrialProcess
 from tensord_daemon.supervisor.processes.workers import CPU, Workers
-from tensord_shm.errors import ConfigError, DeviceUnavailableError, Error, NotFoundError, WorkerLostError
+from tensord_shm.errors import ConfigError, DeviceUnavailableError, Error, NotFoundError
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import status
 from tensord_shm.specs import DeviceSettings
 from tensord_shm.text import choices
 
 AUTO = "auto"
-_THROWAWAYS = 4
 _RECHECK_SECONDS = 2.0
 
 
@@ -31,6 +32,31 @@ class Device:
     @property
     def name(self) -> str:
         return self.recipe.name
+
+    async def ask(
+        self,
+        trial: TrialProcess,
+        command: worker_protocol.TrialCommand,
+        files: Sequence[Descriptor] = (),
+        model: ModelIdentity | None = None,
+    ) -> Answered:
+        """Send a command to whichever process may open the device."""
+        if self.exclusive:
+            return await trial.ask_worker(self.hardware, command, files, model)
+        return await trial.ask(command, files)
+
+    async def probe(self, trial: TrialProcess) -> str:
+        """Open the device, and return its runtime's version."""
+        try:
+            answer = (await self.ask(trial, worker_protocol.ProbeDevice(device=self.recipe))).message
+        except CrashError as error:
+            target = self.recipe.settings.target
+            raise DeviceUnavailableError(
+                f"cannot open the device {self.name!r}{f' ({target})' if target else ''}: {error}. "
+                "Check that its libraries were built for this CPU and for the installed runtime"
+            ) from None
+        assert isinstance(answer, worker_protocol.Probed)
+        return answer.version
 
 
 def catalogue(configured: dict[str, config.Device]) -> dict[str, Device]:
@@ -51,53 +77,10 @@ def catalogue(configured: dict[str, config.Device]) -> dict[str, Device]:
     return devices
 
 
-class CrashError(Error):
-    """The process that examined something died of it."""
-
-
-class Examiner:
-    """One request's throwaway process, started when first needed and again after a crash."""
-
-    def __init__(self, workers: Workers, permits: asyncio.Semaphore) -> None:
-        self._workers = workers
-        self._permits = permits
-        self._child: Child | None = None
-
-    async def ask(
-        self, device: Device | None, command: worker_protocol.TrialCommand, files: Sequence[Descriptor] = ()
-    ) -> Answered:
-        timeout = self._workers.settings.load_timeout
-        try:
-            if device and device.exclusive:
-                life = await self._workers.of(device.hardware).ready()
-                return await life.child.ask(command, files)
-            if self._child is None:
-                await self._permits.acquire()
-                try:
-                    self._child = await Child.start(THROWAWAY_OOM_SCORE)
-                except BaseException:
-                    self._permits.release()
-                    raise
-            return await asyncio.wait_for(self._child.ask(command, files), timeout)
-        except asyncio.TimeoutError:
-            self.close()
-            raise CrashError(f"it took longer than load_timeout ({timeout:g} s)") from None
-        except WorkerLostError as error:
-            self.close()
-            raise CrashError(str(error).replace("the worker", "the process that tried it", 1)) from None
-
-    def close(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child = None
-            self._permits.release()
-
-
 class Devices:
     def __init__(self, known: dict[str, Device], workers: Workers) -> None:
         self.known = known
         self._workers = workers
-        self._permits = asyncio.Semaphore(_THROWAWAYS)
         self._probing = asyncio.Lock()
         self._probed: dict[str, tuple[Device, status.Device, float]] = {}
 
@@ -106,22 +89,19 @@ class Devices:
             raise NotFoundError(f"there is no device {name!r}; {choices(name, [AUTO, *self.known])}")
         return self.known[name]
 
-    @contextlib.asynccontextmanager
-    async def examiner(self) -> AsyncIterator[Examiner]:
-        with contextlib.closing(Examiner(self._workers, self._permits)) as examiner:
-            yield examiner
-
-    async def in_auto_order(self, examiner: Examiner) -> list[Device]:
+    async def in_auto_order(self, trial: TrialProcess) -> list[Device]:
         """The devices that `auto` chooses from."""
-        ranked = (await examiner.ask(None, worker_protocol.RankDrivers())).message
+        ranked = (await trial.ask(worker_protocol.RankDrivers())).message
         assert isinstance(ranked, worker_protocol.Ranking)
         return [self.known[driver] for driver in ranked.drivers if driver in self.known]
 
     async def describe(self) -> list[status.Device]:
-        async with self._probing, self.examiner() as examiner:
-            return [await self._probe(examiner, device) for device in list(self.known.values())]
+        """This has a throwaway of its own, so that it waits for nobody's trials."""
+        async with self._probing:
+            with contextlib.closing(TrialProcess(self._workers)) as trial:
+                return [await self._describe(trial, device) for device in list(self.known.values())]
 
-    async def _probe(self, examiner: Examiner, device: Device) -> status.Device:
+    async def _describe(self, trial: TrialProcess, device: Device) -> status.Device:
         if device.name in self._probed:
             probed, report, when = self._probed[device.name]
             lasting = report.available and device.hardware == CPU
@@ -129,7 +109,7 @@ class Devices:
                 return report
         version = reason = ""
         try:
-            version = await probe(examiner, device)
+            version = await device.probe(trial)
         except Error as error:
             reason = str(error)
         report = status.Device(
@@ -142,17 +122,3 @@ class Devices:
         )
         self._probed[device.name] = (device, report, time.monotonic())
         return report
-
-
-async def probe(examiner: Examiner, device: Device) -> str:
-    """The runtime's version."""
-    try:
-        answer = (await examiner.ask(device, worker_protocol.ProbeDevice(device=device.recipe))).message
-    except CrashError as error:
-        target = device.recipe.settings.target
-        raise DeviceUnavailableError(
-            f"cannot open the device {device.name!r}{f' ({target})' if target else ''}: {error}. "
-            "Check that its libraries were built for this CPU and for the installed runtime"
-        ) from None
-    assert isinstance(answer, worker_protocol.Probed)
-    return answer.version

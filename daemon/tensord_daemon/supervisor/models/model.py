@@ -1,0 +1,89 @@
+"""The supervisor's record of one compiled model."""
+
+import asyncio
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tensord_daemon import worker_protocol
+from tensord_daemon.supervisor.blame import ModelIdentity
+from tensord_daemon.supervisor.budgets import Charge
+from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.trials import Tried
+from tensord_daemon.supervisor.processes.worker import Worker
+from tensord_shm.protocol.control import Compiled
+from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig
+
+
+@dataclass(eq=False)
+class Model:
+    id: int
+    identity: ModelIdentity
+    source: Source
+    config: ModelConfig
+    """With the device that was chosen."""
+    tried: Tried
+    worker: Worker
+    keys: list[Hashable] = field(default_factory=list)
+    """Under which the store finds it."""
+    holders: int = 0
+    executors: int = 0
+    charge: Charge = field(default_factory=Charge)
+    load_error: str = ""
+    """Why its worker could not load it last time."""
+    was_loaded: bool = False
+    """In any process of its worker."""
+    loading: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def is_loaded(self) -> bool:
+        load = self.worker.process.loads.get(self.id) if self.worker.process else None
+        return load is not None and load.done()
+
+    @property
+    def report(self) -> worker_protocol.TrialReport:
+        return self.tried.report
+
+    @property
+    def num_workers(self) -> int:
+        return self.config.num_workers or self.worker.max_lanes
+
+    @property
+    def instances(self) -> int:
+        """How many a signature without state can have."""
+        return 1 if self.worker.accelerator else min(self.num_workers, self.worker.max_lanes)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The files, the weights and the shared instances. An instance with state is its executor's."""
+        files = self.source.files.file.size() + (self.tried.exported.size() if self.tried.exported else 0)
+        working = sum(cost.working_bytes for cost in self.report.costs) * self.batch_size
+        return files + self.report.weight_bytes + (0 if self.report.stateful else working * self.instances)
+
+    @property
+    def batch_size(self) -> int:
+        ports = [port for entry in self.report.signatures for port in (*entry.inputs, *entry.outputs)]
+        mergeable = not self.report.stateful and all(port.shape[:1] == (DYNAMIC,) for port in ports)
+        return self.config.batch_size if mergeable else 1
+
+    def describe(self, metadata: Metadata | None = None) -> Compiled:
+        report = self.report
+        warnings = list(report.warnings)
+        if self.batch_size != self.config.batch_size:
+            warnings.append(
+                "batch_size has no effect: only a model without state, "
+                "whose ports all have a dynamic first dimension, can merge runs"
+            )
+        if self.num_workers > self.worker.max_lanes:
+            warnings.append(
+                f"num_workers is {self.num_workers}, but the device has {self.worker.max_lanes} lanes"
+            )
+        return Compiled(
+            config=self.config,
+            parts=self.source.files.parts,
+            signatures=report.signatures,
+            metadata=metadata or report.metadata,
+            stateful=report.stateful,
+            backend=report.backend,
+            weight_bytes=report.weight_bytes,
+            warnings=tuple(warnings),
+        )

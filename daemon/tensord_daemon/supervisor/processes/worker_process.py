@@ -1,0 +1,74 @@
+"""One process of a worker, and the record of what it has been told."""
+
+import asyncio
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensord_daemon.running_table import Run, RunningTable
+from tensord_daemon.supervisor.blame import Client, Evidence, Finding, ModelIdentity, Suspect, judge
+from tensord_daemon.supervisor.directory import RuntimeDirectory
+from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child
+from tensord_shm.memory import Descriptor
+
+
+@dataclass(eq=False)
+class WorkerProcess:
+    child: Child
+    endpoint: Path
+    lifeline: Descriptor
+    """A pipe whose writing end only that process holds. Clients see it hang up when the process is gone."""
+    running_table: RunningTable
+    accelerator: bool
+    started: float = field(default_factory=time.monotonic)
+    loads: dict[int, asyncio.Future[Answered]] = field(default_factory=dict)
+    """The answers to Load, by model."""
+
+    # A run can outlast its client and its model's last holder, so these entries go only when the worker has
+    # answered Unload or Detach.
+    models: dict[int, ModelIdentity] = field(default_factory=dict)
+    clients: dict[bytes, Client] = field(default_factory=dict)
+    """By the token of each executor."""
+
+    overdue: set[Suspect] = field(default_factory=set)
+    """Those for whom the watchdog killed it."""
+
+    @classmethod
+    async def start(
+        cls, directory: RuntimeDirectory, max_lanes: int, *, accelerator: bool
+    ) -> "WorkerProcess":
+        running_table = RunningTable.create(max_lanes + 1)
+        lifeline, held = map(Descriptor, os.pipe())
+        child = await Child.start(WORKER_OOM_SCORE, [held, directory.workers_lock])
+        return cls(child, directory.new_endpoint(), lifeline, running_table, accelerator)
+
+    def runs_older_than(self, seconds: float) -> list[Run]:
+        began_by = time.monotonic_ns() - seconds * 1e9
+        return [run for run in self.running_table.runs() if run.since < began_by]
+
+    def suspects_of(self, run: Run) -> set[Suspect]:
+        """A merged run names no client, and then it can be anybody's."""
+        clients = set(self.clients.values())
+        named = {client for client in clients if client.id == run.client}
+        model = self.models.get(run.model)
+        return {Suspect(model, client) for client in named or clients} if model else set()
+
+    def suspects_of_commands(self) -> set[Suspect]:
+        return {pending.suspect for pending in self.child.pending.values() if pending.suspect}
+
+    def investigate(self) -> Finding:
+        """Call once the process is dead."""
+        assert self.child.death is not None
+        table = self.running_table
+        evidence = Evidence(
+            cause=self.child.death.cause,
+            signal=self.child.death.signal,
+            on_accelerator=self.accelerator,
+            runs={run.lane: self.suspects_of(run) for run in table.runs()},
+            commands=self.suspects_of_commands(),
+            crashed_lanes=table.crashed_lanes(),
+            a_command_crashed=table.a_command_crashed(),
+            overdue=self.overdue,
+        )
+        return judge(evidence)
