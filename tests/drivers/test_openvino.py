@@ -214,3 +214,37 @@ def test_a_blob_that_computes_something_else_is_not_exported(driver):
     rng = np.random.default_rng(1)
     inputs = [random_tensor(rng, "float32", port.shape) for port in program.signatures[0].inputs]
     assert_same(run_once(restored, *inputs), run_once(program, *inputs))
+
+
+ONNX_FAULTS = {
+    "peepholes": """(float[3, 1, 2] x, float[1, 8, 2] w, float[1, 8, 2] r, float[1, 6] p) => (float[3, 1, 1, 2] y)
+        { y = LSTM <hidden_size = 2> (x, w, r, , , , , p) }""",
+    "repeats": "(float[2] x, int64[1] n) => (float[N] y) { y = Tile(x, n) }",
+    "float64": "(double[2] x) => (double[2] y) { y = Neg(x) }",
+    "int32": "(int64[2] x) => (int64[2] y) { y = Mul(x, x) }",
+    "large": "(float[2] x) => (int64[2] y) { y = Cast <to = 7> (x) }",
+}
+"""By a word of the refusal."""
+
+
+@pytest.mark.parametrize("word", ONNX_FAULTS)
+def test_an_onnx_model_that_it_would_run_wrongly_is_refused(driver, word):
+    with pytest.raises(UnsupportedModelError, match=word):
+        compile_model(driver, onnx_model(ONNX_FAULTS[word]).SerializeToString())
+
+
+def test_wide_integers_run_while_they_fit_and_fail_when_they_do_not(driver):
+    text = "(int64[2] x) => (int64[N] y) { n = Shape(x) t = Tile(x, n) y = Abs(t) }"
+    program = compile_model(driver, onnx_model(text).SerializeToString())
+    assert_same(run_once(program, np.int64([-5, 2**20])), [np.int64([5, 2**20] * 2)])
+    with pytest.raises(RunFailedError, match="does not fit"):
+        run_once(program, np.int64([1, 2**31]))
+
+
+def test_large_quantized_products_do_not_saturate(driver):
+    weights = constant(np.full((16, 64), 127, np.int8), QuantParams((0.01,), (0,)))
+    y = Tensor(dtype="int8", shape=(1, 16), quantization=QuantParams((10.0,), (0,)))
+    tensors = [quantized(1, 64, zero_point=-128), weights, y]
+    model = tflite_model(tensors, [("FULLY_CONNECTED", [0, 1, -1], [2])], (0,), (2,))
+    x = np.full((1, 64), 127, np.int8)
+    assert_same(run_once(compile_model(driver, model), x), reference(model, [x]))

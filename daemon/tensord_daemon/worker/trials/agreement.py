@@ -1,7 +1,7 @@
 """Compares a runtime that is known to get some models wrong with the runtime of the model's own format."""
 
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,18 +22,30 @@ _SENSITIVITY_FACTOR = 3
 Rounding is amplified just as much, in a quantized network or by a choice among nearly equal scores."""
 _QUANTIZATION_STEPS = 2
 """And by this many steps, if it is quantized."""
+_REFERENCE_OPTIONS = (CompileOptions(), CompileOptions(optimization_level=0))
+"""A reference's fast kernels take short cuts too, so its slow and plain ones have the last word."""
+
+
+class _Comparison(NamedTuple):
+    inputs: Arrays
+    expected: Arrays
+    actual: Arrays
 
 
 def check_agreement(driver: Driver, program: Program, source: ModelSource, recipe: Recipe) -> None:
     """Raise UnsupportedModelError if samples get other answers from the driver's reference, if that is installed."""
     for name in driver.checked_against:
-        if reference := _compile_reference(name, source):
-            with closing(reference):
-                if difference := _difference(program, reference, _tolerance(recipe)):
-                    raise UnsupportedModelError(
-                        f"{recipe.device.name} computes this model wrongly: {difference}; use {name}"
-                    )
-            return
+        differences = []
+        for options in _REFERENCE_OPTIONS:
+            if reference := _compile_reference(name, source, options):
+                with closing(reference):
+                    differences.append(_difference(program, reference, _tolerance(recipe)))
+                if not differences[-1]:
+                    return
+        if differences:
+            raise UnsupportedModelError(
+                f"{recipe.device.name} computes this model wrongly: {differences[-1]}; use {name}"
+            )
 
 
 def _tolerance(recipe: Recipe) -> float:
@@ -43,12 +55,10 @@ def _tolerance(recipe: Recipe) -> float:
     return _REDUCED_PRECISION if reduced else _FULL_PRECISION
 
 
-def _compile_reference(name: str, source: ModelSource) -> Program | None:
+def _compile_reference(name: str, source: ModelSource, options: CompileOptions) -> Program | None:
     with suppress(DeviceUnavailableError, InvalidModelError, UnsupportedModelError):
         if driver_class(name).recognizes(source):
-            return open_device(DeviceRecipe(name, name, DeviceSettings())).compile(
-                source, CompileOptions(), None
-            )
+            return open_device(DeviceRecipe(name, name, DeviceSettings())).compile(source, options, None)
     return None
 
 
@@ -58,24 +68,32 @@ def _difference(program: Program, reference: Program, tolerance: float) -> str:
         closing(ManagedInstance(program, 0, shared=False)) as ours,
         closing(ManagedInstance(reference, 0, shared=False)) as theirs,
     ):
+        compared: list[_Comparison] = []
         for shapes in samples.shapes_to_try(signature):
-            compared = False
             for values in (samples.FRACTIONS, samples.SIGNED, samples.PIXELS):
                 inputs = samples.make_inputs(signature, shapes, values)
-                if (expected := answer(theirs, inputs)) is None or (actual := answer(ours, inputs)) is None:
-                    continue
-                compared = True
-                if len(actual) != len(expected):
-                    return f"it has {len(actual)} outputs, not {len(expected)}"
-                nudged = None
-                for index, port in enumerate(signature.outputs):
-                    found = deviation(actual[index], expected[index])
-                    if found > tolerance and not _within_steps(port, actual[index], expected[index]):
-                        nudged = nudged or answer(theirs, _nudge(signature.inputs, inputs)) or expected
-                        if found > _SENSITIVITY_FACTOR * deviation(nudged[index], expected[index]):
-                            return f"on a sample, output {port.name!r} is off by {found:.0%} of its range"
+                if (expected := answer(theirs, inputs)) and (actual := answer(ours, inputs)):
+                    if len(actual) != len(expected):
+                        return f"it has {len(actual)} outputs, not {len(expected)}"
+                    compared.append(_Comparison(inputs, expected, actual))
             if compared:
                 break
+
+        nudged: list[Arrays] = []
+        for index, port in enumerate(signature.outputs):
+            pairs = [(each.actual[index], each.expected[index]) for each in compared]
+            worst = max((deviation(*pair) for pair in pairs if not _within_steps(port, *pair)), default=0.0)
+            if worst > (_REDUCED_PRECISION if port.quantization else tolerance):
+                nudged = nudged or [
+                    answer(theirs, _nudge(signature.inputs, each.inputs)) or each.expected
+                    for each in compared
+                ]
+                sensitivity = max(
+                    deviation(outputs[index], each.expected[index])
+                    for outputs, each in zip(nudged, compared, strict=True)
+                )
+                if worst > _SENSITIVITY_FACTOR * sensitivity:
+                    return f"on a sample, output {port.name!r} is off by {worst:.0%} of its range"
     return ""
 
 

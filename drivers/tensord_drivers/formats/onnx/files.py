@@ -46,7 +46,7 @@ def companions(source: ModelSource) -> list[str]:
 def load(source: ModelSource) -> onnx.ModelProto:
     """The model with all its data inside, taken from the source's companions."""
     model = parse(source)
-    if any(node.op_type == "EPContext" for node in _find(model, onnx.NodeProto)):
+    if any(node.op_type == "EPContext" for node in nodes(model)):
         raise UnsupportedModelError(
             "the model holds an EPContext node, which loads a file or compiled code; use the original model"
         )
@@ -62,6 +62,11 @@ def load(source: ModelSource) -> onnx.ModelProto:
 
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of subgraphs and functions too."""
+    return _find(model, onnx.NodeProto)
 
 
 def _find(message: Message, kind: type[_Found]) -> Iterator[_Found]:

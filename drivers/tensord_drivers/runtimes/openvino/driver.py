@@ -1,6 +1,7 @@
 import io
 import os
 import re
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from tensord_drivers.adapters import Target, unhonoured, verdicts_by_message, vi
 from tensord_drivers.formats.tflite.metadata import read_metadata
 from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_drivers.interface import Binding, Driver, Instance, ModelSource, Program
-from tensord_drivers.runtimes.openvino import reading
+from tensord_drivers.runtimes.openvino import faults, reading
 from tensord_drivers.runtimes.openvino.cost import constant_bytes, cost
 from tensord_drivers.runtimes.openvino.reading import explain, import_openvino
 from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
@@ -35,6 +36,7 @@ class _Description(msgspec.Struct, frozen=True, kw_only=True):
 
 class OpenVinoDriver(Driver):
     auto_rank = 40
+    checked_against = ("litert", "native", "onnxruntime")
 
     def __init__(self, settings: DeviceSettings) -> None:
         ov = import_openvino()
@@ -88,6 +90,9 @@ class OpenVinoDriver(Driver):
                 compiled = restore(blob)
         if compiled is None:
             model = read()
+            faults.check_model(model)
+            if device == _CPU:
+                faults.avoid_saturation(model)
             compiled = self._compile_on(device, model, options)
             signature = reading.signature(model, source, in_place=device == _CPU)
             defaults = tuple(port.default_shape for port in signature.inputs)
@@ -174,6 +179,7 @@ class _OpenVinoProgram(Program):
         self._restore = restore
         self._compiled = compiled
         self._description = description
+        self._release_wanted = threading.Event()
         self.signatures = [description.signature]
         self.weight_bytes = description.weight_bytes
         self.stateful = description.stateful
@@ -186,7 +192,7 @@ class _OpenVinoProgram(Program):
         self.warnings = unhonoured(options, self.backend, *ignored)
 
     def instantiate(self, signature: int) -> Instance:
-        return _Request(self._compiled.create_infer_request(), self._description.signature)
+        return _Request(self._compiled, self._description.signature, self._release_wanted)
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         if list(shapes) == [port.default_shape for port in self._description.signature.inputs]:
@@ -212,8 +218,11 @@ class _OpenVinoProgram(Program):
 
 
 class _Request(Instance):
-    def __init__(self, request: Any, signature: Signature) -> None:
-        self.request = request
+    def __init__(self, compiled: Any, signature: Signature, release_wanted: threading.Event) -> None:
+        """`release_wanted` is shared by the requests of one compiled model."""
+        self._compiled = compiled
+        self._release_wanted = release_wanted
+        self.request = compiled.create_infer_request()
         self.signature = signature
         self.attached: object = None
         """The binding whose buffers the request points at."""
@@ -225,8 +234,19 @@ class _Request(Instance):
         ]
         return _SharedTensors(self, inputs, views)
 
+    def release_memory_if_wanted(self) -> None:
+        """Working memory is the compiled model's, which refuses to free it while another request is running."""
+        if self._release_wanted.is_set():
+            with suppress(RuntimeError):
+                self._compiled.release_memory()
+                self._release_wanted.clear()
+
     def close(self) -> None:
         self.request = self.attached = None
+        if any(port.dynamic for port in (*self.signature.inputs, *self.signature.outputs)):
+            self._release_wanted.set()
+            self.release_memory_if_wanted()
+        self._compiled = None
 
 
 class _SharedTensors(Binding):
@@ -237,9 +257,13 @@ class _SharedTensors(Binding):
         self._inputs = [tensor(array, shared_memory=True) for array in inputs]
         self._outputs = {n: tensor(v, shared_memory=True) for n, v in enumerate(views) if v is not None}
         self._views = views
+        self._wide_inputs = faults.wide_inputs(inputs)
 
     def run(self) -> Sequence[NDArray[Any]]:
         request = self._instance.request
+        self._instance.release_memory_if_wanted()
+        for array in self._wide_inputs:
+            faults.check_fits_int32(array)
         try:
             if self._instance.attached is not self:
                 self._instance.attached = None
@@ -258,4 +282,4 @@ class _SharedTensors(Binding):
         return [request.get_output_tensor(n).data if v is None else v for n, v in enumerate(self._views)]
 
     def close(self) -> None:
-        self._inputs, self._outputs, self._views = [], {}, []
+        self._inputs, self._outputs, self._views, self._wide_inputs = [], {}, [], []

@@ -14,7 +14,9 @@ import numpy as np
 from tensord_drivers.adapters import checked_signature, import_runtime, reason, smallest
 from tensord_drivers.formats.onnx import looks_like_onnx
 from tensord_drivers.formats.tflite.reader import is_tflite, read_model
+from tensord_drivers.formats.tflite.survey import Entry
 from tensord_drivers.interface import ModelSource
+from tensord_drivers.model.ports import signature_of
 from tensord_drivers.runtimes.openvino.tflite_faults import checked_entry
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature
@@ -25,6 +27,8 @@ _DTYPES = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_PEEPHOLES = 7
+"""Their place among the inputs of ONNX's LSTM."""
 
 
 def import_openvino() -> Any:
@@ -89,8 +93,12 @@ def read(core: Any, source: ModelSource) -> Any:
         if looks_like_onnx(source):
             from tensord_drivers.formats.onnx import files
 
-            # The frontend knows nothing of a model's own functions.
-            return core.read_model(model=files.without_functions(files.load(source)).SerializeToString())
+            model = files.without_functions(files.load(source))  # The frontend knows nothing of those.
+            if any(node.op_type == "LSTM" and any(node.input[_PEEPHOLES:]) for node in files.nodes(model)):
+                raise UnsupportedModelError(
+                    "OpenVINO computes an LSTM with peepholes wrongly; use onnxruntime"
+                )
+            return core.read_model(model=model.SerializeToString())
         names = companions(source)
         if names and names[0] not in source.companions:
             raise InvalidModelError(f"the model's weights, {names[0]}, did not come with it")
@@ -128,6 +136,8 @@ def resized(model: Any, shapes: tuple[Shape, ...]) -> Any:
 
 
 def signature(model: Any, source: ModelSource, *, in_place: bool) -> Signature:
+    if is_tflite(source.data):
+        return _tflite_signature(model, checked_entry(source.data), in_place)
     inputs = [_port(port, f"input_{n}", in_place, is_input=True) for n, port in enumerate(model.inputs)]
     outputs = [_port(port, f"output_{n}", in_place, is_input=False) for n, port in enumerate(model.outputs)]
     at_default = resized(model, tuple(port.default_shape for port in inputs)).outputs
@@ -135,28 +145,30 @@ def signature(model: Any, source: ModelSource, *, in_place: bool) -> Signature:
         msgspec.structs.replace(port, default_shape=smallest(sizes(example) or port.shape))
         for port, example in zip(outputs, at_default, strict=True)
     ]
-    if not is_tflite(source.data):
-        if looks_like_onnx(source):
-            from tensord_drivers.formats.onnx import files, shapes
+    if looks_like_onnx(source):
+        from tensord_drivers.formats.onnx import files, shapes
 
-            # An operator that does nothing is dropped, and the tensors on its two sides then share a name.
-            graph = files.parse(source).graph
-            inputs, outputs = _named(inputs, shapes.real_inputs(graph)), _named(outputs, graph.output)
-        return checked_signature(inputs, outputs)
+        # An operator that does nothing is dropped, and the tensors on its two sides then share a name.
+        graph = files.parse(source).graph
+        inputs, outputs = _named(inputs, shapes.real_inputs(graph)), _named(outputs, graph.output)
+    return checked_signature(inputs, outputs)
 
-    entry = checked_entry(source.data)
-    sides = (
-        (inputs, entry.point.input_names, entry.graph.inputs),
-        (outputs, entry.point.output_names, entry.graph.outputs),
-    )
-    for ports, names, tensors in sides:
-        if [port.dtype for port in ports] != [entry.graph.tensors[i].dtype for i in tensors]:
+
+def _tflite_signature(model: Any, entry: Entry, in_place: bool) -> Signature:
+    """The ports that the file has on every device."""
+    graph = entry.graph
+    for ports, tensors in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
+        if [dtype(port) for port in ports] != [graph.tensors[index].dtype for index in tensors]:
             raise UnsupportedModelError("OpenVINO changes the number or the types of the model's ports")
-        ports[:] = [
-            msgspec.structs.replace(port, name=name, quantization=entry.graph.tensors[index].quantization)
-            for port, name, index in zip(ports, names, tensors, strict=True)
-        ]
-    return checked_signature(inputs, outputs, entry.point.name)
+    defaults = [
+        graph.tensors[index].usual_shape if (found := sizes(port)) is None else smallest(found)
+        for index, port in zip(graph.outputs, resized(model, entry.default_shapes).outputs, strict=True)
+    ]
+    common = signature_of(graph, entry.point, entry.default_shapes, defaults, zero_copy=in_place)
+    outputs = [
+        msgspec.structs.replace(port, zero_copy=in_place and not port.dynamic) for port in common.outputs
+    ]
+    return checked_signature(common.inputs, outputs, common.name)
 
 
 def _named(ports: list[PortSpec], values: Sequence[Any]) -> list[PortSpec]:
