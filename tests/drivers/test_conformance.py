@@ -84,6 +84,14 @@ def test_a_run_sees_the_bytes_that_are_in_the_buffer_now(subject, program):
         assert_same(bound.inputs, [x])
 
 
+def test_a_run_defines_every_byte_of_its_outputs(subject, program):
+    assert program.defines_outputs
+    x = sample(0, subject.dtype, 3)
+    bound = bound_to(program, x)
+    for poison in (0xFF, 0x55):
+        assert_same(bound.poison(poison).run(), [dense(x)])
+
+
 def test_zero_copy_is_claimed_only_for_an_output_written_in_place(subject, program):
     bound = bound_to(program, sample(0, subject.dtype))
     [y] = bound.run()

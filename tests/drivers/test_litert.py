@@ -1,3 +1,5 @@
+import ctypes
+import fcntl
 import gc
 import subprocess
 import sys
@@ -213,8 +215,28 @@ class TestDelegate:
             assert_same(run_once(program, x), [0.5 - x])
             assert "libaccelerator.so" in program.backend and not program.warnings
         assert len(Path(settings["options"]["device"]).read_text().split()) == 1
-        with pytest.raises(DeviceUnavailableError, match="in use"):
-            open_driver("litert", **settings)
+
+    def test_hardware_that_another_process_holds_is_unavailable(self, settings):
+        with Path(settings["options"]["device"]).open() as device:
+            fcntl.flock(device, fcntl.LOCK_EX)
+            with pytest.raises(DeviceUnavailableError, match="in use"):
+                open_driver("litert", **settings)
+
+    @pytest.mark.parametrize("caches", [False, True])
+    def test_one_model_disturbs_no_other_and_takes_its_delegate_with_it(self, settings, tmp_path, caches):
+        settings["options"] |= {"cache_dir": str(tmp_path / "cache")} if caches else {}
+        driver = open_driver("litert", **settings)
+        gc.collect()
+        objects = ctypes.c_int.in_dll(ctypes.CDLL(settings["target"]), "test_delegate_objects")
+        before = objects.value
+        inputs = [np.arange(size, dtype=np.float32) for size in (5, 3, 7)]
+        programs = [compile_model(driver, negation(len(x))) for x in inputs]
+        instances = [program.instantiate(0) for program in programs]
+        for program, instance, x in zip(programs, instances, inputs, strict=True):
+            assert_same(Bound(instance, program.signatures[0], [x]).run(), [0.5 - x])
+            instance.close()
+        assert objects.value == before
+        assert len(list(tmp_path.glob("cache/*/0"))) == 3 * caches
 
     def test_what_it_leaves_to_the_cpu_is_counted(self, settings):
         program = compile_model(open_driver("litert", **settings), tflite_dense(batch=1, then="NEG"))

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -227,3 +228,31 @@ def test_a_provider_that_takes_nothing_is_a_refusal_or_a_visible_fallback():
 def test_a_model_that_no_size_of_1_fits_compiles(compile_text):
     program = compile_text("(float[N] x) => (float[M] y) { y = MatMul(x, w) }", w=np.ones((3, 2), np.float32))
     assert_same(run_once(program, np.float32([1, 2, 3])), [np.float32([6, 6])])
+
+
+def test_a_retrained_model_is_not_given_the_cached_engine_of_the_old_one(monkeypatch, tmp_path):
+    """The stand-in for TensorRT names an engine after the graph alone, as the real provider does."""
+    ort = pytest.importorskip("onnxruntime")
+
+    class CachingSession(ort.InferenceSession):
+        def __init__(self, model, options, providers, **keywords):
+            [(provider, settings)] = providers
+            if provider != "CPUExecutionProvider":
+                engine = Path(settings["trt_engine_cache_path"], "TensorrtExecutionProvider_graph.engine")
+                if not engine.exists():
+                    engine.write_bytes(model)
+                model = engine.read_bytes()
+            super().__init__(model, options, providers=[IDLE_PROVIDER], **keywords)
+
+    monkeypatch.setattr(ort, "InferenceSession", CachingSession)
+    monkeypatch.delattr(
+        ort.capi.onnxruntime_inference_collection.Session, "get_provider_graph_assignment_info"
+    )
+    options = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(tmp_path)}
+    driver = open_driver("onnxruntime", target=IDLE_PROVIDER, options=options)
+    for weight in (2, 3, 2):
+        model = onnx_model("(float[1] x) => (float[1] y) { y = Mul(x, w) }", w=np.float32([weight]))
+        assert run_once(compile_model(driver, model.SerializeToString()), np.float32([1])) == [weight]
+    assert len(list(tmp_path.glob("*/*.engine"))) == 2
+    with pytest.raises(DeviceUnavailableError, match="trt_engine_cache_path"):
+        open_driver("onnxruntime", target=IDLE_PROVIDER, options={"trt_engine_cache_enable": True})

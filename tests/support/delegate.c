@@ -1,13 +1,20 @@
 /* A stand-in for an accelerator: a TFLite external delegate that runs float NEG operators.
  *
+ * It has the traits of real ones. As in libedgetpu, one process can have the device open, and its delegate objects
+ * share it. As in NXP's Ethos-U delegate, an object holds the buffers of one model, the last that it was given, and
+ * as in Teflon it frees them only when it is destroyed. It aborts if two threads call it at once.
+ *
  * Options:
- *   device  a file. It must exist, only one holder can have it open, and each opening appends the pid to it.
- *           Removing it unplugs the accelerator: runs fail until it is opened anew.
- *   offset  is added to every result, which shows that the delegate computed it.
+ *   device     a file. It must exist, only one process can have it open, and each opening appends the pid to it.
+ *              Removing it unplugs the accelerator: runs fail until it is opened anew.
+ *   offset     is added to every result, which shows that the delegate computed it.
+ *   delay_ms   is how long it takes to compile a model, and to run one.
+ *   cache_dir  a folder in which it keeps each compiled model, by a name that is the same for all.
  * Built with -DABORT_ON_LOAD, it dies as a delegate for another release of the runtime does.
  */
 #define _DEFAULT_SOURCE
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,27 +55,64 @@ struct Delegate {
     void *data;
     int (*prepare)(Context *, Delegate *);
     void *later_fields[8];
-    int device; /* Ours, beyond what the runtime reads. */
+    /* The rest is ours, beyond what the runtime reads. */
+    int device;
+    float offset;
+    int delay_ms;
+    char cache[512];
+    size_t elements; /* The "compiled model": how many elements it negates. */
 };
 
-static float offset;
+static struct { int fd, users; } opened;
+static atomic_int callers;
+
+int test_delegate_objects; /* How many exist. */
+
+static void enter(int delay_ms) {
+    if (atomic_fetch_add(&callers, 1)) abort();
+    if (delay_ms) usleep(1000u * (unsigned)delay_ms);
+}
+
+static int leave(int status) {
+    atomic_fetch_sub(&callers, 1);
+    return status;
+}
 
 #ifdef ABORT_ON_LOAD
 __attribute__((constructor)) static void die(void) { abort(); }
 #endif
 
+static size_t elements_of(const Tensor *tensor) {
+    size_t count = 1;
+    for (int axis = 0; axis < tensor->shape->size; axis++) count *= (size_t)tensor->shape->items[axis];
+    return count;
+}
+
 static int negate(Context *context, Node *node) {
+    const Delegate *delegate = node->delegate;
+    enter(delegate->delay_ms);
     struct stat device;
-    if (fstat(node->delegate->device, &device) || !device.st_nlink) return FAILED;
+    if (fstat(delegate->device, &device) || !device.st_nlink) return leave(FAILED);
     const Tensor *input = &context->tensors[node->inputs->items[0]];
     Tensor *output = &context->tensors[node->outputs->items[0]];
-    size_t count = 1;
-    for (int axis = 0; axis < input->shape->size; axis++) count *= (size_t)input->shape->items[axis];
-    for (size_t i = 0; i < count; i++) output->data[i] = offset - input->data[i];
-    return OK;
+    const size_t room = elements_of(input);
+    for (size_t i = 0; i < room; i++) output->data[i] = i < delegate->elements ? delegate->offset - input->data[i] : 0;
+    return leave(OK);
+}
+
+static void compile(Delegate *delegate, const Tensor *input) {
+    delegate->elements = elements_of(input);
+    FILE *file = fopen(delegate->cache, "r");
+    if (file) {
+        if (fscanf(file, "%zu", &delegate->elements) != 1) abort();
+    } else if ((file = fopen(delegate->cache, "w"))) {
+        fprintf(file, "%zu", delegate->elements);
+    }
+    if (file) fclose(file);
 }
 
 static int claim_nodes(Context *context, Delegate *delegate) {
+    enter(delegate->delay_ms);
     List *plan, claimed = {0};
     context->get_plan(context, &plan);
     const int *steps = plan->items;
@@ -76,36 +120,60 @@ static int claim_nodes(Context *context, Delegate *delegate) {
         Node *node;
         Kernel *kernel;
         context->get_node(context, steps[step], &node, &kernel);
-        if (kernel->code == NEG && context->tensors[node->inputs->items[0]].type == FLOAT32)
+        if (kernel->code == NEG && context->tensors[node->inputs->items[0]].type == FLOAT32) {
             claimed.items[claimed.size++] = steps[step];
+            compile(delegate, &context->tensors[node->inputs->items[0]]);
+        }
     }
     const Kernel kernel = {.invoke = negate, .name = "TestAccelerator", .version = 1};
-    return context->replace_nodes(context, kernel, &claimed, delegate);
+    return leave(context->replace_nodes(context, kernel, &claimed, delegate));
+}
+
+/* Returns why it cannot, or NULL. */
+static const char *open_device(const char *path) {
+    struct stat named, held;
+    if (stat(path, &named)) return "no accelerator is plugged in";
+    if (!opened.users || fstat(opened.fd, &held) || held.st_ino != named.st_ino) {
+        int fd = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+        if (flock(fd, LOCK_EX | LOCK_NB)) {
+            close(fd);
+            return "the accelerator is in use";
+        }
+        dprintf(fd, "%d\n", (int)getpid());
+        opened.fd = fd;
+        opened.users = 0;
+    }
+    opened.users++;
+    return NULL;
 }
 
 Delegate *tflite_plugin_create_delegate(char **keys, char **values, size_t count, void (*report)(const char *)) {
+    enter(0);
     const char *path = "";
+    Delegate wanted = {.prepare = claim_nodes};
     for (size_t i = 0; i < count; i++) {
         if (!strcmp(keys[i], "device")) path = values[i];
-        if (!strcmp(keys[i], "offset")) offset = strtof(values[i], NULL);
+        if (!strcmp(keys[i], "offset")) wanted.offset = strtof(values[i], NULL);
+        if (!strcmp(keys[i], "delay_ms")) wanted.delay_ms = atoi(values[i]);
+        if (!strcmp(keys[i], "cache_dir")) snprintf(wanted.cache, sizeof wanted.cache, "%s/0", values[i]);
     }
-    int device = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
-    if (device < 0) {
-        report("no accelerator is plugged in");
-        return NULL;
+    const char *obstacle = open_device(path);
+    Delegate *delegate = obstacle ? NULL : malloc(sizeof *delegate);
+    if (delegate) {
+        *delegate = wanted;
+        delegate->device = opened.fd;
+        test_delegate_objects++;
     }
-    Delegate *delegate = flock(device, LOCK_EX | LOCK_NB) ? NULL : calloc(1, sizeof *delegate);
-    if (!delegate) {
-        close(device);
-        report("the accelerator is in use");
-        return NULL;
-    }
-    dprintf(device, "%d\n", (int)getpid());
-    *delegate = (Delegate){.prepare = claim_nodes, .device = device};
+    leave(OK);
+    if (obstacle) report(obstacle);
     return delegate;
 }
 
 void tflite_plugin_destroy_delegate(Delegate *delegate) {
-    if (delegate) close(delegate->device);
+    if (!delegate) return;
+    enter(0);
+    if (delegate->device == opened.fd && !--opened.users) close(opened.fd);
+    test_delegate_objects--;
     free(delegate);
+    leave(OK);
 }

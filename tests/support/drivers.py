@@ -76,6 +76,11 @@ class Bound:
         ]
         self.binding = instance.bind(self.inputs, self.buffers)
 
+    def poison(self, byte):
+        for buffer in self.buffers:
+            buffer[...] = byte
+        return self
+
     def run(self, *arrays):
         """Copies of the outputs. `in_place` then says which were in their buffers."""
         for target, array in zip(self.inputs, arrays, strict=False):

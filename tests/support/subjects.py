@@ -68,6 +68,30 @@ def tflite_dense(dtype="float32", batch=-1, then=None):
     return tflite_model(tensors, operations, (0,), (len(tensors) - 1,))
 
 
+ANCHORS = 4
+
+
+def tflite_detector(then=None):
+    """A detection post-process that can find ANCHORS objects. `then` names an operator for each of its outputs."""
+    anchors = np.float32([[0.1 + 0.2 * n, 0.5, 0.1, 0.1] for n in range(ANCHORS)])
+    shapes = [(1, ANCHORS, 4), (1, ANCHORS), (1, ANCHORS), (1,)] * (2 if then else 1)
+    tensors = [Tensor(dtype="float32", shape=(1, ANCHORS, size)) for size in (4, 3)]
+    tensors += [constant(anchors), *(Tensor(dtype="float32", shape=shape) for shape in shapes)]
+    options = {"max_detections": ANCHORS, "max_classes_per_detection": 1, "num_classes": 2}
+    options |= {"nms_score_threshold": 0.5, "nms_iou_threshold": 0.5, "use_regular_nms": False}
+    options |= {f"{side}_scale": 10.0 for side in "xywh"}
+    operations = [("CUSTOM:TFLite_Detection_PostProcess", [0, 1, 2], [3, 4, 5, 6], options)]
+    operations += [(then, [index], [index + 4]) for index in range(3, 7) if then]
+    return tflite_model(tensors, operations, (0, 1), tuple(range(len(tensors) - 4, len(tensors))))
+
+
+def detector_inputs(count):
+    """On which it finds this many objects, all of class 1."""
+    scores = np.zeros((1, ANCHORS, 3), np.float32)
+    scores[0, :count, 2] = 0.9
+    return np.zeros((1, ANCHORS, 4), np.float32), scores
+
+
 def onnx_model(text, **weights):
     """A model from a graph in ONNX's textual syntax."""
     onnx = pytest.importorskip("onnx")
@@ -85,13 +109,13 @@ def onnx_dense(batch="N", last="Relu"):
     return onnx_model(text, w=WEIGHTS, b=BIAS).SerializeToString()
 
 
-def to_mnn(onnx_bytes, folder, *flags):
+def to_mnn(model, folder, *flags, kind="ONNX"):
     """Convert with MNN's own converter, called without the wrapper that installs a logging client."""
     pytest.importorskip("MNN")
-    source, target = Path(folder, "model.onnx"), Path(folder, "model.mnn")
-    source.write_bytes(onnx_bytes)
+    source, target = Path(folder, f"model.{kind.lower()}"), Path(folder, "model.mnn")
+    source.write_bytes(model)
     script = "import sys, _tools; _tools.mnnconvert(sys.argv)"
-    arguments = ["-f", "ONNX", "--modelFile", source, "--MNNModel", target, *flags]
+    arguments = ["-f", kind, "--modelFile", source, "--MNNModel", target, *flags]
     subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True, cwd=folder)
     return target
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,3 +123,26 @@ def test_the_documented_boards_are_a_valid_configuration(start_daemon):
     runtime = start_daemon(boards).connect()
     with pytest.raises(tensord.DeviceUnavailableError, match=r"libedgetpu\.so\.1"):
         runtime.compile(negation(2), device="coral")
+
+
+def test_models_come_and_go_beside_runs_without_two_threads_in_the_delegate(
+    start_daemon, configure, tmp_path
+):
+    (tmp_path / "device").touch()
+    daemon = start_daemon(configure().replace("offset = 0.5", "offset = 0.5, delay_ms = 10"))
+    steady, finished = daemon.connect().compile(negation(2), device="stick"), threading.Event()
+
+    def keep_running():
+        while not finished.is_set():
+            assert steady(np.float32([1, 2]))[0].tolist() == [-0.5, -1.5]
+
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        running = pool.submit(keep_running)
+        stack.callback(finished.set)
+        for size in (1, 3, 4):
+            with daemon.connect() as runtime:
+                assert (
+                    runtime.compile(negation(size), device="stick")(np.zeros(size, "f"))[0].sum() == size / 2
+                )
+    running.result()
+    assert not any(worker.restarts for worker in daemon.status().workers)

@@ -71,10 +71,13 @@ class Table:
     def has(self, slot: int) -> bool:
         return slot < len(self._offsets) and self._offsets[slot] != 0
 
+    def field_position(self, slot: int) -> int:
+        return self.position + int(self._offsets[slot])
+
     def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
         if not self.has(slot):
             return default
-        return self._file.unpack("<" + code, self.position + self._offsets[slot])[0]
+        return self._file.unpack("<" + code, self.field_position(slot))[0]
 
     def table(self, slot: int) -> Table | None:
         return self._file.table_at(self._target(slot)) if self.has(slot) else None
@@ -111,7 +114,7 @@ class Table:
         return [start + 4 * i + distance for i, distance in enumerate(self.vector(slot, "I"))]
 
     def _target(self, slot: int) -> int:
-        return self._file.follow(self.position + self._offsets[slot])
+        return self._file.follow(self.field_position(slot))
 
     def _extent(self, slot: int) -> tuple[int, int]:
         """Where a vector's elements start, and their number. An absent vector is empty."""

@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -27,6 +28,8 @@ from tensord_drivers.model.ports import ROOMY, shapes_with, signature_of
 from tensord_drivers.runtimes.litert import capi, runtime
 from tensord_drivers.runtimes.litert.in_place import InPlaceModel
 from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance, load_delegate
+from tensord_drivers.runtimes.litert.padding import padded_tensors, with_padded_tensors_as_inputs
+from tensord_drivers.vendor_caches import with_private_caches
 from tensord_shm.errors import DeviceUnavailableError, Error, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES, CompileOptions, Cost, DeviceSettings, Shape, Signature
 
@@ -43,11 +46,16 @@ class LiteRtDriver(Driver):
     def __init__(self, settings: DeviceSettings) -> None:
         package = runtime.package()
         self.version = f"{package.name} {package.version}"
-        self._settings = settings
-        self._delegate = None
+        self._library = str(settings.target)
+        self._delegate_options = {
+            key: str(value).lower() if isinstance(value, bool) else str(value)
+            for key, value in settings.options.items()
+        }
+        self._keeps_hardware_open: Any = None
+        """A delegate object that runs no model. Those of the models share the hardware that it has opened."""
         self._target = None
         if settings.target is not None:
-            self._target = Target(settings, self._load_delegate)
+            self._target = Target(settings, self._open_hardware)
         elif settings.options:
             raise DeviceUnavailableError(
                 "litert's options are for a delegate; name its library as the target"
@@ -68,9 +76,13 @@ class LiteRtDriver(Driver):
         )
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        def new_delegate(entry: Entry) -> Any:
+            own_options = with_private_caches(self._delegate_options, source, entry.point.subgraph)
+            return load_delegate(runtime.interpreter_module(), self._library, own_options)
+
         def on_delegate() -> Program:
             program = _TfliteProgram(source, options)
-            program.use_delegate(self._delegate, str(self._settings.target))
+            program.use_delegate(new_delegate, self._library)
             return program
 
         def on_cpu() -> Program:
@@ -80,9 +92,10 @@ class LiteRtDriver(Driver):
 
         return self._target.compile(on_delegate, on_cpu) if self._target else on_cpu()
 
-    def _load_delegate(self) -> None:
-        settings = self._settings
-        self._delegate = load_delegate(runtime.interpreter_module(), str(settings.target), settings.options)
+    def _open_hardware(self) -> None:
+        self._keeps_hardware_open = load_delegate(
+            runtime.interpreter_module(), self._library, self._delegate_options
+        )
 
 
 class _TfliteProgram(Program):
@@ -101,6 +114,7 @@ class _TfliteProgram(Program):
             _signature(entry, entry.default_shapes, [()] * len(entry.graph.outputs), zero_copy=False)
         self._factories: list[Callable[[], Instance]] = []
         self._weights: ModelSource | MemoryFile | None = None
+        self._edited_file: MemoryFile | None = None
         self.stateful = survey.is_stateful(self._model)
         self.metadata = read_metadata(source.data)
         tensors = (tensor for graph in self._model.subgraphs for tensor in graph.tensors)
@@ -108,7 +122,7 @@ class _TfliteProgram(Program):
 
     def use_cpu(self, exported: ModelSource | None) -> None:
         library = runtime.c_library()
-        if library is not None and all(entry.bindable for entry in self._entries):
+        if library is not None and all(map(_can_run_in_place, self._entries)):
             wants_float16 = self._options.mixed_precision and self._kernels == "xnnpack"
             for float16 in (True, False) if wants_float16 and has_float16_arithmetic() else (False,):
                 # What the C API refuses goes to the Interpreter, which either runs it or says why not.
@@ -121,8 +135,8 @@ class _TfliteProgram(Program):
             advice = f"install ai-edge-litert {capi.RELEASES[-1]} to avoid that"
             self.warnings = [*self.warnings, f"with {_runtime_name()} every tensor is copied; {advice}"]
 
-    def use_delegate(self, delegate: object, library: str) -> None:
-        delegated = self._use_interpreter(delegate)
+    def use_delegate(self, new_delegate: Callable[[Entry], Any], library: str) -> None:
+        delegated = self._use_interpreter(new_delegate)
         if not delegated:
             raise UnsupportedModelError(
                 f"the delegate {library} takes none of the model's operations; was the model compiled for it?"
@@ -157,18 +171,26 @@ class _TfliteProgram(Program):
         ignored = ("compile_mode",) if float16 else ("compile_mode", "mixed_precision")
         self.warnings = unhonoured(self._options, "LiteRT with this model and processor", *ignored)
 
-    def _use_interpreter(self, delegate: object = None) -> int:
+    def _use_interpreter(self, new_delegate: Callable[[Entry], Any] | None = None) -> int:
         """Returns how many operations the delegate took."""
+        subgraphs = self._model.subgraphs
+        called = set(range(len(subgraphs))) - {entry.point.subgraph for entry in self._entries}
+        if any(padded_tensors(subgraphs[index]) for index in called):
+            raise UnsupportedModelError(
+                "LiteRT leaves rows of a detection post-process in a branch or loop undefined"
+            )
+        if any(map(padded_tensors, subgraphs)):
+            self._edited_file = with_padded_tensors_as_inputs(self._source.data, subgraphs)
         signatures, self._factories, delegated = [], [], 0
         for entry in self._entries:
             create = partial(
                 InterpreterInstance,
                 runtime.interpreter_module(),
-                self._source.path,
+                (self._edited_file or self._source).path,
                 entry,
                 kernels=self._kernels,
                 threads=self._options.threads,
-                delegate=delegate,
+                new_delegate=partial(new_delegate, entry) if new_delegate else None,
             )
             try:
                 instance = create(shapes := entry.default_shapes)
@@ -182,6 +204,7 @@ class _TfliteProgram(Program):
             self._factories.append(partial(create, shapes))
         self.signatures = signatures
         self.weight_bytes = self._constant_bytes if self._kernels == "xnnpack" else 0
+        self.weight_bytes += self._edited_file.size if self._edited_file else 0
         self.warnings = unhonoured(self._options, "LiteRT's Interpreter", "compile_mode", "mixed_precision")
         return delegated
 
@@ -198,8 +221,12 @@ class _TfliteProgram(Program):
 
     def close(self) -> None:
         # The graphs hold views of the source, which cannot be unmapped while they live.
-        self._factories, self._entries, self._weights = [], [], None
+        self._factories, self._entries, self._weights, self._edited_file = [], [], None, None
         del self._model
+
+
+def _can_run_in_place(entry: Entry) -> bool:
+    return entry.bindable and set(padded_tensors(entry.graph)) <= set(entry.graph.outputs)
 
 
 def _runtime_name() -> str:

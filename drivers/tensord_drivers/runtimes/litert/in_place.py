@@ -14,6 +14,7 @@ from tensord_drivers.adapters import MemoryFile, view_of
 from tensord_drivers.formats.tflite.survey import Entry
 from tensord_drivers.interface import Binding, Instance, ModelSource
 from tensord_drivers.runtimes.litert import capi
+from tensord_drivers.runtimes.litert.padding import padded_tensors
 from tensord_shm import linux
 from tensord_shm.errors import RunFailedError
 from tensord_shm.specs import ALIGNMENT, ITEM_SIZES, Shape
@@ -94,7 +95,11 @@ class _InPlaceInstance(Instance):
             dtype = self._entry.graph.tensors[index].dtype
             view = view_of(buffer, dtype, shape)
             results.append(_private(dtype, shape) if view is None else view)
-        return _InPlaceBinding(self, inputs, results)
+        padded = padded_tensors(self._entry.graph)
+        to_clear = [
+            array for index, array in zip(self._entry.graph.outputs, results, strict=True) if index in padded
+        ]
+        return _InPlaceBinding(self, inputs, results, to_clear)
 
     def close(self) -> None:
         if self.compiled is not None:
@@ -104,12 +109,17 @@ class _InPlaceInstance(Instance):
 
 class _InPlaceBinding(Binding):
     def __init__(
-        self, instance: _InPlaceInstance, inputs: Sequence[NDArray[Any]], outputs: list[NDArray[Any]]
+        self,
+        instance: _InPlaceInstance,
+        inputs: Sequence[NDArray[Any]],
+        outputs: list[NDArray[Any]],
+        to_clear: list[NDArray[Any]],
     ) -> None:
         self._instance = instance
         self._shapes = tuple(array.shape for array in inputs)
         self._inputs = inputs
         self._outputs = outputs
+        self._to_clear = to_clear
         self._buffers = [instance.library.wrap(array) for array in (*inputs, *outputs)]
         self._invoke = partial(
             instance.library.lib.LiteRtRunCompiledModel,
@@ -126,6 +136,8 @@ class _InPlaceBinding(Binding):
         instance = self._instance
         if instance.shapes != self._shapes:
             instance.resize(self._shapes)
+        for array in self._to_clear:
+            array.fill(0)
         if self._invoke():
             raise instance.library.failure(instance.compiled, "failed on these inputs")
         if not self._checked:
@@ -137,4 +149,4 @@ class _InPlaceBinding(Binding):
 
     def close(self) -> None:
         self._buffers.clear()
-        self._inputs = self._outputs = []
+        self._inputs = self._outputs = self._to_clear = []

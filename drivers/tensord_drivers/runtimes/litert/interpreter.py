@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tensord_drivers.adapters import CopyingInstance, deliver, reason
 from tensord_drivers.formats.tflite.survey import Entry
+from tensord_drivers.runtimes.litert.padding import padded_tensors
 from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import Shape
 
@@ -18,7 +19,7 @@ _RESOLVERS = {"reference": "BUILTIN_REF", "builtin": "BUILTIN_WITHOUT_DEFAULT_DE
 _FAILURES = (ValueError, RuntimeError)
 
 
-def load_delegate(module: ModuleType, library: str, options: Mapping[str, object]) -> Any:
+def load_delegate(module: ModuleType, library: str, options: Mapping[str, str]) -> Any:
     try:
         # Checked here because a half-built Delegate raises again when it is collected.
         ctypes.CDLL(library).tflite_plugin_destroy_delegate  # noqa: B018
@@ -26,9 +27,8 @@ def load_delegate(module: ModuleType, library: str, options: Mapping[str, object
         raise DeviceUnavailableError(
             f"cannot load the delegate {library} ({reason(error)}); install its package or give its full path"
         ) from error
-    texts = {key: str(value).lower() if isinstance(value, bool) else value for key, value in options.items()}
     try:
-        return module.load_delegate(library, texts)
+        return module.load_delegate(library, dict(options))
     except ValueError as error:
         raise DeviceUnavailableError(
             f"{reason(error)}; check that the hardware is plugged in and that no other process has it open"
@@ -47,8 +47,15 @@ class InterpreterInstance(CopyingInstance):
         *,
         kernels: str,
         threads: int,
-        delegate: Any = None,
+        new_delegate: Callable[[], Any] | None = None,
     ) -> None:
+        """In the file at `path`, the entry's padded tensors must be inputs too.
+
+        Each interpreter has a delegate object of its own. Some delegates keep a model's buffers in that object,
+        and some free them only with it.
+        """
+        delegate = new_delegate() if new_delegate else None
+        self._padded = padded_tensors(entry.graph)
         self._entry = entry
         self._shapes: tuple[Shape, ...] | None = None
         try:
@@ -83,6 +90,8 @@ class InterpreterInstance(CopyingInstance):
             for index, array in zip(entry.graph.inputs, inputs, strict=True):
                 if array.size:
                     wrapper.SetTensor(index, array, entry.point.subgraph)
+            for index in self._padded:
+                wrapper.tensor(wrapper, index, entry.point.subgraph).fill(0)
             wrapper.Invoke(entry.point.subgraph)
             results = []
             for index, buffer, shape in zip(entry.graph.outputs, outputs, self.output_shapes(), strict=True):
@@ -99,7 +108,7 @@ class InterpreterInstance(CopyingInstance):
         return results
 
     def close(self) -> None:
-        self._interpreter = None
+        self._interpreter = None  # Which destroys its delegate object too.
 
     def _accelerator_failed(self, error: Exception) -> bool:
         """An accelerator's nodes, which follow the file's, fail for their hardware and not for an input."""

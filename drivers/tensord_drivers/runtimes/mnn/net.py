@@ -10,8 +10,9 @@ from tensord_shm.specs import DYNAMIC, Shape
 # Slots of the tables in MNN's schema.
 _NET_OPERATIONS, _NET_OUTPUT_NAMES, _NET_TENSOR_NAMES, _NET_SUBGRAPHS = 3, 4, 7, 10
 _SUBGRAPH_OPERATIONS = 4
-_OP_PARAMETER_KIND, _OP_PARAMETER, _OP_NAME, _OP_TYPE, _OP_EXTERNAL_PATH = 1, 2, 3, 5, 7
-_INPUT_SIZES = 0
+_OP_INPUTS, _OP_PARAMETER_KIND, _OP_PARAMETER, _OP_NAME, _OP_OUTPUTS, _OP_TYPE = range(6)
+_OP_EXTERNAL_PATH = 7
+_INPUT_SIZES, _CLASSES_PER_DETECTION = 0, 1
 _EXTERNAL_DATA = {7: 9, 9: 6, 58: 3, 80: 3, 88: 5, 95: 6}
 """For each kind of parameter that can lie in the .weight file, the slot that says where."""
 
@@ -23,6 +24,8 @@ class Net:
     """In the order of the model that was converted. A file need not list them."""
     operations: list[str]
     has_external_weights: bool
+    detections: list[tuple[str, ...]]
+    """The boxes, classes, scores and count of each detection post-process, which writes only `count` rows."""
 
 
 def looks_like_mnn(data: memoryview) -> bool:
@@ -48,9 +51,29 @@ def read_net(data: memoryview) -> Net:
             outputs=root.strings(_NET_OUTPUT_NAMES),
             operations=[kind for op in main + nested if (kind := _type(op)) not in ("Input", "Const")],
             has_external_weights=any(map(_is_external, main + nested)),
+            detections=_detections(main, root.strings(_NET_TENSOR_NAMES)),
         )
     except InvalidModelError as error:
         raise InvalidModelError(f"the MNN file is truncated or damaged: {error}") from error
+
+
+def _detections(operations: list[Table], names: list[str]) -> list[tuple[str, ...]]:
+    steps = [op for op in operations if _type(op) == "DetectionPostProcess"]
+    if any(
+        (table := op.table(_OP_PARAMETER)) and table.scalar(_CLASSES_PER_DETECTION, "i") > 1 for op in steps
+    ):
+        raise UnsupportedModelError(
+            "MNN leaves gaps in a DetectionPostProcess with several classes a box; use litert"
+        )
+    found = [op.vector(_OP_OUTPUTS, "I") for op in steps]
+    if any(len(outputs) != 4 or max(outputs) >= len(names) for outputs in found):
+        raise InvalidModelError("a DetectionPostProcess does not have four outputs")
+    padded = {index for outputs in found for index in outputs[:-1]}
+    if padded and any(padded.intersection(op.vector(_OP_INPUTS, "I")) for op in operations):
+        raise UnsupportedModelError(
+            "MNN leaves rows of a DetectionPostProcess undefined, and this model computes on them; use litert"
+        )
+    return [tuple(names[index] for index in outputs) for outputs in found]
 
 
 def _type(op: Table) -> str:

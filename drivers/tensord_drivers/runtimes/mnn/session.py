@@ -64,6 +64,11 @@ class Session(CopyingInstance):
             ) from error
         outputs = interpreter.getSessionOutputAll(self._session)  # In alphabetical order.
         self.outputs = {name: outputs[name] for name in net.outputs if name in outputs} | outputs
+        self._detections = [names for names in net.detections if not outputs.keys().isdisjoint(names[:-1])]
+        if any(names[-1] not in outputs for names in self._detections):
+            raise UnsupportedModelError(
+                "on MNN the count of a DetectionPostProcess must be an output; use litert"
+            )
         self._on_host = config["backend"] == "CPU"
         self._shapes: tuple[Shape, ...] | None = None
         """Those that the passages are made for."""
@@ -98,7 +103,14 @@ class Session(CopyingInstance):
             entrance.write(array)
         if status := self._interpreter.runSession(self._session):
             raise RunFailedError(f"MNN failed on these inputs, with error code {status}")
-        return [deliver(way.read(), buffer) for way, buffer in zip(self._exits, outputs, strict=True)]
+        results = {
+            name: deliver(way.read(), buffer)
+            for name, way, buffer in zip(self.outputs, self._exits, outputs, strict=True)
+        }
+        for *padded, count in self._detections:
+            for name in results.keys() & padded:
+                results[name][:, int(results[count].flat[0]) :] = 0
+        return list(results.values())
 
     def close(self) -> None:
         self.inputs, self.outputs, self._entrances, self._exits = [], {}, [], []

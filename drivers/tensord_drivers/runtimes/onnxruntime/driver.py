@@ -10,6 +10,7 @@ from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.onnxruntime.binding import SessionInstance, ShapePredictor
 from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description
 from tensord_drivers.runtimes.onnxruntime.sessions import CPU, open_session, runtime
+from tensord_drivers.vendor_caches import with_private_caches
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
 
@@ -38,6 +39,11 @@ class OnnxRuntimeDriver(Driver):
         self._provider = settings.target or CPU
         if self._provider == CPU and settings.options:
             raise DeviceUnavailableError(f"{CPU} takes no options; name the provider that they are for")
+        caches_engines = str(settings.options.get("trt_engine_cache_enable")).lower() in ("true", "1")
+        if caches_engines and not settings.options.get("trt_engine_cache_path"):
+            raise DeviceUnavailableError(
+                "trt_engine_cache_enable needs a folder; set trt_engine_cache_path too"
+            )
         self._target = Target(settings, self._find_provider)
 
     def _find_provider(self) -> None:
@@ -81,12 +87,13 @@ class OnnxRuntimeDriver(Driver):
 
         provider, model = self._provider, files.load(source)
         half = _HALF_PRECISION.get(provider, {}) if options.mixed_precision else {}
+        provider_options = half | {key: str(value) for key, value in self._settings.options.items()}
         session = open_session(
             model.SerializeToString(),
             level=_level(options),
             threads=options.threads,
             provider=provider,
-            provider_options=half | {key: str(value) for key, value in self._settings.options.items()},
+            provider_options=with_private_caches(provider_options, source, (self.version, _level(options))),
             entries={"session.record_ep_graph_assignment_info": "1"},
         )
         # A provider that fails to start, or takes no node, is left out with no more than a line in the log.
