@@ -1,4 +1,4 @@
-"""Random kills under load. `make chaos` runs this for ten minutes."""
+"""Random kills under load, and badly behaved neighbours. `make chaos` runs each for ten minutes."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import random
 import re
 import select
 import signal
+import threading
 import time
 import traceback
 from collections import Counter
@@ -202,4 +203,124 @@ def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tm
     assert footprint(daemon)[0] - counts == Counter()
     print("megabytes gained:", gained := footprint(daemon)[1] - megabytes)
     assert (gained < 10).all()
+    assert "Traceback" not in daemon.log()
+
+
+LOST, REFUSED = "WorkerLostError", "ModelSetAsideError"
+NEIGHBOURS = {
+    "crash": {LOST, REFUSED},
+    "hang_with_the_gil": {LOST, REFUSED},
+    "hang_and_walk_away": {LOST, REFUSED, "DeadlineExceededError", "DaemonUnavailableError"},
+    "send_a_bad_model": {"InvalidModelError", "BudgetExceededError"},
+    "leak": {LOST, "BudgetExceededError"},
+    "leak_connections_to_the_worker": {"ok"},
+    "interrupt": {LOST, "ok"},
+}
+"""The methods of neighbours.Neighbour, and what each may come to."""
+ROUNDS = 25
+
+
+class SteadyClient(threading.Thread):
+    """Uses the model that the neighbours abuse. Only a run in flight may fail, and only with its worker."""
+
+    def __init__(self, runtime, *, burst):
+        super().__init__(daemon=True)
+        self.runtime, self.burst = runtime, burst
+        self.right_answers = 0
+        self.failure = None
+        self.stopping = False
+
+    def run(self):
+        generator = random.Random(SEED)
+        try:
+            while not self.stopping:
+                with (
+                    self.runtime.open("served") as model,
+                    model.create_executor(burst=self.burst) as executor,
+                ):
+                    for _ in range(50):
+                        self.run_once(executor, generator)
+        except BaseException:
+            self.failure = traceback.format_exc()
+
+    def run_once(self, executor, generator):
+        data = np.arange(generator.randint(1, 1024), dtype=np.int32) + generator.randrange(2**30)
+        executor.set_input("data", data)
+        executor.get_input("command")[...] = fake.SLEEP, 5
+        with contextlib.suppress(tensord.WorkerLostError):
+            executor.run(timeout=90)
+            assert np.array_equal(executor.get_output(), data + 7)
+            self.right_answers += 1
+
+    def await_progress(self):
+        before = self.right_answers
+        wait_until(lambda: self.failure or self.right_answers > before)
+        assert not self.failure, self.failure
+
+
+@pytest.mark.system
+@pytest.mark.timeout(600 + SECONDS)
+def test_badly_behaved_neighbours_cost_a_steady_client_nothing_but_runs_in_flight(start_daemon, tmp_path):
+    (tmp_path / "served").write_bytes(fake.model(shape=(-1,), add=7))
+    daemon = start_daemon(
+        f"""
+        [service]
+        threads = 2
+        run_timeout = 2
+        [limits.client]
+        shared_memory = "16MiB"
+        model_memory = "16MiB"
+        executors = 16
+        [models.served]
+        model_path = "{tmp_path}/served"
+        device = "fake"
+        """,
+        prefix=["prlimit", "--nofile=768:768"],
+    )
+    wait_until(lambda: daemon.status().models[0].state == "ready")
+    budgets = wait_until(lambda: (now := daemon.status().budgets)["connections"].used == 1 and now)
+    generator = random.Random(SEED)
+    end = time.monotonic() + SECONDS
+    outcomes = Counter()
+
+    with contextlib.ExitStack() as stack:
+        steady = [
+            SteadyClient(stack.enter_context(daemon.connect(timeout=100)), burst=burst)
+            for burst in (False, True)
+        ]
+        neighbours = {}
+        for name in NEIGHBOURS:
+            code = "from tests.daemon.neighbours import main; main()"
+            neighbours[name] = stack.enter_context(daemon.python(code, name, SEED))
+            stack.callback(neighbours[name].kill)
+        assert all(neighbour.stdout.readline() == "ready\n" for neighbour in neighbours.values())
+        for each in steady:
+            each.start()
+
+        def misbehave(names):
+            for name in names:
+                print(file=neighbours[name].stdin, flush=True)
+            for name in names:
+                outcome = neighbours[name].stdout.readline().strip()
+                assert outcome in NEIGHBOURS[name], name
+                outcomes[name, outcome] += 1
+            for each in steady:
+                each.await_progress()
+
+        rounds = 0
+        while rounds < ROUNDS or time.monotonic() < end:
+            rounds += 1
+            if rounds % (4 * ROUNDS) == 0:
+                daemon.reload()  # Which lets those who were set aside begin again.
+            misbehave(generator.sample(list(NEIGHBOURS), generator.randint(1, 3)))
+        for name in ("crash", "hang_with_the_gil"):  # However busy the others are, these are found out.
+            wait_until(lambda name=name: misbehave([name]) or outcomes[name, REFUSED])
+        for each in steady:
+            each.stopping = True
+            each.join()
+            assert not each.failure, each.failure
+
+    print(dict(outcomes), [each.right_answers for each in steady])
+    wait_until(lambda: daemon.status().budgets == budgets)
+    assert f"working for the process {os.getpid()}." not in daemon.log()
     assert "Traceback" not in daemon.log()

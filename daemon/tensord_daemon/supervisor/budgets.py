@@ -27,15 +27,12 @@ RESERVED_DESCRIPTORS = 128
 def descriptor_ceilings(open_files: int) -> Amounts:
     """The most of each thing that fits beside all the others, in processes that may have this many open files."""
     tenth = max(open_files - RESERVED_DESCRIPTORS, open_files // 2) // 10
+    # Each line says how many tenths it takes in the supervisor, and in a worker, whose run socket may take five.
     return {
-        # The supervisor has one descriptor for a buffer, and a worker two.
-        "buffers": 2 * tenth,
-        # Both have up to four for a model: its file and its compiled program, each open and mapped.
-        "models": 2 * tenth // 4,
-        # Only the supervisor has these: a socket, a pidfd, and the files of two requests and of a reply.
-        "connections": 6 * tenth // 5,
-        # Only a worker has this: the executor's socket.
-        "executors": 4 * tenth,
+        "buffers": 4 * tenth,  # Four, and none: a worker only maps them.
+        "models": tenth // 2,  # One, and two: a file and a compiled program, which a worker also maps.
+        "connections": tenth,  # Five, and none: a socket, a pidfd, and the files of two requests and a reply.
+        "executors": 2 * tenth,  # None, and two: the socket of a burst.
     }
 
 

@@ -163,7 +163,7 @@ class Session:
                 return Done(), [await self._export(request)]
             case control.Lower():
                 with self._borrowing(graph := _only(descriptors)):
-                    return Done(), [await services.trials.lower(self._owner, graph)]
+                    return Done(), [await self._hand_over(lambda: services.trials.lower(self._owner, graph))]
             case control.ListOperations():
                 return await self._list_operations(request, _only(descriptors)), ()
             case control.Measure():
@@ -268,14 +268,19 @@ class Session:
         version = record.version
         if record.served_as:
             self._services.served.check_exportable(record.served_as, version)
-        # A blob may overdraw the budget, or a model that just fits could not be exported. The next is then
-        # refused until the client has closed this one.
+        return await self._hand_over(lambda: self._services.exports.export(version.model, version.metadata))
+
+    async def _hand_over(self, make: Callable[[], Awaitable[Descriptor]]) -> Descriptor:
+        """A file that the daemon makes for the client counts against its budget until the client closes it.
+
+        One may overdraw the budget, or a model that just fits could not be exported. The next is then refused.
+        """
         self._owner.ledger.check_not_overdrawn("model_memory")
-        blob = await self._services.exports.export(version.model, version.metadata)
+        file = await make()
         charge = Charge([self._owner.ledger])
-        if self.resources.refund_when_gone(blob, charge):
-            charge.overdraw({"model_memory": blob.size()})
-        return blob
+        if self.resources.refund_when_gone(file, charge):
+            charge.overdraw({"model_memory": file.size()})
+        return file
 
     async def _list_operations(self, request: control.ListOperations, file: Descriptor) -> Message:
         if request.device == AUTO:

@@ -21,6 +21,7 @@ from tensord_shm.errors import (
     BudgetExceededError,
     DeviceUnavailableError,
     Error,
+    ModelSetAsideError,
     NotFoundError,
     PermissionDeniedError,
     WorkerLostError,
@@ -52,6 +53,7 @@ OnSwap = Callable[[str, Version], Awaitable[None]]
 @dataclass(eq=False)
 class Served:
     name: str
+    entry: ServedModel
     version: Version | None = None
     error: Error | None = None
     """Of the latest attempt. An older version may be serving all the same."""
@@ -79,12 +81,15 @@ class ServedModels:
                 if served.version:
                     self._models.release(served.version.model)
         for name, entry in configured.items():
-            served = self.by_name.setdefault(name, Served(name))
-            served.attempted.clear()
-            served.task = spawn(self._keep_trying(served, entry))
+            served = self.by_name.setdefault(name, Served(name, entry))
+            served.entry = entry
+            self._start(served)
 
     async def find(self, name: str) -> Version:
         if (served := self.by_name.get(name)) and not served.version:
+            # Its strikes may have expired. Trying it could end a worker, so that waits until somebody asks.
+            if isinstance(served.error, ModelSetAsideError) and served.attempted.is_set():
+                self._start(served)
             await served.attempted.wait()
         if not (served := self.by_name.get(name)):
             raise NotFoundError(f"the configuration serves no model {name!r}; {choices(name, self.by_name)}")
@@ -101,6 +106,10 @@ class ServedModels:
                 f"the served model {name!r} may not be exported. That needs a file that everybody may read, "
                 f"or export = true under [models.{name}]"
             )
+
+    def _start(self, served: Served) -> None:
+        served.attempted.clear()
+        served.task = spawn(self._keep_trying(served, served.entry))
 
     async def _keep_trying(self, served: Served, entry: ServedModel) -> None:
         delay = _FIRST_RETRY

@@ -1,5 +1,7 @@
-"""What /proc says about a child. A child that has gone reads as running, with zero of everything."""
+"""A child as /proc shows it. One that has gone reads as running, with zero of everything."""
 
+import contextlib
+import os
 from pathlib import Path
 
 
@@ -16,6 +18,15 @@ def memory_bytes(pid: int) -> int:
 
 def times_slept(pid: int, thread: int) -> int:
     return int(_status(pid, thread).get("voluntary_ctxt_switches", 0))
+
+
+def set_niceness(pid: int, niceness: int) -> None:
+    """Each thread has a niceness, and so has the session, where the kernel shares the CPU among sessions first."""
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/autogroup").write_text(str(niceness))
 
 
 def _status(pid: int, thread: int) -> dict[str, str]:

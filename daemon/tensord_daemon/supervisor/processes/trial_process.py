@@ -21,6 +21,9 @@ _COPIES_OF_A_FILE = 4
 _CHECK_SECONDS = 0.01
 """Between two looks at a throwaway's memory. An rlimit would need none, but runtimes reserve far more than they
 use, and report a refused allocation as a fault of the model."""
+_SLOW_SECONDS = 5.0
+_SLOW_NICENESS = 5
+"""A model's trial that has become slow gets a third of the CPU time of a worker or of a quick trial."""
 
 
 class CrashError(Error):
@@ -43,17 +46,8 @@ class TrialProcess:
     async def ask(self, command: worker_protocol.TrialCommand, files: Sequence[Descriptor] = ()) -> Answered:
         """A command that brings files is about a model, and runs under a memory cap."""
         child = self._child = self._child or await Child.start(THROWAWAY_OOM_SCORE)
-        timeout = self._workers.context.settings.load_timeout
-        deadline = time.monotonic() + timeout
-        allowed = self._model_memory + _SCRATCH_BYTES + _COPIES_OF_A_FILE * sum(file.size() for file in files)
-        cap = procfs.memory_bytes(child.pid) + allowed if files else math.inf
         answer = child.tell(command, files)
-        while not answer.done():
-            await asyncio.wait([answer], timeout=_CHECK_SECONDS)
-            if procfs.memory_bytes(child.pid) > cap:
-                child.kill(Cause.OVER_BUDGET, f"it took over {size(allowed)}")
-            elif time.monotonic() > deadline:
-                child.kill(Cause.OVERRUN, f"it took longer than load_timeout ({timeout:g} s)")
+        await self._supervise(child, answer, sum(file.size() for file in files) if files else None)
         try:
             return answer.result()
         except WorkerLostError:
@@ -88,6 +82,26 @@ class TrialProcess:
             if finding.cause is Cause.OUTSIDE or finding.suspects != ({suspect} if suspect else set()):
                 raise
             raise CrashError(str(error)) from None
+
+    async def _supervise(
+        self, child: Child, answer: asyncio.Future[Answered], file_bytes: int | None
+    ) -> None:
+        """Returns when the answer has come or the child is dead. `file_bytes` is None if no model is being tried."""
+        timeout = self._workers.context.settings.load_timeout
+        started = time.monotonic()
+        allowed = self._model_memory + _SCRATCH_BYTES + _COPIES_OF_A_FILE * (file_bytes or 0)
+        cap = math.inf if file_bytes is None else procfs.memory_bytes(child.pid) + allowed
+        slow_after = math.inf if file_bytes is None else _SLOW_SECONDS
+        while not answer.done():
+            await asyncio.wait([answer], timeout=_CHECK_SECONDS)
+            elapsed = time.monotonic() - started
+            if procfs.memory_bytes(child.pid) > cap:
+                child.kill(Cause.OVER_BUDGET, f"it took over {size(allowed)}")
+            elif elapsed > timeout:
+                child.kill(Cause.OVERRUN, f"it took longer than load_timeout ({timeout:g} s)")
+            elif elapsed > slow_after:
+                procfs.set_niceness(child.pid, _SLOW_NICENESS)
+                slow_after = math.inf
 
     def close(self) -> None:
         if self._child:
