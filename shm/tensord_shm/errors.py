@@ -66,7 +66,7 @@ class UnsupportedModelError(Error):
 
 
 class ModelSetAsideError(Error):
-    """The model kept killing its worker and is no longer loaded."""
+    """This program's inputs, or loading the model, kept killing its worker. It is refused for a while."""
 
     code = "model_set_aside"
 

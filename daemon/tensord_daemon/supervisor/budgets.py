@@ -131,7 +131,7 @@ class Budgets:
         self.limits = limits
         lowered = [f"{most} {name}" for name, most in self.ceilings.items() if most < getattr(limits, name)]
         if lowered:
-            log.warning("a limit of %d open files allows only %s", self._open_files, ", ".join(lowered))
+            log.warning(f"a limit of {self._open_files} open files allows only {', '.join(lowered)}")
 
     def charge(self, owner: Owner, amounts: Amounts) -> Charge:
         """Take from the owner's budget and from the daemon's."""

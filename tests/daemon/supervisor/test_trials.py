@@ -135,6 +135,7 @@ sys.stdin.read()
         assert (
             fake.run(daemon.connect().compile(fake.model(add=50), device="fake").create_executor(), 1) == 51
         )
+        assert daemon.connect().devices()
         assert journal.lines() == ["compile"] * 2
 
 
