@@ -4,23 +4,30 @@ add_library(tensord_engine SHARED
   instruction_sets.c
   team.c
   kernels/portable.c
+  operators/band.c
   operators/convolution.c
   operators/copy.c
   operators/detection.c
   operators/elementwise.c
   operators/reduction.c
   operators/resize.c
+  operators/winograd.c
 )
 
 # Only these files may use more than the architecture's baseline; instruction_sets.c says where they run.
+function(add_kernels file)
+  target_sources(tensord_engine PRIVATE kernels/${file})
+  set_source_files_properties(kernels/${file} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  target_sources(tensord_engine PRIVATE kernels/avx2.c kernels/avx512.c)
-  set_source_files_properties(kernels/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2")
-  set_source_files_properties(kernels/avx512.c PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vl;-mavx512vbmi;-mavx512vnni")
+  add_kernels(x86/avx2.c -mavx2)
+  add_kernels(x86/avxvnni.c -mavx2)
+  add_kernels(x86/avx512.c -mavx512f -mavx512bw -mavx512vl -mavx512vbmi -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  target_sources(tensord_engine PRIVATE kernels/neon.c kernels/neondot.c)
-  set_source_files_properties(kernels/neondot.c PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+  add_kernels(arm/neon.c)
+  add_kernels(arm/neondot.c -march=armv8.2-a+dotprod)
+  add_kernels(arm/neoni8mm.c -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 find_package(Threads REQUIRED)

@@ -6,6 +6,7 @@
 static void run_task(const struct td_step *step, const struct td_task *task) {
     switch ((enum td_kind)step->kind) {
     case TD_CONVOLUTION: td_convolution(&step->convolution, task); break;
+    case TD_WINOGRAD: td_winograd(&step->winograd, task); break;
     case TD_DEPTHWISE: td_depthwise(&step->depthwise, task); break;
     case TD_EXPANSION: td_expansion(&step->expansion, task); break;
     case TD_COPY: td_copy(&step->copy, task); break;

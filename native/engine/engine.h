@@ -21,6 +21,15 @@ struct td_layout {
     int32_t group;   /* Products that one instruction adds into a lane. */
 };
 
+/* How the kernels for Winograd's method take their operands. They multiply int16, in the product's panels. */
+struct td_winograd_layout {
+    int32_t
+        cost; /* What a multiply-add takes, in percent of the product's. 0 where there are no such kernels. */
+    int32_t group; /* Products that one instruction adds into a lane. */
+    int32_t block; /* Input channels that are transformed at once. */
+    int32_t tiles; /* Tiles that are multiplied at once, by two panels. */
+};
+
 struct td_kernels;
 
 struct td_instruction_set {
@@ -28,6 +37,7 @@ struct td_instruction_set {
     const struct td_kernels *kernels;
     uint8_t runs_here;
     struct td_layout product, depthwise;
+    struct td_winograd_layout winograd;
     int32_t depth_multiple; /* The product reads a patch's segments in steps of this many elements. */
     int32_t x86_lanes;      /* On x86, the 128-bit lanes of a vector. */
 };
@@ -54,13 +64,27 @@ struct td_staging {
     int32_t plane_width;
     int32_t operand_bytes; /* 2 widens each byte, as unsigned. */
     uint32_t row_bytes;
-    uint8_t flip;    /* XORed into each byte: 0x80 moves it between signed and unsigned. */
-    uint8_t padding; /* The zero point, already flipped. */
+    uint8_t padding; /* The zero point, as an operand. */
+};
+
+/* Adjacent channels of each pixel of a tensor. */
+struct td_source {
+    struct td_address input;
+    int32_t channels, pixel_stride;
+    uint8_t flip; /* XORed into each byte as it is staged: 0x80 moves it between signed and unsigned. */
+};
+
+enum { TD_MAX_SOURCES = 8 };
+
+/* A convolution's input: the concatenation of the sources, up to the first that has no channels. */
+struct td_image {
+    struct td_source sources[TD_MAX_SOURCES];
 };
 
 enum td_narrowing_mode {
     TD_RAW,       /* Store the int32 accumulators. */
     TD_RECTIFIED, /* Scales are below 1/2, and negative results are clamped: their ties do not matter. */
+    TD_SMALL,     /* Scales are between 2^-31 and 1/2, and no accumulator reaches 2^29. */
     TD_GENERAL,   /* As TD_ROUND_TWICE. */
     TD_FLOATING   /* As TD_ROUND_EVEN. */
 };
@@ -68,47 +92,6 @@ enum td_narrowing_mode {
 /* The last stage of an 8-bit result: clamp(scaled + zero_point, low, high) ^ flip. */
 struct td_narrowing {
     uint8_t mode, zero_point, low, high, flip;
-};
-
-/* A convolution as a matrix product. A pixel's patch is `segment_count` runs of the band's bytes.
- * A task is one band of output rows for one slice of the output channels. */
-struct td_convolution {
-    struct td_address input, output;
-    struct td_address weights, scales; /* Packed for the instruction set. */
-    struct td_address pixels;          /* uint32: where each patch of a band starts. */
-    struct td_address segments;        /* uint32: where each run starts within a patch. */
-    struct td_window window;
-    struct td_staging staging;
-    struct td_narrowing narrowing;
-    int32_t output_channels, slice_channels, band_rows;
-    uint32_t segment_count;
-    uint32_t segment_bytes; /* Including the tail that meets only zero weights. */
-    uint32_t summed_bytes;  /* Without that tail. */
-    uint32_t panel_bytes;
-    int32_t weight_offset; /* Still to be added to every weight. */
-    uint32_t terms_offset; /* Where in scratch memory each pixel's share of weight_offset goes. */
-    uint8_t full_range;    /* Whether a weight is -128. */
-};
-
-/* A depthwise convolution over rows taken as flat vectors. A task is one band of output rows. */
-struct td_depthwise {
-    struct td_address input, output;
-    struct td_address weights, scales; /* Packed in strips, which repeat after `period` of them. */
-    struct td_address taps;            /* uint32: each tap's offset in the staged band. */
-    struct td_window window;
-    struct td_staging staging;
-    struct td_narrowing narrowing;
-    int32_t band_rows;
-    uint32_t tap_count, period;
-    uint32_t parts; /* A weight is the sum of this many packed ones. */
-};
-
-/* A pointwise convolution and the depthwise one that follows it, a band at a time. The tensor between them is
- * never whole: the rows that a band needs are made in scratch memory, at `offset`, and stay in the cache. */
-struct td_expansion {
-    struct td_convolution pointwise;
-    struct td_depthwise depthwise;
-    uint32_t offset;
 };
 
 /* Nested loops, outermost first, with strides in bytes. Tasks share the elements evenly. */
@@ -161,6 +144,76 @@ struct td_pair_product {
     struct td_loops loops;
     uint8_t first_flip, second_flip, first_zero, second_zero;
     struct td_narrowing narrowing;
+};
+
+/* What becomes of a convolution's results while they are in the cache: a table, and then a sum. */
+struct td_epilogue {
+    uint8_t looks_up, adds;
+    struct td_address table;
+    struct td_linear sum; /* The results are its first operand, and `second` is laid out like the output. */
+};
+
+/* A convolution as a matrix product. A pixel's patch is `segment_count` runs of the band's bytes.
+ * A task is one band of output rows for one slice of the output channels. */
+struct td_convolution {
+    struct td_image image;
+    struct td_address output;
+    struct td_address weights, scales; /* Packed for the instruction set. */
+    struct td_address pixels;          /* uint32: where each patch of a band starts. */
+    struct td_address segments;        /* uint32: where each run starts within a patch. */
+    struct td_window window;
+    struct td_staging staging;
+    struct td_narrowing narrowing;
+    struct td_epilogue epilogue;
+    int32_t output_channels, slice_channels, band_rows;
+    uint32_t segment_count;
+    uint32_t segment_bytes; /* Including the tail that meets only zero weights. */
+    uint32_t summed_bytes;  /* Without that tail. */
+    uint32_t panel_bytes;
+    int32_t weight_offset; /* Still to be added to every weight. */
+    uint32_t terms_offset; /* Where in scratch memory each pixel's share of weight_offset goes. */
+    uint8_t full_range;    /* Whether a weight is -128. */
+};
+
+enum { TD_MAX_TASK_TILES = 96 };
+
+/* A 3x3 convolution with a stride of 1 or 2, by Winograd's method, on tiles of 4x4 outputs.
+ * A task is `task_tiles` of them for one slice of the output channels. */
+struct td_winograd {
+    struct td_image image;
+    struct td_address output;
+    struct td_address weights, scales; /* Transformed, and packed for the instruction set. */
+    struct td_window window;
+    struct td_staging staging; /* Each row of tiles has a width of its own. */
+    struct td_narrowing narrowing;
+    struct td_epilogue epilogue;
+    int32_t output_channels, slice_channels, task_tiles;
+    uint32_t blocks; /* Of input channels. */
+    uint32_t panel_bytes;
+    uint32_t points_offset; /* Where in scratch memory the transformed input goes. */
+};
+
+/* A depthwise convolution over rows taken as flat vectors. A task is one band of output rows. */
+struct td_depthwise {
+    struct td_image image;
+    struct td_address output;
+    struct td_address weights, scales; /* Packed in strips, which repeat after `period` of them. */
+    struct td_address taps;            /* uint32: each tap's offset in the staged band. */
+    struct td_window window;
+    struct td_staging staging;
+    struct td_narrowing narrowing;
+    struct td_epilogue epilogue;
+    int32_t band_rows;
+    uint32_t tap_count, period;
+    uint32_t parts; /* A weight is the sum of this many packed ones. */
+};
+
+/* A pointwise convolution and the depthwise one that follows it, a band at a time. The tensor between them is
+ * never whole: the rows that a band needs are made in scratch memory, at `offset`, and stay in the cache. */
+struct td_expansion {
+    struct td_convolution pointwise;
+    struct td_depthwise depthwise;
+    uint32_t offset;
 };
 
 /* The real number multiplier * 2^(shift - 31). */
@@ -275,6 +328,7 @@ struct td_detection {
 
 enum td_kind {
     TD_CONVOLUTION,
+    TD_WINOGRAD,
     TD_DEPTHWISE,
     TD_EXPANSION,
     TD_COPY,
@@ -300,6 +354,7 @@ struct td_step {
     uint32_t instruction_set; /* Whose kernels run it. Its constants have their layouts. */
     union {
         struct td_convolution convolution;
+        struct td_winograd winograd;
         struct td_depthwise depthwise;
         struct td_expansion expansion;
         struct td_copy copy;

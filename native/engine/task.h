@@ -45,6 +45,7 @@ double td_now(void);
 void td_team_run(const struct td_job *job);
 
 void td_convolution(const struct td_convolution *step, const struct td_task *task);
+void td_winograd(const struct td_winograd *step, const struct td_task *task);
 void td_depthwise(const struct td_depthwise *step, const struct td_task *task);
 void td_expansion(const struct td_expansion *step, const struct td_task *task);
 void td_copy(const struct td_copy *step, const struct td_task *task);

@@ -41,6 +41,16 @@ class Layout:
         return 2 if self.operand == "int16" else 1
 
 
+@dataclass(frozen=True)
+class WinogradLayout:
+    """A td_winograd_layout."""
+
+    cost: int
+    group: int
+    block: int
+    tiles: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class InstructionSet:
     """A td_instruction_set, and the number by which steps name it."""
@@ -50,6 +60,7 @@ class InstructionSet:
     runs_here: bool
     product: Layout
     depthwise: Layout
+    winograd: WinogradLayout
     depth_multiple: int
     x86_lanes: int
 
@@ -71,6 +82,9 @@ def all_instruction_sets() -> Mapping[str, InstructionSet]:
             runs_here=bool(row.runs_here),
             product=layout(row.product),
             depthwise=layout(row.depthwise),
+            winograd=WinogradLayout(
+                row.winograd.cost, row.winograd.group, row.winograd.block, row.winograd.tiles
+            ),
             depth_multiple=row.depth_multiple,
             x86_lanes=row.x86_lanes,
         )

@@ -39,8 +39,13 @@ def pack_product(instruction_set: InstructionSet, weights: Array, offset: int) -
     return groups.transpose(0, 2, 1)
 
 
-def pack_scales(instruction_set: InstructionSet, bias: Array, multipliers: Array, shifts: Array) -> Array:
-    """Each panel's `struct scales`, for the real factors multiplier * 2^(shift - 31), or for float32 ones."""
+def pack_scales(
+    instruction_set: InstructionSet, bias: Array, multipliers: Array, shifts: Array, *, mode: str = "general"
+) -> Array:
+    """Each panel's `struct scales`, for the real factors multiplier * 2^(shift - 31), or for float32 ones.
+
+    `mode` is that of the narrowing which reads them.
+    """
     if multipliers.dtype == np.float32:
         multipliers = multipliers.view(np.int32)
     width = instruction_set.product.width
@@ -49,6 +54,19 @@ def pack_scales(instruction_set: InstructionSet, bias: Array, multipliers: Array
     bias, multipliers, shifts = columns.reshape(3, -1, width)
     if not instruction_set.x86_lanes:
         fields = [bias, multipliers, np.maximum(shifts, 0), np.minimum(shifts, 0)]
+        return np.stack(fields, axis=1).astype(np.int32)
+    if mode == "small":
+        unused = np.zeros_like(bias)
+        fields = [
+            bias,
+            multipliers,
+            np.roll(multipliers, -1, axis=1),
+            1 << -shifts,
+            unused,
+            1 - shifts,
+            unused,
+            unused,
+        ]
         return np.stack(fields, axis=1).astype(np.int32)
     # The kernels keep the product's upper half, which is already a right shift by one. A factor with no
     # right shift makes up for that by shifting left, and has only the multiplication's rounding.

@@ -23,6 +23,7 @@
 /* Call `function` with one more argument: the mode of a narrowing that is not raw, as a constant. */
 #define TD_WITH_MODE(mode, function, ...)                         \
     ((mode) == TD_RECTIFIED ? function(__VA_ARGS__, TD_RECTIFIED) \
+     : (mode) == TD_SMALL   ? function(__VA_ARGS__, TD_SMALL)     \
      : (mode) == TD_GENERAL ? function(__VA_ARGS__, TD_GENERAL)   \
                             : function(__VA_ARGS__, TD_FLOATING))
 
@@ -56,6 +57,34 @@ struct td_product {
     bool full_range;
 };
 
+/* For Winograd's method: `count` tiles side by side in a staged band, which are a task's from number `first` on. */
+struct td_tile_row {
+    const uint8_t *staged;
+    size_t row_bytes, pixel_bytes;
+    void *points;
+    size_t first, count, blocks;
+    int32_t stride;
+};
+
+/* Where a tile's results go, and how much of it lies within the output. */
+struct td_tile {
+    uint8_t *output;
+    int32_t rows, columns;
+};
+
+/* A task's transformed tiles times the weights. `sums` is scratch memory. */
+struct td_tiles {
+    const struct td_tile *tiles;
+    const void *points;
+    void *sums;
+    size_t count, blocks;
+    const uint8_t *weights;
+    const void *scales;
+    size_t panel_bytes, channels, pixel_stride, row_stride;
+    struct td_narrowing narrowing;
+    int32_t stride;
+};
+
 /* `rows` flat rows of `length` outputs: element i sums the staged elements i beyond each tap. */
 struct td_strips {
     const uint8_t *input;
@@ -69,11 +98,11 @@ struct td_strips {
     bool three_by_three;
 };
 
-/* Gather `count` runs of `length` bytes, `stride` apart, into consecutive operands. */
+/* Gather `count` runs of `length` bytes, `stride` apart, into runs of operands `output_stride` bytes apart. */
 struct td_runs {
     uint8_t *output;
     const uint8_t *input;
-    size_t count, length, stride;
+    size_t count, length, stride, output_stride;
     uint8_t flip;
     bool widen;
 };
@@ -97,11 +126,16 @@ struct td_kernels {
      * wide enough to hold their offset. */
     void (*sum_patches)(const struct td_product *product, size_t length, int32_t factor, int32_t *terms);
     void (*depthwise)(const struct td_strips *strips);
+    /* The output of these three may be their first input. */
     void (*linear)(const struct td_linear *step, const uint8_t *first, const uint8_t *second, uint8_t *output,
                    size_t count);
     void (*multiply_pairs)(const struct td_pair_product *step, const void *scales, const uint8_t *first,
                            const uint8_t *second, uint8_t *output, size_t count);
     void (*lookup)(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count);
+
+    /* From winograd.h, or null. */
+    void (*transform_tiles)(const struct td_tile_row *row);
+    void (*multiply_tiles)(const struct td_tiles *tiles);
 
     /* From plain.h. */
     void (*quantize)(const float *input, void *output, size_t count, const struct td_quantize *step);

@@ -20,8 +20,8 @@ struct scales {
 
 static void stage(const struct td_runs *runs) {
     const struct td_runs r = *runs;
-    int16_t *restrict output = (int16_t *)r.output;
-    for (size_t run = 0; run < r.count; run++, output += r.length) {
+    for (size_t run = 0; run < r.count; run++) {
+        int16_t *restrict output = (int16_t *)(r.output + run * r.output_stride);
         const uint8_t *restrict input = r.input + run * r.stride;
         for (size_t i = 0; i < r.length; i++) output[i] = input[i] ^ r.flip;
     }

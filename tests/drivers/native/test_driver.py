@@ -29,7 +29,9 @@ def test_the_fastest_instruction_set_that_the_cpu_reports_is_the_default(driver)
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
         "avx512": {"avx512_vnni", "avx512vbmi"},
+        "avxvnni": {"avx2", "avx_vnni"},
         "avx2": {"avx2"},
+        "neoni8mm": {"asimddp", "i8mm"},
         "neondot": {"asimddp"},
         "neon": {"asimd"},
     }

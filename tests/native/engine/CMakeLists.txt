@@ -7,3 +7,12 @@ add_compile_options(-Wall -Wextra -Werror)
 add_subdirectory(../../../native/engine engine)
 add_executable(replay replay.c)
 target_link_libraries(replay PRIVATE tensord_engine)
+
+option(EMULATE_X86 "Run the AVX-512 and AVX-VNNI kernels on AVX2" OFF)
+if(EMULATE_X86)
+  set(engine ${CMAKE_CURRENT_SOURCE_DIR}/../../../native/engine)
+  set_source_files_properties(
+    ${engine}/instruction_sets.c ${engine}/kernels/x86/avx512.c ${engine}/kernels/x86/avxvnni.c
+    TARGET_DIRECTORY tensord_engine
+    PROPERTIES COMPILE_OPTIONS "-Og;-mavx2;-w;-Wno-psabi;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulated_x86.h")
+endif()

@@ -2,17 +2,20 @@
 
 import functools
 import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tensord_drivers.runtimes.native.planner import Planner
+from tensord_native import engine
 from tests.support.drivers import assert_same
 from tests.support.engine.case import reference, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
 from tests.support.engine.mutations import is_quick, mutated_bytes, mutated_graph, plan_or_refusal
 from tests.support.engine.replay import Replayer, build_replay
+from tests.support.engine.rounding import even_layer
 from tests.support.needs import program
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
@@ -36,6 +39,13 @@ def check_operators(replayer, instruction_sets, monkeypatch):
                     print(name, seed, instruction_set)  # The last line names a failure.
                     threads = 1 if seed % 5 else 2
                     assert_same(replayer.run(case.model, case.inputs, instruction_set, threads), expected)
+    for seed in range(30):
+        with monkeypatch.context() as patch:
+            shrink_thresholds(patch, seed)
+            for instruction_set in instruction_sets:
+                print("rounding to even", seed, instruction_set)
+                plan, x, expected = even_layer(seed, instruction_set)
+                assert_same(replayer.run_plan(plan, [x]), [expected])
 
 
 def check_models(replayer, instruction_set, names, threads=1):
@@ -84,14 +94,35 @@ def test_threads_do_not_race(tmp_path):
         check_models(replayer, replayer.instruction_sets[-1], names, threads=3)
 
 
-def test_arm_boards_give_the_references_bytes(release_build, monkeypatch):
+@pytest.mark.parametrize(
+    ("cpu", "sets"),
+    [
+        ("cortex-a53", ["portable", "neon"]),
+        ("cortex-a76", ["portable", "neon", "neondot"]),
+        ("max", ["portable", "neon", "neondot", "neoni8mm"]),
+    ],
+)
+def test_arm_boards_give_the_references_bytes(release_build, monkeypatch, cpu, sets):
     executable, root = release_build("aarch64")
-    for cpu, sets in (("cortex-a53", ["portable", "neon"]), ("cortex-a76", ["portable", "neon", "neondot"])):
-        with Replayer(program("qemu-aarch64"), "-cpu", cpu, "-L", root, executable) as replayer:
-            assert replayer.instruction_sets == sets
-            check_operators(replayer, sets if cpu == "cortex-a53" else sets[-1:], monkeypatch)
-            check_models(replayer, sets[-1], MODELS)
-            check_mutations(replayer, sets[-1:], map(mutated_graph, range(9000, 10_000)))
+    with Replayer(program("qemu-aarch64"), "-cpu", cpu, "-L", root, executable) as replayer:
+        assert replayer.instruction_sets == sets
+        check_operators(replayer, sets if cpu == "cortex-a53" else sets[-1:], monkeypatch)
+        check_models(replayer, sets[-1], MODELS)
+        check_mutations(replayer, sets[-1:], map(mutated_graph, range(9000, 10_000)))
+
+
+def test_so_do_the_x86_kernels_that_qemu_lacks_when_their_instructions_are_emulated(tmp_path, monkeypatch):
+    if "avx2" not in engine.instruction_sets() or not Path("/usr/include/simde").exists():
+        pytest.skip("the emulation needs AVX2, and SIMDe (libsimde-dev) is not installed")
+    executable, _ = build_replay(tmp_path, "x86_64", "-O1", emulate_x86=True)
+    with Replayer(executable) as replayer:
+        sets = ["avxvnni", "avx512"]
+        assert replayer.instruction_sets[-2:] == sets
+        check_operators(replayer, sets, monkeypatch)
+        for instruction_set in sets:
+            check_models(
+                replayer, instruction_set, ("mlperf_resnet8_cifar10_int8", "mobilenet_v1_0.25_128_uint8")
+            )
 
 
 def test_older_x86_cpus_fall_back_to_what_they_have(release_build):

@@ -7,7 +7,7 @@ import pytest
 
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.model.description import ABSENT, Subgraph, Tensor
-from tensord_drivers.runtimes.native.steps import banding, builder, fusion
+from tensord_drivers.runtimes.native.steps import banding, builder, fusion, tiling
 from tensord_shm.specs import QuantParams
 from tests.support.subjects import tflite_operation
 
@@ -32,10 +32,11 @@ def reference(model, inputs):
 
 
 def shrink_thresholds(monkeypatch, seed):
-    """Make small tensors meet what only large ones would: several threads, several bands, and fusion."""
+    """Make small tensors meet what only large ones would: several threads, several bands, tiles and fusion."""
     monkeypatch.setattr(builder, "MIN_TASK_WORK", 1)
     monkeypatch.setattr(banding, "BAND_BYTES", (256, 24 << 10)[seed % 2])
     monkeypatch.setattr(fusion, "CACHE_BYTES", 0)
+    monkeypatch.setattr(tiling, "MAX_COST", (0, math.inf, math.inf)[seed // 2 % 3])
 
 
 class Case:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensord_drivers.model.description import ABSENT
 from tensord_shm.specs import QuantParams
+from tests.support.engine.blocks import split_convolution_block, tiled_convolution
 from tests.support.engine.case import BYTES, QUANTIZED, WIDTHS, Case
 
 
@@ -332,6 +333,8 @@ MAKERS = {
     "grouped_convolution": grouped_convolution,
     "depthwise_convolution": depthwise_convolution,
     "transposed_convolution": transposed_convolution,
+    "tiled_convolution": tiled_convolution,
+    "split_convolution_block": split_convolution_block,
     "fully_connected": fully_connected,
     "add": _arithmetic("ADD", 0.1),
     "sub": _arithmetic("SUB", 0.1),

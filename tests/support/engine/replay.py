@@ -11,11 +11,12 @@ from tensord_drivers.runtimes.native.planner import Planner
 from tests.support.needs import ROOT, program
 
 
-def build_replay(folder, machine, flags=""):
+def build_replay(folder, machine, flags="", *, emulate_x86=False):
     """The program's path, and the folder in which an emulator finds its C library."""
     compiler = program(f"{machine}-linux-gnu-gcc")
     settings = {"SYSTEM_NAME": "Linux", "SYSTEM_PROCESSOR": machine, "C_COMPILER": compiler, "C_FLAGS": flags}
     options = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
+    options.append(f"-DEMULATE_X86={emulate_x86}")
     cmake = program("cmake")
     subprocess.run([cmake, "-S", ROOT / "tests/native/engine", "-B", folder, *options], check=True)
     subprocess.run([cmake, "--build", folder, "--parallel", "2"], check=True)

@@ -8,7 +8,14 @@ import numpy as np
 
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.records import Convolution, Depthwise, Narrowing, Staging
+from tensord_drivers.runtimes.native.steps.records import (
+    Convolution,
+    Depthwise,
+    Image,
+    Narrowing,
+    Source,
+    Staging,
+)
 from tensord_drivers.runtimes.native.steps.values import Value, check_size
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native import engine, packing
@@ -106,14 +113,32 @@ def _folded_bias(layout: Layout, x: Value, filter: Filter, finish: Finish) -> Ar
     return np.asarray(finish.bias - _operand_zero(layout, x) * sums)
 
 
-def _staging(layout: Layout, x: Value, window: Window, phases: int) -> Staging:
+def pack_scales(builder: Builder, x: Value, filter: Filter, finish: Finish) -> Value:
+    """For the panels of a matrix product."""
+
+    def pack() -> Array:
+        bias = _folded_bias(builder.instruction_set.product, x, filter, finish)
+        return packing.pack_scales(
+            builder.instruction_set, bias, finish.multipliers, finish.shifts, mode=finish.narrowing.mode
+        )
+
+    return builder.table(("scales", filter.key, finish.key), pack)
+
+
+def image_of(layout: Layout, x: Value, window: Window) -> Image:
+    flip = x.flip ^ (0x80 if layout.operand == "int8" else 0)
+    return Image(
+        sources=(Source(input=x.view(), channels=window.channels, pixel_stride=window.channels, flip=flip),)
+    )
+
+
+def stage(layout: Layout, x: Value, window: Window, phases: int) -> Staging:
     plane_width = -(-window.x.span(window.x.output) // phases)
     return Staging(
         phases=phases,
         plane_width=plane_width,
         operand_bytes=layout.operand_bytes,
         row_bytes=phases * plane_width * window.channels * layout.operand_bytes,
-        flip=x.flip ^ (0x80 if layout.operand == "int8" else 0),
         padding=_operand_zero(layout, x) & 0xFF,
     )
 
@@ -147,7 +172,7 @@ def _product(
     length = filter.depth // (down.kernel * columns)
     padded_length = round_up(length, instruction_set.depth_multiple)
     panel_bytes = down.kernel * columns * padded_length * layout.width * size
-    staging = _staging(layout, x, window, phases=1)
+    staging = stage(layout, x, window, phases=1)
     in_place = x.stored == layout.operand and length == padded_length and not (down.padded or across.padded)
     if in_place:
         staging = Staging(row_bytes=across.size * window.channels)
@@ -157,7 +182,7 @@ def _product(
     # Threads share out few pixels by channel instead, so that each reads only its part of the weights.
     by_channel = pixels < min(filter.channels, 2 * threads * _MIN_BAND_PIXELS)
     slices = min(threads, -(-filter.channels // _SLICE_CHANNELS)) if by_channel else 1
-    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 4)
+    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 2)
     wanted = BAND_BYTES // (down.stride * row_bytes + across.output * filter.channels)
     wanted = max(wanted, -(-_MIN_BAND_PIXELS // across.output))
     multiple = _TILE_PIXELS if pointwise else 1
@@ -168,14 +193,8 @@ def _product(
     def pack() -> tuple[Value, bool]:
         builder.reserve(panel_bytes * -(-filter.channels // layout.width))
         weights = filter.signed().reshape(filter.channels, -1, length)
-        return builder.constant(
-            packing.pack_product(instruction_set, weights, filter.offset)
-        ), weights.min() == -128
-
-    def pack_scales() -> Array:
-        return packing.pack_scales(
-            instruction_set, _folded_bias(layout, x, filter, finish), finish.multipliers, finish.shifts
-        )
+        packed = packing.pack_product(instruction_set, weights, filter.offset)
+        return builder.constant(packed), bool(weights.min() == -128)
 
     weights, full_range = builder.once(("weights", filter.key), pack)
     builder.emit(
@@ -183,10 +202,10 @@ def _product(
             tasks=bands * -(-filter.channels // slice_channels),
             scratch_bytes=staged_bytes + 4 * round_up(rows * across.output, 4),
             macs=pixels * filter.weights.size,
-            input=x,
+            image=image_of(layout, x, window),
             output=output,
             weights=weights,
-            scales=builder.table(("scales", filter.key, finish.key), pack_scales),
+            scales=pack_scales(builder, x, filter, finish),
             pixels=_grid(
                 builder, (rows, down.stride * row_bytes), (across.output, across.stride * pixel_bytes)
             ),
@@ -205,7 +224,7 @@ def _product(
             panel_bytes=panel_bytes,
             weight_offset=filter.offset if size == 1 else 0,
             terms_offset=staged_bytes,
-            full_range=bool(full_range),
+            full_range=full_range,
         )
     )
 
@@ -225,7 +244,7 @@ def _depthwise(
     instruction_set = engine.all_instruction_sets()["portable"] if raw else builder.instruction_set
     layout, down, across = instruction_set.depthwise, window.y, window.x
     # With one plane for each phase of the stride, every tap meets a row of outputs as one flat vector.
-    staging = _staging(layout, x, window, phases=across.stride)
+    staging = stage(layout, x, window, phases=across.stride)
     row_bytes, pixel_bytes = staging.row_bytes, window.channels * layout.operand_bytes
     wanted = max(BAND_BYTES // (down.stride * row_bytes), _MIN_DEPTHWISE_ROWS)
     rows, bands = even_bands(window, wanted, builder.threads_for(output.size + x.size // 2))
@@ -237,11 +256,15 @@ def _depthwise(
         weights = packing.pack_depthwise(instruction_set, filter.centred())
         return builder.constant(weights), weights.shape[2]
 
-    def pack_scales() -> Array:
+    def pack_strip_scales() -> Array:
         order = packing.strip_channels(instruction_set, window.channels)
         bias = _folded_bias(layout, x, filter, finish)
         return packing.pack_scales(
-            instruction_set, bias[order], finish.multipliers[order], finish.shifts[order]
+            instruction_set,
+            bias[order],
+            finish.multipliers[order],
+            finish.shifts[order],
+            mode=finish.narrowing.mode,
         )
 
     weights, parts = builder.once(("weights", filter.key), pack)
@@ -255,9 +278,9 @@ def _depthwise(
             tasks=bands,
             scratch_bytes=down.span(rows) * row_bytes + SLACK,
             macs=math.prod(window.output_shape(filter.weights.size)),
-            input=x,
+            image=image_of(layout, x, window),
             output=output,
-            scales=builder.table(("scales", filter.key, finish.key), pack_scales),
+            scales=builder.table(("scales", filter.key, finish.key), pack_strip_scales),
             taps=builder.constant(offsets.astype(np.uint32)),
             window=window,
             staging=staging,

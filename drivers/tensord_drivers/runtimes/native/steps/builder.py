@@ -68,6 +68,10 @@ class Builder:
         if self._constants.nbytes + self._own_bytes + nbytes > self._constants.limit:
             raise UnsupportedError(f"its constants would take more than {self._constants.limit:,} bytes")
 
+    def can_spare(self, nbytes: int) -> bool:
+        """Whether there is room for a constant that only buys speed. Half the limit is kept for the others."""
+        return self._constants.nbytes + nbytes <= self._constants.limit // 2
+
     def constant(self, array: Array) -> Value:
         self.reserve(array.nbytes)
         if self._caching:

@@ -10,6 +10,7 @@ from tensord_drivers.runtimes.native.steps.banding import Filter, Finish, accumu
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.records import Narrowing, Rounding
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
+from tensord_drivers.runtimes.native.steps.tiling import convolve_in_tiles
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native.packing import Array
@@ -38,7 +39,8 @@ class WeightedLayer:
 
 def convolve(builder: Builder, x: Value, window: Window, layer: WeightedLayer, output: Value) -> None:
     if x.dtype != "int16" and (finish := _finish_in_kernel(layer, output)):
-        accumulate(builder, x, window, layer.filter, finish, output)
+        if not convolve_in_tiles(builder, x, window, layer.filter, finish, output):
+            accumulate(builder, x, window, layer.filter, finish, output)
         return
     sums, bias, upper = Value.allocate(output.shape, "int32"), layer.bias, None
     if x.dtype == "int16":
@@ -73,9 +75,16 @@ def _finish_in_kernel(layer: WeightedLayer, output: Value) -> Finish | None:
             return None
         if shifts.max() < 0 and narrowing.low >= narrowing.zero_point:
             narrowing = narrowing._replace(mode="rectified")
+        elif -30 <= shifts.min() <= shifts.max() < 0 and _largest_sum(layer) < 1 << 29:
+            narrowing = narrowing._replace(mode="small")
     else:
         return None
     return Finish(key=None, bias=layer.bias, multipliers=multipliers, shifts=shifts, narrowing=narrowing)
+
+
+def _largest_sum(layer: WeightedLayer) -> int:
+    """A loose bound, which needs no pass over the weights."""
+    return int(np.abs(layer.bias).max()) + 255 * (128 + abs(layer.filter.offset)) * layer.filter.depth
 
 
 def _has_headroom(layer: WeightedLayer, shifts: Array) -> bool:

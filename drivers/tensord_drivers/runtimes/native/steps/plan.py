@@ -6,7 +6,7 @@ from typing import Any
 
 from tensord_drivers.model.refusals import UnsupportedError
 from tensord_drivers.runtimes.native.steps import memory
-from tensord_drivers.runtimes.native.steps.records import Step
+from tensord_drivers.runtimes.native.steps.records import Record, Step
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native import engine
@@ -100,9 +100,11 @@ def _encode(field: Any, slots: Mapping[Buffer, int]) -> Any:
             return slots[field.buffer], field.start * field.value.itemsize
         case Window():
             return field.encode()
-        case Step():
+        case Record():
             names = (each.name for each in fields(field) if each.name not in _COMMON_FIELDS)
             return {name: _encode(getattr(field, name), slots) for name in names}
         case tuple() if hasattr(field, "_asdict"):
             return {name: _encode(part, slots) for name, part in field._asdict().items()}
+        case tuple():
+            return [_encode(part, slots) for part in field]
     return field

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, NamedTuple, get_type_hints
+from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar, get_type_hints
 
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
@@ -19,15 +19,44 @@ from tensord_native.engine import InstructionSet
 Read = Annotated[Value | View | None, "read"]
 Written = Annotated[Value | View | None, "written"]
 """None where the step does without."""
+T = TypeVar("T")
+Nested = Annotated[T, "read", "written"]
+"""Records within a record, which reads and writes whatever they do."""
 
 Rounding = Literal["round_twice", "round_wide", "round_real", "round_even"]
 """How a sum times a factor becomes an integer. The first three are TFLite's rules, and the last is ONNX's."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
-    """A string in a record's field stands for the enumerator TD_STRING."""
+class Record:
+    """A struct that names memory. A string in one of its fields stands for the enumerator TD_STRING."""
 
+    @classmethod
+    @functools.cache
+    def _fields_with_access(cls, access: str) -> list[str]:
+        hints = get_type_hints(cls, include_extras=True)
+        return [name for name, hint in hints.items() if access in getattr(hint, "__metadata__", ())]
+
+    def _buffers(self, access: str) -> Iterator[Buffer]:
+        for name in self._fields_with_access(access):
+            field = getattr(self, name)
+            for part in field if isinstance(field, tuple) else (field,):
+                if isinstance(part, Record):
+                    yield from part._buffers(access)
+                elif part is not None:
+                    yield part.buffer
+
+    @functools.cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(self._buffers("read"))
+
+    @functools.cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(self._buffers("written"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Record):
     kind: ClassVar[str]
     """Its member of the union in td_step."""
 
@@ -38,25 +67,6 @@ class Step:
     """Whose kernels run it, and so whose layouts its constants have. By default the builder's."""
     operation: int = 0
     """The index of the operation that it serves, which the builder fills in."""
-
-    @classmethod
-    @functools.cache
-    def _fields_with_access(cls, access: str) -> list[str]:
-        hints = get_type_hints(cls, include_extras=True)
-        return [name for name, hint in hints.items() if access in getattr(hint, "__metadata__", ())]
-
-    def _buffers(self, access: str) -> Iterator[Buffer]:
-        for name in self._fields_with_access(access):
-            if (memory := getattr(self, name)) is not None:
-                yield memory.buffer
-
-    @functools.cached_property
-    def reads(self) -> tuple[Buffer, ...]:
-        return tuple(self._buffers("read"))
-
-    @functools.cached_property
-    def writes(self) -> tuple[Buffer, ...]:
-        return tuple(self._buffers("written"))
 
 
 # The parts of steps
@@ -94,7 +104,7 @@ class Range(NamedTuple):
 
 
 class Narrowing(NamedTuple):
-    mode: Literal["raw", "rectified", "general", "floating"] = "raw"
+    mode: Literal["raw", "rectified", "small", "general", "floating"] = "raw"
     zero_point: int = 0
     low: int = 0
     high: int = 0
@@ -113,64 +123,7 @@ class Staging(NamedTuple):
     phases: int = 0
     plane_width: int = 0
     operand_bytes: int = 0
-    flip: int = 0
     padding: int = 0
-
-
-# Steps with weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class Convolution(Step):
-    kind = "convolution"
-    input: Read
-    output: Written
-    weights: Read
-    scales: Read
-    pixels: Read
-    segments: Read
-    window: Window
-    staging: Staging
-    narrowing: Narrowing
-    output_channels: int
-    slice_channels: int
-    band_rows: int
-    segment_count: int
-    segment_bytes: int
-    summed_bytes: int
-    panel_bytes: int
-    weight_offset: int
-    terms_offset: int
-    full_range: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Depthwise(Step):
-    kind = "depthwise"
-    input: Read
-    output: Written
-    weights: Read
-    scales: Read
-    taps: Read
-    window: Window
-    staging: Staging
-    narrowing: Narrowing
-    band_rows: int
-    tap_count: int
-    period: int
-    parts: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Expansion(Step):
-    kind = "expansion"
-    pointwise: Convolution
-    depthwise: Depthwise
-    offset: int
-
-    def _buffers(self, access: str) -> Iterator[Buffer]:
-        yield from self.pointwise._buffers(access)
-        yield from self.depthwise._buffers(access)
 
 
 # Steps that make each element by itself
@@ -281,6 +234,90 @@ class Rescale(Step):
     rounding: Rounding
     has_upper: bool
     range: Range
+
+
+# Steps with weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Record):
+    input: Read
+    channels: int
+    pixel_stride: int
+    flip: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image(Record):
+    sources: Nested[tuple[Source, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Epilogue(Record):
+    looks_up: bool = False
+    adds: bool = False
+    table: Read = None
+    sum: Nested[Linear | None] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedStep(Step):
+    """What the ways to convolve have in common."""
+
+    image: Nested[Image]
+    output: Written
+    weights: Read
+    scales: Read
+    window: Window
+    staging: Staging
+    narrowing: Narrowing
+    epilogue: Nested[Epilogue] = Epilogue()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(WeightedStep):
+    kind = "convolution"
+    pixels: Read
+    segments: Read
+    output_channels: int
+    slice_channels: int
+    band_rows: int
+    segment_count: int
+    segment_bytes: int
+    summed_bytes: int
+    panel_bytes: int
+    weight_offset: int
+    terms_offset: int
+    full_range: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Winograd(WeightedStep):
+    kind = "winograd"
+    output_channels: int
+    slice_channels: int
+    task_tiles: int
+    blocks: int
+    panel_bytes: int
+    points_offset: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(WeightedStep):
+    kind = "depthwise"
+    taps: Read
+    band_rows: int
+    tap_count: int
+    period: int
+    parts: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expansion(Step):
+    kind = "expansion"
+    pointwise: Nested[Convolution]
+    depthwise: Nested[Depthwise]
+    offset: int
 
 
 # Steps that make an element from many

@@ -1,12 +1,23 @@
-/* What the two x86 instruction sets share, written once for either width.
+/* What the x86 instruction sets share, written once for either width.
  *
  * The file that includes this has defined `vector`; X86(name), the intrinsic of that width; the largest tile,
- * MAX_ROWS by MAX_PANELS; and the functions declared first below.
+ * MAX_ROWS by MAX_PANELS; GROUP_TILES for winograd.h; and the functions declared below without a body.
  */
 #ifndef TENSORD_X86_H
 #define TENSORD_X86_H
 
-#include "kernels.h"
+#include "kernels/kernels.h"
+
+/* With an intrinsic, GCC copies every accumulator to another register and back in each iteration. The tests, which
+ * emulate the instructions that their CPU lacks, define these two in their own way. */
+#ifndef TD_ACCUMULATE
+#define TD_ACCUMULATE(prefix, instruction, registers, sum, operands, weights) \
+    __asm__(prefix "vp" #instruction " %2, %1, %0"                            \
+            : "+" registers(sum)                                              \
+            : registers(operands), registers(weights))
+/* Makes the compiler hold a vector in one register from here on. */
+#define TD_KEEP(value) __asm__ volatile("" : "+v"(value))
+#endif
 
 /* To each 32-bit lane of `sum`, add the products of the staged operands and packed weights in that lane. */
 TD_INLINE vector dot(vector sum, vector operands, vector weights);
@@ -14,6 +25,8 @@ TD_INLINE vector dot(vector sum, vector operands, vector weights);
 TD_INLINE vector dot_words(vector sum, vector operands, vector weights);
 /* The upper halves of the 64-bit lanes of `even` and `odd`, in turns. */
 TD_INLINE vector upper_halves(vector even, vector odd);
+/* `middle` less 1 where `x` is negative, and plus 1 where it is positive. Where it is 0, any of the three. */
+TD_INLINE vector nudge(vector middle, vector x);
 
 typedef float floats __attribute__((vector_size(sizeof(vector))));
 
@@ -39,10 +52,17 @@ TD_INLINE vector load(const void *address) {
     return bytes;
 }
 
-/* scale_even, or scale_twice as one 64-bit multiply-add and one shift. */
+/* scale_even, or scale_twice as one 64-bit multiplication and one shift. */
 TD_INLINE vector scale(vector sum, const struct scales *scales, const int mode) {
     if (mode == TD_FLOATING) {
         return X86(cvtps_epi32)(X86(mul_ps)(X86(cvtepi32_ps)(sum), (floats)scales->multiplier));
+    }
+    if (mode == TD_SMALL) {
+        sum = X86(slli_epi32)(sum, 2);
+        const vector even = X86(mul_epi32)(sum, scales->multiplier);
+        const vector odd = X86(mul_epi32)(X86(shuffle_epi32)(sum, 0xF5), scales->odd_multiplier);
+        return X86(srav_epi32)(X86(add_epi32)(upper_halves(even, odd), nudge(scales->rounding, sum)),
+                               scales->right);
     }
     const bool general = mode == TD_GENERAL;
     if (general) sum = X86(sllv_epi32)(sum, scales->left);
@@ -63,12 +83,30 @@ TD_INLINE vector narrow(vector a, vector b, vector c, vector d, const struct lim
     return X86(min_epu8)(X86(max_epu8)(bytes, limits->low), limits->high) ^ limits->flip;
 }
 
+TD_INLINE void scale_rows(vector sums[][MAX_PANELS], const struct scales *scales, const int rows,
+                          const int panels, const int mode) {
+    TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+        TD_UNROLL for (int row = 0; row < rows; row++) sums[row][panel] = scale(sums[row][panel], scales + panel, mode);
+    }
+}
+
+/* Scale, narrow and store the first `count` channels of each row. */
+TD_INLINE void store_rows(vector sums[][MAX_PANELS], const struct scales *scales, struct td_narrowing narrowing,
+                          uint8_t *output, size_t stride, size_t count, const int rows, const int panels);
+/* Store them as they are. */
+TD_INLINE void store_sums(vector sums[][MAX_PANELS], uint8_t *output, size_t stride, size_t count, const int rows,
+                          const int panels);
+
 /* A tile of the matrix product is `rows` pixels by `panels` vectors of channels. */
-TD_INLINE void begin_tile(const struct td_product *p, vector sums[MAX_ROWS][MAX_PANELS], size_t channel,
-                          const int rows, const int panels) {
-    const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
+TD_INLINE void begin_tile(const struct td_product *p, vector sums[MAX_ROWS][MAX_PANELS], const struct scales *scales,
+                          size_t pixel, const int rows, const int panels) {
     TD_UNROLL for (int row = 0; row < rows; row++) {
         TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = scales[panel].bias;
+    }
+    if (__builtin_expect(!p->terms, 1)) return;
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        const vector term = X86(set1_epi32)(p->terms[pixel + row]);
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = X86(add_epi32)(sums[row][panel], term);
     }
 }
 
@@ -114,6 +152,65 @@ TD_INLINE void add_patches(const struct td_product *p, vector sums[MAX_ROWS][MAX
             ahead->address += ahead->step;
         } while ((k += 4) < end);
     } while (++segment < p->segment_count);
+}
+
+TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, struct stream *ahead,
+                             const int rows, const int panels) {
+    const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
+    vector sums[MAX_ROWS][MAX_PANELS];
+    begin_tile(p, sums, scales, pixel, rows, panels);
+    add_patches(p, sums, pixel, channel, ahead, rows, panels);
+    /* Without this, GCC carries a second copy of each accumulator through the loop, in another type. */
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) TD_KEEP(sums[row][panel]);
+    }
+    uint8_t *output = p->output + pixel * p->output_stride;
+    const size_t count = p->channels - channel;
+    if (p->narrowing.mode == TD_RAW) {
+        store_sums(sums, output + channel * sizeof(int32_t), p->output_stride, count, rows, panels);
+    } else {
+        store_rows(sums, scales, p->narrowing, output + channel, p->output_stride, count, rows, panels);
+    }
+}
+
+/* Whole tiles of `rows` pixels, then smaller ones of `fewer`, then single pixels. */
+TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int rows, const int fewer,
+                               const int panels) {
+    size_t pixel = 0;
+    struct stream ahead = next_weights(p, channel, rows, panels);
+    for (; pixel + rows <= p->pixel_count; pixel += rows) multiply_tile(p, pixel, channel, &ahead, rows, panels);
+    for (; pixel + fewer <= p->pixel_count; pixel += fewer) multiply_tile(p, pixel, channel, &ahead, fewer, panels);
+    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, &ahead, 1, panels);
+}
+
+/* What winograd.h asks for. */
+enum { WORDS = 16, GROUP_VECTORS = 2, MAX_VECTORS = MAX_PANELS };
+typedef uint16_t words __attribute__((vector_size(2 * WORDS), may_alias));
+typedef vector accumulator;
+
+TD_INLINE vector bias_of(const struct scales *scales, int panel) { return scales[panel].bias; }
+
+TD_INLINE void add_block(vector sums[][GROUP_VECTORS], const words *points, const uint8_t *weights, size_t panel_bytes,
+                         const int tiles, const int panels) {
+    TD_UNROLL for (int pair = 0; pair < WORDS / 2; pair++) {
+        vector columns[GROUP_VECTORS];
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+            columns[panel] = load(weights + panel * panel_bytes + pair * sizeof(vector));
+            TD_KEEP(columns[panel]);
+        }
+        TD_UNROLL for (int tile = 0; tile < tiles; tile++) {
+            int32_t lane;
+            memcpy(&lane, (const int32_t *)(points + tile) + pair, sizeof lane);
+            const vector operands = X86(set1_epi32)(lane);
+            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+                sums[tile][panel] = dot_words(sums[tile][panel], operands, columns[panel]);
+            }
+        }
+        /* This stops GCC from taking the accumulators one at a time through the whole block, and spilling. */
+        TD_UNROLL for (int tile = 0; tile < tiles; tile++) {
+            TD_UNROLL for (int panel = 0; panel < panels; panel++) TD_KEEP(sums[tile][panel]);
+        }
+    }
 }
 
 /* A td_linear's numbers, in every lane. */

@@ -4,7 +4,8 @@
  * unless both are -128 * -128, so SMULL and SMLAL share one widening SADALP wherever no weight is -128.
  */
 #include "neon.h"
-#include "plain.h"
+
+#include "kernels/plain.h"
 
 TD_INLINE void stage16(uint8_t *output, const uint8_t *input, size_t at, uint8x16_t flip, const bool widen) {
     uint8x16_t bytes = veorq_u8(vld1q_u8(input + at), flip);
@@ -24,7 +25,7 @@ TD_INLINE void stage8(uint8_t *output, const uint8_t *input, size_t at, uint8x16
 /* A run's last vector overlaps the one before it. */
 TD_INLINE void stage_runs(struct td_runs r, const bool widen) {
     const uint8x16_t flip = vdupq_n_u8(r.flip);
-    for (size_t run = 0; run < r.count; run++, r.input += r.stride, r.output += r.length << widen) {
+    for (size_t run = 0; run < r.count; run++, r.input += r.stride, r.output += r.output_stride) {
         if (r.length >= 16) {
     TD_UNROLL_BY(2) for (size_t i = 0; i < r.length - 16; i += 16) {
                 stage16(r.output, r.input, i, flip, widen);
@@ -133,26 +134,16 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
     end_tile(&tile, p, pixel, channel, rows, vectors);
 }
 
-TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors,
-                               const bool full_range) {
-    size_t pixel = 0;
-    struct lookahead ahead = look_ahead(p, channel, vectors / 2);
-    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
-        fetch_share(&ahead);
-        multiply_tile(p, pixel, channel, MAX_ROWS, vectors, full_range);
-    }
-    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, vectors, full_range);
+TD_INLINE void multiply_any_weights(const struct td_product *p, size_t pixel, size_t channel, int rows, int vectors) {
+    multiply_tile(p, pixel, channel, rows, vectors, true);
 }
 
-TD_INLINE void multiply_all(const struct td_product *p, const bool full_range) {
-    size_t channel = 0;
-    for (; channel + LANES < p->channels; channel += 2 * LANES) multiply_panels(p, channel, 4, full_range);
-    if (channel < p->channels) multiply_panels(p, channel, 2, full_range);
+TD_INLINE void multiply_symmetric_weights(const struct td_product *p, size_t pixel, size_t channel, int rows, int vectors) {
+    multiply_tile(p, pixel, channel, rows, vectors, false);
 }
 
-static void multiply(const struct td_product *product) {
-    const struct td_product p = *product;
-    p.full_range ? multiply_all(&p, true) : multiply_all(&p, false);
+static void multiply(const struct td_product *p) {
+    p->full_range ? multiply_all(*p, multiply_any_weights) : multiply_all(*p, multiply_symmetric_weights);
 }
 
 /* Four patches at a time, so that they share the work of adding across lanes. A segment can be read in fours.
@@ -312,6 +303,59 @@ void td_neon_lookup(const uint8_t *table, const uint8_t *input, uint8_t *output,
     td_portable_kernels.lookup(table, input + start, output + start, count - start);
 }
 
+/* Winograd's method, with SMLAL by element. */
+
+enum { WORDS = 8, GROUP_TILES = 6, GROUP_VECTORS = 4, MAX_VECTORS = 4 };
+typedef uint16_t words __attribute__((vector_size(2 * WORDS), may_alias));
+typedef int32x4_t accumulator;
+
+TD_INLINE words load_block(const uint8_t *pixel, size_t block) {
+    return (words)vmovl_s8(vld1_s8((const int8_t *)pixel + block * WORDS));
+}
+
+TD_INLINE int32x4_t bias_of(const struct scales *scales, int vector) { return scales[vector / 2].bias[vector % 2]; }
+
+/* A group takes every register: 24 of sums, 6 of operands, and 2 of weights. An element that multiplies a vector
+ * has to be in one of the first sixteen, which is what "x" asks for. */
+#define MULTIPLY_LANE(lane)                                                                          \
+    case lane:                                                                                       \
+        __asm__ volatile("smlal %0.4s, %2.4h, %3.h[" #lane "]\n\tsmlal2 %1.4s, %2.8h, %3.h[" #lane "]" \
+                         : "+w"(sums[0]), "+w"(sums[1])                                              \
+                         : "w"(weights), "x"(operands));                                             \
+        break;
+
+TD_INLINE void multiply_lane(int32x4_t sums[2], int8x16_t weights, int8x16_t operands, const int lane) {
+    switch (lane) {
+        MULTIPLY_LANE(0)
+        MULTIPLY_LANE(1)
+        MULTIPLY_LANE(2)
+        MULTIPLY_LANE(3)
+        MULTIPLY_LANE(4)
+        MULTIPLY_LANE(5)
+        MULTIPLY_LANE(6)
+        MULTIPLY_LANE(7)
+    }
+}
+
+/* Each vector of weights is loaded while the one before it is in use. */
+TD_INLINE void add_block(int32x4_t sums[][GROUP_VECTORS], const words *points, const uint8_t *weights, size_t panel_bytes,
+                         const int tiles, const int vectors) {
+    const int panels = vectors / 2;
+    int8x16_t operands[GROUP_TILES], next = load_now((const int8_t *)weights);
+    TD_UNROLL for (int tile = 0; tile < tiles; tile++) operands[tile] = load_now((const int8_t *)(points + tile));
+    TD_UNROLL for (int i = 0; i < WORDS * panels; i++) {
+        const int8x16_t column = next;
+        if (i + 1 < WORDS * panels) {
+            next = load_now((const int8_t *)weights + (i + 1) % panels * panel_bytes + (i + 1) / panels * 16);
+        }
+        TD_UNROLL for (int tile = 0; tile < tiles; tile++) {
+            multiply_lane(sums[tile] + 2 * (i % panels), column, operands[tile], i / panels);
+        }
+    }
+}
+
+#include "kernels/winograd.h"
+
 const struct td_kernels td_neon_kernels = {
     .panel_channels = LANES,
     .panel_scale_bytes = sizeof(struct scales),
@@ -322,5 +366,6 @@ const struct td_kernels td_neon_kernels = {
     .linear = td_neon_linear,
     .multiply_pairs = td_neon_multiply_pairs,
     .lookup = td_neon_lookup,
+    TD_WINOGRAD_KERNELS,
     TD_PLAIN_KERNELS,
 };

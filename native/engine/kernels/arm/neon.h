@@ -1,10 +1,10 @@
-/* What the two Arm instruction sets share. Operands are signed bytes, and a panel is two vectors. */
+/* What the Arm instruction sets share. Operands are signed bytes, and a panel is two vectors. */
 #ifndef TENSORD_NEON_H
 #define TENSORD_NEON_H
 
 #include <arm_neon.h>
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 enum { LANES = 8, STRIP = 16, MAX_ROWS = 4 };
 
@@ -34,6 +34,7 @@ TD_INLINE int32x4_t scale(int32x4_t sum, const struct scales *scales, int index,
     const int32x4_t right = panel->right[index % 2];
     if (general) sum = vshlq_s32(sum, panel->left[index % 2]);
     sum = vqrdmulhq_s32(sum, panel->multiplier[index % 2]);
+    if (mode == TD_SMALL) sum = vsraq_n_s32(sum, sum, 31);
     if (general) sum = vsraq_n_s32(sum, vandq_s32(sum, right), 31);
     return vrshlq_s32(sum, right);
 }
@@ -161,7 +162,26 @@ TD_INLINE void end_tile(struct tile *tile, const struct td_product *p, size_t pi
     }
 }
 
-/* The kernels that gain nothing from dot products. */
+typedef void tile_function(const struct td_product *p, size_t pixel, size_t channel, int rows, int vectors);
+
+TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors, tile_function *multiply_tile) {
+    size_t pixel = 0;
+    struct lookahead ahead = look_ahead(p, channel, vectors / 2);
+    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
+        fetch_share(&ahead);
+        multiply_tile(p, pixel, channel, MAX_ROWS, vectors);
+    }
+    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, vectors);
+}
+
+TD_INLINE void multiply_all(const struct td_product p, tile_function *multiply_tile) {
+    size_t channel = 0;
+    for (; channel + LANES < p.channels; channel += 2 * LANES) multiply_panels(&p, channel, 4, multiply_tile);
+    if (channel < p.channels) multiply_panels(&p, channel, 2, multiply_tile);
+}
+
+/* The kernels that gain nothing from later instructions. */
+void td_neondot_depthwise(const struct td_strips *strips);
 void td_neon_stage(const struct td_runs *runs);
 void td_neon_sum_patches(const struct td_product *p, size_t length, int32_t factor, int32_t *terms);
 void td_neon_linear(const struct td_linear *step, const uint8_t *first, const uint8_t *second,

@@ -1,30 +1,20 @@
-/* AVX2.
- *
- * VPMADDUBSW would multiply bytes, but it saturates. So operands are widened to int16 as they are staged,
- * weights as they are packed, and VPMADDWD adds two exact products to each 32-bit lane.
- */
+/* What the two instruction sets with 256-bit vectors share: all but their multiplications. */
+#ifndef TENSORD_AVX2_H
+#define TENSORD_AVX2_H
+
 #include <immintrin.h>
 #include <string.h>
 
-#include "plain.h"
+#include "kernels/plain.h"
 
 typedef __m256i vector;
 #define X86(name) _mm256_##name
-enum { MAX_ROWS = 6, MAX_PANELS = 2, STRIP = 16, BLOCK_ROWS = 4 };
+enum { MAX_ROWS = 6, MAX_PANELS = 2, STRIP = 16, BLOCK_ROWS = 4, GROUP_TILES = 6 };
 
 #include "x86.h"
 
-/* One statement, so that GCC does not start all of a tile's products at once and run out of registers. */
-TD_INLINE __m256i dot(__m256i sum, __m256i operands, __m256i weights) {
-    __m256i products;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sum), "=&x"(products)
-            : "x"(operands), "xm"(weights));
-    return sum;
-}
-
-TD_INLINE __m256i dot_words(__m256i sum, __m256i operands, __m256i weights) {
-    return dot(sum, operands, weights);
+TD_INLINE __m256i nudge(__m256i middle, __m256i x) {
+    return _mm256_add_epi32(middle, _mm256_sign_epi32(_mm256_set1_epi32(1), x));
 }
 
 TD_INLINE __m256i upper_halves(__m256i even, __m256i odd) {
@@ -45,121 +35,96 @@ TD_INLINE void store_bytes(uint8_t *output, __m128i bytes, size_t count) {
     store_few(output, (uint64_t)_mm_cvtsi128_si64(bytes), count % 8);
 }
 
-TD_INLINE void widen16(int16_t *output, const uint8_t *input, __m256i flip) {
-    __m256i words = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)input));
-    _mm256_storeu_si256((__m256i *)output, _mm256_xor_si256(words, flip));
-}
-
-TD_INLINE void widen8(int16_t *output, const uint8_t *input, __m256i flip) {
-    __m128i words = _mm_cvtepu8_epi16(_mm_loadl_epi64((const __m128i *)input));
-    _mm_storeu_si128((__m128i *)output, _mm_xor_si128(words, _mm256_castsi256_si128(flip)));
-}
-
-/* A run's last vector overlaps the one before it. */
-static void stage(const struct td_runs *runs) {
-    const struct td_runs r = *runs;
-    const __m256i flip = _mm256_set1_epi16(r.flip);
-    const uint8_t *input = r.input;
-    int16_t *output = (int16_t *)r.output;
-    if (r.length >= 16) {
-        const size_t last = r.length - 16;
-        for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.length) {
-            for (size_t i = 0; i < last; i += 16) widen16(output + i, input + i, flip);
-            widen16(output + last, input + last, flip);
-        }
-    } else if (r.length >= 8) {
-        for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.length) {
-            widen8(output, input, flip);
-            if (r.length > 8) widen8(output + r.length - 8, input + r.length - 8, flip);
-        }
+/* Stage 16 bytes, or 8. */
+TD_INLINE void stage_block(uint8_t *output, const uint8_t *input, size_t at, __m128i flip, const int size,
+                           const bool widen) {
+    const __m128i *source = (const __m128i *)(input + at);
+    const __m128i bytes = (size == 16 ? _mm_loadu_si128(source) : _mm_loadl_epi64(source)) ^ flip;
+    if (!widen) {
+        store_bytes(output + at, bytes, size);
+    } else if (size == 16) {
+        _mm256_storeu_si256((__m256i *)(output + 2 * at), _mm256_cvtepu8_epi16(bytes));
     } else {
-        td_portable_kernels.stage(runs);
+        _mm_storeu_si128((__m128i *)(output + 2 * at), _mm_cvtepu8_epi16(bytes));
+    }
+}
+
+/* A run's last block overlaps the one before it. */
+TD_INLINE void stage_blocks(struct td_runs r, const int size, const bool widen) {
+    const __m128i flip = _mm_set1_epi8((char)r.flip);
+    const size_t last = r.length - size;
+    for (; r.count; r.count--, r.input += r.stride, r.output += r.output_stride) {
+        for (size_t i = 0; i < last; i += size) stage_block(r.output, r.input, i, flip, size, widen);
+        stage_block(r.output, r.input, last, flip, size, widen);
+    }
+}
+
+TD_INLINE void stage_runs(struct td_runs r, const bool widen) {
+    if (r.length >= 8) {
+        r.length >= 16 ? stage_blocks(r, 16, widen) : stage_blocks(r, 8, widen);
+        return;
+    }
+    for (; r.count; r.count--, r.input += r.stride, r.output += r.output_stride) {
+        for (size_t i = 0; i < r.length; i++) store_element(r.output, i, r.input[i] ^ r.flip, widen ? 2 : 1);
     }
 }
 
 /* The matrix product */
 
-TD_INLINE void store_tile(const struct td_product *p, __m256i sums[MAX_ROWS][MAX_PANELS], size_t pixel,
-                          size_t channel, const int rows, const int panels, const int mode) {
-    const struct limits limits = spread(p->narrowing);
-    const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
+TD_INLINE void narrow_rows(__m256i sums[][MAX_PANELS], const struct scales *scales,
+                           const struct limits *limits, uint8_t *output, size_t stride, size_t count,
+                           const int rows, const int panels, const int mode) {
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    const size_t count = p->channels - channel;
-    uint8_t *output = p->output + pixel * p->output_stride + channel;
     TD_UNROLL for (int row = 0; row < rows; row += 2) {
         __m256i v[4];
         TD_UNROLL for (int i = 0; i < 4; i++) {
             bool exists = row + i / 2 < rows && i % 2 < panels;
             v[i] = exists ? scale(sums[row + i / 2][i % 2], scales + i % 2, mode) : v[0];
         }
-        __m256i bytes = _mm256_permutevar8x32_epi32(narrow(v[0], v[1], v[2], v[3], &limits), order);
-        store_bytes(output + row * p->output_stride, _mm256_castsi256_si128(bytes), count);
-        if (row + 1 < rows) {
-            store_bytes(output + (row + 1) * p->output_stride, _mm256_extracti128_si256(bytes, 1), count);
+        __m256i bytes = _mm256_permutevar8x32_epi32(narrow(v[0], v[1], v[2], v[3], limits), order);
+        store_bytes(output + row * stride, _mm256_castsi256_si128(bytes), count);
+        if (row + 1 < rows) store_bytes(output + (row + 1) * stride, _mm256_extracti128_si256(bytes, 1), count);
+    }
+}
+
+TD_INLINE void store_rows(__m256i sums[][MAX_PANELS], const struct scales *scales, struct td_narrowing narrowing,
+                          uint8_t *output, size_t stride, size_t count, const int rows, const int panels) {
+    const struct limits limits = spread(narrowing);
+    TD_WITH_MODE(narrowing.mode, narrow_rows, sums, scales, &limits, output, stride, count, rows, panels);
+}
+
+TD_INLINE void store_sums(__m256i sums[][MAX_PANELS], uint8_t *output, size_t stride, size_t count, const int rows,
+                          const int panels) {
+    TD_UNROLL for (int i = 0; i < rows * panels; i++) {
+        const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+        const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)count - i % panels * LANES), lanes);
+        int *line = (int *)(output + i / panels * stride) + i % panels * LANES;
+        if (count >= (size_t)panels * LANES) {
+            _mm256_storeu_si256((__m256i *)line, sums[i / panels][i % panels]);
+        } else {
+            _mm256_maskstore_epi32(line, mask, sums[i / panels][i % panels]);
         }
     }
 }
 
-TD_INLINE void store_sums(const struct td_product *p, __m256i sums[MAX_ROWS][MAX_PANELS], size_t pixel,
-                          size_t channel, const int rows, const int panels) {
-    const size_t count = p->channels - channel < 2 * LANES ? p->channels - channel : 2 * LANES;
-    TD_UNROLL for (int row = 0; row < rows; row++) {
-        const __m256i line[MAX_PANELS] = {sums[row][0], sums[row][panels - 1]};
-        memcpy((int32_t *)(p->output + (pixel + row) * p->output_stride) + channel, line, 4 * count);
-    }
-}
-
-TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, struct stream *ahead,
-                             const int rows, const int panels, const int mode) {
-    __m256i sums[MAX_ROWS][MAX_PANELS];
-    begin_tile(p, sums, channel, rows, panels);
-    add_patches(p, sums, pixel, channel, ahead, rows, panels);
-    /* Without this, GCC carries a second copy of each accumulator through the loop, in another type. */
-    TD_UNROLL for (int i = 0; i < rows * panels; i++) __asm__("" : "+x"(sums[i / panels][i % panels]));
-    if (mode == TD_RAW) {
-        store_sums(p, sums, pixel, channel, rows, panels);
-    } else {
-        store_tile(p, sums, pixel, channel, rows, panels, mode);
-    }
-}
-
-TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int panels, const int mode) {
-    size_t pixel = 0;
-    struct stream ahead = next_weights(p, channel, MAX_ROWS, panels);
-    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
-        multiply_tile(p, pixel, channel, &ahead, MAX_ROWS, panels, mode);
-    }
-    for (; pixel + 2 <= p->pixel_count; pixel += 2) multiply_tile(p, pixel, channel, &ahead, 2, panels, mode);
-    if (pixel < p->pixel_count) multiply_tile(p, pixel, channel, &ahead, 1, panels, mode);
-}
-
-TD_INLINE void multiply_all(const struct td_product *p, const int mode) {
-    size_t channel = 0;
-    for (; channel + LANES < p->channels; channel += 2 * LANES) multiply_panels(p, channel, 2, mode);
-    if (channel < p->channels) multiply_panels(p, channel, 1, mode);
-}
-
 static void multiply(const struct td_product *product) {
     const struct td_product p = *product;
-    switch (p.narrowing.mode) {
-    case TD_RECTIFIED: multiply_all(&p, TD_RECTIFIED); break;
-    case TD_GENERAL: multiply_all(&p, TD_GENERAL); break;
-    case TD_FLOATING: multiply_all(&p, TD_FLOATING); break;
-    default: multiply_all(&p, TD_RAW); break;
-    }
+    size_t channel = 0;
+    for (; channel + LANES < p.channels; channel += 2 * LANES) multiply_panels(&p, channel, MAX_ROWS, 2, 2);
+    if (channel < p.channels) multiply_panels(&p, channel, MAX_ROWS, 2, 1);
 }
 
 /* Depthwise convolution */
 
 /* Put two taps of each channel side by side. `narrow` undoes the order in which this leaves the channels. */
 TD_INLINE void interleave(__m256i pairs[2], __m256i a, __m256i b) {
-    __asm__("" : "+x"(b)); /* Or GCC loads it twice. */
+    TD_KEEP(b); /* Or GCC loads it twice. */
     pairs[0] = _mm256_unpacklo_epi16(a, b);
     pairs[1] = _mm256_unpackhi_epi16(a, b);
 }
 
 TD_INLINE void add_pairs(__m256i sums[2], const __m256i pairs[2], const __m256i weights[2]) {
-    TD_UNROLL for (int i = 0; i < 2; i++) sums[i] = dot(sums[i], pairs[i], weights[i]);
+    TD_UNROLL for (int i = 0; i < 2; i++) sums[i] = dot_words(sums[i], pairs[i], weights[i]);
 }
 
 TD_INLINE void add_any_taps(const struct td_strips *s, __m256i sums[BLOCK_ROWS][2], const uint8_t *input,
@@ -189,7 +154,7 @@ TD_INLINE void add_3x3(const struct td_strips *s, __m256i sums[BLOCK_ROWS][2], c
         }
         if (y == 0) continue;
         __m256i last = load(input + third);
-        __asm__("" : "+x"(last));
+        TD_KEEP(last);
         interleave(pairs, above, last);
         above = last;
         TD_UNROLL for (int row = 0; row < rows; row++) {
@@ -209,7 +174,7 @@ TD_INLINE void depthwise_tile(const struct td_strips *s, size_t row, size_t star
     __m256i sums[BLOCK_ROWS][2];
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) sums[i / 2][i % 2] = scales[i % 2].bias;
     stride ? add_3x3(s, sums, input, weights, rows, stride) : add_any_taps(s, sums, input, weights, rows);
-    TD_UNROLL for (int i = 0; i < 2 * rows; i++) __asm__("" : "+x"(sums[i / 2][i % 2]));
+    TD_UNROLL for (int i = 0; i < 2 * rows; i++) TD_KEEP(sums[i / 2][i % 2]);
 
     TD_UNROLL for (int i = 0; i < 2 * rows; i++) {
         sums[i % rows][i / rows] = scale(sums[i % rows][i / rows], scales + i / rows, mode);
@@ -299,32 +264,39 @@ static void multiply_pairs(const struct td_pair_product *step, const void *scale
     }
 }
 
-/* Sixteen shuffles of sixteen entries. The saturating add sets the top bit, which makes VPSHUFB return zero,
- * for every index outside the current sixteen. */
-static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count) {
-    size_t start = 0;
-    for (; start + 32 <= count; start += 32) {
-        __m256i indices = load(input + start), result = _mm256_setzero_si256();
-        TD_UNROLL for (int part = 0; part < 16; part++) {
-            __m256i entries = _mm256_broadcastsi128_si256(_mm_load_si128((const __m128i *)table + part));
-            __m256i selected = _mm256_adds_epu8(indices, _mm256_set1_epi8(0x70));
-            result = _mm256_or_si256(result, _mm256_shuffle_epi8(entries, selected));
-            indices = _mm256_sub_epi8(indices, _mm256_set1_epi8(16));
-            __asm__("" : "+x"(indices)); /* Or GCC makes sixteen constants of the one. */
+/* Each half of the table is eight shuffles of sixteen entries. VPSHUFB gives zero for a negative index, so with an
+ * index that goes down by 16 each time, a byte collects the parts up to its own. Each part is therefore XORed with the
+ * one before it, and all but the last cancel. */
+TD_INLINE void look_up_vectors(const __m256i parts[16], const uint8_t *input, uint8_t *output, const int vectors) {
+    __m256i indices[2], halves[2][2] = {0};
+    TD_UNROLL for (int i = 0; i < vectors; i++) indices[i] = load(input + 32 * i) & _mm256_set1_epi8(0x7F);
+    TD_UNROLL for (int part = 0; part < 8; part++) {
+        TD_UNROLL for (int i = 0; i < vectors; i++) {
+            TD_UNROLL for (int half = 0; half < 2; half++) {
+                halves[i][half] ^= _mm256_shuffle_epi8(parts[8 * half + part], indices[i]);
+                TD_KEEP(halves[i][half]);
+            }
+            if (part == 7) continue;
+            indices[i] = _mm256_sub_epi8(indices[i], _mm256_set1_epi8(16));
+            TD_KEEP(indices[i]); /* Or GCC makes seven constants of the one. */
         }
-        _mm256_storeu_si256((__m256i *)(output + start), result);
     }
-    td_portable_kernels.lookup(table, input + start, output + start, count - start);
+    TD_UNROLL for (int i = 0; i < vectors; i++) {
+        _mm256_storeu_si256((__m256i *)output + i, _mm256_blendv_epi8(halves[i][0], halves[i][1], load(input + 32 * i)));
+    }
 }
 
-const struct td_kernels td_avx2_kernels = {
-    .panel_channels = LANES,
-    .panel_scale_bytes = sizeof(struct scales),
-    .stage = stage,
-    .multiply = multiply,
-    .depthwise = depthwise,
-    .linear = linear,
-    .multiply_pairs = multiply_pairs,
-    .lookup = lookup,
-    TD_PLAIN_KERNELS,
-};
+static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, size_t count) {
+    const __m128i *entries = (const __m128i *)table;
+    __m256i parts[16];
+    TD_UNROLL for (int part = 0; part < 16; part++) {
+        parts[part] = _mm256_broadcastsi128_si256(entries[part]);
+        if (part % 8) parts[part] ^= _mm256_broadcastsi128_si256(entries[part - 1]);
+    }
+    size_t start = 0;
+    for (; start + 64 <= count; start += 64) look_up_vectors(parts, input + start, output + start, 2);
+    for (; start + 32 <= count; start += 32) look_up_vectors(parts, input + start, output + start, 1);
+    for (; start < count; start++) output[start] = table[input[start]];
+}
+
+#endif

@@ -2,8 +2,8 @@
  *
  * SDOT adds four products of signed bytes to each 32-bit lane.
  */
+#include "kernels/plain.h"
 #include "neon.h"
-#include "plain.h"
 
 /* The matrix product */
 
@@ -61,22 +61,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
     end_tile(&tile, p, pixel, channel, rows, vectors);
 }
 
-TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int vectors) {
-    size_t pixel = 0;
-    struct lookahead ahead = look_ahead(p, channel, vectors / 2);
-    for (; pixel + MAX_ROWS <= p->pixel_count; pixel += MAX_ROWS) {
-        fetch_share(&ahead);
-        multiply_tile(p, pixel, channel, MAX_ROWS, vectors);
-    }
-    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, 1, vectors);
-}
-
-static void multiply(const struct td_product *product) {
-    const struct td_product p = *product;
-    size_t channel = 0;
-    for (; channel + LANES < p.channels; channel += 2 * LANES) multiply_panels(&p, channel, 4);
-    if (channel < p.channels) multiply_panels(&p, channel, 2);
-}
+static void multiply(const struct td_product *product) { multiply_all(*product, multiply_tile); }
 
 /* Depthwise convolution */
 
@@ -161,7 +146,7 @@ TD_INLINE void depthwise_band(const struct td_strips *s, const int stride, const
     if (s->rows - row == 1) depthwise_rows(s, row, 1, stride, parts);
 }
 
-static void depthwise(const struct td_strips *strips) {
+void td_neondot_depthwise(const struct td_strips *strips) {
     const struct td_strips s = *strips;
     const int stride = s.parts <= 2 ? rolling_stride(&s, 4) : 0;
     if (stride == 0) {
@@ -179,7 +164,7 @@ const struct td_kernels td_neondot_kernels = {
     .stage = td_neon_stage,
     .multiply = multiply,
     .sum_patches = td_neon_sum_patches,
-    .depthwise = depthwise,
+    .depthwise = td_neondot_depthwise,
     .linear = td_neon_linear,
     .multiply_pairs = td_neon_multiply_pairs,
     .lookup = td_neon_lookup,

@@ -6,24 +6,30 @@
 #include <immintrin.h>
 #include <string.h>
 
-#include "plain.h"
+#include "kernels/plain.h"
 
 typedef __m512i vector;
 #define X86(name) _mm512_##name
-enum { MAX_ROWS = 8, MAX_PANELS = 4, STRIP = 64, BLOCK_ROWS = 4 };
+enum { MAX_ROWS = 8, MAX_PANELS = 4, STRIP = 64, BLOCK_ROWS = 4, GROUP_TILES = 12 };
 
 #include "x86.h"
 
 TD_INLINE __mmask64 first_bytes(size_t count) { return count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX; }
 
-/* With the intrinsic, GCC copies every accumulator to another register and back in each iteration. */
 TD_INLINE __m512i dot(__m512i sum, __m512i operands, __m512i weights) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(operands), "v"(weights));
+    TD_ACCUMULATE("", dpbusd, "v", sum, operands, weights);
     return sum;
 }
 
 TD_INLINE __m512i dot_words(__m512i sum, __m512i operands, __m512i weights) {
-    return _mm512_dpwssd_epi32(sum, operands, weights);
+    TD_ACCUMULATE("", dpwssd, "v", sum, operands, weights);
+    return sum;
+}
+
+TD_INLINE __m512i nudge(__m512i middle, __m512i x) {
+    const __m512i one = _mm512_set1_epi32(1);
+    const __mmask16 positive = _mm512_cmpgt_epi32_mask(x, _mm512_setzero_si512());
+    return _mm512_mask_blend_epi32(positive, _mm512_sub_epi32(middle, one), _mm512_add_epi32(middle, one));
 }
 
 TD_INLINE __m512i upper_halves(__m512i even, __m512i odd) {
@@ -42,7 +48,7 @@ static void stage(const struct td_runs *runs) {
     uint8_t *output = r.output;
     if (r.length <= 32) {
         const __mmask32 mask = (__mmask32)first_bytes(r.length);
-        for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.length) {
+        for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.output_stride) {
             __m256i bytes = _mm256_maskz_loadu_epi8(mask, input);
             _mm256_mask_storeu_epi8(output, mask, _mm256_xor_si256(bytes, _mm512_castsi512_si256(flip)));
         }
@@ -50,7 +56,7 @@ static void stage(const struct td_runs *runs) {
     }
     const size_t whole = (r.length - 1) / 64 * 64;
     const __mmask64 mask = first_bytes(r.length - whole);
-    for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.length) {
+    for (size_t run = 0; run < r.count; run++, input += r.stride, output += r.output_stride) {
         for (size_t i = 0; i < whole; i += 64) {
             _mm512_storeu_si512(output + i, _mm512_xor_si512(_mm512_loadu_si512(input + i), flip));
         }
@@ -62,10 +68,12 @@ static void stage(const struct td_runs *runs) {
 /* The matrix product */
 
 /* Narrowing takes four vectors at a time, so narrow tiles fill it from several rows. */
-TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX_PANELS], uint8_t *output,
-                          __mmask64 mask, const int rows, const int panels) {
-    const struct limits limits = spread(p->narrowing);
-    const size_t stride = p->output_stride;
+TD_INLINE void store_rows(__m512i sums[][MAX_PANELS], const struct scales *scales,
+                          struct td_narrowing narrowing, uint8_t *output, size_t stride, size_t count,
+                          const int rows, const int panels) {
+    TD_WITH_MODE(narrowing.mode, scale_rows, sums, scales, rows, panels);
+    const struct limits limits = spread(narrowing);
+    const __mmask64 mask = first_bytes(count);
     const int together = panels == 1 ? 4 : panels == 2 ? 2 : 1;
     TD_UNROLL for (int row = 0; row < rows; row += together) {
         __m512i v[4];
@@ -93,61 +101,25 @@ TD_INLINE void store_tile(const struct td_product *p, __m512i sums[MAX_ROWS][MAX
     }
 }
 
-TD_INLINE void scale_tile(__m512i sums[MAX_ROWS][MAX_PANELS], const struct scales *scales, const int rows,
-                          const int panels, const int mode) {
-    TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-        TD_UNROLL for (int row = 0; row < rows; row++) sums[row][panel] = scale(sums[row][panel], scales + panel, mode);
-    }
-}
-
-TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, struct stream *ahead,
-                             const int rows, const int panels) {
-    const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
-    __m512i sums[MAX_ROWS][MAX_PANELS];
-    begin_tile(p, sums, channel, rows, panels);
-    if (p->terms) {
-        TD_UNROLL for (int row = 0; row < rows; row++) {
-            __m512i term = _mm512_set1_epi32(p->terms[pixel + row]);
-            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                sums[row][panel] = _mm512_add_epi32(sums[row][panel], term);
-            }
+TD_INLINE void store_sums(__m512i sums[][MAX_PANELS], uint8_t *output, size_t stride, size_t count, const int rows,
+                          const int panels) {
+    const __mmask64 mask = first_bytes(count);
+    TD_UNROLL for (int row = 0; row < rows; row++) {
+        TD_UNROLL for (int panel = 0; panel < panels; panel++) {
+            int32_t *line = (int32_t *)(output + row * stride) + panel * LANES;
+            _mm512_mask_storeu_epi32(line, (__mmask16)(mask >> (panel * LANES)), sums[row][panel]);
         }
     }
-    add_patches(p, sums, pixel, channel, ahead, rows, panels);
-
-    const __mmask64 mask = first_bytes(p->channels - channel);
-    uint8_t *output = p->output + pixel * p->output_stride;
-    if (p->narrowing.mode == TD_RAW) {
-        TD_UNROLL for (int row = 0; row < rows; row++) {
-            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                int32_t *line = (int32_t *)(output + row * p->output_stride) + channel + panel * LANES;
-                _mm512_mask_storeu_epi32(line, (__mmask16)(mask >> (panel * LANES)), sums[row][panel]);
-            }
-        }
-    } else {
-        TD_WITH_MODE(p->narrowing.mode, scale_tile, sums, scales, rows, panels);
-        store_tile(p, sums, output + channel, mask, rows, panels);
-    }
-}
-
-TD_INLINE void multiply_panels(const struct td_product *p, size_t channel, const int rows, const int panels) {
-    size_t pixel = 0;
-    struct stream ahead = next_weights(p, channel, rows, panels);
-    for (; pixel + rows <= p->pixel_count; pixel += rows) {
-        multiply_tile(p, pixel, channel, &ahead, rows, panels);
-    }
-    for (; pixel + 4 <= p->pixel_count; pixel += 4) multiply_tile(p, pixel, channel, &ahead, 4, panels);
-    for (; pixel < p->pixel_count; pixel++) multiply_tile(p, pixel, channel, &ahead, 1, panels);
 }
 
 static void multiply(const struct td_product *product) {
     const struct td_product p = *product;
     for (size_t channel = 0; channel < p.channels; channel += MAX_PANELS * LANES) {
         switch ((p.channels - channel + LANES - 1) / LANES) {
-        case 1: multiply_panels(&p, channel, 8, 1); break;
-        case 2: multiply_panels(&p, channel, 8, 2); break;
-        case 3: multiply_panels(&p, channel, 6, 3); break;
-        default: multiply_panels(&p, channel, 6, 4); break;
+        case 1: multiply_panels(&p, channel, 8, 4, 1); break;
+        case 2: multiply_panels(&p, channel, 8, 4, 2); break;
+        case 3: multiply_panels(&p, channel, 6, 4, 3); break;
+        default: multiply_panels(&p, channel, 6, 4, 4); break;
         }
     }
 }
@@ -237,7 +209,8 @@ TD_INLINE void block_3x3(const struct td_strips *s, struct column *c, const stru
     TD_UNROLL for (int y = 0; y < (rows - 1) * stride + 3; y++) {
         const uint8_t *input = c->input + y * down;
         __m512i middle = _mm512_loadu_si512(input + second), last = _mm512_loadu_si512(input + third);
-        __asm__("" : "+v"(middle), "+v"(last)); /* Or GCC loads them twice. */
+        TD_KEEP(middle);
+ TD_KEEP(last); /* Or GCC loads them twice. */
         interleave(quads, _mm512_loadu_si512(input), middle, last, last);
         TD_UNROLL for (int row = 0; row < rows; row++) {
             const int tap_row = y - row * stride;
@@ -353,6 +326,12 @@ static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, 
     }
 }
 
+TD_INLINE words load_block(const uint8_t *pixel, size_t block) {
+    return (words)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)pixel + block));
+}
+
+#include "kernels/winograd.h"
+
 const struct td_kernels td_avx512_kernels = {
     .panel_channels = LANES,
     .panel_scale_bytes = sizeof(struct scales),
@@ -363,5 +342,6 @@ const struct td_kernels td_avx512_kernels = {
     .linear = linear,
     .multiply_pairs = multiply_pairs,
     .lookup = lookup,
+    TD_WINOGRAD_KERNELS,
     TD_PLAIN_KERNELS,
 };

@@ -1,0 +1,78 @@
+"""Which steps a model becomes, and the arithmetic that only some of them have."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tensord_drivers.runtimes.native.steps import tiling
+from tensord_drivers.runtimes.native.steps.records import Convolution, WeightedStep
+from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
+from tensord_native import engine
+from tensord_shm.specs import QuantParams
+from tests.support.drivers import Bound, assert_same, compile_model
+from tests.support.engine.case import Case, reference, shrink_thresholds
+from tests.support.engine.makers import make_case
+from tests.support.engine.rounding import even_layer
+
+
+def bind(driver, model, inputs):
+    program = compile_model(driver, model)
+    return Bound(program.instantiate(0), program.signatures[0], inputs)
+
+
+@pytest.mark.parametrize("instruction_set", engine.instruction_sets())
+def test_a_layer_can_round_to_even_in_single_precision(instruction_set, monkeypatch):
+    for seed in range(90):
+        shrink_thresholds(monkeypatch, seed)
+        plan, x, expected = even_layer(seed, instruction_set)
+        source = Value.constant(x).buffer.data
+        target, working = aligned_bytes(expected.nbytes), aligned_bytes(plan.working_bytes)
+        plan.job([source.ctypes.data, target.ctypes.data], working.ctypes.data, None).run()
+        np.testing.assert_array_equal(target.view(expected.dtype), expected.ravel(), f"seed {seed}")
+
+
+def test_tables_sums_splits_and_concatenations_around_convolutions_take_no_step(driver):
+    kinds, fused = Counter(), Counter()
+    for seed in range(20):
+        case = make_case("split_convolution_block", seed)
+        for step in bind(driver, case.model, case.inputs).binding.plan.steps:
+            kinds[step.kind] += 1
+            if isinstance(step, WeightedStep):
+                fused.update(sums=step.epilogue.adds, gathers=len(step.image.sources) > 1)
+    assert kinds["lookup"] == kinds["linear"] == 0
+    assert fused["sums"] > 20
+    assert fused["gathers"] > 5
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("dtype", "weight", "weight_zero", "channels"),
+    [("int8", -128, 0, 112), ("int8", -128, 0, 128), ("uint8", 227, 0, 16), ("uint8", 0, 255, 16)],
+)
+def test_tiles_are_used_only_where_no_input_can_overflow_them(
+    each_driver, monkeypatch, stride, dtype, weight, weight_zero, channels
+):
+    """Each pair of cases lies on either side of a limit for a stride of 1: that of the sums, and of the weights."""
+    monkeypatch.setattr(tiling, "MAX_COST", math.inf)
+    case, signed = Case(0), dtype == "int8"
+    unit = QuantParams((1.0,), (0,), signed=signed)
+    source = case.input(dtype, (3, 12, 12, channels), unit)
+    weights = np.full((8, 3, 3, channels), weight, dtype)
+    operands = [
+        source,
+        case.constant(weights, QuantParams((1.0,), (weight_zero,), signed=signed)),
+        case.constant(np.zeros(8, np.int32), QuantParams((1.0,), (0,), 32)),
+    ]
+    output = QuantParams((weights[0].size * 600.0,), (0 if signed else 128,), signed=signed)
+    case.apply("CONV_2D", operands, dtype, output, padding="SAME", stride_h=stride, stride_w=stride)
+    x = case.rng.choice(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype), (3, 12, 12, 1))
+    x[0], x[1] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    inputs = [x.repeat(channels, 3)]
+    bound = bind(each_driver, case.model, inputs)
+    assert_same(bound.run(), reference(case.model, inputs))
+
+    [step] = [step for step in bound.binding.plan.steps if isinstance(step, WeightedStep)]
+    exact = stride == 2 or (channels < 128 and weight_zero == 0)
+    assert isinstance(step, Convolution) != bool(exact and step.instruction_set.winograd.cost)

@@ -1,0 +1,53 @@
+"""Makers of what the engine runs in its own way: 3x3 convolutions in tiles, and operators that it joins."""
+
+from tests.support.engine.case import BYTES, WIDTHS
+
+
+def _convolve(case, x, inputs, outputs, side, *, stride=1, depthwise=False, padding="SAME", final=False):
+    shape, axis = ((1, side, side, inputs), 3) if depthwise else ((outputs, side, side, inputs), 0)
+    w, bias, output = case.layer(x, shape, axis, biased=True)
+    attributes = {"padding": padding, "stride_h": stride, "stride_w": stride, **case.activation()}
+    op = "DEPTHWISE_CONV_2D" if depthwise else "CONV_2D"
+    attributes |= {"depth_multiplier": 1} if depthwise else {}
+    return case.apply(op, [x, w, bias], case.graph.tensors[x].dtype, output, final=final, **attributes)
+
+
+def tiled_convolution(case):
+    channels, size = case.pick(*WIDTHS[:-2]), (case.between(3, 22), case.between(3, 30))
+    x = case.input(case.pick("int8", *BYTES), (case.pick(1, 1, 2), *size, channels))
+    if case.pick(True, False, False):
+        margins = [[0, 0], *([case.between(0, 9), case.between(0, 9)] for _ in "yx"), [0, 0]]
+        x = case.apply("PAD", [x, case.constant(margins)], final=False)
+    stride, padding = case.pick(1, 2), case.pick("SAME", "VALID")
+    _convolve(case, x, channels, case.pick(*WIDTHS), 3, stride=stride, padding=padding, final=True)
+
+
+def split_convolution_block(case):
+    """As in YOLO: a tensor is split, one part goes through residual layers, and all parts are joined again."""
+    dtype, width = case.pick("int8", *BYTES), case.pick(4, 8, 12, 16, 16, 32, 40, 64)
+    shape = (case.pick(1, 1, 2), case.between(1, 9), case.between(1, 12))
+    common = case.quantization(dtype, 0.1)
+
+    def layer(x, inputs, outputs, side, **options):
+        y = _convolve(case, x, inputs, outputs, side, **options)
+        return case.apply("LEAKY_RELU", [y], dtype, common, final=False, alpha=0.3)
+
+    def channels(x, start, count):
+        corner, size = case.constant([0, 0, 0, start]), case.constant([*shape, count])
+        part = case.apply("SLICE", [x, corner, size], final=False)
+        case.graph.tensors[part].shape = (*shape, count)  # LiteRT checks this operator's rank.
+        return part
+
+    both = layer(case.input(dtype, (*shape, 5)), 5, 2 * width, 1)
+    parts = [channels(both, 0, width), channels(both, width, width)]
+    for _ in range(case.pick(1, 1, 2, 8)):
+        y = layer(parts[-1], width, width, case.pick(1, 3, 3), depthwise=case.pick(True, False, False))
+        operands = case.pick([parts[-1], y], [y, parts[-1]])
+        parts.append(case.apply(case.pick("ADD", "SUB"), operands, dtype, common, final=False))
+    order = case.pick(parts, parts, parts[::-1])
+    x = case.apply("CONCATENATION", order, final=case.pick(True, False, False), axis=3)
+    count = width * len(parts)
+    if case.pick(True, False, False):
+        count -= width
+        x = channels(x, case.between(0, width), count)
+    _convolve(case, x, count, case.pick(8, 24, 96), case.pick(1, 1, 3), stride=case.pick(1, 1, 2), final=True)
