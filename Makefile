@@ -3,12 +3,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-EDITABLE := --config-settings build-dir=build/editable --editable
+INSTALL := $(BIN)/python -m pip --quiet --disable-pip-version-check install $(addprefix --constraint=,$(CONSTRAINTS))
+EDITABLE := --config-settings build-dir=$(VENV)/build --editable
 PYTEST := $(BIN)/python -m pytest
 C_SOURCES := CMakeLists.txt $(shell find native -type f ! -name '*.py' ! -name '*.pyc') $(wildcard packaging/systemd/*)
+OLDEST_PYTHON := 3.10
+# The newest for which LiteRT and ONNX Runtime have wheels.
+NEWEST_PYTHON := 3.14
 
-.PHONY: demo test test-system chaos bench lint dev everything deb clean
+.PHONY: demo test test-system test-newest test-oldest chaos bench lint dev everything deb clean
 
 demo: $(VENV)/.package ## Several cameras share one model through a private daemon.
 	$(BIN)/tensord demo
@@ -19,6 +22,12 @@ test: $(VENV)/.package $(VENV)/.test ## Tests that lack the corpus, a runtime or
 
 test-system: $(VENV)/.package $(VENV)/.test ## The slow tests: installs, sanitizers, emulators, containers.
 	$(PYTEST) -n 2 --dist loadgroup -m system
+
+test-newest: build/python-$(NEWEST_PYTHON) ## `make test` on conda-forge's newest Python. Needs micromamba.
+	$(MAKE) PYTHON=$</bin/python VENV=build/newest build/newest/.light test
+
+test-oldest: build/python-$(OLDEST_PYTHON) build/floors.txt ## The same on the oldest, with each dependency at its floor.
+	$(MAKE) PYTHON=$</bin/python VENV=build/oldest CONSTRAINTS=build/floors.txt build/oldest/.light test
 
 chaos: $(VENV)/.package $(VENV)/.test ## Ten minutes of random kills. TENSORD_CHAOS_SEED picks others.
 	TENSORD_CHAOS_SECONDS=600 $(PYTEST) -rP tests/daemon/test_chaos.py
@@ -45,29 +54,42 @@ clean:
 $(VENV)/.created:
 	@echo "Setting up $(VENV) and building the C kernels. The first time takes a minute or two."
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install 'pip>=25.1'
+	$(INSTALL) 'pip>=25.1'
 	touch $@
 
 # pip leaves an editable install without bytecode, and where Python may not write it, every worker starts slower.
 $(VENV)/.package: pyproject.toml $(C_SOURCES) | $(VENV)/.created
-	$(PIP) install $(EDITABLE) .
+	$(INSTALL) $(EDITABLE) .
 	$(BIN)/python -m compileall -q shm client/tensord native drivers daemon
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(VENV)/.created
-	$(PIP) install --group test
+	$(INSTALL) --group test
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.package
-	$(PIP) install --group lint --group oracles $(EDITABLE) '.[standard,kserve]'
+	$(INSTALL) --group lint --group oracles $(EDITABLE) '.[standard,kserve]'
 	touch $@
 
 $(VENV)/.everything: pyproject.toml | $(VENV)/.dev
-	$(PIP) install --group heavy $(EDITABLE) '.[openvino,mnn,torch,systemd]'
+	$(INSTALL) --group heavy $(EDITABLE) '.[openvino,mnn,torch,systemd]'
 	touch $@
 
+# Every runtime but PyTorch, whose older releases bring gigabytes of CUDA with them.
+$(VENV)/.light: pyproject.toml | $(VENV)/.package
+	$(INSTALL) --group oracles $(EDITABLE) '.[standard,kserve,openvino,mnn,systemd]'
+	touch $@
+
+build/python-%:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge python=$*
+
+# Turns each `name>=version` of the dependencies and the extras into `name==version`.
+build/floors.txt: pyproject.toml
+	mkdir -p $(@D)
+	sed -n '/^dependencies/,/^\[project.scripts/p' $< | grep -oE '[[:alnum:]-]+>=[0-9.]+' | sed 's/>=/==/' > $@
+
 $(VENV)/.bench: pyproject.toml | $(VENV)/.everything
-	$(PIP) install --group bench
+	$(INSTALL) --group bench
 	touch $@
 
 # Triton's wheel needs numpy 1, so it gets an environment of its own.
