@@ -14,9 +14,9 @@ class _Request(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.server.answer(self, self.server.requests - 1)
 
-    def snapshot(self, level):
+    def snapshot(self, level, with_length=True):
         self.send_response(200)
-        self._jpeg(level, (64, 64))
+        self._jpeg(level, (64, 64), with_length)
 
     def mjpeg(self, levels, interval=0.02, size=(64, 64)):
         self.send_response(200)
@@ -32,11 +32,12 @@ class _Request(http.server.BaseHTTPRequestHandler):
     def hang(self):
         self.server.closing.wait()
 
-    def _jpeg(self, level, size):
+    def _jpeg(self, level, size, with_length=True):
         jpeg = io.BytesIO()
         Image.new("RGB", size, (level,) * 3).save(jpeg, "JPEG")
         self.send_header("Content-Type", "image/jpeg")
-        self.send_header("Content-Length", str(jpeg.tell()))
+        if with_length:
+            self.send_header("Content-Length", str(jpeg.tell()))
         self.end_headers()
         self.wfile.write(jpeg.getvalue())
 

@@ -149,9 +149,14 @@ def test_pictures_beyond_the_rate_are_not_even_decoded(monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["/snapshot.jpg", "/snapshot.cgi?channel=1"])
-def test_a_snapshot_url_is_asked_again_and_again(path):
+@pytest.mark.parametrize("with_length", [True, False])
+def test_a_snapshot_url_is_asked_again_and_again(path, with_length):
+    def answer(request, number):
+        assert request.path == path
+        request.snapshot(10 * number % 250, with_length)
+
     with (
-        http_camera.camera(lambda request, number: request.snapshot(10 * number % 250)) as url,
+        http_camera.camera(answer) as url,
         watch(url + path, rate=20) as items,
     ):
         taken = list(itertools.islice(items, 3))

@@ -159,6 +159,9 @@ def _open(address: Address, accelerator: HWAccel | None) -> InputContainer:
     else:
         transport = {"rtsp_flags": "prefer_tcp"} if location.startswith("rtsp") else {}
         keywords["container_options"] = _QUICK_START | transport
+        if location.startswith("http") and location.lower().endswith((".jpg", ".jpeg")):
+            # By that suffix FFmpeg would pick a reader that needs the length, which many cameras do not send.
+            location += "#"
     if PYAV_RELEASE < 19:
         keywords["metadata_errors"] = "replace"  # Or a title that is not UTF-8 keeps the clip from opening.
     started = time.monotonic()

@@ -161,6 +161,8 @@ class Reader:
                         f"is damaged, or beyond the limit of {limits.MAX_PIXELS:,} pixels"
                     )
         except av.FFmpegError as error:
+            if connection.is_still:
+                return  # A snapshot that states no length ends with the connection, which is an error to FFmpeg.
             what = "camera" if self._address.medium is Medium.DEVICE else "stream"
             raise DeviceUnavailableError(
                 f"the {what} broke off after {self.count} frames: {reason(error)}"
