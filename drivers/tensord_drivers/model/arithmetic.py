@@ -3,6 +3,7 @@
 Bytes have so few values that whoever runs these operators can work out every result beforehand.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -61,6 +62,9 @@ class Scaling(NamedTuple):
 
 def function_of(operator: ops.Operator, inputs: Sequence[Scaling], y: Scaling) -> Function | None:
     """None if the operator has no such function under its rule. That of a Concatenate is for one part."""
+    if isinstance(operator, ops.Lookup):
+        table = np.frombuffer(operator.table, y.dtype).astype(np.int64) - y.zero_point
+        return lambda q: table[q - inputs[0].every_value()[0]]
     rule = _by_reals if operator.rounding == "nearest_even" else _by_fixed_point
     if (unclamped := rule(operator, inputs, y)) is None:
         return None
@@ -72,6 +76,8 @@ _REAL_FUNCTIONS: dict[str, Function] = {
     "ABS": np.abs, "CEIL": np.ceil, "EXP": np.exp, "FLOOR": np.floor, "LOG": np.log, "NEG": np.negative,
     "SQRT": np.sqrt, "TANH": np.tanh, "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": np.divide,
     "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "POW": np.power,
+    "ERF": np.vectorize(math.erf, [np.float64]),
+    "ELU": lambda x: np.expm1(x.clip(max=0)) + x.clip(0),
     "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
     "HARD_SWISH": lambda x: x * (x + 3).clip(0, 6) / 6,
     "PRELU": lambda x, slope: np.where(x < 0, x * slope, x),
@@ -85,9 +91,19 @@ def real_function(operator: ops.Operator) -> Function | None:
             return _REAL_FUNCTIONS.get(function)
         case ops.LeakyRelu(alpha):
             return lambda x: _REAL_FUNCTIONS["PRELU"](x, alpha)
+        case ops.Gelu(approximate):
+            return (
+                _approximate_gelu
+                if approximate
+                else lambda x: x * (1 + _REAL_FUNCTIONS["ERF"](x / 2**0.5)) / 2
+            )
         case ops.Clamp() | ops.Quantize() | ops.Concatenate():
             return np.asarray
     return None
+
+
+def _approximate_gelu(x: Array) -> Array:
+    return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2)
 
 
 def _by_reals(operator: ops.Operator, inputs: Sequence[Scaling], y: Scaling) -> Function | None:

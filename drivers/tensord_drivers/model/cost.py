@@ -29,7 +29,7 @@ def estimate_cost(model: Model, subgraph: int = 0, shapes: Sequence[Shape] | Non
         shapes = infer(graph, input_shapes).shapes
         operations, weights = _without_weight_preparation(graph)
         callees = [of_callees(operation, depth) for operation in operations]
-        total = sum(_flops(graph, each, shapes) for each in operations) + sum(
+        total = sum(flops(graph, each, shapes) for each in operations) + sum(
             callee.flops for callee in callees
         )
         live = _live_bytes(graph, operations, shapes, weights)
@@ -51,7 +51,7 @@ def estimate_cost(model: Model, subgraph: int = 0, shapes: Sequence[Shape] | Non
     return of_subgraph(model.subgraphs[subgraph], shapes, depth=0)
 
 
-def _flops(graph: Subgraph, operation: Operation, shapes: Sequence[Shape]) -> int:
+def flops(graph: Subgraph, operation: Operation, shapes: Sequence[Shape]) -> int:
     """State is left out, so that a recurrent operator does not take it for weights."""
     inputs = [
         () if index == ABSENT or graph.tensors[index].variable else shapes[index]

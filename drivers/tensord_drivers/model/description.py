@@ -67,6 +67,8 @@ class Subgraph(msgspec.Struct, kw_only=True):
     """In the order in which they run."""
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
+    origins: tuple[Origin, ...] = ()
+    """Every operator of the file, in its order, whether or not an operation stands for it."""
 
     @property
     def resizable(self) -> bool:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import RANGES, Scaling
-from tensord_drivers.model.description import ABSENT, Operation, Tensor
+from tensord_drivers.model.description import ABSENT, Operation
 from tensord_drivers.model.sizes import axes_of
 from tensord_drivers.passes.rewriting import Draft, as_pass
 from tensord_shm.specs import DYNAMIC
@@ -50,7 +50,7 @@ def merge_transposes(draft: Draft, operation: Operation) -> Operation | None:
         source, order = draft.producers[source].inputs[0], tuple(earlier[axis] for axis in order)
     if order == tuple(range(len(order))):
         return replace(operation, operator=ops.Identity(), inputs=(source,))
-    return replace(operation, inputs=(source, draft.add_tensor(Tensor.constant(np.array(order, np.int32)))))
+    return replace(operation, inputs=(source, draft.add_constant(np.array(order, np.int32))))
 
 
 @as_pass

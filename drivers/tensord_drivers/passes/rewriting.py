@@ -1,15 +1,21 @@
 """How a pass walks a subgraph: it says what becomes of one operation at a time."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import ArrayLike
 
 from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
-from tensord_drivers.model.operators import Identity, Opaque
-from tensord_drivers.model.refusals import RefusalError
+from tensord_drivers.model.operators import Identity, Opaque, Operator
+from tensord_drivers.model.refusals import RefusalError, UnsupportedError
 from tensord_drivers.model.shapes import as_declared
+from tensord_shm.specs import QuantParams
+
+MAX_OPERATIONS = 100_000
+SPARE_CONSTANT_BYTES = 128 << 20
+"""What one pass may add to the constants."""
 
 
 class Draft:
@@ -19,6 +25,7 @@ class Draft:
         self.tensors = list(graph.tensors)
         self.operations: list[Operation] = []
         self.producers: dict[int, Operation] = {}
+        self._room = SPARE_CONSTANT_BYTES
 
     def add_tensor(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
@@ -27,6 +34,28 @@ class Draft:
     def add_operation(self, operation: Operation) -> None:
         self.operations.append(operation)
         self.producers.update(dict.fromkeys(operation.outputs, operation))
+
+    def add_all(self, operations: Iterable[Operation]) -> Operation:
+        """Add all but the last, which is for a rule to return."""
+        *earlier, last = operations
+        for operation in earlier:
+            self.add_operation(operation)
+        return last
+
+    def add_constant(self, values: ArrayLike, quantization: QuantParams | None = None) -> int:
+        array = np.asarray(values)
+        self._room -= array.nbytes
+        if self._room < 0:
+            raise UnsupportedError("its constants would be out of all proportion to the file")
+        return self.add_tensor(Tensor.constant(array, quantization))
+
+    def add(self, like: Operation, operator: Operator, inputs: Sequence[int], output: Tensor) -> int:
+        """Add an operation of the same origin as another, and return its output."""
+        if len(self.operations) > MAX_OPERATIONS:
+            raise UnsupportedError(f"the model takes more than {MAX_OPERATIONS:,} operations")
+        result = self.add_tensor(replace(output, data=None))
+        self.add_operation(Operation(operator, tuple(inputs), (result,), like.origin))
+        return result
 
     def integers(self, index: int) -> tuple[int, ...] | None:
         """The elements of a short constant."""

@@ -49,7 +49,7 @@ def assert_refused(driver, case, error, reason):
         (X, {"shape": (1, 2**16, 2**16, 4)}, UnsupportedModelError, "17,179,869,184 bytes"),
         (X, {"quantization": None}, UnsupportedModelError, "not quantized"),
         (X, {"quantization": QuantParams((1.0,), (128,))}, InvalidModelError, "zero point 128"),
-        (X, {"dtype": "float32"}, UnsupportedModelError, r"CONV_2D \(it takes float32\)"),
+        (X, {"dtype": "float32"}, UnsupportedModelError, "it is float"),
         (WEIGHTS, {"shape": (6, 0, 3, 4)}, InvalidModelError, r"kernel is \(0, 3\)"),
         (WEIGHTS, {"data": None}, InvalidModelError, "before anything has written it"),
         (WEIGHTS, {"quantization": QuantParams([1] * 4, [0] * 4, axis=3)}, UnsupportedModelError, "axis 3"),

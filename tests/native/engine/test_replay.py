@@ -9,11 +9,17 @@ import pytest
 
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
-from tests.support.drivers import assert_same
+from tests.support.drivers import assert_same, compile_model, open_driver, run_once
 from tests.support.engine.case import reference, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
 from tests.support.engine.mutations import is_quick, mutated_bytes, mutated_graph, plan_or_refusal
+from tests.support.engine.onnx_makers import (
+    ONNX_MAKERS,
+    make_onnx_case,
+    mutated_onnx_bytes,
+    mutated_onnx_graph,
+)
 from tests.support.engine.replay import Replayer, build_replay
 from tests.support.engine.rounding import even_layer
 from tests.support.needs import program
@@ -48,6 +54,21 @@ def check_operators(replayer, instruction_sets, monkeypatch):
                 assert_same(replayer.run_plan(plan, [x]), [expected])
 
 
+def check_onnx_operators(replayer, instruction_sets, monkeypatch):
+    """The quick tests hold this machine's own results to ONNX Runtime's."""
+    for name in ONNX_MAKERS:
+        for seed in range(1000, 1030 if "conv" in name else 1008):
+            case = make_onnx_case(name, seed)
+            expected = run_once(compile_model(open_driver("native"), case.model), *case.inputs)
+            with monkeypatch.context() as patch:
+                shrink_thresholds(patch, seed)
+                for instruction_set in instruction_sets:
+                    print(name, seed, instruction_set)
+                    assert_same(
+                        replayer.run(case.model, case.inputs, instruction_set, 1 + seed % 2), expected
+                    )
+
+
 def check_models(replayer, instruction_set, names, threads=1):
     for name in names:
         inputs, expected = example(name, "photo")
@@ -76,6 +97,9 @@ def test_no_model_makes_a_kernel_leave_its_buffers(tmp_path, monkeypatch):
         check_operators(replayer, sets, monkeypatch)
         check_models(replayer, sets[-1], MODELS)
         check_mutations(replayer, sets, map(mutated_graph, range(2000, 9000)))
+        check_onnx_operators(replayer, sets, monkeypatch)
+        for mutated in (mutated_onnx_graph, mutated_onnx_bytes):
+            check_mutations(replayer, sets, map(mutated, range(400, 2400)))
         for name in ("micro_speech_int8", "mlperf_kws_dscnn_int8", "derived_mlperf_resnet8_cifar10_int16x8"):
             model = model_bytes(name)
             check_mutations(replayer, sets, (mutated_bytes(model, seed) for seed in range(300)))
@@ -107,6 +131,7 @@ def test_arm_boards_give_the_references_bytes(release_build, monkeypatch, cpu, s
     with Replayer(program("qemu-aarch64"), "-cpu", cpu, "-L", root, executable) as replayer:
         assert replayer.instruction_sets == sets
         check_operators(replayer, sets if cpu == "cortex-a53" else sets[-1:], monkeypatch)
+        check_onnx_operators(replayer, sets[-1:], monkeypatch)
         check_models(replayer, sets[-1], MODELS)
         check_mutations(replayer, sets[-1:], map(mutated_graph, range(9000, 10_000)))
 

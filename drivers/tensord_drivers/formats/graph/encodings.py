@@ -1,11 +1,9 @@
 """Moving values between dtypes and quantizations. Constants are converted here and now."""
 
-import math
-
 import msgspec
 import numpy as np
 
-from tensord_drivers.formats.graph.builder import (
+from tensord_drivers.formats.builder import (
     BOOL,
     FLOAT,
     INT32,
@@ -14,6 +12,7 @@ from tensord_drivers.formats.graph.builder import (
     Operand,
     constant,
     integers,
+    quantized,
     real,
 )
 from tensord_drivers.model import operators as ops
@@ -25,16 +24,6 @@ EIGHT_BITS = ("int8", "uint8")
 KERNEL_DTYPES = (*EIGHT_BITS, "int16")
 
 _LARGEST_FLOAT32_IN_INT32 = 2**31 - 128
-
-
-def quantized(
-    dtype: str, scales: tuple[float, ...], zero_points: tuple[int, ...], axis: int | None = None
-) -> Encoding:
-    """The encoding as a TFLite file holds it, so that equal ones compare equal."""
-    limits = np.finfo(np.float32)
-    rounded = np.clip(scales, float(limits.tiny), float(limits.max)).astype(np.float32).tolist()
-    signed = not dtype.startswith("u")
-    return Encoding(dtype, QuantParams(rounded, zero_points, 8 * ITEM_SIZES[dtype], axis, signed))
 
 
 def has_kernels(encoding: Encoding, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> bool:
@@ -208,18 +197,6 @@ def known_integer(b: GraphBuilder, x: Operand, what: str) -> int:
     if len(values) != 1:
         raise MalformedError(f"{what} must be one integer, not {len(values)}")
     return values[0]
-
-
-def scalar_like(x: Operand, number: float) -> Operand:
-    """A constant that stands for the number, or for the nearest one that the tensor's encoding has."""
-    if x.quantization is not None:
-        return constant(x.quantization.quantize(number), x.encoding)
-    if x.encoding.is_real:
-        return real(number)
-    limits = np.iinfo(x.dtype)
-    if math.isfinite(number) and number != int(number):
-        raise MalformedError(f"{number} is not a value of {x.dtype}")
-    return constant(int(min(max(number, limits.min), limits.max)), x.encoding)
 
 
 def _refuse_wide(x: Operand) -> None:

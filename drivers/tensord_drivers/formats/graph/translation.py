@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import Call, Encoding, GraphBuilder, Operand, constant
-from tensord_drivers.formats.graph.encodings import convert, narrow, quantized
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import Encoding, GraphBuilder, Operand, constant, quantized
+from tensord_drivers.formats.graph.call import Call
+from tensord_drivers.formats.graph.encodings import convert, narrow
 from tensord_drivers.formats.graph.recipes import RECIPES
-from tensord_drivers.formats.tflite.writer import write_model
+from tensord_drivers.formats.tflite.writer import MAX_CONSTANT_BYTES, write_model
 from tensord_drivers.model.description import Subgraph
 from tensord_drivers.model.refusals import MalformedError, UnsupportedError
 from tensord_drivers.model.shapes import infer
@@ -55,7 +56,7 @@ def supported_operations(data: memoryview, supports: Callable[[bytes], Sequence[
 
 class _Translation:
     def __init__(self, graph: RecordedGraph) -> None:
-        self.builder = GraphBuilder()
+        self.builder = GraphBuilder(2 * MAX_CONSTANT_BYTES)
         self._graph = graph
         self._values: dict[int, Operand] = {}
         self._inputs: dict[int, None] = {}

@@ -62,10 +62,10 @@ class TensorType:
         tensor = value.type.tensor_type
         sizes = (dim.dim_value if dim.HasField("dim_value") else DYNAMIC for dim in tensor.shape.dim)
         shape = tuple(max(size, DYNAMIC) for size in sizes) if tensor.HasField("shape") else None
-        return cls(_dtype(tensor.elem_type), shape)
+        return cls(dtype_name(tensor.elem_type), shape)
 
 
-def _dtype(element_type: int) -> str:
+def dtype_name(element_type: int) -> str:
     if element_type not in onnx.helper.get_all_tensor_dtypes():
         return "unknown"
     if element_type == onnx.TensorProto.STRING:
@@ -121,7 +121,7 @@ def inferred(model: onnx.ModelProto) -> onnx.ModelProto:
 def tensor_types(graph: onnx.GraphProto) -> Mapping[str, TensorType]:
     values = (*graph.output, *graph.value_info, *graph.input)
     types = {value.name: TensorType.of(value) for value in values if value.type.WhichOneof("value")}
-    return types | {t.name: TensorType(_dtype(t.data_type), tuple(t.dims)) for t in graph.initializer}
+    return types | {t.name: TensorType(dtype_name(t.data_type), tuple(t.dims)) for t in graph.initializer}
 
 
 def shaped_by_values(graph: onnx.GraphProto) -> set[str]:

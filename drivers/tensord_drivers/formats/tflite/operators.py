@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 _PADDINGS: dict[str, ops.Padding] = {"SAME": "same", "VALID": ops.UNPADDED}
 
 OPERATORS: dict[str, ops.Operator] = {
-    **{name: ops.Unary(name) for name in get_args(ops.UnaryFunction)},
+    **{name: ops.Unary(name) for name in get_args(ops.UnaryFunction) if name != "ERF"},
     **{name: ops.Binary(name) for name in get_args(ops.BinaryFunction)},
     **{name: ops.Reduce(name) for name in get_args(ops.ReduceFunction)},
     **{name: ops.Clamp(bounds) for name, bounds in _ACTIVATIONS.items() if name != "NONE"},

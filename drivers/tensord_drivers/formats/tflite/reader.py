@@ -129,9 +129,11 @@ class _Reader:
     def _subgraph(self, table: Table, subgraph_count: int) -> Subgraph:
         tensors = [self._tensor(index, t) for index, t in enumerate(table.tables(SUBGRAPH.tensors))]
         operators = enumerate(table.tables(SUBGRAPH.operators))
+        operations = [self._operation(i, t, len(tensors), subgraph_count) for i, t in operators]
         return Subgraph(
             tensors=tensors,
-            operations=[self._operation(i, t, len(tensors), subgraph_count) for i, t in operators],
+            operations=operations,
+            origins=tuple(operation.origin for operation in operations),
             inputs=_tensor_indices(table, SUBGRAPH.inputs, len(tensors)),
             outputs=_tensor_indices(table, SUBGRAPH.outputs, len(tensors)),
         )

@@ -12,8 +12,8 @@ from tensord_drivers.model.sizes import UNKNOWN, axis_of, broadcast, is_known
 from tensord_shm.specs import Shape
 
 UnaryFunction = Literal[
-    "ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOG", "LOGICAL_NOT", "LOGISTIC", "NEG", "ROUND",
-    "RSQRT", "SIGN", "SIN", "SQRT", "SQUARE", "TANH",
+    "ABS", "CEIL", "COS", "ELU", "ERF", "EXP", "FLOOR", "HARD_SWISH", "LOG", "LOGICAL_NOT", "LOGISTIC", "NEG",
+    "ROUND", "RSQRT", "SIGN", "SIN", "SQRT", "SQUARE", "TANH",
 ]  # fmt: skip
 BinaryFunction = Literal[
     "ADD", "ATAN2", "BITWISE_XOR", "DIV", "EQUAL", "FLOOR_DIV", "FLOOR_MOD", "GREATER", "GREATER_EQUAL", "LESS",
@@ -79,7 +79,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 _ARITHMETIC: dict[BinaryFunction, Callable[[Array, Array], Array]] = {
-    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": _divide,
+    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": _divide, "EQUAL": np.equal,
 }  # fmt: skip
 
 
@@ -100,6 +100,9 @@ class Select(Elementwise, frozen=True):
     """(condition, where true, where false)"""
 
     arity = (3, 3)
+
+    def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array | None:
+        return np.where(*arrays) if arrays[0].dtype == bool else None
 
 
 class Softmax(Operator, frozen=True):

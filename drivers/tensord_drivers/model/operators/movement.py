@@ -263,6 +263,9 @@ class Tile(Operator, frozen=True):
         x = op.shapes[0]
         return tuple(size * times for size, times in zip(x, op.integers(1, len(x)), strict=True))
 
+    def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array:
+        return np.tile(arrays[0], op.integers(1))
+
 
 class BroadcastTo(Operator, frozen=True):
     """(x, shape)"""
@@ -272,6 +275,9 @@ class BroadcastTo(Operator, frozen=True):
 
     def shape(self, op: Operands) -> Shape:
         return agree(op.integers(1), broadcast(op.shapes[0], op.integers(1)))
+
+    def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array:
+        return np.broadcast_to(arrays[0], result)
 
 
 class Reverse(Operator, frozen=True):

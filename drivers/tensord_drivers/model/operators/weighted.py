@@ -127,6 +127,8 @@ class Resize(Operator, frozen=True):
     function: Literal["NEAREST", "BILINEAR"]
     align_corners: bool = False
     half_pixel_centers: bool = False
+    nearest: Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"] = "floor"
+    """Which pixel is taken for a position between two, under ONNX's rounding."""
 
     def shape(self, op: Operands) -> Shape:
         x = of_rank(op.shapes[0], 4)

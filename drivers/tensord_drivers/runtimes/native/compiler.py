@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.description import Origin, Subgraph
+from tensord_drivers.model.cost import flops
+from tensord_drivers.model.description import ABSENT, Origin, Subgraph
 from tensord_drivers.model.ports import default_shapes
 from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError, require
 from tensord_drivers.model.shapes import Inferred
 from tensord_drivers.passes.folding import drop_idle_bounds, fold_pads, merge_transposes
+from tensord_drivers.passes.layout import delay_transposes
+from tensord_drivers.passes.quantization import delay_dequantizing, dequantize_constants, fold_quantize_pairs
+from tensord_drivers.passes.rewriting import MAX_OPERATIONS
 from tensord_drivers.passes.settling import settle_shapes
 from tensord_drivers.passes.tables import tabulate
 from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
@@ -21,7 +25,14 @@ from tensord_drivers.runtimes.native.steps.plan import Plan, needed
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value
 from tensord_shm.specs import MAX_PORTS, Shape
 
-_MAX_OPERATIONS = 100_000
+_FOR_QUANTIZE_PAIRS = (
+    delay_dequantizing,
+    fold_quantize_pairs,
+    delay_transposes,
+    delay_dequantizing,
+    dequantize_constants,
+)
+"""The passes for a subgraph in ONNX's manner: float operators in NCHW, between Dequantize and Quantize."""
 _PASSES = (drop_idle_bounds, merge_transposes, fold_pads, tabulate)
 
 
@@ -36,9 +47,22 @@ class Lowered:
 def prepare(graph: Subgraph) -> Subgraph:
     """The subgraph in the operators that have steps, as far as it can be."""
     graph = settle_shapes(graph, default_shapes(graph))
-    for rewrite in _PASSES:
+    in_pairs = any(operation.operator.rounding == "nearest_even" for operation in graph.operations)
+    for rewrite in (*_FOR_QUANTIZE_PAIRS, *_PASSES) if in_pairs else _PASSES:
         graph = rewrite(graph)
     return graph
+
+
+def is_float(graph: Subgraph) -> bool:
+    """Whether a prepared subgraph does more of its arithmetic on floats than on integers."""
+    shapes = [tensor.usual_shape for tensor in graph.tensors]
+    balance = 0
+    for operation in graph.operations:
+        operands = (graph.tensors[index].dtype for index in operation.inputs if index != ABSENT)
+        converts = isinstance(operation.operator, ops.Quantize)
+        in_float = not converts and any(dtype.startswith("float") for dtype in operands)
+        balance += flops(graph, operation, shapes) * (1 if in_float else -1)
+    return balance > 0
 
 
 def size_inputs(graph: Subgraph) -> dict[int, Shape]:
@@ -88,8 +112,8 @@ def _leaving(graph: Subgraph) -> set[int]:
 
 def _declare_inputs(scope: Scope, shapes: Sequence[Shape], sizes: Mapping[int, Shape]) -> list[Value]:
     graph = scope.graph
-    if len(graph.operations) > _MAX_OPERATIONS:
-        raise UnsupportedError(f"it has more than {_MAX_OPERATIONS:,} operations")
+    if len(graph.operations) > MAX_OPERATIONS:
+        raise UnsupportedError(f"it has more than {MAX_OPERATIONS:,} operations")
     if max(len(graph.inputs), len(graph.outputs)) > MAX_PORTS:
         raise UnsupportedError(f"it has more than {MAX_PORTS} inputs or outputs")
     require(graph.outputs, "it has no outputs")

@@ -9,11 +9,12 @@ from tensord_drivers.interface import Driver, ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import EntryPoint
 from tensord_drivers.model.ports import signature_of
+from tensord_drivers.runtimes.native import reading
 from tensord_drivers.runtimes.native.instance import NativeInstance
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
-from tensord_shm.errors import DeviceUnavailableError
-from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape, Signature
+from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Shape, Signature
 
 
 class NativeDriver(Driver):
@@ -43,17 +44,22 @@ class NativeDriver(Driver):
 
     @classmethod
     def recognizes(cls, source: ModelSource) -> bool:
-        return is_tflite(source.data)
+        return is_tflite(source.data) or reading.is_onnx(source)
+
+    def companions(self, source: ModelSource) -> Sequence[str]:
+        return reading.companions(source)
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
-        planner = Planner(source.data, self.instruction_set, threads=1)
+        try:
+            planner = Planner(source.data, self.instruction_set, 1, source.companions)
+        except UnsupportedModelError:
+            return [(origin.kind, False) for origin in reading.origins(source)]
         verdicts = []
-        for subgraph in planner.subgraphs:
-            refusals = planner.lower(subgraph).refusals
-            origins = dict.fromkeys(
-                operation.origin for operation in planner.model.subgraphs[subgraph].operations
-            )
-            verdicts += [(origin.kind, origin not in refusals and None not in refusals) for origin in origins]
+        for index, graph in planner.subgraphs.items():
+            refusals = planner.lower(index).refusals
+            verdicts += [
+                (origin.kind, refusals.keys().isdisjoint((origin, None))) for origin in graph.origins
+            ]
         return verdicts
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
@@ -64,14 +70,14 @@ class NativeProgram(Program):
     defines_outputs = True
 
     def __init__(self, source: ModelSource, instruction_set: str, options: CompileOptions) -> None:
-        planner = Planner(source.data, instruction_set, options.threads)
+        planner = Planner(source.data, instruction_set, options.threads, source.companions)
         planner.check()
         self._planner: Planner | None = planner
         """None once closed, since it holds views of the source, which cannot be unmapped while they live."""
         self.signatures = [_signature(planner, entry) for entry in planner.model.entry_points]
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = self.planner.constants.nbytes
-        self.metadata = read_metadata(source.data)
+        self.metadata = read_metadata(source.data) if is_tflite(source.data) else Metadata()
         self.warnings = _warnings(options)
 
     @property

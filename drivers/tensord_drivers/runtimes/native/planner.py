@@ -4,10 +4,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from tensord_drivers.formats.tflite.reader import read_model
+from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.description import Origin
 from tensord_drivers.model.refusals import MalformedError, RefusalError
-from tensord_drivers.runtimes.native.compiler import Lowered, lower, prepare
+from tensord_drivers.runtimes.native.compiler import Lowered, is_float, lower, prepare
+from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_native import engine
@@ -23,14 +24,24 @@ _MAX_NAMED_REFUSALS = 40
 class Planner:
     """Plans a model's subgraphs, which share their packed weights. Any thread may call it."""
 
-    def __init__(self, data: memoryview, instruction_set: str, threads: int) -> None:
-        self.model = read_model(data)
+    def __init__(
+        self,
+        data: memoryview,
+        instruction_set: str,
+        threads: int,
+        companions: Mapping[str, memoryview] | None = None,
+    ) -> None:
+        source = ModelSource("", data, "", companions or {})
+        self.model = read(source)
         if len(self.model.entry_points) > _MAX_SIGNATURES:
             raise UnsupportedModelError(f"native runs models of at most {_MAX_SIGNATURES} signatures")
         called = sorted({entry.subgraph for entry in self.model.entry_points})
         self.subgraphs = {index: prepare(self.model.subgraphs[index]) for index in called}
         """Those that can be called, after the passes."""
-        self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * len(data))
+        if any(map(is_float, self.subgraphs.values())):
+            raise UnsupportedModelError(IT_IS_FLOAT)
+        file_bytes = len(data) + sum(map(len, source.companions.values()))
+        self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * file_bytes)
         self._instruction_set = engine.all_instruction_sets()[instruction_set]
         self._threads = min(threads, engine.MAX_THREADS)
         self._lock = threading.Lock()
@@ -64,11 +75,12 @@ class Planner:
             raise InvalidModelError(
                 f"the model is damaged at {where}{_describe(origin, refusal)}. Download or convert it again"
             )
-        causes = list(dict.fromkeys(_describe(origin, refusal) for _, origin, refusal in refused))
-        raise UnsupportedModelError(
-            f"native does not run {', '.join(causes[:_MAX_NAMED_REFUSALS])}. "
-            f"It runs integer-quantized models; use the device litert for this one"
-        )
+        # Of the operators that are refused for one reason, the first stands for all.
+        causes: dict[object, str] = {}
+        for _, origin, refusal in refused:
+            causes.setdefault((origin and origin.kind, str(refusal)), _describe(origin, refusal))
+        named = ", ".join(list(causes.values())[:_MAX_NAMED_REFUSALS])
+        raise UnsupportedModelError(f"native does not run {named}. Use another device for this model")
 
     def plan(self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape] | None = None) -> Plan:
         """For a subgraph that is known to run at its default shapes."""
@@ -84,4 +96,5 @@ class Planner:
 def _describe(origin: Origin | None, refusal: RefusalError) -> str:
     name = "the graph" if origin is None else origin.kind
     name = name[:80] if name.isprintable() else repr(name[:80])
+    name += f" {origin.name[:80]!r}" if origin and origin.name else ""
     return f"{name} ({refusal})" if str(refusal) else name

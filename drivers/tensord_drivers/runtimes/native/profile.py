@@ -8,8 +8,10 @@ import msgspec
 import numpy as np
 
 from tensord_drivers.formats.tflite.reader import is_tflite
+from tensord_drivers.interface import ModelSource
 from tensord_drivers.runtimes.native.instance import NativeInstance
 from tensord_drivers.runtimes.native.planner import Planner
+from tensord_drivers.runtimes.native.reading import is_onnx
 from tensord_drivers.runtimes.native.steps.values import aligned_bytes
 from tensord_native import engine
 from tensord_shm.errors import UnsupportedModelError
@@ -36,8 +38,10 @@ def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[L
     An operation that needs no step of its own is left out: a reshape, or a pointwise convolution that is fused
     with the depthwise one after it, which then has the time and multiply-adds of both.
     """
-    if not is_tflite(model):
-        raise UnsupportedModelError("layers are timed on the native engine, which reads only TFLite files")
+    if not is_tflite(model) and not is_onnx(ModelSource("", model, "")):
+        raise UnsupportedModelError(
+            "layers are timed on the native engine, which reads only TFLite and ONNX files"
+        )
     planner = Planner(model, engine.instruction_sets()[0], threads)
     planner.check()
     subgraph = planner.model.entry_points[0].subgraph

@@ -1,6 +1,6 @@
 """How each operation of a built graph is made of TFLite operators."""
 
-from tensord_drivers.formats.graph.builder import Recipe
+from tensord_drivers.formats.graph.call import Recipe
 from tensord_drivers.formats.graph.recipes import (
     elementwise,
     indexing,

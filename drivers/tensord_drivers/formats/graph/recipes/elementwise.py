@@ -5,17 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import (
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import (
     BOOL,
     FLOAT,
-    Call,
     Encoding,
     GraphBuilder,
     Operand,
-    Recipe,
+    quantized,
     real,
+    scalar_like,
 )
+from tensord_drivers.formats.graph.call import Call, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -24,8 +25,6 @@ from tensord_drivers.formats.graph.encodings import (
     has_kernels,
     known_integer,
     promote,
-    quantized,
-    scalar_like,
     scale_of,
     to_bool,
     to_float,

@@ -1,16 +1,16 @@
 """Operations that pick by index, or make tensors from sizes and indices."""
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import (
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import (
     FLOAT,
-    Call,
     GraphBuilder,
     Operand,
-    Recipe,
     fixed_shape,
     integers,
     real,
+    scalar_like,
 )
+from tensord_drivers.formats.graph.call import Call, Recipe
 from tensord_drivers.formats.graph.encodings import (
     as_indices,
     cast,
@@ -18,7 +18,6 @@ from tensord_drivers.formats.graph.encodings import (
     known_integer,
     movable,
     promote,
-    scalar_like,
     to_float,
     to_index,
 )

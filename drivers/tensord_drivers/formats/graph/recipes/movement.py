@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import Call, GraphBuilder, Operand, Recipe, integers
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import GraphBuilder, Operand, integers
+from tensord_drivers.formats.graph.call import Call, Recipe
 from tensord_drivers.formats.graph.encodings import alike, known_integer, known_integers, movable, to_index
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.refusals import MalformedError, UnsupportedError

@@ -6,17 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import (
-    INT32,
-    Call,
-    Encoding,
-    GraphBuilder,
-    Operand,
-    Recipe,
-    integers,
-    real,
-)
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import INT32, Encoding, GraphBuilder, Operand, integers, real
+from tensord_drivers.formats.graph.call import Call, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     as_indices,

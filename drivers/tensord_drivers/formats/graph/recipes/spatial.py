@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import FLOAT, Call, GraphBuilder, Operand, Recipe, integers, real
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import FLOAT, GraphBuilder, Operand, integers, real
+from tensord_drivers.formats.graph.call import Call, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,

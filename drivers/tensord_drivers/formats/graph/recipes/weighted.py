@@ -5,24 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensord_drivers.formats.graph import layout
-from tensord_drivers.formats.graph.builder import (
+from tensord_drivers.formats import layout
+from tensord_drivers.formats.builder import (
     FLOAT,
-    Call,
     Encoding,
     GraphBuilder,
     Operand,
-    Recipe,
     constant,
     fixed_shape,
     integers,
+    quantized,
 )
+from tensord_drivers.formats.graph.call import Call, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     convert,
     dequantize,
     has_kernels,
-    quantized,
     scale_of,
     to_float,
     with_sign_of,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.arithmetic import QUANTIZED, RANGES
+from tensord_drivers.model.arithmetic import BYTES, QUANTIZED, RANGES
 from tensord_drivers.model.refusals import UnsupportedError, require
 from tensord_drivers.runtimes.native.node import Node, slide
 from tensord_drivers.runtimes.native.steps.banding import Filter
@@ -21,8 +21,10 @@ _MAX_INT16_BIAS = 1 << 47
 Weighted = ops.Convolution | ops.TransposedConvolution | ops.FullyConnected
 
 
-def _read_weights(node: Node, x: Value) -> Array:
-    return node.weights(1, ("uint8",) if x.dtype == "uint8" else ("int8",))
+def _read_weights(node: Node, operator: Weighted, x: Value) -> Array:
+    """ONNX lets weights be signed or not whatever the input is. TFLite does not."""
+    mixed = operator.rounding == "nearest_even"
+    return node.weights(1, BYTES if mixed else ("uint8",) if x.dtype == "uint8" else ("int8",))
 
 
 def _read_layer(
@@ -39,14 +41,17 @@ def _read_layer(
     quantization = node.declared(1).quantization
     if quantization is None:
         raise UnsupportedError("its weights are not quantized")
-    per_channel = len(quantization.scales) > 1
-    if per_channel and (quantization.axis != axis or x.dtype == "uint8"):
+    per_channel, even = len(quantization.scales) > 1, operator.rounding == "nearest_even"
+    if per_channel and (quantization.axis != axis or (x.dtype == "uint8" and not even)):
         raise UnsupportedError(f"its {weights.dtype} weights are quantized along axis {quantization.axis}")
-    asymmetric = x.dtype == "uint8" or (dense and x.dtype == "int8" and not per_channel)
+    asymmetric = even or x.dtype == "uint8" or (dense and x.dtype == "int8" and not per_channel)
     if not asymmetric and any(quantization.zero_points):
         raise UnsupportedError("its int8 weights have a zero point")
-    zero_point, (least, most) = quantization.zero_points[0], RANGES[weights.dtype.name]
-    require(least <= zero_point <= most, f"its weights have the zero point {zero_point}")
+    zero_points, (least, most) = set(quantization.zero_points), RANGES[weights.dtype.name]
+    require(least <= min(zero_points) <= max(zero_points) <= most, "a zero point does not fit its weights")
+    if len(zero_points) > 1:
+        centres = np.array(quantization.zero_points, np.int16).reshape(-1, *[1] * (weights.ndim - 1 - axis))
+        weights, zero_points = weights - centres, {0}
 
     bias = np.zeros(channels, np.int64)
     narrow_sums = x.dtype != "int16" or operator.narrow_sums
@@ -57,19 +62,31 @@ def _read_layer(
         if bias.min() <= -_MAX_INT16_BIAS or bias.max() >= _MAX_INT16_BIAS:
             raise UnsupportedError("a bias has more than 48 bits")
 
+    # ONNX Runtime works out the factors in single precision, and LiteRT in double.
     scales = np.broadcast_to(np.array(quantization.scales, np.float32), channels)
+    factors = (
+        scales * x.scale / output.scale
+        if even
+        else scales.astype(float) * float(x.scale) / float(output.scale)
+    )
     return WeightedLayer(
-        filter=Filter(weights=weights, zero_point=zero_point),
+        filter=Filter(weights=weights, zero_point=min(zero_points)),
         bias=bias,
-        factors=scales.astype(float) * float(x.scale) / float(output.scale),
-        rounding="round_real" if dense else "round_twice" if narrow_sums else "round_wide",
+        factors=factors.astype(float),
+        rounding="round_even"
+        if even
+        else "round_real"
+        if dense
+        else "round_twice"
+        if narrow_sums
+        else "round_wide",
         limits=output.scaling.limits(operator),
     )
 
 
 def convolution(node: Node, operator: ops.Convolution) -> None:
     builder, x = node.builder, node.input(0, QUANTIZED)
-    weights = _read_weights(node, x)
+    weights = _read_weights(node, operator, x)
     groups = x.shape[3] // weights.shape[3]
     window, output = slide(operator, x.shape, weights.shape[1:3]), node.result((x.dtype,))
     layer = _read_layer(node, operator, x, weights, output)
@@ -103,7 +120,7 @@ def _apply_per_channel(
 
 def depthwise(node: Node, operator: ops.DepthwiseConvolution) -> None:
     x = node.input(0, QUANTIZED)
-    weights = _read_weights(node, x)
+    weights = _read_weights(node, operator, x)
     window, output = slide(operator, x.shape, weights.shape[1:3]), node.result((x.dtype,))
     layer = _read_layer(node, operator, x, weights, output, axis=3)
     layer = replace(layer, filter=replace(layer.filter, weights=layer.filter.weights.transpose(3, 1, 2, 0)))
@@ -114,7 +131,7 @@ def depthwise(node: Node, operator: ops.DepthwiseConvolution) -> None:
 
 def fully_connected(node: Node, operator: ops.FullyConnected) -> None:
     x = node.input(0, QUANTIZED)
-    weights = _read_weights(node, x)
+    weights = _read_weights(node, operator, x)
     channels, depth = weights.shape
     rows, output = x.size // depth, node.result((x.dtype,))
     layer = _read_layer(node, operator, x, weights.reshape(channels, 1, 1, depth), output)
@@ -134,7 +151,7 @@ def _phase(forward: Axis, phase: int) -> tuple[range, range, Axis]:
 
 def transposed(node: Node, operator: ops.TransposedConvolution) -> None:
     builder, x = node.builder, node.input(2, QUANTIZED)
-    weights, output, shape = _read_weights(node, x), node.result((x.dtype,)), node.shapes[0]
+    weights, output, shape = _read_weights(node, operator, x), node.result((x.dtype,)), node.shapes[0]
     forward = slide(operator, shape, weights.shape[1:3])
     layer = _read_layer(node, operator, x, weights, output, bias_at=3)
     phases = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))

@@ -11,10 +11,16 @@ from tensord_drivers.model.arithmetic import QUANTIZED, RANGES
 from tensord_drivers.model.fixedpoint import round_away, split_scale
 from tensord_drivers.model.refusals import UnsupportedError
 from tensord_drivers.runtimes.native.node import Node, check_settings, slide
+from tensord_drivers.runtimes.native.steps.banding import Filter, Finish, accumulate
+from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
 from tensord_drivers.runtimes.native.steps.records import ArgExtreme, Pool, Range, Scale, Softmax, Sum
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value
+from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native.packing import Array
+
+_MAX_AVERAGED = 4096
 
 
 def _check_sum(x: Value, count: int) -> None:
@@ -27,6 +33,16 @@ def pool(node: Node, operator: ops.Pool) -> None:
     check_settings(kernel=max(operator.kernel))
     window, output = slide(operator, x.shape, operator.kernel), node.result((x.dtype,))
     average = operator.function == "AVERAGE"
+    for axis, margin in zip((window.y, window.x), operator.margins(x.shape, operator.kernel), strict=True):
+        if (
+            max(margin) >= axis.kernel
+            or axis.span(axis.output) > axis.size + axis.kernel
+            or axis.dilation > 1
+        ):
+            raise UnsupportedError("its windows are dilated, or lie mostly in the padding")
+    if average and operator.rounding == "nearest_even":
+        _average_evenly(builder, operator, x, window, output)
+        return
     area = min(window.y.kernel, window.y.size) * min(window.x.kernel, window.x.size)
     if average:
         _check_sum(x, area)
@@ -55,6 +71,29 @@ def pool(node: Node, operator: ops.Pool) -> None:
         builder.copy(target.view(), output.view())
 
 
+def _average_evenly(builder: Builder, operator: ops.Pool, x: Value, window: Window, output: Value) -> None:
+    """As a depthwise convolution with ones, which rounds once, straight to the output's scale."""
+    if window.y.kernel * window.x.kernel > _MAX_AVERAGED:
+        raise UnsupportedError(f"its window has more than {_MAX_AVERAGED:,} pixels")
+    ones = np.broadcast_to(np.int8(1), (window.y.kernel, window.x.kernel, window.channels))
+    builder.reserve(ones.size + 16 * output.size // window.batch)
+    taps, limits = Filter(weights=ones, zero_point=0, depthwise=True), output.scaling.limits(operator)
+    starts = ((axis, np.arange(axis.output) * axis.stride - axis.before) for axis in (window.y, window.x))
+    covered = np.outer(*((start + axis.kernel).clip(max=axis.size) - start.clip(0) for axis, start in starts))
+    factors, bias = float(x.scale) / float(output.scale) / covered, np.zeros(window.channels, np.int64)
+    if not (window.y.padded or window.x.padded):
+        layer = WeightedLayer(
+            filter=taps, bias=bias, factors=bias + factors[0, 0], rounding="round_even", limits=limits
+        )
+        convolve(builder, x, window, layer, output)
+        return
+    # Padding does not count, so the factor varies from place to place.
+    sums, factors = Value.allocate(output.shape, "int32"), factors.repeat(window.channels)
+    accumulate(builder, x, window, taps, Finish.raw(None, bias), sums)
+    table = builder.constant(channel_table("round_even", factors, 0 * factors))
+    rescale(builder, sums, table, "round_even", output, limits)
+
+
 def mean(node: Node, operator: ops.Reduce) -> None:
     builder, x, axes = node.builder, node.input(0, QUANTIZED), operator.axes(node.operands)
     if not axes:
@@ -79,9 +118,13 @@ def mean(node: Node, operator: ops.Reduce) -> None:
             type=x.stored,
         )
     )
+    bias, ratio = np.array([-x.stored_zero * count]), np.array([float(x.scale) / float(output.scale)])
+    if operator.rounding == "nearest_even":
+        table = channel_table("round_even", ratio / count, bias)
+        rescale(builder, sums, builder.constant(table), "round_even", output, RANGES[output.dtype])
+        return
     # The reference divides the multiplier by the count, after shifting it left as far as it can.
-    bias = -x.stored_zero * count
-    table = channel_table("round_twice", np.array([float(x.scale) / float(output.scale)]), np.array([bias]))
+    table = channel_table("round_twice", ratio, bias)
     extra = min(count.bit_length() - 1, 31 + int(table["shift"][0]))
     table["multiplier"] = (int(table["multiplier"][0]) << extra) // count
     table["shift"] -= extra

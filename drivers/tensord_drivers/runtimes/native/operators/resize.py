@@ -17,7 +17,29 @@ _SLACK = 8
 """Elements behind each row of scratch memory."""
 
 
-def _samples(interpolation: str, size: int, count: int, corners: bool, centred: bool) -> Array:
+def _onnx_samples(operator: ops.Resize, size: int, count: int) -> Array:
+    """In single precision, as ONNX Runtime has them, since that decides the ties."""
+    outputs, scale = np.arange(count, dtype=np.float32), np.float32(count) / np.float32(size)
+    if operator.align_corners:
+        positions = outputs * np.float32(size - 1) / np.float32(max(count - 1, 1))
+    else:
+        half = np.float32(0.5 if operator.half_pixel_centers else 0)
+        positions = (outputs + half) / scale - half
+    positions = positions.astype(np.float64).clip(0, size - 1)
+    samples = np.zeros(count, _SAMPLE)
+    if operator.function == "NEAREST":
+        shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(operator.nearest, 0)
+        upwards = operator.nearest in ("ceil", "round_prefer_floor")
+        positions = (np.ceil if upwards else np.floor)(positions + shift)
+    samples["lower"], samples["upper"] = np.floor(positions), np.ceil(positions)
+    samples["fixed"] = np.rint(1024 * (positions - samples["lower"]))
+    return samples
+
+
+def _samples(operator: ops.Resize, interpolation: str, size: int, count: int) -> Array:
+    if operator.rounding == "nearest_even":
+        return _onnx_samples(operator, size, count)
+    corners, centred = operator.align_corners, operator.half_pixel_centers
     samples = np.zeros(count, _SAMPLE)
     span, steps = (size - 1, count - 1) if corners and count > 1 else (size, count)
     half = np.float32(0.5 if centred else 0)
@@ -45,7 +67,9 @@ def resize(node: Node, operator: ops.Resize) -> None:
     interpolation = "nearest"
     if operator.function == "BILINEAR":
         require(not (corners and centred), "it aligns both corners and pixel centres")
-        interpolation = "bilinear_float" if x.dtype == "uint8" else "bilinear_fixed"
+        interpolation = (
+            "bilinear_float" if (x.dtype, operator.rounding) == ("uint8", "fixed_point") else "bilinear_fixed"
+        )
     scratch_bytes = 0 if interpolation == "nearest" else 4 * ((2 * width + sizes[1]) * channels + 3 * _SLACK)
     check_size(scratch_bytes, "its scratch memory")
     builder.reserve(sum(sizes) * _SAMPLE.itemsize)
@@ -57,8 +81,8 @@ def resize(node: Node, operator: ops.Resize) -> None:
             scratch_bytes=scratch_bytes,
             input=x,
             output=target,
-            rows=builder.constant(_samples(interpolation, height, sizes[0], corners, centred)),
-            columns=builder.constant(_samples(interpolation, width, sizes[1], corners, centred)),
+            rows=builder.constant(_samples(operator, interpolation, height, sizes[0])),
+            columns=builder.constant(_samples(operator, interpolation, width, sizes[1])),
             height=height,
             width=width,
             channels=channels,

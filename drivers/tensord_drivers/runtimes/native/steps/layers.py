@@ -38,6 +38,8 @@ class WeightedLayer:
 
 
 def convolve(builder: Builder, x: Value, window: Window, layer: WeightedLayer, output: Value) -> None:
+    if layer.filter.weights.dtype == np.int16 and not layer.filter.depthwise:
+        x, window, layer = _with_byte_weights(builder, x, window, layer)
     if x.dtype != "int16" and (finish := _finish_in_kernel(layer, output)):
         if not convolve_in_tiles(builder, x, window, layer.filter, finish, output):
             accumulate(builder, x, window, layer.filter, finish, output)
@@ -58,6 +60,23 @@ def convolve(builder: Builder, x: Value, window: Window, layer: WeightedLayer, o
         ("channels", layer.filter.key), lambda: channel_table(layer.rounding, layer.factors, bias)
     )
     rescale(builder, sums, table, layer.rounding, output, layer.limits, upper)
+
+
+def _with_byte_weights(
+    builder: Builder, x: Value, window: Window, layer: WeightedLayer
+) -> tuple[Value, Window, WeightedLayer]:
+    """For weights from which each channel's own zero point was taken, and which so have nine bits.
+
+    Each is a sum of bytes, and each of those meets a copy of the input's channel.
+    """
+    rest, parts = layer.filter.weights, list[Array]()
+    while not parts or rest.any():
+        parts.append(rest.clip(-128, 127).astype(np.int8))
+        rest = rest - parts[-1]
+    pixels = x.size // window.channels
+    copies = x.reshaped(pixels, 1, window.channels).view().broadcast((pixels, len(parts), window.channels))
+    layer = replace(layer, filter=replace(layer.filter, weights=np.concatenate(parts, axis=3)))
+    return builder.gather(copies), window._replace(channels=len(parts) * window.channels), layer
 
 
 def _finish_in_kernel(layer: WeightedLayer, output: Value) -> Finish | None:

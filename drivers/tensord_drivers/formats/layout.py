@@ -1,4 +1,4 @@
-"""Rearrangements that recipes share. They cost nothing on constants, and hold for dynamic shapes."""
+"""Rearrangements that readers share. They cost nothing on constants, and hold for dynamic shapes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
-from tensord_drivers.formats.graph.builder import (
+from tensord_drivers.formats.builder import (
     INT32,
     MAX_OPERATORS,
     Encoding,
@@ -14,11 +14,11 @@ from tensord_drivers.formats.graph.builder import (
     Operand,
     constant,
     integers,
+    scalar_like,
 )
-from tensord_drivers.formats.graph.encodings import scalar_like
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError
-from tensord_drivers.model.sizes import UNKNOWN, is_known
+from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.sizes import UNKNOWN, is_known, of_rank
 from tensord_shm.specs import Shape
 
 Size = int | Operand
@@ -134,6 +134,15 @@ def vector(b: GraphBuilder, sizes: Sequence[Size]) -> Operand:
     if len(fixed) == len(sizes):
         return integers(fixed)
     return b.emit(ops.Concatenate(), *(integers([size]) if isinstance(size, int) else size for size in sizes))
+
+
+def sizes_in(b: GraphBuilder, sizes: Operand) -> list[Size]:
+    """Undoes `vector`."""
+    (count,) = of_rank(sizes.shape, 1, "a list of sizes")
+    if count is UNKNOWN or count > ops.MAX_TRACKED:
+        raise UnsupportedError("a list of sizes is long, or of unknown length")
+    known = enumerate(sizes.elements or (UNKNOWN,) * count)
+    return [b.emit(ops.Gather(), sizes, integers([i])) if size is UNKNOWN else size for i, size in known]
 
 
 def shape_of(b: GraphBuilder, x: Operand) -> Operand:

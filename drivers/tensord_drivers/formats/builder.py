@@ -1,16 +1,15 @@
-"""The subgraph under construction, and the records that recipes work with."""
+"""A subgraph under construction, for the readers that turn one operator of theirs into several of ours."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tensord_drivers.formats.tflite.writer import MAX_CONSTANT_BYTES
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.description import Operation, Subgraph, Tensor
+from tensord_drivers.model.description import Operation, Origin, Subgraph, Tensor
 from tensord_drivers.model.refusals import MalformedError, UnsupportedError
 from tensord_drivers.model.shapes import INDEX_DTYPES, Inferred, infer_outputs
 from tensord_drivers.model.sizes import is_known
@@ -66,34 +65,11 @@ class Operand:
         return len(self.shape)
 
 
-@dataclass(frozen=True)
-class Call:
-    """An operation of the built graph, as its recipe sees it."""
-
-    inputs: Sequence[Operand]
-    targets: Sequence[Encoding]
-    """What the graph declares for each output. A recipe's results are converted to these."""
-    attributes: Mapping[str, Any]
-    """By tag, with the defaults filled in."""
-
-    def __getitem__(self, tag: str) -> Any:
-        return self.attributes[tag]
-
-    @property
-    def target(self) -> Encoding:
-        return self.targets[0]
-
-    @property
-    def bounds(self) -> ops.Bounds:
-        """Of the fused activation."""
-        name = self.attributes.get("activation_type") or self.attributes.get("activationtype", "none")
-        return {"none": ops.UNBOUNDED, "relu": ops.RELU, "relu6": ops.RELU6}[name]
-
-
 class Emitted(NamedTuple):
     operator: ops.Operator
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
+    origin: Origin
 
 
 def constant(values: ArrayLike, encoding: Encoding) -> Operand:
@@ -112,9 +88,36 @@ def real(values: ArrayLike) -> Operand:
     return constant(values, FLOAT)
 
 
+def quantized(
+    dtype: str, scales: tuple[float, ...], zero_points: tuple[int, ...], axis: int | None = None
+) -> Encoding:
+    """The encoding as a TFLite file holds it, so that equal ones compare equal."""
+    limits = np.finfo(np.float32)
+    rounded = np.clip(scales, float(limits.tiny), float(limits.max)).astype(np.float32).tolist()
+    signed = not dtype.startswith("u")
+    return Encoding(dtype, QuantParams(rounded, zero_points, 8 * ITEM_SIZES[dtype], axis, signed))
+
+
+def scalar_like(x: Operand, number: float) -> Operand:
+    """A constant that stands for the number, or for the nearest one that the tensor's encoding has."""
+    if x.quantization is not None:
+        return constant(x.quantization.quantize(number), x.encoding)
+    if x.encoding.is_real:
+        return real(number)
+    limits = np.iinfo(x.dtype)
+    if math.isfinite(number) and number != int(number):
+        raise MalformedError(f"{number} is not a value of {x.dtype}")
+    return constant(int(min(max(number, limits.min), limits.max)), x.encoding)
+
+
 class GraphBuilder:
-    def __init__(self) -> None:
+    """Infers and checks each operator's shapes as it is added."""
+
+    def __init__(self, max_derived_bytes: int) -> None:
         self.operators: list[Emitted] = []
+        self.origin = Origin()
+        """Of the operators that are added next."""
+        self._max_derived_bytes = max_derived_bytes
         self._derived: dict[Hashable, Operand] = {}
         self._derived_bytes = 0
 
@@ -143,7 +146,7 @@ class GraphBuilder:
         self, operator: ops.Operator, inputs: Sequence[Operand], encodings: Sequence[Encoding]
     ) -> list[Operand]:
         if len(self.operators) >= MAX_OPERATORS:
-            raise MalformedError(f"the graph would need more than {MAX_OPERATORS:,} TFLite operators")
+            raise MalformedError(f"the graph would need more than {MAX_OPERATORS:,} operators")
         known = [Inferred(value.shape, value.elements) for value in inputs]
         results = infer_outputs(operator, known, len(encodings), indices=encodings[0].dtype in INDEX_DTYPES)
         outputs = []
@@ -153,16 +156,18 @@ class GraphBuilder:
             outputs.append(Operand(encoding, shape, elements=elements))
         most = _MAX_KERNEL_RANK - (type(operator) is ops.Pad)
         if any(value.rank > most for value in (*inputs, *outputs)):
-            raise UnsupportedError(f"TFLite's kernel for it takes at most {most} dimensions")
-        self.operators.append(Emitted(operator, inputs, outputs))
+            raise UnsupportedError(f"its kernels take at most {most} dimensions")
+        self.operators.append(Emitted(operator, inputs, outputs, self.origin))
         return outputs
 
     def derive(self, key: Hashable, count: int, make: Callable[[], Operand]) -> Operand:
         """A constant of `count` elements, computed from others once, however many operations share it."""
         if key not in self._derived:
             self._derived_bytes += 4 * count
-            if self._derived_bytes > 2 * MAX_CONSTANT_BYTES:
-                raise MalformedError("the graph's constants would not fit a TFLite file")
+            if self._derived_bytes > self._max_derived_bytes:
+                raise MalformedError(
+                    f"the graph's constants would take more than {self._max_derived_bytes:,} bytes"
+                )
             self._derived[key] = make()
         return self._derived[key]
 
@@ -173,15 +178,13 @@ class GraphBuilder:
             return tuple(indices.setdefault(value, len(indices)) for value in values)
 
         input_indices = number(inputs)
-        operations = [Operation(o.operator, number(o.inputs), number(o.outputs)) for o in self.operators]
+        operations = [
+            Operation(o.operator, number(o.inputs), number(o.outputs), o.origin) for o in self.operators
+        ]
         output_indices = number(outputs)
         tensors = [_tensor(value) for value in indices]
         _name_uniquely(tensors, first=input_indices + output_indices)
         return Subgraph(tensors=tensors, operations=operations, inputs=input_indices, outputs=output_indices)
-
-
-Recipe = Callable[[GraphBuilder, Call], Operand | list[Operand]]
-"""Emits an operation and returns its results. Raises MalformedError or UnsupportedError."""
 
 
 def _tensor(value: Operand) -> Tensor:
@@ -190,7 +193,7 @@ def _tensor(value: Operand) -> Tensor:
         shape=tuple(map(int, value.shape)),
         name=value.name,
         quantization=value.quantization,
-        data=None if value.array is None else np.ascontiguousarray(value.array).data.cast("B"),
+        data=None if value.array is None else Tensor.constant(value.array).data,
     )
 
 

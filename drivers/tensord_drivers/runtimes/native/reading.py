@@ -1,0 +1,49 @@
+"""The formats that the native driver takes. Past this module there is only the description."""
+
+import importlib.util
+from collections.abc import Sequence
+
+from tensord_drivers.formats.onnx import looks_like_onnx
+from tensord_drivers.formats.tflite import reader as tflite
+from tensord_drivers.interface import ModelSource
+from tensord_drivers.model.description import Model, Origin
+from tensord_shm.errors import UnsupportedModelError
+
+IT_IS_FLOAT = (
+    "native does not run the model: it is float. `tensord quantize MODEL SAMPLES... --output FILE` makes an "
+    "integer one of it; as it is, it needs another device"
+)
+
+
+def is_onnx(source: ModelSource) -> bool:
+    """Only if the `onnx` package is there to read it."""
+    is_other = tflite.is_tflite(source.data) or not looks_like_onnx(source)
+    return not is_other and importlib.util.find_spec("onnx") is not None
+
+
+def read(source: ModelSource) -> Model:
+    if not is_onnx(source):
+        return tflite.read_model(source.data)
+    from tensord_drivers.formats.onnx import files, reader
+
+    # `auto` brings every ONNX file here first, so a float one is turned away before its weights are touched.
+    if not reader.is_quantized(files.parse(source)):
+        raise UnsupportedModelError(IT_IS_FLOAT)
+    return reader.read_model(files.load(source))
+
+
+def companions(source: ModelSource) -> Sequence[str]:
+    if not is_onnx(source):
+        return ()
+    from tensord_drivers.formats.onnx import files
+
+    return files.companions(source)
+
+
+def origins(source: ModelSource) -> Sequence[Origin]:
+    """The operators of a file that is refused as a whole."""
+    if not is_onnx(source):
+        return [origin for graph in tflite.read_model(source.data).subgraphs for origin in graph.origins]
+    from tensord_drivers.formats.onnx import files, reader
+
+    return reader.origins(files.parse(source))
