@@ -1,4 +1,4 @@
-"""Random kills under load, and badly behaved neighbours. `make chaos` runs each for ten minutes."""
+"""Random kills under load, and badly behaved neighbours. `make chaos` runs each for five minutes."""
 
 import contextlib
 import os

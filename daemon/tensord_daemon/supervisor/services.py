@@ -7,8 +7,8 @@ from tensord_daemon.config import Config
 from tensord_daemon.machine_limits import thread_budget
 from tensord_daemon.supervisor.blame import Strikes
 from tensord_daemon.supervisor.budgets import Budgets
+from tensord_daemon.supervisor.clients.lifetimes import FileLifetimes
 from tensord_daemon.supervisor.directory import RuntimeDirectory
-from tensord_daemon.supervisor.lifetimes import FileLifetimes
 from tensord_daemon.supervisor.models.cache import Cache, default_folder
 from tensord_daemon.supervisor.models.exports import Exports
 from tensord_daemon.supervisor.models.served import OnSwap, ServedModels

@@ -48,7 +48,7 @@ class Activity(_Record, frozen=True):
 class WorkerStatus(_Record, frozen=True):
     name: str
     pid: int | None
-    """None between lives."""
+    """None between the death of one process and the start of the next."""
     lanes: int
     queued: int
     """Runs that wait for a lane."""

@@ -4,6 +4,7 @@ An inotify watch does not keep a file alive, and the kernel ends the watch when 
 """
 
 import asyncio
+import contextlib
 import ctypes
 import logging
 import os
@@ -11,6 +12,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from tensord_shm import memory
 from tensord_shm.memory import Descriptor
 
 log = logging.getLogger(__name__)
@@ -26,11 +28,17 @@ class FileLifetimes:
     def __init__(self) -> None:
         self._inotify = Descriptor(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
         self._callbacks: dict[int, Callable[[], None]] = {}
-        if self._inotify.fileno() >= 0:
-            asyncio.get_running_loop().add_reader(self._inotify, self._read)
+        # A sandbox that imitates Linux may take a watch and never end it, and then no budget would be refunded.
+        if self.watch(memory.create("tensord-test"), lambda: None):
+            with contextlib.suppress(BlockingIOError):
+                self._read()
+            if self._callbacks:
+                self._inotify.close()
+            else:
+                asyncio.get_running_loop().add_reader(self._inotify, self._read)
 
     def watch(self, file: Descriptor, on_gone: Callable[[], None]) -> bool:
-        """False if the system has no watch to spare. Then `on_gone` will never be called."""
+        """False if the system has no watch to give. Then `on_gone` will never be called."""
         path = f"/proc/self/fd/{file.fileno()}".encode()
         watch = _libc.inotify_add_watch(self._inotify.fileno(), path, _IN_DELETE_SELF)
         if watch < 0:
