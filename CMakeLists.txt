@@ -19,6 +19,7 @@ endif()
 
 add_subdirectory(native/engine)
 add_subdirectory(native/frames)
+add_subdirectory(native/vision)
 
 # What `tensord service install` writes.
 install(DIRECTORY packaging/systemd DESTINATION tensord_daemon)

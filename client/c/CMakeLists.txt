@@ -33,20 +33,20 @@ find_package(Threads REQUIRED)
 pkg_check_modules(ZMQ REQUIRED libzmq>=4.2)
 pkg_check_modules(JANSSON REQUIRED jansson>=2.11)
 
+add_subdirectory(../../native/vision vision)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(tensord SHARED ${sources})
 add_library(tensord::tensord ALIAS tensord)
 set_target_properties(tensord PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 target_compile_definitions(tensord PRIVATE _GNU_SOURCE _FILE_OFFSET_BITS=64 RELEASE="${PROJECT_VERSION}")
-# A fused multiply-add would round a frame's gain and bias otherwise than the Python client does.
-target_compile_options(tensord PRIVATE -ffp-contract=off)
 # Unloading would take libzmq from under its threads, if a plug-in that uses us left a runtime open.
 target_link_options(tensord PRIVATE LINKER:-z,nodelete)
 target_include_directories(
   tensord
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src ${ZMQ_INCLUDEDIR} ${JANSSON_INCLUDEDIR})
-target_link_libraries(tensord PRIVATE ${ZMQ_LINK_LIBRARIES} ${JANSSON_LINK_LIBRARIES} Threads::Threads m)
+target_link_libraries(tensord PRIVATE tensord_vision ${ZMQ_LINK_LIBRARIES} ${JANSSON_LINK_LIBRARIES} Threads::Threads m)
 
 # The package files find the rest from where they lie, so they hold under any `cmake --install --prefix`.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensord)

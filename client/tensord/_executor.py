@@ -19,13 +19,13 @@ from tensord._link.session import Session
 from tensord._memory import Frame, Memory, whole_number
 from tensord._owner import Owner
 from tensord._ports import Key, Port, as_tensor, find, ports_of
-from tensord._preprocess import ChannelOrder, Filter, Fit, PerChannel
+from tensord._preprocess import Filter, PerChannel
 from tensord._result import Answers, Evidence
 from tensord._runs.buffers import PortBuffer, check_room
 from tensord._runs.core import ExecutorCore
 from tensord._runs.registration import Registration
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
-from tensord_shm.specs import Cost, Priority, Shape
+from tensord_shm.specs import DYNAMIC, ChannelOrder, Cost, Fit, Priority, Shape, image_sides
 
 DEFAULT_TIMEOUT = 60.0
 _EXPIRY_NOTICE_SECONDS = 0.005
@@ -50,6 +50,7 @@ class Executor(Owner, Answers):
         self.inputs: tuple[Port, ...] = ports_of(ports.inputs)
         self.outputs: tuple[Port, ...] = ports_of(ports.outputs)
         self._session = session
+        self._meaning = model.meanings[signature]
         self._input_names = [port.name for port in ports.inputs]
         self._output_names = [port.name for port in ports.outputs]
         self._core = ExecutorCore(session, Registration(session, model, signature, priority, burst), call)
@@ -118,24 +119,27 @@ class Executor(Owner, Answers):
         key: Key = None,
         *,
         crop: Sequence[int] | None = None,
-        fit: Fit = "stretch",
+        fit: Fit | None = None,
         filter: Filter = "bilinear",
         mean: PerChannel | None = None,
         scale: PerChannel | None = None,
         channel_order: ChannelOrder | None = None,
-        pad: int = 0,
+        pad: int | None = None,
         shape: Sequence[int] | None = None,
     ) -> None:
         """Have each run fill the input from this frame, as it is then: cropped, resized, converted, normalised."""
-        index, buffer = self._input(key)
+        metadata, size_input = self._model.compiled.metadata, self._meaning.head.size_input
+        index, buffer = self._input(1 - size_input if key is None and size_input is not None else key)
         self._check_ours(frame, Frame)
-        tensor_shape = buffer.shape if shape is None else _as_shape(shape)
+        tensor_shape = _frame_shape(buffer, metadata.input_shape) if shape is None else _as_shape(shape)
         conversion = _preprocess.plan(
-            *(frame._layout, buffer.spec, tensor_shape, self._model.compiled.metadata),
+            *(frame._layout, buffer.spec, tensor_shape, metadata),
             crop=crop, fit=fit, filter=filter, mean=mean, scale=scale, channel_order=channel_order, pad=pad,
         )  # fmt: skip
         call = Call()
         self._core.take_turn(call, self._core.bind_frame, index, tensor_shape, (frame, conversion), call)
+        if size_input is not None:
+            self.set_input(size_input, np.array([image_sides(tensor_shape)], self.inputs[size_input].dtype))
 
     def run(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Run once. The timeout, in seconds, covers waiting, queueing and running."""
@@ -235,10 +239,10 @@ class Executor(Owner, Answers):
 
     def _evidence(self) -> Evidence:
         tensors = self._core.tensors
-        outputs = [(buffer.spec, self.get_output(index)) for index, buffer in enumerate(tensors.outputs)]
+        outputs = [self.get_output(index) for index in range(len(tensors.outputs))]
         picture = tensors.picture()
         self._core.check_open()
-        return Evidence(outputs, self._model.compiled.metadata.labels, *picture)
+        return Evidence(outputs, self._meaning, *picture)
 
     def _input(self, key: Key) -> tuple[int, PortBuffer]:
         buffers = (
@@ -269,6 +273,12 @@ class Executor(Owner, Answers):
 def report_dropped(executor: Executor, frames: int) -> None:
     """For streams and `tensord run`: the next run tells the daemon's status of frames that were never sent."""
     executor._core.take_turn(Call(), executor._core.report_dropped, frames)
+
+
+def _frame_shape(buffer: PortBuffer, customary: Shape | None) -> Shape:
+    """An input that nobody has resized takes the shape that the model was made for."""
+    untouched = buffer.spec.dynamic and buffer.shape == buffer.spec.default_shape
+    return customary if untouched and customary and DYNAMIC not in customary else buffer.shape
 
 
 def _as_shape(shape: Sequence[int]) -> Shape:

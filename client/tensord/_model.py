@@ -13,6 +13,7 @@ from tensord._link.model_handle import ModelHandle
 from tensord._link.session import Session
 from tensord._owner import Owner
 from tensord._ports import Key, Port, find, ports_of
+from tensord._result import Meaning
 from tensord._stream import Stream
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError, typed_system_errors
 from tensord_shm.protocol import control
@@ -109,6 +110,11 @@ class CompiledModel(Owner):
         if (handle := self._handle) is None:
             raise InvalidStateError("the model is closed")
         return handle
+
+
+def meaning_of(model: CompiledModel) -> Meaning:
+    """For the daemon's own programs, which read outputs by rules of their own or report on them."""
+    return model._open().meanings[0]
 
 
 def _pick(ports: Sequence[Port], key: Key, side: str) -> Port:

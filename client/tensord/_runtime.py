@@ -21,6 +21,7 @@ from tensord._link.session import Session
 from tensord._memory import Frame, Memory
 from tensord._model import CompiledModel
 from tensord._owner import Owner
+from tensord._statement import KEYWORDS, statement_of
 from tensord_shm import memory
 from tensord_shm.errors import (
     BudgetExceededError,
@@ -34,6 +35,7 @@ from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol import control
 from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.metadata import read_sidecar
 from tensord_shm.protocol.status import Device, Status
 from tensord_shm.specs import ModelConfig
 from tensord_shm.text import choices, size
@@ -97,22 +99,30 @@ class Runtime(Owner):
         return self._session.request(control.GetStatus(), control.StatusReport)[0].status
 
     def compile(self, source: Source, *, device: str = "auto", **config: Any) -> CompiledModel:
-        """Compile a model file, its bytes or a Graph. The keywords are the fields of ModelConfig."""
-        options = _model_config(device=device, **config)
+        """Compile a model file, its bytes or a Graph.
+
+        The keywords are the fields of ModelConfig, and those that say what the model wants: `labels`, which is
+        a list or a path, `mean`, `scale`, `channel_order`, `fit`, `pad` and `decoder`.
+        """
+        options = _model_config(device=device, **{key: config[key] for key in config.keys() - KEYWORDS})
+        statement = statement_of(
+            config, read_sidecar(source) if isinstance(source, str | os.PathLike) else None
+        )
         if isinstance(source, Graph):
             source = self.lower(source)
 
         def attempt(files: ModelFiles) -> CompiledModel | control.NeedFiles:
-            return self._load(
-                lambda number: control.Compile(model=number, parts=files.parts, config=options), files.file
-            )
+            request = partial(control.Compile, parts=files.parts, config=options, statement=statement)
+            return self._load(lambda number: request(model=number), files.file)
 
         return _warn(_with_companions(self._session, source, attempt))
 
-    def open(self, name: str) -> CompiledModel:
-        """A model that the daemon's configuration serves."""
-        name = _text("name", name)
-        return _warn(self._load_whole(lambda number: control.Open(model=number, name=name)))
+    def open(self, name: str, **wishes: Any) -> CompiledModel:
+        """A model that the daemon's configuration serves. The keywords say what it wants, as in `compile`."""
+        for key in wishes.keys() - KEYWORDS:
+            raise InvalidArgumentError(f"open has no option {key!r}; {choices(key, KEYWORDS)}")
+        request = partial(control.Open, name=_text("name", name), statement=statement_of(wishes))
+        return _warn(self._load_whole(lambda number: request(model=number)))
 
     def import_model(
         self, blob: bytes | bytearray | memoryview, *, device: str | None = None
@@ -271,7 +281,7 @@ def _check_model_size(session: Session, nbytes: int) -> None:
 
 def _model_config(**options: Any) -> ModelConfig:
     for name in options.keys() - set(_OPTIONS):
-        raise InvalidArgumentError(f"compile has no option {name!r}; {choices(name, _OPTIONS)}")
+        raise InvalidArgumentError(f"compile has no option {name!r}; {choices(name, [*_OPTIONS, *KEYWORDS])}")
     with contextlib.suppress(TypeError):
         ModelConfig(**options)  # Its own errors name the valid values; msgspec's name the wrong type.
     try:

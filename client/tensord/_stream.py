@@ -42,8 +42,8 @@ class Result(Answers):
         self.sequence: int = sequence
         """The number that `submit` or `put` returned for the frame."""
         self.captured: float = captured
-        self._held = evidence._replace(outputs=[(spec, np.array(array)) for spec, array in evidence.outputs])
-        self.outputs: tuple[NDArray[Any], ...] = tuple(array for _, array in self._held.outputs)
+        self.outputs: tuple[NDArray[Any], ...] = tuple(map(np.array, evidence.outputs))
+        self._held = evidence._replace(outputs=self.outputs)
 
     def _evidence(self) -> Evidence:
         return self._held

@@ -15,7 +15,7 @@ from msgspec import Meta
 
 from tensord_daemon.machine_limits import usable_memory
 from tensord_shm.errors import ConfigError
-from tensord_shm.specs import DeviceSettings, ModelConfig
+from tensord_shm.specs import ChannelOrder, Decoder, DeviceSettings, Fit, ModelConfig
 from tensord_shm.text import choices
 
 VERSION = 1
@@ -101,7 +101,10 @@ class ServedModel(ModelConfig, frozen=True, kw_only=True):
     labels: str | None = None
     mean: PerChannel | None = None
     scale: PerChannel | None = None
-    channel_order: Literal["rgb", "bgr"] | None = None
+    channel_order: ChannelOrder | None = None
+    fit: Fit | None = None
+    pad: Annotated[int, Meta(ge=0, le=255)] | None = None
+    decoder: Decoder | None = None
 
 
 class Config(_Table, frozen=True):

@@ -7,11 +7,13 @@ import os
 
 import msgspec
 
+from tensord_daemon.model_facts import ModelFacts
 from tensord_shm.model_files import Part
 from tensord_shm.protocol.control import Done, Failure, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.metadata import Settled, Statement
 from tensord_shm.protocol.status import Activity
-from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Priority, Shape, Signature
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Priority, Shape, Signature
 
 # How a worker ends when no model is to blame: its hardware went away, or its own code failed.
 DEVICE_LOST_EXIT_CODE = os.EX_TEMPFAIL
@@ -81,6 +83,14 @@ class MeasureCost(Message, frozen=True):
     recipe: Recipe
     signature: int
     shapes: tuple[Shape, ...]
+
+
+class SettleMetadata(Message, frozen=True):
+    """Answered by MetadataSettled."""
+
+    facts: ModelFacts
+    caller: Statement
+    configuration: Statement
 
 
 class LowerGraph(Message, frozen=True):
@@ -193,6 +203,7 @@ TrialCommand = (
     | CheckOperations
     | MeasureCost
     | LowerGraph
+    | SettleMetadata
 )
 Command = (
     TrialCommand
@@ -228,12 +239,18 @@ class TrialReport(Message, frozen=True):
     signatures: tuple[Signature, ...]
     costs: tuple[Cost, ...]
     """Of each signature, at its default shapes."""
-    metadata: Metadata
+    facts: ModelFacts
+    settled: Settled
+    """For a handle about which nobody says anything."""
     stateful: bool
     backend: str
     on_fallback: bool
     weight_bytes: int
     warnings: tuple[str, ...]
+
+
+class MetadataSettled(Message, frozen=True):
+    settled: Settled
 
 
 class Timing(Message, frozen=True):
@@ -278,6 +295,7 @@ Answer = (
     | Probed
     | Ranking
     | TrialReport
+    | MetadataSettled
     | Timing
     | Merging
     | Unrecognised

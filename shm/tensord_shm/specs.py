@@ -170,14 +170,42 @@ def same_ports(first: Sequence[Signature], second: Sequence[Signature]) -> bool:
     return list(map(essence, first)) == list(map(essence, second))
 
 
+Task = Literal["classify", "detect", "pose", "segment"]
+ChannelOrder = Literal["rgb", "bgr"]
+Fit = Literal["stretch", "letterbox", "center_crop", "top_left"]
+Decoder = Literal[
+    "ssd", "boxes", "count_first", "flat_list", "yolov5", "yolov7_grids", "yolov8", "yolov9_split", "yolov10",
+    "yolox", "nanodet", "rtdetr", "rfdetr", "movenet", "class_map",
+]  # fmt: skip
+
+
 class Metadata(msgspec.Struct, frozen=True, kw_only=True):
     """What is known about a model beyond its ports. An image input wants `(pixel - mean) * scale`."""
 
     labels: tuple[str, ...] = ()
+    """By class index."""
     mean: tuple[float, ...] | None = None
     """One value, or one per channel, for pixels from 0 to 255."""
     scale: tuple[float, ...] | None = None
-    channel_order: Literal["rgb", "bgr"] | None = None
+    channel_order: ChannelOrder | None = None
+    task: Task | None = None
+    decoder: Decoder | None = None
+    fit: Fit | None = None
+    pad: int | None = None
+    """The gray level of the bars that `fit` leaves."""
+    keypoint_names: tuple[str, ...] = ()
+    input_shape: Shape | None = None
+    """What a frame becomes, if the model takes a picture. Its sides are DYNAMIC if nothing says which to use."""
+
+
+def image_sides(shape: Shape) -> tuple[int, int]:
+    """The width and height of a `Metadata.input_shape`."""
+    return (shape[-2], shape[-3]) if shape[-1] in (1, 3) else (shape[-1], shape[-2])
+
+
+def sized_shape(shape: Shape, width: int, height: int) -> Shape:
+    """A `Metadata.input_shape` with these sides."""
+    return (*shape[:-3], height, width, shape[-1]) if shape[-1] in (1, 3) else (*shape[:-2], height, width)
 
 
 class Cost(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,12 +1,12 @@
 """Frame layouts, their arrays, and what is planned for an input."""
 
 import struct
-import warnings
 
 import numpy as np
 import pytest
 
-from tensord._preprocess import frame_array, image_shape, plan
+from tensord._answers.fitting import image_of
+from tensord._preprocess import frame_array, plan
 from tensord_shm.errors import BufferTooSmallError, InvalidArgumentError
 from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Metadata, PortSpec, QuantParams
@@ -91,15 +91,15 @@ def test_an_impossible_frame_is_refused(arguments, options, words):
 @pytest.mark.parametrize(
     ("shape", "image"),
     [
-        ((1, 240, 320, 3), (320, 240, 3, "nhwc")),
-        ((1, 3, 240, 320), (320, 240, 3, "nchw")),
-        ((1, 1, 28, 30), (30, 28, 1, "nchw")),
-        ((1, 28, 30), (30, 28, 1, "nchw")),
-        ((28, 30, 3), (30, 28, 3, "nhwc")),
+        ((1, 240, 320, 3), (320, 240, 3, False)),
+        ((1, 3, 240, 320), (320, 240, 3, True)),
+        ((1, 1, 28, 30), (30, 28, 1, True)),
+        ((1, 28, 30), (30, 28, 1, True)),
+        ((28, 30, 3), (30, 28, 3, False)),
     ],
 )
 def test_image_shapes(shape, image):
-    assert image_shape(port(shape), shape) == image
+    assert image_of(port(shape), shape) == image
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,8 @@ def test_an_input_that_takes_no_image_says_so(target):
         ({"mean": (1, 2)}, "one per channel"),
         ({"mean": "imagenet"}, "must be a number"),
         ({"scale": float("nan")}, "finite"),
+        ({"scale": 1 / 255}, "uint8 input .* too few levels"),
+        ({"crop": (0, 0, 10**30, 10)}, "outside the frame"),
         ({"mean": 1e30, "scale": -1e30}, "overflow"),
     ],
 )
@@ -134,8 +136,9 @@ def test_bad_options(options, words):
 
 
 def test_fits_keep_proportions():
-    assert planned(port(), fit="letterbox").placement == ((0, 0, 1920, 1080), (0, 70, 320, 250))
-    assert planned(port(), fit="center_crop").placement == ((420, 0, 1500, 1080), (0, 0, 320, 320))
+    assert planned(port(), fit="top_left").placement.target == (0, 0, 320, 180)
+    assert planned(port(), fit="letterbox").placement[:2] == ((0, 0, 1920, 1080), (0, 70, 320, 250))
+    assert planned(port(), fit="center_crop").placement[:2] == ((420, 0, 1500, 1080), (0, 0, 320, 320))
     assert planned(port(), fit="letterbox", crop=np.array([0, 0, 1920, 1])).placement.target == (
         0,
         159,
@@ -152,24 +155,33 @@ def test_the_call_overrules_the_metadata():
     assert planned(target, metadata, channel_order="rgb").record[4] == 0
 
 
+def test_fit_and_pad_are_the_models_unless_the_call_says_otherwise():
+    metadata = Metadata(fit="letterbox", pad=114)
+    assert planned(port(), metadata) == planned(port(), fit="letterbox", pad=114)
+    assert planned(port(), metadata, fit="stretch", pad=0) == planned(port())
+
+
 def test_a_normalisation_that_quantization_undoes_leaves_pixels_as_they_are():
     target = port(quantization=QuantParams((1 / 128,), (128,), signed=False))
     assert gain_and_bias(planned(target, mean=127.5, scale=1 / 127.5)) == (1, 0)
     assert gain_and_bias(planned(target, scale=1 / 256)) == (0.5, 128)
 
 
-def test_what_is_assumed_for_a_float_model_is_said_once():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            assert gain_and_bias(planned(port(dtype="float32", name="unsaid"))) == (1 / 255, 0)
-        planned(port(dtype="float32"), scale=1)
-        planned(port())
-    (warning,) = caught
-    assert "'unsaid'; assuming rgb from 0 to 1" in str(warning.message)
+def test_a_float_input_about_which_nothing_speaks_is_refused_with_keywords_to_paste():
+    target = port(dtype="float32")
+    with pytest.raises(InvalidArgumentError, match="nothing says how to normalise") as refusal:
+        planned(target)
+    lines = [line for line in str(refusal.value).splitlines()[1:] if "=" in line]
+    choices = [gain_and_bias(planned(target, **eval(f"dict({line})"))) for line in lines]
+    assert choices == [(1 / 255, 0), (1 / 127.5, -1), (1 / 58.395, -123.675 / 58.395), (1, -104), (1, 0)]
 
 
 @pytest.mark.parametrize("scale", [255, (1 / 0.229, 1 / 0.224, 1 / 0.225)])
 def test_a_scale_that_is_a_divisor_or_meant_for_fractions_is_questioned(scale):
     with pytest.warns(UserWarning, match="multiplies pixels from 0 to 255"):
         planned(port(dtype="float32", name="overdone"), scale=scale)
+
+
+def test_a_scale_that_quantization_would_round_away_is_questioned():
+    with pytest.warns(UserWarning, match="too few levels"):
+        planned(port(quantization=QuantParams((1.0,), (0,), signed=False)), scale=1 / 255)

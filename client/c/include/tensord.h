@@ -198,7 +198,25 @@ TENSORD_API void tensord_memory_close(tensord_memory *memory);
 
 /* ---- Models ---- */
 
-/* But for `has_optimization_level`, the keys of [models.NAME] in the daemon's configuration. */
+/* What you say about a model. It overrules the daemon's configuration, the model's file and its family's
+ * convention. NULL, or a count of 0, says nothing. */
+typedef struct tensord_metadata {
+  size_t struct_size;
+  size_t label_count;
+  const char *const *labels; /* The names of the classes, in UTF-8. */
+  const char *label_file;    /* In place of those, the path of a label file of up to 512 KiB. */
+  size_t mean_count;         /* An image input wants (pixel - mean) * scale: one number, or one per channel. */
+  const double *mean;
+  size_t scale_count;
+  const double *scale;
+  const char *channel_order; /* "rgb" or "bgr". */
+  const char *fit;           /* "stretch", "letterbox", "center_crop" or "top_left". */
+  const char *decoder;       /* Such as "yolov8". */
+  uint32_t pad;              /* The gray level of the bars, from 0 to 255. */
+  uint32_t has_pad;          /* Not 0 to tell a pad of 0 from none. */
+} tensord_metadata;
+
+/* But for `has_optimization_level` and `metadata`, the keys of [models.NAME] in the daemon's configuration. */
 typedef struct tensord_compile_options {
   size_t struct_size;
   const char *device;          /* By default "auto": the first that can run the model. */
@@ -210,9 +228,11 @@ typedef struct tensord_compile_options {
   bool has_optimization_level; /* Tells level 0 from the default, which is the runtime's own. */
   bool pin_memory;
   bool mixed_precision;
+  const tensord_metadata *metadata;
 } tensord_compile_options;
 
-/* Files that the model refers to, such as ONNX external data, are sent too, if they lie in its folder. */
+/* Files that the model refers to, such as ONNX external data, are sent too, if they lie in its folder. So
+ * is a metadata.yaml beside it. */
 TENSORD_API tensord_status tensord_compile_file(tensord_runtime *runtime, const char *path,
                                                 const tensord_compile_options *options,
                                                 tensord_model **model);
@@ -229,6 +249,11 @@ TENSORD_API tensord_status tensord_compile_graph(tensord_runtime *runtime, const
 /* A model that the daemon's configuration serves. */
 TENSORD_API tensord_status tensord_open_model(tensord_runtime *runtime, const char *name,
                                               tensord_model **model);
+
+/* The same, with what you say about it on top of the configuration, for this handle alone. */
+TENSORD_API tensord_status tensord_open_model_with_metadata(tensord_runtime *runtime, const char *name,
+                                                            const tensord_metadata *metadata,
+                                                            tensord_model **model);
 
 /* One blob for tensord_import_model, here or on another board. Release it with free(). */
 TENSORD_API tensord_status tensord_model_export(tensord_model *model, void **blob, size_t *nbytes);
@@ -274,6 +299,16 @@ typedef struct tensord_model_info {
   const char *const *warnings; /* To show to the user, such as an option that had no effect. */
   uint64_t weight_bytes;
   bool stateful; /* Whether an executor keeps state from run to run. */
+  const char *task;    /* "classify", "detect", "pose", "segment", or "" if it is none of these. */
+  const char *decoder; /* Or "". A semantic segmenter's is "class_map". */
+  const char *fit;     /* As in tensord_metadata, or "" if nothing says. A frame is then stretched. */
+  uint32_t pad;
+  size_t keypoint_count;             /* Of each object. */
+  const char *const *keypoint_names; /* As many. One that has no name is "". */
+  /* What a frame becomes. Of rank 0 if the model takes no picture, and TENSORD_DYNAMIC for a side that is
+   * yours to choose. */
+  tensord_shape input_shape;
+  size_t picture_input; /* The index of the input that takes it. */
 } tensord_model_info;
 
 /* NULL if `model` is. */
@@ -418,7 +453,9 @@ typedef struct tensord_box {
 typedef enum tensord_fit {
   TENSORD_FIT_STRETCH = 0,
   TENSORD_FIT_LETTERBOX = 1,
-  TENSORD_FIT_CENTER_CROP = 2
+  TENSORD_FIT_CENTER_CROP = 2,
+  TENSORD_FIT_TOP_LEFT = 3, /* As a letterbox, but with the bars to the right and below. */
+  TENSORD_FIT_AUTO = 4      /* The model's own fit, and its own pad unless `pad` is more than 0. */
 } tensord_fit;
 
 typedef enum tensord_filter { TENSORD_FILTER_BILINEAR = 0, TENSORD_FILTER_AREA = 1 } tensord_filter;
@@ -429,7 +466,8 @@ typedef enum tensord_channel_order {
   TENSORD_ORDER_BGR = 2
 } tensord_channel_order;
 
-/* How a frame becomes an input. */
+/* How a frame becomes an input. Without options, it is as the model wants it. With them, set `fit` to
+ * TENSORD_FIT_AUTO to keep the model's, since 0 asks to stretch. */
 typedef struct tensord_frame_options {
   size_t struct_size;
   const tensord_box *crop; /* By default, the whole frame. */
@@ -438,12 +476,13 @@ typedef struct tensord_frame_options {
   tensord_channel_order channel_order;
   uint32_t pad; /* The gray level of a letterbox's bars, from 0 to 255. */
   /* The input gets (pixel - mean) * scale. A count is 1, one per channel, or 0 for what the model says. Where
-   * nobody says either, an 8-bit input spans the range of the pixels, and a float input runs from 0 to 1. */
+   * nobody says either, an 8-bit input spans the range of the pixels, and a float input is refused. */
   size_t mean_count;
   const double *mean;
   size_t scale_count;
   const double *scale;
-  const tensord_shape *shape; /* For an input with a dynamic height or width. By default, the present one. */
+  /* For an input with a dynamic height or width. By default the present one, or at first the model's own. */
+  const tensord_shape *shape;
 } tensord_frame_options;
 
 /* From now on, have each run fill the input from the frame in `memory`, as it is then: cropped, resized,
@@ -457,7 +496,7 @@ TENSORD_API tensord_status tensord_executor_set_input_frame(tensord_executor *ex
  * the close. */
 TENSORD_API void tensord_executor_report_dropped(tensord_executor *executor, uint32_t frames);
 
-/* ---- Classes and boxes ---- */
+/* ---- Classes, boxes, keypoints and masks ---- */
 
 typedef struct tensord_classification {
   const char *label; /* From the model's labels, or "". Valid until the executor is closed. */
@@ -472,17 +511,45 @@ typedef struct tensord_detection {
   tensord_box box; /* Inside the frame and not empty. In the input's pixels if the run had no frame. */
 } tensord_detection;
 
-/* The latest run's best classes, best first: at most `capacity`. Values outside 0 to 1 are taken for logits.
+/* The latest run's best classes, best first: at most `capacity`. Logits go through a softmax.
  * TENSORD_UNSUPPORTED_MODEL unless the outputs are one row of scores. */
 TENSORD_API tensord_status tensord_executor_top_k(tensord_executor *executor, tensord_classification *classes,
                                                   size_t capacity, size_t *count);
 
 /* The latest run's objects whose score reaches `threshold`, best first: at most `capacity`. One that a better
  * one of its class overlaps by more than `iou` is left out. 0.5 and 0.45 are usual. TENSORD_UNSUPPORTED_MODEL
- * for outputs that it cannot decode. It decodes SSD's post-processing: boxes, classes, scores and a count. */
+ * for outputs that it cannot decode. */
 TENSORD_API tensord_status tensord_executor_detections(tensord_executor *executor, double threshold,
                                                        double iou, tensord_detection *detections,
                                                        size_t capacity, size_t *count);
+
+typedef struct tensord_keypoint {
+  float x, y;  /* In the frame's pixels. One that is out of sight may lie outside the frame. */
+  float score; /* From 0 to 1. */
+} tensord_keypoint;
+
+/* These two tell more about the `nth` object, from 0, of the latest tensord_executor_detections. After another
+ * run they give TENSORD_INVALID_STATE. */
+
+/* The first `capacity` of its keypoints. `count` is 0 if the model has none. */
+TENSORD_API tensord_status tensord_executor_keypoints(tensord_executor *executor, size_t nth,
+                                                      tensord_keypoint *keypoints, size_t capacity,
+                                                      size_t *count);
+
+/* 1 for each pixel of its box that belongs to it and 0 for the others, row by row. `nbytes` is at least the
+ * box's width times its height. TENSORD_UNSUPPORTED_MODEL if the model gives no masks. */
+TENSORD_API tensord_status tensord_executor_mask(tensord_executor *executor, size_t nth, uint8_t *mask,
+                                                 size_t nbytes);
+
+/* A semantic segmenter's class for each pixel of the latest run's frame, row by row, and -1 where the model did
+ * not look. `capacity` is at least the frame's width times its height, or without a frame the input's. */
+TENSORD_API tensord_status tensord_executor_class_map(tensord_executor *executor, int32_t *classes,
+                                                      size_t capacity);
+
+/* For reading outputs yourself: the part of the latest run's frame that the model saw, and where in the input
+ * that went. Without a frame, both are the whole input. */
+TENSORD_API tensord_status tensord_executor_get_placement(tensord_executor *executor, tensord_box *source,
+                                                          tensord_box *target);
 
 /* ---- Graphs: models built in code ----
  *

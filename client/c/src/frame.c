@@ -1,8 +1,5 @@
-// The arithmetic is that of client/tensord/_preprocess.py, step for step, so that both give the same record.
 #include "frame.h"
 
-#include <float.h>
-#include <math.h>
 #include <string.h>
 
 #include "error.h"
@@ -90,149 +87,86 @@ static uint8_t image_dtype_number(tensord_dtype dtype) {
   return number;
 }
 
-static bool is_image(Image image) {
-  return (image.channels == 1 || image.channels == 3) && image.width > 1 && image.width <= MAX_SIDE &&
-         image.height > 1 && image.height <= MAX_SIDE;
+_Static_assert((int)VISION_BOOL == TENSORD_BOOL && (int)VISION_COMPLEX128 == TENSORD_COMPLEX128,
+               "dtypes agree");
+_Static_assert((int)VISION_TOP_LEFT == TENSORD_FIT_TOP_LEFT, "fits agree");
+_Static_assert(VISION_MAX_RANK == TENSORD_MAX_RANK, "shapes agree");
+
+vision_tensor vision_tensor_of(const tensord_port *port, const tensord_shape *shape) {
+  vision_tensor tensor = {.name = port->name, .dtype = (vision_dtype)port->dtype, .rank = shape->rank};
+  memcpy(tensor.sizes, shape->sizes, sizeof tensor.sizes);
+  if (port->quantization) {
+    tensor.scale_count = port->quantization->count;
+    tensor.scales = port->quantization->scales;
+    tensor.zero_points = port->quantization->zero_points;
+    tensor.axis = port->quantization->axis;
+  }
+  return tensor;
 }
 
-tensord_status image_of(const tensord_port *port, const tensord_shape *shape, Image *image) {
-  if (image_dtype_number(port->dtype) == COUNT_OF(IMAGE_DTYPES)) {
-    return FAIL(
-        TENSORD_INVALID_ARGUMENT,
-        "input '%s' takes no image: its dtype is %s, and a frame can become uint8, int8, float16, float32",
-        port->name, tensord_dtype_name(port->dtype));
-  }
-  if (shape->rank == 3 || (shape->rank == 4 && shape->sizes[0] == 1)) {
-    const int32_t *sizes = shape->sizes + shape->rank - 3;
-    if (is_image(*image = (Image){sizes[1], sizes[0], sizes[2], false})) return TENSORD_OK;
-    if (is_image(*image = (Image){sizes[2], sizes[1], sizes[0], true})) return TENSORD_OK;
-  }
-  return FAIL(TENSORD_INVALID_ARGUMENT,
-              "input '%s' takes no image: its shape is %s, and an image is (1, height, width, channels) or "
-              "(1, channels, height, width) with 1 or 3 channels; %s",
-              port->name, shape_text(shape).text,
-              port_is_dynamic(port) ? "choose a shape" : "fill it with a tensor instead");
+tensord_status vision_failure(const vision_error *error) {
+  return FAIL(status_from_code(error->code), "%s", error->message);
 }
 
-// The largest box in the middle of `within` that has the proportions of `like`.
-static tensord_box largest_centered(tensord_box within, tensord_box like) {
-  int32_t room_x = within.x1 - within.x0, room_y = within.y1 - within.y0;
-  double like_x = like.x1 - like.x0, like_y = like.y1 - like.y0;
-  double zoom = fmin(room_x / like_x, room_y / like_y);
-  int32_t width = (int32_t)fmax(1, rint(like_x * zoom)), height = (int32_t)fmax(1, rint(like_y * zoom));
-  int32_t x0 = within.x0 + (room_x - width) / 2, y0 = within.y0 + (room_y - height) / 2;
-  return (tensord_box){x0, y0, x0 + width, y0 + height};
-}
-
-static tensord_status place(const tensord_frame_options *options, Conversion *conversion) {
-  int32_t width = (int32_t)conversion->frame_width, height = (int32_t)conversion->frame_height;
-  tensord_box source = options->crop ? *options->crop : (tensord_box){0, 0, width, height};
-  tensord_box target = {0, 0, (int32_t)conversion->tensor_width, (int32_t)conversion->tensor_height};
-  bool empty = source.x0 >= source.x1 || source.y0 >= source.y1;
-  if (empty || source.x0 < 0 || source.y0 < 0 || source.x1 > width || source.y1 > height) {
-    return FAIL(TENSORD_INVALID_ARGUMENT,
-                "the crop (%d, %d, %d, %d) %s; it is (x0, y0, x1, y1) within (0, 0, %d, %d)", source.x0,
-                source.y0, source.x1, source.y1, empty ? "is empty" : "reaches outside the frame", width,
-                height);
-  }
-  conversion->source = options->fit == TENSORD_FIT_CENTER_CROP ? largest_centered(source, target) : source;
-  conversion->target = options->fit == TENSORD_FIT_LETTERBOX ? largest_centered(target, source) : target;
-  return TENSORD_OK;
-}
-
-typedef struct {
-  size_t count;
-  const double *values;
-} PerChannel;
-
-static tensord_status spread(const char *what, PerChannel given, int32_t channels, double values[3]) {
-  bool sound = given.values && (given.count == 1 || given.count == (size_t)channels);
-  for (size_t channel = 0; sound && channel < 3; channel++) {
-    values[channel] = given.values[given.count == 1 ? 0 : channel];
-    sound = fabs(values[channel]) <= FLT_MAX;
-  }
-  if (sound) return TENSORD_OK;
-  return FAIL(TENSORD_INVALID_ARGUMENT, "%s must be one finite number, or one per channel (%d)", what,
-              channels);
-}
-
-// Folds normalisation and quantization into one gain and bias.
-static tensord_status normalise(PerChannel mean, PerChannel scale, const tensord_port *port, int32_t channels,
-                                Conversion *conversion) {
-  static const double ZERO = 0, ONE = 1, UNIT_RANGE = 1.0 / 255;
-  bool is_float = dtype_is_float(port->dtype);
-  // With nothing said, an 8-bit input is taken to span the range of the pixels.
-  double raw_bias = port->dtype == TENSORD_INT8 ? -128 : 0;
-  for (size_t channel = 0; channel < 3; channel++) {
-    conversion->gain[channel] = 1;
-    conversion->bias[channel] = (float)raw_bias;
-  }
-  if (!mean.count && !scale.count) {
-    if (!is_float) return TENSORD_OK;
-    scale = (PerChannel){1, &UNIT_RANGE};
-  }
-
-  double gain[3], bias[3], steps[3];
-  TRY(spread("scale", scale.count ? scale : (PerChannel){1, &ONE}, channels, gain));
-  TRY(spread("mean", mean.count ? mean : (PerChannel){1, &ZERO}, channels, bias));
-  for (size_t channel = 0; channel < 3; channel++) bias[channel] = -bias[channel] * gain[channel];
-  const tensord_quantization *quantization = is_float ? NULL : port->quantization;
-  if (quantization) {
-    TRY(spread("the input's quantization", (PerChannel){quantization->count, quantization->scales}, channels,
-               steps));
-    // Such as mean 127.5 with a step of 1/128: one rounding of "feed the pixels as they are".
-    bool as_they_are = true;
-    for (size_t channel = 0; channel < 3; channel++) {
-      double zero_point = (double)quantization->zero_points[quantization->count == 1 ? 0 : channel];
-      gain[channel] /= steps[channel];
-      bias[channel] = bias[channel] / steps[channel] + zero_point;
-      as_they_are &= fabs(bias[channel] - raw_bias) <= 1.001 &&
-                     fabs(255 * gain[channel] + bias[channel] - (255 + raw_bias)) <= 1.001;
+// What the options say, and the model's metadata where they do not.
+static vision_wishes wishes_of(const tensord_frame_options *options, const tensord_model_info *model) {
+  vision_wishes wishes = {
+      .fit = (vision_fit)options->fit,
+      .pad = (uint8_t)options->pad,
+      .bgr = options->channel_order ? options->channel_order == TENSORD_ORDER_BGR
+                                    : !strcmp(model->channel_order, "bgr"),
+      .mean_count = options->mean_count ? options->mean_count : model->mean_count,
+      .mean = options->mean_count ? options->mean : model->mean,
+      .scale_count = options->scale_count ? options->scale_count : model->scale_count,
+      .scale = options->scale_count ? options->scale : model->scale,
+  };
+  if (options->fit == TENSORD_FIT_AUTO) {
+    wishes.fit = VISION_STRETCH;
+    for (vision_fit fit = 0; vision_fit_name(fit); fit++) {
+      if (!strcmp(model->fit, vision_fit_name(fit))) wishes.fit = fit;
     }
-    if (as_they_are) return TENSORD_OK;
+    if (!wishes.pad) wishes.pad = (uint8_t)model->pad;
   }
-  for (size_t channel = 0; channel < 3; channel++) {
-    if (fabs(gain[channel]) > FLT_MAX || fabs(bias[channel]) > FLT_MAX) {
-      return FAIL(TENSORD_INVALID_ARGUMENT, "this mean and scale overflow a float32");
-    }
-    conversion->gain[channel] = (float)gain[channel];
-    conversion->bias[channel] = (float)bias[channel];
-  }
-  return TENSORD_OK;
+  return wishes;
 }
 
 tensord_status frame_plan(const tensord_frame *frame, const tensord_frame_options *options,
                           const tensord_model_info *model, const tensord_port *port,
                           const tensord_shape *shape, Conversion *conversion) {
-  TRY(check_range("fit", options->fit, TENSORD_FIT_STRETCH, TENSORD_FIT_CENTER_CROP));
+  TRY(check_range("fit", options->fit, TENSORD_FIT_STRETCH, TENSORD_FIT_AUTO));
   TRY(check_range("filter", options->filter, TENSORD_FILTER_BILINEAR, TENSORD_FILTER_AREA));
   TRY(check_range("channel_order", options->channel_order, TENSORD_ORDER_DEFAULT, TENSORD_ORDER_BGR));
   TRY(check_range("pad", options->pad, 0, 255));
-  Image image;
-  TRY(image_of(port, shape, &image));
-  bool bgr = options->channel_order ? options->channel_order == TENSORD_ORDER_BGR
-                                    : !strcmp(model->channel_order, "bgr");
+  vision_tensor input = vision_tensor_of(port, shape);
+  vision_wishes wishes = wishes_of(options, model);
+  vision_box crop = options->crop ? vision_box_of(*options->crop) : (vision_box){0};
+  vision_plan plan;
+  vision_error error;
+  if (!vision_plan_frame(&input, &wishes, (int32_t)frame->width, (int32_t)frame->height,
+                         options->crop ? &crop : NULL, &plan, &error)) {
+    return vision_failure(&error);
+  }
   *conversion = (Conversion){
       .format = (uint8_t)(frame->format - TENSORD_NV12),
       .matrix = (uint8_t)frame->matrix,
       .full_range = frame->full_range,
       .filter = (uint8_t)options->filter,
-      .order = image.channels == 1 ? ORDER_GRAY
-               : bgr               ? ORDER_BGR
-                                   : ORDER_RGB,
-      .layout = image.channels_first,
+      .order = plan.image.channels == 1 ? ORDER_GRAY
+               : wishes.bgr             ? ORDER_BGR
+                                        : ORDER_RGB,
+      .layout = plan.image.channels_first,
       .dtype = image_dtype_number(port->dtype),
-      .pad = (uint8_t)options->pad,
+      .pad = wishes.pad,
       .frame_width = frame->width,
       .frame_height = frame->height,
-      .tensor_width = (uint32_t)image.width,
-      .tensor_height = (uint32_t)image.height,
+      .source = box_of(plan.placement.source),
+      .tensor_width = (uint32_t)plan.image.width,
+      .tensor_height = (uint32_t)plan.image.height,
+      .target = box_of(plan.placement.target),
   };
   memcpy(conversion->strides, frame->strides, sizeof conversion->strides);
   memcpy(conversion->offsets, frame->offsets, sizeof conversion->offsets);
-  TRY(place(options, conversion));
-  PerChannel mean = {options->mean_count, options->mean}, scale = {options->scale_count, options->scale};
-  if (!mean.count) mean = (PerChannel){model->mean_count, model->mean};
-  if (!scale.count) scale = (PerChannel){model->scale_count, model->scale};
-  return normalise(mean, scale, port, image.channels, conversion);
+  memcpy(conversion->gain, plan.gain, sizeof conversion->gain);
+  memcpy(conversion->bias, plan.bias, sizeof conversion->bias);
+  return TENSORD_OK;
 }

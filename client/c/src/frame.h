@@ -3,6 +3,7 @@
 #define TENSORD_FRAME_H
 
 #include "tensord.h"
+#include "vision.h"
 
 // The conversion record, as it travels. docs/cameras.md specifies it.
 typedef struct {
@@ -17,13 +18,21 @@ typedef struct {
 
 _Static_assert(sizeof(Conversion) == 104, "the record has no padding");
 
-typedef struct {
-  int32_t width, height, channels;
-  bool channels_first;
-} Image;
+static inline tensord_box box_of(vision_box box) { return (tensord_box){box.x0, box.y0, box.x1, box.y1}; }
+static inline vision_box vision_box_of(tensord_box box) {
+  return (vision_box){box.x0, box.y0, box.x1, box.y1};
+}
 
-// Reads `shape` as one image, or refuses because the input takes none.
-tensord_status image_of(const tensord_port *port, const tensord_shape *shape, Image *image);
+static inline vision_placement placement_in(const Conversion *conversion) {
+  return (vision_placement){(int32_t)conversion->frame_width, (int32_t)conversion->frame_height,
+                            vision_box_of(conversion->source), vision_box_of(conversion->target)};
+}
+
+// A port in one of its shapes, as the vision library takes it. It points into the port.
+vision_tensor vision_tensor_of(const tensord_port *port, const tensord_shape *shape);
+
+// Records the vision library's message, and gives its status.
+tensord_status vision_failure(const vision_error *error);
 
 // `frame` is complete, and `shape` is one that the port takes.
 tensord_status frame_plan(const tensord_frame *frame, const tensord_frame_options *options,

@@ -5,6 +5,7 @@ from typing import Any
 from tensord._link.connection import Connection
 from tensord._link.control_thread import Handle
 from tensord._link.session import Session
+from tensord._result import Meaning
 from tensord_shm.errors import InvalidStateError
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import control
@@ -19,6 +20,7 @@ class ModelHandle:
     ) -> None:
         self.compiled = compiled
         self.stateful = compiled.stateful
+        self.meanings = [Meaning(compiled, index) for index in range(len(compiled.signatures))]
         self.number = handle.number
         self._session = session
         self._handle = handle
@@ -31,9 +33,12 @@ class ModelHandle:
             return
         old, number = self.compiled, self.number
         if isinstance(self._origin, str):
-            new, _ = connection.call(control.Open(model=number, name=self._origin), control.Compiled)
+            opening = control.Open(model=number, name=self._origin, statement=old.statement)
+            new, _ = connection.call(opening, control.Compiled)
         else:
-            request = control.Compile(model=number, parts=old.parts, config=old.config)
+            request = control.Compile(
+                model=number, parts=old.parts, config=old.config, statement=old.statement
+            )
             new, (self._origin,) = connection.call(request, control.Compiled, [self._origin])
         changed_meaning = isinstance(self._origin, str) and new.metadata != old.metadata
         if changed_meaning or new.stateful != old.stateful or not same_ports(old.signatures, new.signatures):

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from tensord._answers import Placement
 from tensord._claims import Claims
-from tensord._preprocess import Placement
 from tensord._runs.buffers import PortBuffer
 from tensord_shm.errors import InvalidArgumentError, ProtocolError
 from tensord_shm.protocol import runs

@@ -2,15 +2,19 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 from rich.console import RenderableType
 
 import tensord
+from tensord._model import meaning_of
 from tensord._runtime import list_operations
 from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, open_served, print_json
 from tensord_daemon.cli.tables import line, show, table
+from tensord_shm.protocol.metadata import Head
+from tensord_shm.specs import DYNAMIC, image_sides
 from tensord_shm.text import size
 
 
@@ -37,6 +41,9 @@ class _Report(msgspec.Struct):
     """The one that the ports and figures are from."""
     signatures: list[_Signature]
     metadata: tensord.Metadata
+    origins: dict[str, str]
+    """Where each field of the metadata came from."""
+    head: Head
     operators: dict[str, int]
     devices: dict[str, str | None]
     """Why each cannot run the model, or None if it can."""
@@ -60,7 +67,9 @@ def main(arguments: argparse.Namespace) -> int:
             operators.update(list_operations(runtime, path, model.device).names)
             devices = {device.name: _obstacle(runtime, path, device) for device in runtime.devices()}
         signatures = [_describe(model, name) for name in model.signatures]
-    report = _Report(model.device, signatures, model.metadata, dict(operators.most_common()), devices)
+        meaning = meaning_of(model)
+    counts = dict(operators.most_common())
+    report = _Report(model.device, signatures, model.metadata, meaning.origins, meaning.head, counts, devices)
     if arguments.json:
         print_json(report)
     else:
@@ -107,22 +116,76 @@ def _view(report: _Report) -> list[RenderableType]:
             table(("", "name", "dtype", "shape", "quantization", "zero-copy"), rows),
             "",
         ]
-    metadata = report.metadata
-    first_labels = ", ".join(metadata.labels[:3]) + (", ..." if metadata.labels[3:] else "")
-    facts = {
-        "labels": metadata.labels and f"{len(metadata.labels)} ({first_labels})",
-        "input": (metadata.mean or metadata.scale)
-        and f"(pixel - {_numbers(metadata.mean or (0,))}) * {_numbers(metadata.scale or (1,))}",
-        "channels": metadata.channel_order,
-        "operators": ", ".join(f"{count} {name}" for name, count in report.operators.items()),
-    }
-    parts += [line(f"{title}: {fact}") for title, fact in facts.items() if fact]
+    if choices := list(_choices(report)):
+        parts += [table(("choice", "value", "from"), choices), ""]
+    faults = (report.head.label_fault, report.metadata.input_shape and report.head.refusal)
+    parts += [line(f"no answers: {fault}") for fault in faults if fault]
+    if report.operators:
+        parts.append(
+            line(f"operators: {', '.join(f'{count} {name}' for name, count in report.operators.items())}")
+        )
     devices = sorted(report.devices.items(), key=lambda item: item[1] is not None)
     return [
         *parts,
         "",
         table(("device", "runs it"), ((name, f"no: {why}" if why else "yes") for name, why in devices)),
     ]
+
+
+def _choices(report: _Report) -> Iterator[tuple[str, str, str]]:
+    """What was settled, with where it came from."""
+    metadata, head = report.metadata, report.head
+    values = {
+        "task": metadata.task,
+        "decoder": metadata.decoder,
+        "labels": _names(metadata.labels),
+        "keypoint_names": _names(metadata.keypoint_names),
+        "input_shape": metadata.input_shape and _sides(metadata.input_shape),
+        "fit": metadata.fit,
+        "pad": None if metadata.pad is None else str(metadata.pad),
+        "channel_order": metadata.channel_order,
+        "mean": _numbers(metadata.mean or ()),
+        "scale": _numbers(metadata.scale or ()),
+    }
+    defaults = _defaults(report) if metadata.input_shape else {}
+    for name, value in values.items():
+        if value:
+            yield name, value, report.origins.get(name, "")
+        elif name in defaults:
+            yield name, *defaults[name]
+    if metadata.task and metadata.decoder != "class_map" and not head.refusal:
+        yield "scores", *_answer(head.logits, "logits", "probabilities")
+    if head.in_pixels is not None:
+        yield "boxes", *_answer(head.in_pixels, "in pixels", "in fractions of the input")
+
+
+def _defaults(report: _Report) -> dict[str, tuple[str, str]]:
+    metadata = report.metadata
+    defaults = {"fit": "stretch", "channel_order": "rgb"}
+    if metadata.fit in ("letterbox", "top_left"):
+        defaults["pad"] = "0"
+    shown = {name: (value, "the default") for name, value in defaults.items()}
+    if not (metadata.mean or metadata.scale):
+        is_float = any(
+            port.dtype.startswith("float") and len(port.shape) > 2 for port in report.signatures[0].inputs
+        )
+        unknown = "unknown", "nothing says: give mean and scale"
+        shown["scale"] = unknown if is_float else ("the pixels as they are", "the default for 8 bits")
+    return shown
+
+
+def _answer(answer: bool | None, yes: str, no: str) -> tuple[str, str]:
+    if answer is None:
+        return f"{yes} or {no}", "each run's values"
+    return yes if answer else no, "the graph and the outputs"
+
+
+def _names(names: tuple[str, ...]) -> str:
+    return f"{len(names)} ({', '.join(names[:3])}{', ...' if names[3:] else ''})" if names else ""
+
+
+def _sides(shape: tuple[int, ...]) -> str:
+    return " x ".join("any" if side == DYNAMIC else str(side) for side in image_sides(shape))
 
 
 def _quantization(parameters: tensord.QuantParams | None) -> str:
@@ -134,7 +197,7 @@ def _quantization(parameters: tensord.QuantParams | None) -> str:
 
 
 def _numbers(values: tuple[float, ...]) -> str:
-    text = ", ".join(f"{value:g}" for value in values)
+    text = ", ".join(f"1/{1 / value:g}" if 0 < value < 0.1 else f"{value:g}" for value in values)
     return f"[{text}]" if len(values) > 1 else text
 
 

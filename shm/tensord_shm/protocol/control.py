@@ -13,6 +13,7 @@ import msgspec
 from tensord_shm.errors import Error, ProtocolError, error_from_code
 from tensord_shm.model_files import Part
 from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.metadata import Head, Statement
 from tensord_shm.protocol.status import Device, Status
 from tensord_shm.specs import MAX_PORTS, MAX_RANK, Cost, Metadata, ModelConfig, Priority, Signature
 
@@ -73,6 +74,7 @@ class Compile(Message, frozen=True):
     model: Handle
     parts: tuple[Part, ...]
     config: ModelConfig = ModelConfig()
+    statement: Statement = Statement()
 
 
 class Open(Message, frozen=True):
@@ -80,6 +82,7 @@ class Open(Message, frozen=True):
 
     model: Handle
     name: Name
+    statement: Statement = Statement()
 
 
 class ImportModel(Message, frozen=True):
@@ -214,6 +217,11 @@ class Compiled(Message, frozen=True):
     backend: str
     weight_bytes: int
     warnings: tuple[str, ...]
+    origins: dict[str, str] = msgspec.field(default_factory=dict)
+    """Where each field of the metadata came from, for people to read."""
+    head: Head = Head()
+    statement: Statement = Statement()
+    """Say this again after a restart."""
 
 
 class Operations(Message, frozen=True):

@@ -64,7 +64,7 @@ class Library:
             yield runtime
 
     @contextlib.contextmanager
-    def executor(self, runtime, source, **options):
+    def executor(self, runtime, source, compile_options=None, **options):
         """A burst, for a model's bytes or its path."""
         how = (
             ("compile_bytes", source, len(source))
@@ -72,7 +72,7 @@ class Library:
             else ("compile_file", bytes(source))
         )
         with (
-            self.handle("model", how[0], runtime, *how[1:], None) as model,
+            self.handle("model", how[0], runtime, *how[1:], compile_options) as model,
             self.handle(
                 "executor", "create_executor", model, self.struct("executor_options", burst=True, **options)
             ) as executor,

@@ -62,12 +62,10 @@ def c_frame(c, *, format, matrix="bt601", stride=None, **fields):
     return frame, nbytes[0]
 
 
-def c_options(
-    c, crop=None, fit="stretch", filter="bilinear", channel_order=None, pad=0, mean=None, scale=None
-):
+def c_options(c, crop=None, fit=None, filter="bilinear", channel_order=None, pad=0, mean=None, scale=None):
     return {
         "crop": c.ffi.new("tensord_box *", crop) if crop else c.ffi.NULL,
-        "fit": c.constant(f"fit_{fit}"),
+        "fit": c.constant(f"fit_{fit or 'auto'}"),
         "filter": c.constant(f"filter_{filter}"),
         "channel_order": c.constant(f"order_{channel_order or 'default'}"),
         "pad": pad,
@@ -121,7 +119,7 @@ def draw_placement(chance, frame):
     )
     return {
         "crop": pick(chance, None, (x0, y0, x1, y1)),
-        "fit": pick(chance, "stretch", "letterbox", "center_crop"),
+        "fit": pick(chance, None, "stretch", "letterbox", "center_crop", "top_left"),
     }
 
 
@@ -179,6 +177,7 @@ def test_a_frame_gets_the_same_conversion_record(pair, chance):
         mean=per_channel(127.5, 255),
         scale=per_channel(1 / 127.5, 1),
         channel_order=pick(chance, None, "rgb", "bgr"),
+        fit=pick(chance, None, "letterbox", "top_left"),
     )
     frame = draw_frame(chance)
 
@@ -217,9 +216,7 @@ def serve_outputs(puppet, chance, arrays, dtype, labels):
 def assert_same_answers(expected, found):
     if isinstance(expected, list):
         answers = map(msgspec.structs.astuple, expected)
-        expected = [
-            (index, label, pytest.approx(score, abs=1e-7), *box) for index, label, score, *box in answers
-        ]
+        expected = [answer[:4] for answer in answers]
     assert found == expected
 
 
@@ -229,7 +226,7 @@ def test_top_k_gives_the_same_classes(pair, chance):
     scores = chance.random(pick(chance, *[(count,), (1, count), (1, count, 1)] * 4, (2, count)))
     scores = pick(chance, scores, scores.round(1), scores * 20 - 10, scores * 1.0011)
     labels = tuple(f"class {index}" for index in range(count))
-    labels = pick(chance, (), labels, labels, labels[1:], ("__Background__", *labels), ("other", *labels))
+    labels = pick(chance, (), labels, labels, labels[1:], ("other", *labels))
     serve_outputs(
         pair.puppet, chance, [scores], pick(chance, "uint8", "float16", "float32", "float64"), labels
     )

@@ -5,7 +5,9 @@ from tests.support.needs import ROOT
 
 ALLOWED = (
     "tensord_daemon.bridges",
-    "tensord._answers",  # The decoders, which are pure functions.
+    "tensord._answers",  # The vision library, which knows nothing of the daemon.
+    "tensord._model.meaning_of",
+    "tensord_daemon.transport",  # A socket library, which knows nothing of the daemon either.
     "tensord_shm.specs",
     "tensord_shm.protocol.status",
     "tensord_shm.text",

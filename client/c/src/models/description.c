@@ -106,6 +106,60 @@ static const tensord_signature *read_signature(Description *description, const j
   return sound ? made : NULL;
 }
 
+static uint32_t count_at(const json_t *record, const char *key) {
+  return (uint32_t)json_integer_value(json_object_get(record, key));
+}
+
+static vision_answer answer_at(const json_t *record, const char *key) {
+  const json_t *value = json_object_get(record, key);
+  return json_is_true(value) ? VISION_YES : json_is_false(value) ? VISION_NO : VISION_OPEN;
+}
+
+// A later daemon may name a decoder or a task that this library lacks. The outputs then speak for themselves.
+static Head read_head(const json_t *record) {
+  vision_head head = {
+      .class_count = count_at(record, "class_count"),
+      .keypoint_count = count_at(record, "keypoint_count"),
+      .keypoint_fields = count_at(record, "keypoint_fields"),
+      .score_step = json_number_value(json_object_get(record, "score_step")),
+      .logits = answer_at(record, "logits"),
+      .background = answer_at(record, "background"),
+      .in_pixels = answer_at(record, "in_pixels"),
+      .keypoints_in_pixels = answer_at(record, "keypoints_in_pixels"),
+      .swapped = answer_at(record, "swapped"),
+      .decoded = answer_at(record, "decoded"),
+  };
+  for (vision_decoder decoder = 0; vision_decoder_name(decoder); decoder++) {
+    if (!strcmp(vision_decoder_name(decoder), string_at(record, "decoder", ""))) head.decoder = decoder;
+  }
+  for (vision_task task = 0; vision_task_name(task); task++) {
+    if (!strcmp(vision_task_name(task), string_at(record, "task", ""))) head.task = task;
+  }
+  return (Head){head, string_at(record, "refusal", ""), string_at(record, "label_fault", ""),
+                json_is_integer(json_object_get(record, "size_input"))};
+}
+
+static bool read_meaning(Description *description, const json_t *metadata, const json_t *head) {
+  tensord_model_info *info = &description->info;
+  description->head = read_head(head);
+  info->task = string_at(metadata, "task", "");
+  info->decoder = string_at(metadata, "decoder", "");
+  info->fit = string_at(metadata, "fit", "");
+  info->pad = count_at(metadata, "pad");
+  info->picture_input = description->head.takes_size && !count_at(head, "size_input");
+  const json_t *shape = json_object_get(metadata, "input_shape");
+  if (json_is_array(shape) && !shape_from_json(shape, &info->input_shape)) return false;
+  if (description->head.takes_size && info->signatures[0]->input_count != 2) return false;
+
+  if ((info->keypoint_count = description->head.settled.keypoint_count) > VISION_MAX_KEYPOINTS) return false;
+  const char **names = reserve(description, info->keypoint_count, sizeof *names);
+  for (size_t index = 0; names && index < info->keypoint_count; index++) {
+    const char *name = json_string_value(json_array_get(json_object_get(metadata, "keypoint_names"), index));
+    names[index] = name ? name : "";
+  }
+  return (info->keypoint_names = names);
+}
+
 static bool read_model(Description *description, const json_t *record) {
   tensord_model_info *info = &description->info;
   const json_t *list = json_object_get(record, "signatures"), *metadata = json_object_get(record, "metadata");
@@ -122,6 +176,7 @@ static bool read_model(Description *description, const json_t *record) {
   info->stateful = json_is_true(json_object_get(record, "stateful"));
   return signatures && info->signature_count && info->device &&
          json_is_array(json_object_get(record, "parts")) &&
+         read_meaning(description, metadata, json_object_get(record, "head")) &&
          read_strings(description, json_object_get(record, "warnings"), &info->warnings,
                       &info->warning_count) &&
          read_strings(description, json_object_get(metadata, "labels"), &info->labels, &info->label_count) &&

@@ -5,9 +5,19 @@
 #include <jansson.h>
 
 #include "tensord.h"
+#include "vision.h"
+
+// How the first signature's outputs are read.
+typedef struct {
+  vision_head settled;
+  const char *refusal;      // Why they cannot be read as objects, or "".
+  const char *label_fault;  // Why the labels do not fit the classes, or "".
+  bool takes_size;          // Whether the input that is not the picture takes its width and height.
+} Head;
 
 typedef struct {
   tensord_model_info info;
+  Head head;
   json_t *compiled;      // Owns the strings.
   struct Block *blocks;  // Own the arrays.
   bool out_of_memory;

@@ -5,6 +5,7 @@
 #include "error.h"
 #include "models/files.h"
 #include "models/graph.h"
+#include "models/statement.h"
 
 enum { MAX_COUNT_OPTION = 256, MAX_OPTIMIZATION_LEVEL = 3 };
 
@@ -66,15 +67,24 @@ static tensord_status load(tensord_runtime *runtime, json_t *request, int fd, js
   return TENSORD_OK;
 }
 
-static json_t *compile_request(json_t *parts, json_t *config) {
-  return json_pack("{s:s, s:O, s:O}", "type", "Compile", "parts", parts, "config", config);
+// A statement that says nothing is left out.
+static json_t *unless_empty(json_t *statement) { return json_object_size(statement) ? statement : NULL; }
+
+static json_t *compile_request(json_t *parts, json_t *config, json_t *statement) {
+  return json_pack("{s:s, s:O, s:O, s:O*}", "type", "Compile", "parts", parts, "config", config, "statement",
+                   unless_empty(statement));
+}
+
+static json_t *open_request(const char *name, json_t *statement) {
+  return json_pack("{s:s, s:s, s:O*}", "type", "Open", "name", name, "statement", unless_empty(statement));
 }
 
 static json_t *restore_request(const tensord_model *model) {
   const json_t *old = model->description.compiled;
-  json_auto_t *request = model->served_name
-                             ? json_pack("{s:s, s:O}", "type", "Open", "name", model->served_name)
-                             : compile_request(json_object_get(old, "parts"), json_object_get(old, "config"));
+  json_t *statement = json_object_get(old, "statement");
+  json_auto_t *request = model->served_name ? open_request(json_string_value(model->served_name), statement)
+                                            : compile_request(json_object_get(old, "parts"),
+                                                              json_object_get(old, "config"), statement);
   return json_object_set_new(request, "model", json_integer(model->handle)) ? NULL : json_incref(request);
 }
 
@@ -132,8 +142,9 @@ static tensord_status check_compile_mode(const char *mode) {
               "compile_mode must be one of none, default, reduce_overhead, max_autotune, not '%s'", mode);
 }
 
-// `*config` is the caller's even after a failure.
-static tensord_status make_config(const tensord_compile_options *options, json_t **config) {
+// `path` is the model's, or NULL. `*config` and `*statement` are the caller's even after a failure.
+static tensord_status read_options(const tensord_compile_options *options, const char *path, json_t **config,
+                                   json_t **statement) {
   tensord_compile_options chosen;
   TRY(COPY_EXTENSIBLE(tensord_compile_options, mixed_precision, &chosen, options));
   if (chosen.device) TRY(check_text("a device's name", chosen.device));
@@ -142,6 +153,7 @@ static tensord_status make_config(const tensord_compile_options *options, json_t
     return FAIL(TENSORD_INVALID_ARGUMENT, "optimization_level must be from 0 to %d, not %u",
                 MAX_OPTIMIZATION_LEVEL, chosen.optimization_level);
   }
+  TRY(statement_make(chosen.metadata, path, statement));
   bool has_level = chosen.has_optimization_level || chosen.optimization_level;
   *config =
       json_pack("{s:s*, s:s*, s:b, s:b, s:o}", "device", chosen.device, "compile_mode", chosen.compile_mode,
@@ -175,14 +187,14 @@ tensord_status tensord_compile_file(tensord_runtime *runtime, const char *path,
   *model = NULL;
   REQUIRE(runtime);
   REQUIRE(path);
-  json_auto_t *config = NULL;
-  TRY(make_config(options, &config));
+  json_auto_t *config = NULL, *statement = NULL;
+  TRY(read_options(options, path, &config, &statement));
   json_auto_t *companions = json_object();
   for (;;) {
     SCOPED_FILES files = NO_FILES;
     json_auto_t *needed = NULL;
     TRY(files_from_path(&files, path, companions));
-    TRY(load(runtime, compile_request(files.parts, config), files.fd, &needed, model));
+    TRY(load(runtime, compile_request(files.parts, config, statement), files.fd, &needed, model));
     if (*model) return TENSORD_OK;
     TRY(add_companions(companions, needed));
   }
@@ -194,11 +206,11 @@ tensord_status tensord_compile_bytes(tensord_runtime *runtime, const void *data,
   *model = NULL;
   REQUIRE(runtime);
   REQUIRE(data);
-  json_auto_t *config = NULL;
-  TRY(make_config(options, &config));
+  json_auto_t *config = NULL, *statement = NULL;
+  TRY(read_options(options, NULL, &config, &statement));
   SCOPED_FILES files = NO_FILES;
   TRY(files_from_chunks(&files, &(struct iovec){(void *)data, nbytes}, 1));
-  return load(runtime, compile_request(files.parts, config), files.fd, NULL, model);
+  return load(runtime, compile_request(files.parts, config, statement), files.fd, NULL, model);
 }
 
 tensord_status tensord_compile_graph(tensord_runtime *runtime, const tensord_graph *graph,
@@ -207,15 +219,15 @@ tensord_status tensord_compile_graph(tensord_runtime *runtime, const tensord_gra
   *model = NULL;
   REQUIRE(runtime);
   REQUIRE(graph);
-  json_auto_t *config = NULL;
-  TRY(make_config(options, &config));
+  json_auto_t *config = NULL, *statement = NULL;
+  TRY(read_options(options, NULL, &config, &statement));
   SCOPED_FILES files = NO_FILES;
   SCOPED_REPLY lowered = {0};
   TRY(graph_serialize(graph, &files));
   TRY(runtime_request(runtime, json_pack("{s:s}", "type", "Lower"), files.fd, NULL, &lowered));
   TRY(reply_expect(&lowered, "Done", 1));
   TRY(files_from_daemon(&files, take_fd(&lowered.fds[0])));
-  return load(runtime, compile_request(files.parts, config), files.fd, NULL, model);
+  return load(runtime, compile_request(files.parts, config, statement), files.fd, NULL, model);
 }
 
 tensord_status tensord_open_model(tensord_runtime *runtime, const char *name, tensord_model **model) {
@@ -223,8 +235,19 @@ tensord_status tensord_open_model(tensord_runtime *runtime, const char *name, te
   *model = NULL;
   REQUIRE(runtime);
   REQUIRE(name);
+  return tensord_open_model_with_metadata(runtime, name, NULL, model);
+}
+
+tensord_status tensord_open_model_with_metadata(tensord_runtime *runtime, const char *name,
+                                                const tensord_metadata *metadata, tensord_model **model) {
+  REQUIRE(model);
+  *model = NULL;
+  REQUIRE(runtime);
+  REQUIRE(name);
   TRY(check_text("a model's name", name));
-  return load(runtime, json_pack("{s:s, s:s}", "type", "Open", "name", name), -1, NULL, model);
+  json_auto_t *statement = NULL;
+  TRY(statement_make(metadata, NULL, &statement));
+  return load(runtime, open_request(name, statement), -1, NULL, model);
 }
 
 tensord_status tensord_import_model(tensord_runtime *runtime, const void *blob, size_t nbytes,

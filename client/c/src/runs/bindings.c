@@ -175,6 +175,29 @@ tensord_status tensord_executor_set_input_with_memory(tensord_executor *executor
   return bind_input(executor, input, shape, memory, NULL);
 }
 
+// An input that nobody has resized takes the shape that the model was made for. NULL keeps the present one.
+static const tensord_shape *customary_shape(const tensord_executor *executor, size_t index) {
+  const tensord_shape *customary = &executor->model->description.info.input_shape;
+  if (index >= executor->signature->input_count || !customary->rank || shape_is_dynamic(customary))
+    return NULL;
+  const Binding *input = &executor->bindings[index];
+  return port_is_dynamic(input->port) && shape_equal(&input->shape, &input->port->default_shape) ? customary
+                                                                                                 : NULL;
+}
+
+// For a model that scales its boxes by a second input.
+static tensord_status give_size(tensord_executor *executor, Binding *input, const Conversion *conversion) {
+  tensord_dtype dtype = input->port->dtype;
+  uint32_t width = conversion->tensor_width, height = conversion->tensor_height;
+  TRY(port_check_shape(input->port, &(tensord_shape){2, {1, 2}}));
+  TRY(bind_input(executor, input, &(tensord_shape){2, {1, 2}}, NULL, NULL));
+  void *data = binding_view(input).data;
+  if (dtype == TENSORD_INT64) memcpy(data, (int64_t[]){width, height}, 2 * sizeof(int64_t));
+  if (dtype == TENSORD_INT32) memcpy(data, (uint32_t[]){width, height}, 2 * sizeof(uint32_t));
+  if (dtype == TENSORD_FLOAT32) memcpy(data, (float[]){(float)width, (float)height}, 2 * sizeof(float));
+  return TENSORD_OK;
+}
+
 tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size_t index,
                                                 tensord_memory *memory, const tensord_frame *frame,
                                                 const tensord_frame_options *options) {
@@ -185,6 +208,8 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
   tensord_frame_options chosen;
   size_t frame_bytes;
   TRY(COPY_EXTENSIBLE(tensord_frame_options, shape, &chosen, options));
+  if (!options) chosen.fit = TENSORD_FIT_AUTO;
+  if (!chosen.shape) chosen.shape = customary_shape(executor, index);
   TRY(COPY_EXTENSIBLE(tensord_frame, reserved, &layout, frame));
   layout.struct_size = sizeof layout;
   TRY(tensord_frame_complete(&layout, &frame_bytes));
@@ -202,7 +227,8 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
   TRY(bind_input(executor, input, chosen.shape, NULL, memory));
   input->frame_bytes = frame_bytes;
   input->conversion = conversion;
-  return TENSORD_OK;
+  bool takes_size = !executor->signature_index && executor->model->description.head.takes_size;
+  return takes_size ? give_size(executor, &executor->bindings[1 - index], &conversion) : TENSORD_OK;
 }
 
 tensord_status tensord_executor_set_output_with_memory(tensord_executor *executor, size_t index,

@@ -238,6 +238,7 @@ void tensord_executor_close(tensord_executor *executor) {
   }
   for (size_t index = 0; index < executor->port_count; index++) binding_clear(&executor->bindings[index]);
   tensord_model_close(executor->model);
+  answers_clear(&executor->answers);
   free(executor->record);
   free(executor);
 }

@@ -2,6 +2,7 @@
 #ifndef TENSORD_RUNS_EXECUTOR_H
 #define TENSORD_RUNS_EXECUTOR_H
 
+#include "answers/answers.h"
 #include "memory.h"
 #include "models/model.h"
 #include "runs/runner.h"
@@ -24,7 +25,8 @@ typedef struct {
   const tensord_port *port;  // NULL for a model without inputs.
   tensord_shape shape;
   bool from_frame;
-  tensord_box source, target;  // As in the frame's conversion.
+  vision_placement placement;  // Of the frame.
+  size_t detection_count;      // How many of the executor's `answers` are objects in this picture.
 } Picture;
 
 typedef enum {
@@ -50,6 +52,7 @@ struct tensord_executor {
   Time deadline;
   bool has_run;
   Picture picture;
+  Answers answers;
   uint64_t life;            // Of the connection on which the runner was attached.
   uint64_t fresh_at;        // The sequence number at which the model's state was last the initial one.
   uint64_t admitted_bytes;  // Of all inputs in the largest Resize, or 0.

@@ -62,7 +62,7 @@ static Picture picture_of(const tensord_executor *executor) {
   const Binding *first = executor->bindings;
   for (const Binding *input = first; input < executor->outputs; input++) {
     if (input->frame) {
-      return (Picture){input->port, input->shape, true, input->conversion.source, input->conversion.target};
+      return (Picture){input->port, input->shape, true, placement_in(&input->conversion), 0};
     }
   }
   return first < executor->outputs ? (Picture){.port = first->port, .shape = first->shape} : (Picture){0};

@@ -10,14 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensord
-from tensord._answers.outputs import Output, Size
+from tensord._answers import Image, Run
+from tensord._model import meaning_of
 from tensord_daemon.bridges.executors import ExecutorPool, shaped_input
-from tensord_daemon.bridges.frigate import decoders
+from tensord_daemon.bridges.frigate.decoders import Decoder
 from tensord_daemon.bridges.frigate.wire import Frame, pack_rows
-from tensord_shm.specs import DYNAMIC, PortSpec, Priority, Shape
+from tensord_shm.specs import DYNAMIC, Priority, Shape
 
 FRAME_TIMEOUT = 30.0
 """Far beyond Frigate's patience, since the first run after a crash must have time to bring the model back."""
+
+Size = tuple[int, int]
+"""Width and height."""
 
 _LAYOUTS = ("nhwc", "nchw", "hwnc", "hwcn")
 
@@ -38,16 +42,7 @@ class Detector:
         self._image = images[0]
         self._layout = _layout_of(self._image.shape)
         self._sizes = sizes
-        self._outputs = [
-            PortSpec(
-                name=port.name,
-                dtype=port.dtype.name,
-                shape=port.shape,
-                default_shape=port.shape,
-                quantization=port.quantization,
-            )
-            for port in model.outputs
-        ]
+        self._decoder = Decoder(meaning_of(model).reader)
         self._executors = ExecutorPool(model, priority)
         self._lock = threading.Lock()
         self._running_since: dict[tensord.Executor, float] = {}
@@ -70,8 +65,9 @@ class Detector:
             finally:
                 with self._lock:
                     del self._running_since[executor]
-            outputs = [Output.of(port, executor.get_output(at)) for at, port in enumerate(self._outputs)]
-            return pack_rows(decoders.decode(frame.kind.model_type, outputs, size))
+            outputs = [executor.get_output(port.index) for port in executor.outputs]
+            run = Run(outputs, Image(*size, channels_first=self._layout == "nchw"))
+            return pack_rows(self._decoder.decode(frame.kind.model_type, run))
 
     def abandon(self, older_than: float) -> None:
         """Cancel the frames that nobody waits for any more, so that they delay no fresh ones."""

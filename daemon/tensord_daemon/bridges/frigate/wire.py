@@ -97,12 +97,8 @@ def upload_reply(upload: Upload, counts: Counts, error: str = "") -> list[bytes]
 
 
 def pack_rows(rows: Sequence[Row]) -> bytes:
-    """The reply to a frame: the best rows first, cut to the picture, and then zeros."""
-    best = sorted(rows, key=lambda row: -row[1])[:ROWS]
-    packed = b"".join(
-        _ROW.pack(index, score, *[0 if edge < 0 else 1 if edge > 1 else edge for edge in box])
-        for index, score, box in best
-    )
+    """The reply to a frame: up to ROWS rows, and then zeros."""
+    packed = b"".join(_ROW.pack(index, score, *box) for index, score, box in rows)
     return packed.ljust(ROWS * _ROW.size, b"\0")
 
 

@@ -313,7 +313,7 @@ def _interchangeable(old: Version, new: Version) -> bool:
     return (
         not (old.model.report.stateful or new.model.report.stateful)
         and old.model.worker is new.model.worker
-        and old.metadata == new.metadata
+        and (old.settled.metadata, old.settled.head) == (new.settled.metadata, new.settled.head)
         and same_ports(old.model.report.signatures, new.model.report.signatures)
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import socket
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from tensord_daemon.supervisor.clients.resources import (
     signature_of,
 )
 from tensord_daemon.supervisor.link import Link
+from tensord_daemon.supervisor.models.model import Model
 from tensord_daemon.supervisor.models.served import Version
 from tensord_daemon.supervisor.models.sources import Source
 from tensord_daemon.supervisor.models.store import ModelRequest
@@ -41,11 +43,13 @@ from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol import control, framing
 from tensord_shm.protocol.control import Done, Failure
 from tensord_shm.protocol.framing import Envelope, Message
+from tensord_shm.protocol.metadata import Settled, Statement
 from tensord_shm.protocol.status import Status
-from tensord_shm.specs import ALIGNMENT, CompileOptions, Metadata, ModelConfig
+from tensord_shm.specs import ALIGNMENT, CompileOptions, ModelConfig
 
 log = logging.getLogger(__name__)
 
+_SILENCE = Statement()
 _Response = tuple[Message, Sequence[Descriptor]]
 
 
@@ -154,11 +158,7 @@ class Session:
             case control.ImportModel():
                 return await self._import_model(request, _only(descriptors))
             case control.Open():
-                resources.check_unused(request.model)
-                version = await services.served.find(request.name)
-                services.models.hold(version.model)
-                resources.add_model(request.model, version, request.name)
-                return version.model.describe(version.metadata), ()
+                return await self._open(request), ()
             case control.Export():
                 return Done(), [await self._export(request)]
             case control.Lower():
@@ -221,7 +221,10 @@ class Session:
             config = msgspec.structs.replace(request.config, model_path=None)
             async with self._services.models.copies.of(await Source.of(files)) as (source, reservation):
                 return await self._add_model(
-                    request.model, ModelRequest(source, config, reservation), borrowed
+                    request.model,
+                    ModelRequest(source, config, reservation),
+                    borrowed,
+                    caller=request.statement,
                 )
 
     async def _import_model(self, request: control.ImportModel, blob: Descriptor) -> _Response:
@@ -231,11 +234,11 @@ class Session:
             self._borrowing(blob) as borrowed,
             Charge([services.budgets.overall], {"model_memory": blob.size()}) as reservation,
         ):
-            source, config, metadata = await services.exports.unpack(blob, request.device)
+            source, config, statement = await services.exports.unpack(blob, request.device)
 
             async def add(config: ModelConfig) -> _Response:
                 return await self._add_model(
-                    request.model, ModelRequest(source, config, reservation), borrowed, metadata
+                    request.model, ModelRequest(source, config, reservation), borrowed, exported=statement
                 )
 
             if request.device:
@@ -247,20 +250,46 @@ class Session:
             return await add(msgspec.structs.replace(config, device=AUTO))
 
     async def _add_model(
-        self, handle: int, wanted: ModelRequest, borrowed: Charge, metadata: Metadata | None = None
+        self,
+        handle: int,
+        wanted: ModelRequest,
+        borrowed: Charge,
+        *,
+        caller: Statement = _SILENCE,
+        exported: Statement = _SILENCE,
     ) -> _Response:
         """The client is charged before a worker loads the model, so a model over its budget takes no memory."""
         self._owner.ledger.check({"models": 1})
         model = await self._services.models.obtain(self._owner, wanted)
         borrowed.refund()
-        self.resources.add_model(handle, Version(model, metadata or model.report.metadata))
+        settled = await self._settle(model, caller, exported)
+        self.resources.add_model(handle, Version(model, settled))
         try:
             await self._services.models.load(model)
             # The model may be another client's, who gave the file another name.
-            compiled = msgspec.structs.replace(model.describe(metadata), parts=wanted.source.files.parts)
+            compiled = msgspec.structs.replace(model.describe(settled), parts=wanted.source.files.parts)
             return compiled, [model.source.open_for_client()]
         except BaseException:
             self.resources.release(handle)
+            raise
+
+    async def _open(self, request: control.Open) -> control.Compiled:
+        self.resources.check_unused(request.model)
+        version = await self._services.served.find(request.name)
+        self._services.models.hold(version.model)
+        if request.statement.said():
+            settled = await self._settle(version.model, request.statement, version.settled.statement)
+            version = dataclasses.replace(version, settled=settled)
+        self.resources.add_model(request.model, version, request.name)
+        # After a restart the configuration speaks for itself again.
+        return msgspec.structs.replace(version.model.describe(version.settled), statement=request.statement)
+
+    async def _settle(self, model: Model, caller: Statement, configuration: Statement) -> Settled:
+        """The model is held for a handle that does not exist yet, so a failure releases it."""
+        try:
+            return await self._services.trials.settle(self._owner, model.report, caller, configuration)
+        except BaseException:
+            self._services.models.release(model)
             raise
 
     async def _export(self, request: control.Export) -> Descriptor:
@@ -268,7 +297,7 @@ class Session:
         version = record.version
         if record.served_as:
             self._services.served.check_exportable(record.served_as, version)
-        return await self._hand_over(lambda: self._services.exports.export(version.model, version.metadata))
+        return await self._hand_over(lambda: self._services.exports.export(version.model, version.settled))
 
     async def _hand_over(self, make: Callable[[], Awaitable[Descriptor]]) -> Descriptor:
         """A file that the daemon makes for the client counts against its budget until the client closes it.

@@ -19,6 +19,7 @@ from tensord_shm import memory
 from tensord_shm.errors import InvalidModelError, ProtocolError
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles, Part
+from tensord_shm.protocol.metadata import Settled, Statement
 from tensord_shm.specs import Metadata, ModelConfig, compile_options
 
 VERSION = 1
@@ -34,6 +35,8 @@ class _Manifest(msgspec.Struct, frozen=True):
     metadata: Metadata
     signature: bytes
     """Of the compiled part, and of all that it was compiled from and for."""
+    statement: Statement | None = None
+    """What was said from outside the model's file. A blob without it has that in its metadata."""
 
 
 class Exports:
@@ -42,12 +45,14 @@ class Exports:
         self._devices = devices
         self._cache = cache
 
-    async def export(self, model: Model, metadata: Metadata) -> Descriptor:
+    async def export(self, model: Model, settled: Settled) -> Descriptor:
         def build() -> Descriptor:
             tried, files = model.tried, model.source.files
             compiled = [] if tried.report.on_fallback else tried.pack()
             signature = self._sign(cache_key(model.source, tried.device.recipe, tried.options), compiled)
-            manifest = msgspec.json.encode(_Manifest(files.parts, model.config, metadata, signature))
+            manifest = msgspec.json.encode(
+                _Manifest(files.parts, model.config, settled.metadata, signature, settled.statement)
+            )
             source = files.file.view()
             header = _HEADER.pack(_MAGIC, VERSION, len(manifest), len(source), sum(map(len, compiled)))
             checksum = hashlib.sha256()
@@ -57,7 +62,7 @@ class Exports:
 
         return await asyncio.to_thread(build)
 
-    async def unpack(self, blob: Descriptor, device: str | None) -> tuple[Source, ModelConfig, Metadata]:
+    async def unpack(self, blob: Descriptor, device: str | None) -> tuple[Source, ModelConfig, Statement]:
         """What to compile. A compiled part that this daemon signed goes into the cache, where that will find it."""
         manifest, files, compiled = await asyncio.to_thread(_split, blob)
         try:
@@ -71,7 +76,8 @@ class Exports:
             if hmac.compare_digest(await asyncio.to_thread(self._sign, key, [compiled]), manifest.signature):
                 await asyncio.to_thread(self._cache.put, key, [compiled])
         chosen = device or (config.device if known else AUTO)
-        return source, msgspec.structs.replace(config, device=chosen, model_path=None), manifest.metadata
+        statement = manifest.statement or Statement.of(manifest.metadata)
+        return source, msgspec.structs.replace(config, device=chosen, model_path=None), statement
 
     @functools.cached_property
     def _key(self) -> bytes:

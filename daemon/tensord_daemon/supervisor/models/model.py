@@ -11,7 +11,8 @@ from tensord_daemon.supervisor.models.sources import Source
 from tensord_daemon.supervisor.models.trials import Tried
 from tensord_daemon.supervisor.processes.worker import Worker
 from tensord_shm.protocol.control import Compiled
-from tensord_shm.specs import DYNAMIC, Metadata, ModelConfig
+from tensord_shm.protocol.metadata import Settled
+from tensord_shm.specs import DYNAMIC, ModelConfig
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class Model:
         mergeable = not self.report.stateful and all(port.shape[:1] == (DYNAMIC,) for port in ports)
         return self.config.batch_size if mergeable else 1
 
-    def describe(self, metadata: Metadata | None = None) -> Compiled:
+    def describe(self, settled: Settled) -> Compiled:
         report = self.report
         warnings = list(report.warnings)
         if self.batch_size != self.config.batch_size:
@@ -81,9 +82,12 @@ class Model:
             config=self.config,
             parts=self.source.files.parts,
             signatures=report.signatures,
-            metadata=metadata or report.metadata,
+            metadata=settled.metadata,
             stateful=report.stateful,
             backend=report.backend,
             weight_bytes=report.weight_bytes,
             warnings=tuple(warnings),
+            origins=settled.origins,
+            head=settled.head,
+            statement=settled.statement,
         )

@@ -7,8 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from tensord_daemon.config import PerChannel, ServedModel
 from tensord_daemon.supervisor.budgets import Budgets, Charge, Owner
 from tensord_daemon.supervisor.models.model import Model
@@ -29,7 +27,8 @@ from tensord_shm.errors import (
 )
 from tensord_shm.labels import read_labels
 from tensord_shm.model_files import ModelFiles
-from tensord_shm.specs import Metadata, ModelConfig
+from tensord_shm.protocol.metadata import Settled, Statement, read_sidecar
+from tensord_shm.specs import ModelConfig
 from tensord_shm.text import choices
 
 log = logging.getLogger(__name__)
@@ -42,8 +41,7 @@ _MAY_PASS = (DeviceUnavailableError, NotFoundError, BudgetExceededError, WorkerL
 @dataclass(frozen=True)
 class Version:
     model: Model
-    metadata: Metadata
-    """The file's, with what the configuration says on top."""
+    settled: Settled
     exportable: bool = True
 
 
@@ -148,23 +146,20 @@ class ServedModels:
                 self._models.release(old.model)
 
     async def _load(self, served: Served, entry: ServedModel) -> Version:
-        labels = await asyncio.to_thread(read_labels, Path(entry.labels)) if entry.labels else None
+        statement = await asyncio.to_thread(_statement_of, entry)
         model, paths = await self._obtain(served, entry)
         try:
+            settled = await self._trials.settle(self._owner, model.report, Statement(), statement)
             await self._models.load(model)
             public = await asyncio.to_thread(all, map(everybody_may_read, paths))
         except BaseException:
             self._models.release(model)
             raise
-        given = {
-            "labels": labels and labels.readings[0],
-            "mean": _per_channel(entry.mean),
-            "scale": _per_channel(entry.scale),
-            "channel_order": entry.channel_order,
-        }
-        changes = {key: value for key, value in given.items() if value is not None}
-        metadata = msgspec.structs.replace(model.report.metadata, **changes)
-        return Version(model, metadata, public if entry.export is None else entry.export)
+        if fault := settled.head.label_fault:
+            log.warning(
+                "the model %s gives no answers: %s", served.name, fault, extra={"TENSORD_MODEL": served.name}
+            )
+        return Version(model, settled, public if entry.export is None else entry.export)
 
     async def _obtain(self, served: Served, entry: ServedModel) -> tuple[Model, list[Path]]:
         """The model, and the files that it was read from.
@@ -209,6 +204,20 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except (OSError, ValueError):  # Reading it will say why.
         return 0
+
+
+def _statement_of(entry: ServedModel) -> Statement:
+    assert entry.model_path is not None
+    return Statement(
+        labels=read_labels(entry.labels) if entry.labels else None,
+        mean=_per_channel(entry.mean),
+        scale=_per_channel(entry.scale),
+        channel_order=entry.channel_order,
+        fit=entry.fit,
+        pad=entry.pad,
+        decoder=entry.decoder,
+        sidecar=read_sidecar(entry.model_path),
+    )
 
 
 def _per_channel(value: PerChannel | None) -> tuple[float, ...] | None:

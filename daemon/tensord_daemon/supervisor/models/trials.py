@@ -24,6 +24,7 @@ from tensord_shm.errors import (
     BudgetExceededError,
     DeviceUnavailableError,
     Error,
+    InvalidArgumentError,
     InvalidModelError,
     ModelSetAsideError,
     PermissionDeniedError,
@@ -32,6 +33,7 @@ from tensord_shm.errors import (
 )
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.control import NeedFiles
+from tensord_shm.protocol.metadata import Settled, Statement
 from tensord_shm.specs import CompileOptions
 
 MAX_DEVIATION = 0.15
@@ -128,6 +130,27 @@ class Trials:
                 raise InvalidModelError(f"cannot lower the graph: {error}") from None
         await asyncio.to_thread(self.cache.put, key, [lowered.view()])
         return lowered
+
+    async def settle(
+        self, owner: Owner, report: worker_protocol.TrialReport, caller: Statement, configuration: Statement
+    ) -> Settled:
+        """The metadata of one handle. Statements hold text to parse, so it is a trial process that weighs them."""
+        if not (caller.said() or configuration.said()):
+            return report.settled
+        command = worker_protocol.SettleMetadata(
+            facts=report.facts, caller=caller, configuration=configuration
+        )
+        key = _key(command)
+        if cached := await asyncio.to_thread(self.cache.get, key):
+            return msgspec.json.decode(cached, type=Settled)
+        async with self.turn(owner) as trial:
+            try:
+                answer, _ = await trial.ask(command, [])
+            except CrashError as error:
+                raise InvalidArgumentError(f"cannot read what is said about the model: {error}") from None
+        assert isinstance(answer, worker_protocol.MetadataSettled)
+        await asyncio.to_thread(self.cache.put, key, [msgspec.json.encode(answer.settled)])
+        return answer.settled
 
     async def forget(self, source: Source, tried: Tried) -> None:
         await asyncio.to_thread(self.cache.discard, cache_key(source, tried.device.recipe, tried.options))

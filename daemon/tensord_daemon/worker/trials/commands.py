@@ -1,6 +1,7 @@
 """Carries out the supervisor's trial commands."""
 
 import contextlib
+import functools
 import io
 import statistics
 import time
@@ -29,6 +30,7 @@ from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.control import Done, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.metadata import Statement
 from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK
 
 Response = tuple[Message, Sequence[Descriptor]]
@@ -45,6 +47,11 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
                 name: kind.auto_rank for name, kind in driver_classes().items() if kind.auto_rank is not None
             }
             return worker_protocol.Ranking(drivers=tuple(sorted(ranks, key=ranks.__getitem__))), ()
+        case worker_protocol.SettleMetadata():
+            from tensord_daemon.worker.meaning.settling import settle
+
+            settled = settle(command.facts, command.caller, command.configuration)
+            return worker_protocol.MetadataSettled(settled=settled), ()
         case worker_protocol.LowerGraph():
             from tensord_drivers.formats.graph import lower
 
@@ -71,7 +78,7 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         match command:
             case worker_protocol.TryModel():
                 check_agreement(driver, program, source, recipe)
-                return _try(driver, program)
+                return _try(driver, program, source)
             case worker_protocol.CheckMerging():
                 obstacles = (
                     merging_obstacle(program, n, command.rows) for n in range(len(program.signatures))
@@ -110,12 +117,18 @@ def _check_ports(program: Program) -> None:
                 )
 
 
-def _try(driver: Driver, program: Program) -> Response:
+def _try(driver: Driver, program: Program, source: ModelSource) -> Response:
+    # These load the client and the vision library, which a worker that serves has no use for.
+    from tensord_daemon.worker.meaning.settling import settle
+    from tensord_daemon.worker.meaning.studying import study
+
     costs = []
     for index, signature in enumerate(program.signatures):
         with contextlib.closing(ManagedInstance(program, index, shared=False)) as instance:
             instance.warm_up()
         costs.append(program.cost(index, [port.default_shape for port in signature.inputs]))
+    with contextlib.closing(ManagedInstance(program, 0, shared=False)) as instance:
+        facts = study(program, source, functools.partial(samples.answer, instance))
     exported = program.export()
     # This comes last, because it clears arrays that may turn out to be the program's weights.
     stateful = program.stateful or any(keeps_state_in_outputs(program, n) for n in range(len(costs)))
@@ -124,7 +137,8 @@ def _try(driver: Driver, program: Program) -> Response:
         executes_code=driver.executes_code,
         signatures=tuple(program.signatures),
         costs=tuple(costs),
-        metadata=program.metadata,
+        facts=facts,
+        settled=settle(facts, Statement(), Statement()),
         stateful=stateful,
         backend=program.backend,
         on_fallback=program.on_fallback,

@@ -15,7 +15,6 @@ from tensord_drivers.adapters import (
     verdicts,
 )
 from tensord_drivers.formats.tflite import survey
-from tensord_drivers.formats.tflite.metadata import read_metadata
 from tensord_drivers.formats.tflite.operators import subgraphs_named
 from tensord_drivers.formats.tflite.reader import is_tflite, main_entry_point, read_model
 from tensord_drivers.formats.tflite.survey import Entry
@@ -116,7 +115,6 @@ class _TfliteProgram(Program):
         self._weights: ModelSource | MemoryFile | None = None
         self._edited_file: MemoryFile | None = None
         self.stateful = survey.is_stateful(self._model)
-        self.metadata = read_metadata(source.data)
         tensors = (tensor for graph in self._model.subgraphs for tensor in graph.tensors)
         self._constant_bytes = sum(len(tensor.data) for tensor in tensors if tensor.data)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from importlib import metadata
 
-from tensord_drivers.formats.tflite.metadata import read_metadata
 from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_drivers.interface import Driver, ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
@@ -14,7 +13,7 @@ from tensord_drivers.runtimes.native.instance import NativeInstance
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
-from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Shape, Signature
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape, Signature
 
 
 class NativeDriver(Driver):
@@ -77,7 +76,6 @@ class NativeProgram(Program):
         self.signatures = [_signature(planner, entry) for entry in planner.model.entry_points]
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = self.planner.constants.nbytes
-        self.metadata = read_metadata(source.data) if is_tflite(source.data) else Metadata()
         self.warnings = _warnings(options)
 
     @property

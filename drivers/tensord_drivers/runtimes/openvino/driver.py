@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.adapters import Target, unhonoured, verdicts_by_message, view_of
-from tensord_drivers.formats.tflite.metadata import read_metadata
-from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_drivers.interface import Binding, Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.openvino import faults, reading
 from tensord_drivers.runtimes.openvino.cost import constant_bytes, cost
@@ -102,10 +100,7 @@ class OpenVinoDriver(Driver):
                 weight_bytes=constant_bytes(model),
                 stateful=bool(model.get_variables()),
             )
-        program = _OpenVinoProgram(compiled, description, options, read=read, restore=restore)
-        if is_tflite(source.data):
-            program.metadata = read_metadata(source.data)
-        return program
+        return _OpenVinoProgram(compiled, description, options, read=read, restore=restore)
 
     def _compile_on(self, device: str, model: Any, options: CompileOptions) -> Any:
         try:

@@ -44,12 +44,12 @@ def test_a_model_whose_name_cannot_be_looked_up(run):
     assert outcome.status == 1 and "File name too long" in outcome.err
 
 
-def test_normalisation_comes_from_the_options_or_is_owned_up_to(run):
+def test_normalisation_comes_from_the_options_or_is_asked_for(run):
     pytest.importorskip("onnxruntime")
     words = corpus("onnx/derived_squeezenet_float32.onnx"), corpus("images/parrot.jpg"), "--json"
     told = run(*words, "--mean", "104,117,123", "--channel-order", "bgr", "--threshold", 0.5)
     assert [each["index"] for each in told.lines[0]["classes"]] == [88] and told.err == ""
-    assert "assuming rgb from 0 to 1" in run(*words).err
+    assert "--mean 104,117,123 --channel-order bgr" in run(*words).err
 
 
 def test_a_served_model_brings_its_labels(start_daemon, tmp_path):

@@ -1,0 +1,216 @@
+// Which decoder a model's outputs point to. Shapes decide wherever they can, and values settle the rest.
+#include <math.h>
+
+#include "heads/heads.h"
+#include "refusal.h"
+
+enum { MAX_FINISHED_ROWS = 1000, USUAL_QUERIES = 300, COCO_CLASSES = 80, COARSEST_MAP_STRIDE = 8 };
+
+// Whether a decoder takes these shapes. The head stays as it is.
+static bool takes(LayOut *decoder, const vision_head *head, const vision_run *run, Layout *layout) {
+  vision_head trial = *head;
+  *layout = (Layout){0};
+  return decoder(&trial, run, layout);
+}
+
+static bool has_output_named(const vision_run *run, const char *word) {
+  for (size_t index = 0; index < run->count; index++) {
+    if (name_contains(&run->outputs[index], word)) return true;
+  }
+  return false;
+}
+
+// Whether boxes that were laid out as corners are really centres and sizes, in fractions of the input.
+static bool are_centres(const Table *boxes) {
+  return has_values(boxes) && has_reversed_boxes(boxes) && holds_probabilities(boxes);
+}
+
+static float mean_magnitude(const Table *table) {
+  double sum = 0;
+  for (size_t row = 0; row < table->rows; row++) {
+    for (size_t column = 0; column < table->columns; column++) sum += fabsf(cell(table, row, column));
+  }
+  return (float)(sum / (double)(table->rows * table->columns));
+}
+
+// A class scores next to nothing in most cells, but every cell has an angle.
+static bool ends_in_angle(const Table *scores) {
+  if (!has_values(scores) || scores->columns < 2) return false;
+  Table classes = some_columns(*scores, 0, scores->columns - 1),
+        last = some_columns(*scores, classes.columns, 1);
+  return mean_magnitude(&last) > fmaxf(0.1f, 20 * mean_magnitude(&classes));
+}
+
+static vision_decoder yolov8_unless_rotated(const vision_head *head, const vision_run *run) {
+  Layout layout;
+  if (!takes(lay_out_yolov8, head, run, &layout)) return VISION_NO_DECODER;
+  return !head->task && ends_in_angle(&layout.parts[0].scores) ? VISION_ROTATED : VISION_YOLOV8;
+}
+
+// How the fifth field of a row behaves beside the later ones.
+typedef struct {
+  size_t certain;    // Rows in which it is 1, as YOLOv6 has it throughout.
+  size_t overruled;  // Rows in which it is low although a later one is not.
+  size_t agreeing;   // Rows in which it and a later one are both high.
+} Tally;
+
+static Tally tally_of(const Table *table) {
+  Table later = some_columns(*table, 5, table->columns - 5);
+  Tally tally = {0};
+  for (size_t row = 0; row < table->rows; row++) {
+    uint32_t column;
+    float fifth = cell(table, row, 4), best = best_in_row(&later, row, &column);
+    tally.certain += fifth > 0.98f;
+    tally.overruled += best > 0.02f && fifth < best / 20;
+    tally.agreeing += fifth > 0.25f && best > 0.25f;
+  }
+  return tally;
+}
+
+// A row for each cell is YOLOX's shape. But NanoDet, YOLOv6 and a transposed YOLOv8 have it too.
+static bool choose_among_cell_rows(vision_head *head, const vision_run *run, const Table *table,
+                                   vision_error *error) {
+  Layout layout;
+  if (takes(lay_out_nanodet, head, run, &layout)) {
+    const Part *part = layout.parts;
+    bool seen = has_values(table) && !holds_probabilities(&part->boxes) && holds_probabilities(&part->scores);
+    if (seen || part->scores.columns == (head->label_count ? head->label_count : COCO_CLASSES)) {
+      head->decoder = VISION_NANODET;
+      return true;
+    }
+  }
+  bool decoded = has_values(table) && yolox_is_decoded(table, &run->image);
+  bool has_label_for_each = head->label_count && head->label_count == table->columns - 4;
+  bool must_be_yolov8 = table->columns == 5 || run->count > 1 || head->task == VISION_POSE;
+  head->decoder = VISION_YOLOV8;
+  if (must_be_yolov8 || (has_label_for_each && (decoded || head->task || !has_values(table)))) return true;
+  if (!decoded) {
+    head->decoder = VISION_YOLOX;
+    head->decoded = VISION_NO;
+    return true;
+  }
+
+  vision_head posed = *head;
+  find_keypoints(&posed, table);
+  if (posed.keypoint_count) return true;
+  // A head with objectness learns its classes only where there is an object, so they stay high elsewhere.
+  Tally tally = tally_of(table);
+  bool has_spare_field = head->label_count && head->label_count == table->columns - 5;
+  if (tally.certain == table->rows) {
+    head->decoder = VISION_YOLOV5;
+  } else if (2 * tally.overruled > table->rows) {
+    head->decoder = VISION_YOLOX;
+    head->decoded = VISION_YES;
+  } else if (tally.agreeing || has_spare_field) {
+    head->decoder = VISION_NO_DECODER;
+    return UNSUPPORTED(
+        error,
+        "output '%.80s' has the shape of a YOLOX head, but its boxes are already decoded; choose "
+        "the decoder 'yolox' or 'yolov5' if its fifth value is objectness, or 'yolov8' if that is "
+        "the first class",
+        table->tensor->name);
+  }
+  return true;
+}
+
+// A few hundred rows that the model has picked itself.
+static vision_decoder choose_among_finished_rows(const vision_head *head, const vision_run *run) {
+  Layout layout;
+  const Table *boxes = &layout.parts[0].boxes;
+  if (takes(lay_out_yolov10, head, run, &layout) && !are_centres(boxes)) return VISION_YOLOV10;
+  // Transformers have their queries by the hundred, which sets them apart from other tables of probabilities.
+  if (run->count > 1 || !takes(lay_out_rtdetr, head, run, &layout) || boxes->rows % 100)
+    return VISION_NO_DECODER;
+  bool may_be_centres = !has_values(boxes) || (holds_probabilities(boxes) && range_of(boxes).high > 0);
+  bool fits = are_centres(boxes) || (boxes->rows == USUAL_QUERIES && may_be_centres);
+  return fits && head->task != VISION_POSE ? VISION_RTDETR : VISION_NO_DECODER;
+}
+
+static bool choose_among_single_tables(vision_head *head, const vision_run *run, const Table *table,
+                                       vision_error *error) {
+  const vision_image *image = &run->image;
+  bool rows_are_cells = grid_with(table->rows, image).level_count;
+  bool columns_are_cells = grid_with(table->columns, image).level_count;
+  // At some sizes the customary 100 or 300 finished rows are also the cells of a grid.
+  bool may_be_finished = !(rows_are_cells || columns_are_cells) || table->rows == 100 || table->rows == 300;
+  if (may_be_finished && table->rows <= MAX_FINISHED_ROWS) {
+    if ((head->decoder = choose_among_finished_rows(head, run))) return true;
+  }
+  size_t longer = table->rows > table->columns ? table->rows : table->columns;
+  if (columns_are_cells && table->rows > 4 && (longer == table->columns || !rows_are_cells)) {
+    head->decoder = yolov8_unless_rotated(head, run);
+  } else if (rows_are_cells && table->columns > 4) {
+    return choose_among_cell_rows(head, run, table, error);
+  } else if (longer % ANCHORS_PER_CELL == 0 && grid_with(longer / ANCHORS_PER_CELL, image).level_count) {
+    head->decoder = VISION_YOLOV5;
+  }
+  return true;
+}
+
+static vision_decoder choose_among_lists(const vision_head *head, const vision_run *run) {
+  Layout layout;
+  const Part *part = layout.parts;
+  if (takes(lay_out_ssd, head, run, &layout)) {
+    // TensorFlow's count is a float, and its boxes are fractions.
+    const vision_tensor *counter = layout.counter.tensor;
+    bool in_pixels = has_values(&part->boxes) && range_of(&part->boxes).high > 4;
+    return counter == run->outputs && (is_integer(counter) || in_pixels) ? VISION_COUNT_FIRST : VISION_SSD;
+  }
+  if (takes(lay_out_flat_list, head, run, &layout)) return VISION_FLAT_LIST;
+  if (takes(lay_out_yolov9_split, head, run, &layout) && part->scores.columns != 4)
+    return VISION_YOLOV9_SPLIT;
+  if (run->count > 1 && takes(lay_out_nanodet, head, run, &layout)) return VISION_NANODET;
+  if (!takes(lay_out_boxes, head, run, &layout)) return VISION_NO_DECODER;
+  if (run->count == 3) return run->takes_size ? VISION_RTDETR : VISION_BOXES;
+  if (has_output_named(run, "dets") && has_output_named(run, "labels")) return VISION_RFDETR;
+  return has_output_named(run, "pred_boxes") || are_centres(&part->boxes) ? VISION_RTDETR : VISION_BOXES;
+}
+
+// Depth, restored pictures and raw feature grids are maps too, so it takes more than the shape.
+static bool is_class_map(const vision_head *head, const vision_run *run) {
+  Layout layout;
+  if (!takes(lay_out_class_map, head, run, &layout)) return false;
+  const Table *pixels = &layout.class_map.pixels;
+  if (head->task == VISION_SEGMENT) return true;
+  if (layout.class_map.width < cells_along(run->image.width, COARSEST_MAP_STRIDE)) return false;
+  if (pixels->columns == 1) return is_integer(pixels->tensor) || pixels->tensor->logits == VISION_NO;
+  return pixels->columns != 3 || head->label_count == 3;
+}
+
+// A list of detections that happens to have one row is no classifier's output.
+static bool is_classifier(const vision_head *head, const vision_run *run) {
+  const vision_tensor *output = class_scores(run).tensor;
+  if (!output || head->task) return output && head->task == VISION_CLASSIFY;
+  Layout layout;
+  bool may_be_list = takes(lay_out_yolov10, head, run, &layout) ||
+                     (output->varies && takes(lay_out_flat_list, head, run, &layout));
+  return output->logits || !run->image.width || !may_be_list;
+}
+
+bool choose_decoder(vision_head *head, const vision_run *run, vision_error *error) {
+  if (is_classifier(head, run)) {
+    head->task = VISION_CLASSIFY;
+    return true;
+  }
+  if (!run->image.width) return UNSUPPORTED(error, "the model takes no picture, so it is no detector");
+  Layout layout;
+  Table table = yolo_table(run);
+  if (takes(lay_out_movenet, head, run, &layout)) {
+    head->decoder = VISION_MOVENET;
+  } else if (table.tensor && !is_integer(table.tensor)) {
+    if (!choose_among_single_tables(head, run, &table, error)) return false;
+  } else {
+    head->decoder = choose_among_lists(head, run);
+  }
+  if (!head->decoder && is_class_map(head, run)) head->decoder = VISION_CLASS_MAP;
+  if (head->decoder) return true;
+
+  refuse(error, "unsupported_model", "no decoder recognises the outputs ");
+  append_outputs(error, run);
+  append_text(error, " for a %dx%d input; if the model is one of ", run->image.width, run->image.height);
+  for (vision_decoder decoder = VISION_SSD; decoder < VISION_ROTATED; decoder++) {
+    append_text(error, "%s, ", vision_decoder_name(decoder));
+  }
+  append_text(error, "name that decoder, and otherwise read the outputs directly");
+  return false;
+}
