@@ -1,0 +1,57 @@
+"""What each detector of the corpus finds in each photo, when it is fed and read as its publisher describes."""
+
+import csv
+import json
+
+import numpy as np
+from PIL import Image
+
+from tests.support.needs import CORPUS, corpus
+
+TABLE = "detectors/EXPECTED.tsv"
+THRESHOLD = 0.5
+NEAR_THRESHOLD = 0.15
+"""The scores of a quantized model move by about this much with the way that the photo is resized."""
+
+
+def models():
+    """Names to parametrize over. Without the corpus, one for which `rows_of` skips."""
+    return list(dict.fromkeys(row["model"] for row in _rows())) if (CORPUS / TABLE).exists() else ["none"]
+
+
+def rows_of(model):
+    """The photos' paths, each with the objects in it."""
+    return {corpus(row["image"]): json.loads(row["found"]) for row in _rows() if row["model"] == model}
+
+
+def assert_matches(found, expected, photo):
+    """Each object is a dict with index, label, score and box, and perhaps keypoints and mask_pixels."""
+    left = list(found)
+    for wanted in expected:
+        alike = [each for each in left if each["index"] == wanted["index"]]
+        match = max(alike, key=lambda each: _overlap(each["box"], wanted["box"]), default=None)
+        if match is None or _overlap(match["box"], wanted["box"]) < 0.8:
+            assert wanted["score"] < THRESHOLD + NEAR_THRESHOLD, (
+                f"{photo.name}: {wanted} is not among {found}"
+            )
+            continue
+        left.remove(match)
+        assert match["label"] == wanted.get("label", match["label"])
+        if "keypoints" in wanted:
+            points, true_points = np.array(match["keypoints"]), np.array(wanted["keypoints"])
+            errors = np.abs(points - true_points)[true_points[:, 2] >= THRESHOLD, :2]
+            assert errors.max() <= 0.02 * max(Image.open(photo).size), f"{photo.name}: {errors}"
+        if "mask_pixels" in wanted:
+            assert abs(match["mask_pixels"] / wanted["mask_pixels"] - 1) <= 0.15, f"{photo.name}: {match}"
+    assert all(each["score"] < THRESHOLD + NEAR_THRESHOLD for each in left), f"{photo.name}: also {left}"
+
+
+def _rows():
+    with corpus(TABLE).open() as table:
+        return list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def _overlap(first, second):
+    sides = np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2])
+    common = np.prod(sides.clip(0))
+    return common / (sum(np.prod(np.subtract(box[2:], box[:2])) for box in (first, second)) - common)
