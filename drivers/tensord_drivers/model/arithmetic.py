@@ -69,7 +69,7 @@ def function_of(operator: ops.Operator, inputs: Sequence[Scaling], y: Scaling) -
     if (unclamped := rule(operator, inputs, y)) is None:
         return None
     low, high = (limit - y.zero_point for limit in y.limits(operator))
-    return lambda *q: np.nan_to_num(unclamped(*q)).clip(low, high).astype(np.int64, copy=False)
+    return lambda *q: np.fmin(np.fmax(unclamped(*q), low), high).astype(np.int64, copy=False)
 
 
 _REAL_FUNCTIONS: dict[str, Function] = {

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
 from tensord_drivers.model.operators import ANY_NUMBER, MAX_TRACKED, Opaque, Operands, Operator, ShapeOf
-from tensord_drivers.model.refusals import MalformedError, require
+from tensord_drivers.model.refusals import MalformedError
 from tensord_drivers.model.sizes import UNKNOWN, is_known, with_unknowns
 from tensord_shm.specs import Shape
 
@@ -66,7 +66,8 @@ def infer_outputs(
     try:
         result = operator.shape(op)
         shapes = result if isinstance(result, list) else [result]
-        require(len(shapes) == output_count > 0, f"it has {len(shapes)} outputs, not {output_count}")
+        if not len(shapes) == output_count > 0:
+            raise MalformedError(f"it has {output_count} outputs, not {len(shapes)}")
         for shape in shapes:
             if len(shape) > _MAX_RANK or any(size < 0 or size > _MAX_SIZE for size in shape):
                 raise MalformedError(f"the result would have the shape {shape}")

@@ -29,7 +29,7 @@ def with_unknowns(shape: Shape) -> Shape:
 
 
 def is_known(sizes: Iterable[int]) -> bool:
-    return all(size is not UNKNOWN for size in sizes)
+    return _Unknown not in map(type, sizes)
 
 
 def differ(a: int, b: int) -> bool:
@@ -55,6 +55,8 @@ def agree(a: Shape, b: Shape) -> Shape:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):

@@ -7,6 +7,7 @@ from tensord_drivers.model import operators as ops
 from tensord_drivers.model.description import ABSENT, Operation, Tensor
 from tensord_drivers.passes.folding import transpose_order
 from tensord_drivers.passes.rewriting import Draft, as_pass
+from tensord_shm.specs import DYNAMIC
 
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
@@ -17,6 +18,8 @@ def delay_transposes(draft: Draft, operation: Operation) -> Operation | None:
 
     It then meets the transpose to NHWC before the next convolution, and `merge_transposes` removes both.
     """
+    if shuffled := _shuffled_in_nhwc(draft, operation):
+        return shuffled
     of_any_input = isinstance(operation.operator, ops.Elementwise | ops.Concatenate)
     data = operation.inputs if of_any_input else operation.inputs[:1]
     if not any(transpose_order(draft, draft.producers.get(index)) == TO_NCHW for index in data):
@@ -30,11 +33,40 @@ def delay_transposes(draft: Draft, operation: Operation) -> Operation | None:
         return replace(operation, inputs=inputs)
     outputs = tuple(draft.add_tensor(_permuted(draft.tensors[index])) for index in operation.outputs)
     draft.add_operation(replace(operation, operator=operator, inputs=inputs, outputs=outputs))
-    order = draft.add_constant(np.array(TO_NCHW, np.int32))
+    order = draft.add_constant(TO_NCHW)
     return draft.add_all(
         Operation(ops.Transpose(), (new, order), (old,), operation.origin)
         for new, old in zip(outputs, operation.outputs, strict=True)
     )
+
+
+def _shuffled_in_nhwc(draft: Draft, last: Operation) -> Operation | None:
+    """ShuffleNets mix their channels by a Reshape into groups, a Transpose of those, and a Reshape back."""
+    swap = draft.producers.get(last.inputs[0]) if isinstance(last.operator, ops.Reshape) else None
+    if swap is None or transpose_order(draft, swap) != (0, 2, 1, 3, 4):
+        return None
+    first = draft.producers.get(swap.inputs[0])
+    if first is None or not isinstance(first.operator, ops.Reshape):
+        return None
+    planes, grouped, result = (draft.tensors[i] for i in (first.inputs[0], swap.inputs[0], last.outputs[0]))
+    if transpose_order(draft, draft.producers.get(first.inputs[0])) != TO_NCHW or DYNAMIC in grouped.shape:
+        return None
+    batch, groups, members, height, width = grouped.shape
+    if not planes.shape == result.shape == (batch, groups * members, height, width):
+        return None
+    x, pixels = _to_nhwc(draft, last, first.inputs[0]), batch * height * width
+    for operator, argument, shape in (
+        (ops.Reshape(), (pixels, groups, members), (pixels, groups, members)),
+        (ops.Transpose(), (0, 2, 1), (pixels, members, groups)),
+        (ops.Reshape(), _permuted(result).shape, _permuted(result).shape),
+    ):
+        x = draft.add(
+            last,
+            operator,
+            (x, draft.add_constant(argument)),
+            replace(result, shape=shape, default_shape=None),
+        )
+    return replace(last, operator=ops.Transpose(), inputs=(x, draft.add_constant(TO_NCHW)))
 
 
 def _can_move(tensor: Tensor) -> bool:
@@ -56,7 +88,7 @@ def _in_nhwc(draft: Draft, operation: Operation) -> tuple[ops.Operator, list[int
         case _ if isinstance(operator, ops.Elementwise) or type(operator) is ops.Identity:
             return operator, []
         case ops.Split(), [_, [axis]]:
-            return operator, [inputs[1], draft.add_constant(np.array([TO_NCHW[axis]], np.int32))]
+            return operator, [inputs[1], draft.add_constant([TO_NCHW[axis]])]
         case ops.Pad(), [tuple(amounts), *_]:
             return operator, [reordered(amounts), *(index for index in inputs[2:] if index != ABSENT)]
         case ops.StridedSlice(0, 0, 0, 0, 0), _ if all(each and len(each) == 4 for each in given):
@@ -65,7 +97,7 @@ def _in_nhwc(draft: Draft, operation: Operation) -> tuple[ops.Operator, list[int
         case ops.Reduce(), [tuple(axes)]:
             left = {0, 1, 2, 3} - {axis % 4 for axis in axes}
             if operator.keep_dims or 1 not in left or left <= {0, 1}:
-                return operator, [draft.add_constant(np.array([TO_NCHW[axis] for axis in axes], np.int32))]
+                return operator, [draft.add_constant([TO_NCHW[axis] for axis in axes])]
     return None
 
 
@@ -79,8 +111,6 @@ def _to_nhwc(draft: Draft, user: Operation, index: int) -> int:
     if transpose_order(draft, draft.producers.get(index)) == TO_NCHW:
         return draft.producers[index].inputs[0]
     if tensor.data is None:
-        return draft.add(
-            user, ops.Transpose(), (index, draft.add_constant(np.array(TO_NHWC, np.int32))), _permuted(tensor)
-        )
+        return draft.add(user, ops.Transpose(), (index, draft.add_constant(TO_NHWC)), _permuted(tensor))
     array = np.array(tensor.array, ndmin=4).transpose(TO_NHWC)
     return index if array.size == 1 else draft.add_constant(array, tensor.quantization)

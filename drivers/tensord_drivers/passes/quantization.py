@@ -169,7 +169,9 @@ class _Folder:
         producer = draft.producers.get(index)
 
         def rounded(reals: Array) -> Array:
-            steps = np.rint(np.nan_to_num(reals).clip(*bounds) / float(scaling.scale))
+            steps = np.rint(
+                np.fmax(reals, bounds[0]).clip(max=bounds[1]) / float(scaling.scale)
+            )  # NaN is least.
             return np.asarray((steps + scaling.zero_point).clip(*RANGES[y.dtype]), y.dtype)
 
         def earlier(indices: Sequence[int], bounds: ops.Bounds = bounds) -> list[int]:

@@ -68,6 +68,12 @@ Rule = Callable[[Draft, Operation], Operation | None]
 
 def rewritten(graph: Subgraph, rule: Rule) -> Subgraph:
     """An operation that the rule refuses becomes opaque. One that changes nothing, or is not needed, goes."""
+    with np.errstate(all="ignore"):  # A file's scales can overflow. What comes of them is clamped.
+        draft = _drafted(graph, rule)
+    return replace(graph, tensors=draft.tensors, operations=_needed(draft.operations, graph.outputs))
+
+
+def _drafted(graph: Subgraph, rule: Rule) -> Draft:
     draft = Draft(graph)
     same_as: dict[int, int] = {}
     for operation in graph.operations:
@@ -76,8 +82,7 @@ def rewritten(graph: Subgraph, rule: Rule) -> Subgraph:
                 operation, inputs=tuple(same_as.get(index, index) for index in operation.inputs)
             )
         try:
-            with np.errstate(all="ignore"):  # A file's scales can overflow. What comes of them is clamped.
-                operation = rule(draft, operation) or operation
+            operation = rule(draft, operation) or operation
         except RefusalError as refusal:
             operation = refused(operation, refusal)
         if type(operation.operator) is Identity and operation.outputs[0] not in graph.outputs:
@@ -85,7 +90,7 @@ def rewritten(graph: Subgraph, rule: Rule) -> Subgraph:
             if (x.dtype, x.quantization) == (y.dtype, y.quantization):
                 same_as[operation.outputs[0]] = operation.inputs[0]
         draft.add_operation(operation)
-    return replace(graph, tensors=draft.tensors, operations=_needed(draft.operations, graph.outputs))
+    return draft
 
 
 def as_pass(rule: Rule) -> Callable[[Subgraph], Subgraph]:

@@ -14,7 +14,7 @@ from tests.support.engine.onnx_makers import ONNX_MAKERS, make_onnx_case
 def test_it_is_within_a_step_of_onnx_runtime_and_the_same_everywhere(name, monkeypatch):
     drivers = [open_driver("native", options={"instruction_set": each}) for each in engine.instruction_sets()]
     differing = []
-    for seed in range(40 if name in ("conv", "unary") else 12):
+    for seed in range(40 if name in ("conv", "unary", "rearranging") else 12):
         shrink_thresholds(monkeypatch, seed)
         case = make_onnx_case(name, seed)
         first, *others = (

@@ -289,7 +289,7 @@ def pad(case):
 def rearranging(case):
     case.opset, shape = case.pick(11, 19), _image(case, channels=4 * case.between(1, 3))
     x, axes = case.reals(shape), partial(_axes, case)
-    match case.between(0, 4):
+    match case.between(0, 5):
         case 0:
             y = case.apply("Transpose", x, **case.pick({}, {"perm": case.rng.permutation(4).tolist()}))
         case 1:
@@ -302,6 +302,11 @@ def rearranging(case):
             )
         case 3:
             y = case.apply("DepthToSpace", x, blocksize=2, mode=case.pick("DCR", "CRD"))
+        case 4:
+            grouped = case.apply("Reshape", x, case.constant([shape[0], case.pick(2, 4), -1, *shape[2:]]))
+            y = case.apply(
+                "Reshape", case.apply("Transpose", grouped, perm=[0, 2, 1, 3, 4]), case.constant(shape)
+            )
         case _:  # As exporters flatten for a dynamic batch.
             batch = axes("Unsqueeze", case.apply("Gather", case.apply("Shape", x), case.constant(-4)), [0])
             rest = case.apply(

@@ -12,6 +12,7 @@ from typing import Any
 from tensord_shm.errors import InvalidModelError
 
 MAX_TABLES = 1_000_000
+_MAX_SLOTS = 32
 
 
 class Flatbuffer:
@@ -20,6 +21,7 @@ class Flatbuffer:
         # Writers may share equal vectors and strings, so an honest file can decode to more than its size.
         self._allowance = 4 * len(data) + 65536
         self._tables_left = min(MAX_TABLES, len(data))
+        self._layouts: dict[int, tuple[int, ...]] = {}
 
     def root(self) -> Table:
         return self.table_at(self.follow(0))
@@ -36,14 +38,31 @@ class Flatbuffer:
         return position + distance
 
     def unpack(self, layout: str, position: int) -> tuple[Any, ...]:
-        return struct.unpack(layout, self.slice(position, struct.calcsize(layout)))
+        size = struct.calcsize(layout)
+        if position < 0 or position + size > len(self.data):
+            raise self._outside(position, size)
+        return struct.unpack_from(layout, self.data, position)
+
+    def field_offsets(self, position: int) -> tuple[int, ...]:
+        """Where each field of the table at `position` lies within it. Tables of one layout share theirs."""
+        vtable = position - self.unpack("<i", position)[0]
+        if vtable not in self._layouts:
+            size = self.unpack("<H", vtable)[0]
+            if size < 4:
+                raise InvalidModelError(f"the table at byte {position} has no layout")
+            count = min(size // 2 - 2, _MAX_SLOTS)
+            self._layouts[vtable] = self.unpack(f"<{count}H", vtable + 4) + (0,) * (_MAX_SLOTS - count)
+        return self._layouts[vtable]
 
     def slice(self, start: int, length: int) -> memoryview:
         if start < 0 or start + length > len(self.data):
-            raise InvalidModelError(
-                f"it refers to bytes {start} to {start + length}, but has only {len(self.data)}"
-            )
+            raise self._outside(start, length)
         return self.data[start : start + length]
+
+    def _outside(self, start: int, length: int) -> InvalidModelError:
+        return InvalidModelError(
+            f"it refers to bytes {start} to {start + length}, but has only {len(self.data)}"
+        )
 
     def spend(self, nbytes: int) -> None:
         """Account for bytes that are about to become Python objects."""
@@ -57,27 +76,20 @@ class Table:
 
     __slots__ = ("_file", "_offsets", "position")
 
-    _MAX_SLOTS = 32
-
     def __init__(self, file: Flatbuffer, position: int) -> None:
         self._file = file
         self.position = position
-        vtable = position - file.unpack("<i", position)[0]
-        size = file.unpack("<H", vtable)[0]
-        if size < 4:
-            raise InvalidModelError(f"the table at byte {position} has no layout")
-        self._offsets = file.unpack(f"<{min(size // 2 - 2, self._MAX_SLOTS)}H", vtable + 4)
+        self._offsets = file.field_offsets(position)
 
     def has(self, slot: int) -> bool:
-        return slot < len(self._offsets) and self._offsets[slot] != 0
+        return self._offsets[slot] != 0
 
     def field_position(self, slot: int) -> int:
         return self.position + int(self._offsets[slot])
 
     def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
-        if not self.has(slot):
-            return default
-        return self._file.unpack("<" + code, self.field_position(slot))[0]
+        offset = self._offsets[slot]
+        return self._file.unpack("<" + code, self.position + offset)[0] if offset else default
 
     def table(self, slot: int) -> Table | None:
         return self._file.table_at(self._target(slot)) if self.has(slot) else None
@@ -89,9 +101,9 @@ class Table:
         start, count = self._extent(slot)
         if not count:
             return ()
-        elements = self._file.slice(start, count * struct.calcsize("<" + code))
-        self._file.spend(len(elements))
-        return struct.unpack(f"<{count}{code}", elements)
+        elements = self._file.unpack(f"<{count}{code}", start)
+        self._file.spend(count * struct.calcsize("<" + code))
+        return elements
 
     def blob(self, slot: int) -> memoryview:
         """A vector of bytes, without a copy."""
@@ -118,7 +130,7 @@ class Table:
 
     def _extent(self, slot: int) -> tuple[int, int]:
         """Where a vector's elements start, and their number. An absent vector is empty."""
-        if not self.has(slot):
+        if not self._offsets[slot]:
             return 0, 0
         position = self._target(slot)
         return position + 4, self._file.unpack("<I", position)[0]

@@ -153,12 +153,13 @@ def _typed(plain: ops.Operator, options: Mapping[str, Any]) -> ops.Operator:
 
 
 def _kind(operator: ops.Operator) -> object:
-    return type(operator), operator.bounds if isinstance(operator, ops.Clamp) else getattr(
-        operator, "function", ""
-    )
+    """What tells the entries of OPERATORS apart."""
+    return type(operator), getattr(operator, "bounds" if isinstance(operator, ops.Clamp) else "function", "")
 
 
 _NAMES = {_kind(operator): name for name, operator in OPERATORS.items()}
+_ACTIVATION_NAMES = {bounds: name for name, bounds in _ACTIVATIONS.items()}
+_PADDING_NAMES = {padding: name for name, padding in _PADDINGS.items()}
 
 
 def to_tflite(operation: Operation, tensors: Sequence[Tensor]) -> tuple[str, Mapping[str, Any]]:
@@ -168,10 +169,8 @@ def to_tflite(operation: Operation, tensors: Sequence[Tensor]) -> tuple[str, Map
         return operator.name, operator.options
     known = msgspec.structs.asdict(operator)
     name = _NAMES.get(_kind(operator))
-    activation = next(
-        (key for key, value in _ACTIVATIONS.items() if value == known.get("bounds", ops.UNBOUNDED)), None
-    )
-    padding = next((key for key, value in _PADDINGS.items() if value == known.get("padding", "same")), None)
+    activation = _ACTIVATION_NAMES.get(known.get("bounds", ops.UNBOUNDED))
+    padding = _PADDING_NAMES.get(known.get("padding", "same"))
     if known.pop("rounding") != "fixed_point" or name is None or activation is None or padding is None:
         raise InvalidArgumentError(f"TFLite cannot express {operator}")
     if name == _DETECTION:
@@ -179,23 +178,20 @@ def to_tflite(operation: Operation, tensors: Sequence[Tensor]) -> tuple[str, Map
     known |= {option: known[attribute] for option, attribute in _RENAMED.items() if attribute in known}
     for attribute in _PAIRS.keys() & known.keys():
         known.update(zip(_PAIRS[attribute], known[attribute], strict=True))
-    known |= {
-        "fused_activation_function": activation,
-        "padding": padding,
-        "new_shape": known.get("new_shape") or None,
-    }
+    known.update(
+        fused_activation_function=activation, padding=padding, new_shape=known.get("new_shape") or None
+    )
     known["quantized_bias_type"] = "INT32" if known.get("narrow_sums") else None
     # TFLite wants these said again, although the tensors show them.
-    known |= dict.fromkeys(("num", "num_splits"), len(operation.outputs)) | {
-        "values_count": len(operation.inputs)
-    }
+    known.update(
+        num=len(operation.outputs), num_splits=len(operation.outputs), values_count=len(operation.inputs)
+    )
     for index in operation.outputs[:1]:
         known |= dict.fromkeys(("out_type", "output_type"), tensors[index].dtype.upper())
     if name == "DEPTHWISE_CONV_2D":
         inputs, outputs = (math.prod(tensors[i].usual_shape[3:]) for i in operation.inputs[:2])
         known["depth_multiplier"] = outputs // max(inputs, 1)
     table = schema.options_of(name)
-    options = (
-        {option: known[option] for option in schema.fields(table[1]) if option in known} if table else {}
-    )
+    fields = schema.fields(table[1]) if table else {}
+    options = {option: known[option] for option in fields if option in known}
     return "PADV2" if name == "PAD" and len(operation.inputs) > 2 else name, options
