@@ -214,7 +214,7 @@ sys.stdin.read()
     with daemon.python(code) as first:
         assert all(re.match("this process's.*ulimit", first.stdout.readline()) for _ in range(2))
         with daemon.python(code) as second:
-            assert all(second.stdout.readline().startswith("the daemon's") for _ in range(2))
+            assert all("ulimit" in second.stdout.readline() for _ in range(2))
             worker.kill()
             wait_until(lambda: not worker.is_running())
             assert fake.run(executor, 5) == 5

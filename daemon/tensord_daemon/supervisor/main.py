@@ -1,6 +1,7 @@
 """Starts and stops the supervisor, accepts clients, and follows signals."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -24,6 +25,8 @@ from tensord_shm.protocol.control import SOCKET_NAME, Failure
 from tensord_shm.protocol.status import Status
 
 log = logging.getLogger(__name__)
+
+_COLLECTION_SECONDS = 2.0
 
 
 def read_config(path: Path | None) -> tuple[config.Config, dict[str, Device]]:
@@ -62,7 +65,7 @@ class Supervisor:
         with self._manager.listener or self._directory.listen() as listener:
             services.workers.of(CPU)
             services.served.apply(services.config.models)
-            chores = [spawn(self._accept(listener)), spawn(self._feed_watchdog())]
+            chores = [spawn(self._accept(listener)), spawn(self._feed_watchdog()), spawn(_collect_cycles())]
             log.info(
                 "tensord %s serves %s with %d threads",
                 __version__,
@@ -136,3 +139,14 @@ class Supervisor:
     async def _swap(self, name: str, version: Version) -> None:
         if moves := [move for session in self._sessions for move in session.resources.follow(name, version)]:
             await asyncio.wait(moves)
+
+
+async def _collect_cycles() -> None:
+    """A failed future and its error refer to each other through the traceback, whose frames can hold a model's file.
+
+    Python collects such cycles only as it allocates, which an idle supervisor hardly does.
+    """
+    gc.freeze()  # The modules then cost a collection nothing.
+    while True:
+        await asyncio.sleep(_COLLECTION_SECONDS)
+        gc.collect()
