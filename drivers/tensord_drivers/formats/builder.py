@@ -74,7 +74,7 @@ class Emitted(NamedTuple):
 
 def constant(values: ArrayLike, encoding: Encoding) -> Operand:
     with np.errstate(over="ignore", invalid="ignore"):
-        array = np.asarray(values).astype(encoding.dtype, copy=False)
+        array = np.asarray(values).astype(encoding.dtype, order="C", copy=False)
     tracked = array.size <= ops.MAX_TRACKED and encoding.dtype in INDEX_DTYPES
     return Operand(encoding, array.shape, array, tuple(array.ravel().tolist()) if tracked else None)
 
@@ -160,14 +160,18 @@ class GraphBuilder:
         self.operators.append(Emitted(operator, inputs, outputs, self.origin))
         return outputs
 
+    def spend(self, nbytes: int) -> None:
+        """Account for what is about to be made from constants, which any number of operators may share."""
+        self._derived_bytes += nbytes
+        if self._derived_bytes > self._max_derived_bytes:
+            raise MalformedError(
+                f"the graph's constants would take more than {self._max_derived_bytes:,} bytes"
+            )
+
     def derive(self, key: Hashable, count: int, make: Callable[[], Operand]) -> Operand:
         """A constant of `count` elements, computed from others once, however many operations share it."""
         if key not in self._derived:
-            self._derived_bytes += 4 * count
-            if self._derived_bytes > self._max_derived_bytes:
-                raise MalformedError(
-                    f"the graph's constants would take more than {self._max_derived_bytes:,} bytes"
-                )
+            self.spend(4 * count)
             self._derived[key] = make()
         return self._derived[key]
 

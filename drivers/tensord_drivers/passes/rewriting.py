@@ -25,7 +25,8 @@ class Draft:
         self.tensors = list(graph.tensors)
         self.operations: list[Operation] = []
         self.producers: dict[int, Operation] = {}
-        self._room = SPARE_CONSTANT_BYTES
+        self.room = SPARE_CONSTANT_BYTES
+        """For more constants. Once it is overdrawn the model is refused, and no more is rewritten."""
 
     def add_tensor(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
@@ -44,8 +45,8 @@ class Draft:
 
     def add_constant(self, values: ArrayLike, quantization: QuantParams | None = None) -> int:
         array = np.asarray(values)
-        self._room -= array.nbytes
-        if self._room < 0:
+        self.room -= array.nbytes
+        if self.room < 0:
             raise UnsupportedError("its constants would be out of all proportion to the file")
         return self.add_tensor(Tensor.constant(array, quantization))
 
@@ -82,7 +83,7 @@ def _drafted(graph: Subgraph, rule: Rule) -> Draft:
                 operation, inputs=tuple(same_as.get(index, index) for index in operation.inputs)
             )
         try:
-            operation = rule(draft, operation) or operation
+            operation = (draft.room >= 0 and rule(draft, operation)) or operation
         except RefusalError as refusal:
             operation = refused(operation, refusal)
         if type(operation.operator) is Identity and operation.outputs[0] not in graph.outputs:

@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 
+from tensord_drivers.passes import rewriting
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tests.support.drivers import assert_same, compile_model, run_once, source_of
 from tests.support.engine.mutations import plan_or_refusal
@@ -87,6 +89,25 @@ def test_a_model_whose_main_work_is_float_is_told_how_to_quantize(driver, make):
     with pytest.raises(UnsupportedModelError, match=r"it is float.*tensord quantize"):
         compile_model(driver, make())
     assert len(refused(driver, make())) == len(driver.operations(source_of(make()))) > 0
+
+
+@pytest.mark.parametrize("shared", ["scales", "weights"])
+def test_a_small_file_cannot_ask_for_endless_constants(driver, monkeypatch, shared):
+    monkeypatch.setattr("tensord_drivers.formats.onnx.reader._SPARE_CONSTANT_BYTES", 0)
+    monkeypatch.setattr(rewriting, "SPARE_CONSTANT_BYTES", 1 << 20)
+    case, count = network(), 20_000
+    scales = case.constant(np.ones(count if shared == "scales" else (), np.float32))
+    weights = case.constant(np.ones(count, np.int8))
+    parts = [case.apply("DequantizeLinear", weights, scales, axis=0) for _ in range(600)]
+    case.output(case.apply("Concat", *parts, axis=0))
+    source = source_of(case.model)
+    tracemalloc.start()
+    try:
+        with pytest.raises((InvalidModelError, UnsupportedModelError), match=r"constants would|it is float"):
+            compile_model(driver, source)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_weights_can_lie_in_another_file(driver):

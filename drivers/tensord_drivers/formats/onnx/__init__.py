@@ -1,5 +1,7 @@
 """ONNX files. The modules import the `onnx` package, which is large, so import them only when needed."""
 
+import re
+
 from tensord_drivers.interface import ModelSource
 
 _IR_VERSION_TAG = 0x08
@@ -9,3 +11,8 @@ def looks_like_onnx(source: ModelSource) -> bool:
     """The format has no magic number, but every writer starts with the IR version, a small integer."""
     data = source.data
     return len(data) > 8 and data[0] == _IR_VERSION_TAG and 0 < data[1] < 64 and data[2] != 0
+
+
+def mentions_quantization(source: ModelSource) -> bool:
+    """Whether the name of any operator that quantizes is among the file's bytes. Far quicker than parsing them."""
+    return any(re.search(word, source.data) for word in (b"uantizeLinear", b"QLinear", b"QGemm"))

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 
-from tensord_drivers.formats.onnx import looks_like_onnx
+from tensord_drivers.formats.onnx import looks_like_onnx, mentions_quantization
 from tensord_drivers.formats.tflite import reader as tflite
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.description import Model, Origin
@@ -24,16 +24,17 @@ def is_onnx(source: ModelSource) -> bool:
 def read(source: ModelSource) -> Model:
     if not is_onnx(source):
         return tflite.read_model(source.data)
-    from tensord_drivers.formats.onnx import files, reader
+    # `auto` brings every ONNX file here first, so a float one is turned away before the package is imported.
+    if mentions_quantization(source):
+        from tensord_drivers.formats.onnx import files, reader
 
-    # `auto` brings every ONNX file here first, so a float one is turned away before its weights are touched.
-    if not reader.is_quantized(files.parse(source)):
-        raise UnsupportedModelError(IT_IS_FLOAT)
-    return reader.read_model(files.load(source))
+        if reader.is_quantized(model := files.load(source)):
+            return reader.read_model(model)
+    raise UnsupportedModelError(IT_IS_FLOAT)
 
 
 def companions(source: ModelSource) -> Sequence[str]:
-    if not is_onnx(source):
+    if not is_onnx(source) or not mentions_quantization(source):
         return ()
     from tensord_drivers.formats.onnx import files
 

@@ -43,9 +43,8 @@ def _constant_of_shape(b: GraphBuilder, node: Reading) -> Operand:
 def _range(b: GraphBuilder, node: Reading) -> Operand:
     start, stop, step = (node.array(position).item() for position in range(3))
     count = max(math.ceil((stop - start) / step), 0)
-    return b.derive(
-        object(), 2 * count, lambda: constant(start + step * np.arange(count), node.input().encoding)
-    )
+    b.spend(16 * count)
+    return constant(start + step * np.arange(count), node.input().encoding)
 
 
 def _shape(b: GraphBuilder, node: Reading) -> Operand:
@@ -110,10 +109,11 @@ def _slice(b: GraphBuilder, node: Reading) -> Operand:
 def _gather(b: GraphBuilder, node: Reading) -> Operand:
     x, indices = node.input(), node.indices(1)
     axis = axis_of(node.get("axis", 0), x.rank)
+    b.spend(4 * math.prod(indices.shape))
     if indices.array is None or (indices.array.min() < 0 and x.shape[axis] is UNKNOWN):
         raise UnsupportedError("its indices may count from the end")
     positive = np.where(indices.array < 0, indices.array + int(x.shape[axis]), indices.array)
-    return b.emit(ops.Gather(axis), x, b.derive(object(), positive.size, lambda: integers(positive)))
+    return b.emit(ops.Gather(axis), x, integers(positive))
 
 
 def _pad(b: GraphBuilder, node: Reading) -> Operand:

@@ -18,6 +18,9 @@ from tensord_shm.specs import ITEM_SIZES
 
 T = TypeVar("T")
 
+_BYTES_PER_NUMBER = 48
+"""Of a scale or a zero point, once it is a Python object."""
+
 
 class FoldingBuilder(GraphBuilder):
     """Works out at once what is computed from constants or fixed shapes, as exporters leave much of that in."""
@@ -104,9 +107,11 @@ class Reading:
         return reals(self.builder, operand) if q and q.axis is not None and operand.array is None else operand
 
     def array(self, position: int) -> ops.Array:
+        """A constant that holds parameters, not weights."""
         operand, dequantized = self.named(position)
         if operand.array is None:
             raise UnsupportedError(f"its input {position} is not a constant")
+        self.builder.spend(_BYTES_PER_NUMBER * operand.array.size)
         q = operand.quantization
         return q.dequantize(operand.array) if dequantized and q else operand.array
 
@@ -114,8 +119,8 @@ class Reading:
         """Sizes or positions as int32, which may follow from dynamic shapes."""
         x = self.input(position)
         require(x.dtype in INDEX_DTYPES, f"its input {position} is {x.dtype}")
-        if x.array is not None:
-            return self.builder.derive((x, "index"), x.array.size, lambda: integers(x.array))  # type: ignore[arg-type]
+        if (array := x.array) is not None:
+            return self.builder.derive((x, "index"), array.size, lambda: integers(array))
         return self.builder.emit(ops.Cast(), x, to=INT32)
 
     def integers(self, position: int, attribute: str = "") -> tuple[int, ...]:
