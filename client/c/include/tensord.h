@@ -64,7 +64,7 @@ typedef enum tensord_status {
   TENSORD_NOT_FOUND = 9,           /* There is no such file, model, device, port or signature. */
   TENSORD_INVALID_MODEL = 10,      /* The model or graph is empty, damaged or in no known format. */
   TENSORD_UNSUPPORTED_MODEL = 11,  /* The model is sound, but this device or decoder cannot take it. */
-  TENSORD_MODEL_SET_ASIDE = 12,    /* The model kept killing its worker and is no longer loaded. */
+  TENSORD_MODEL_SET_ASIDE = 12,    /* These inputs, or loading the model, kept killing its worker. */
   TENSORD_DEVICE_UNAVAILABLE = 13, /* The device's runtime is not installed, or its hardware is absent. */
   TENSORD_BUDGET_EXCEEDED = 14,    /* The daemon's limits or the system's do not allow it. */
   TENSORD_BUFFER_TOO_SMALL = 15,   /* The memory cannot hold the tensor or frame. */

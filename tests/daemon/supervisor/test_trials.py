@@ -86,12 +86,12 @@ def serving(folder, models):
     return "".join(f'[models.{name}]\nmodel_path = "{folder / name}"\ndevice = "fake"\n' for name in models)
 
 
-def model_files_held(daemon):
+def model_files_held(daemon, name="memfd:tensord-model"):
     """How many different ones the supervisor has open."""
     inodes = set()
     for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
         with contextlib.suppress(OSError):
-            if "memfd:tensord-model" in os.fspath(link.readlink()):
+            if name in os.fspath(link.readlink()):
                 inodes.add(link.stat().st_ino)
     return len(inodes)
 
@@ -170,3 +170,17 @@ def test_a_served_file_over_the_budget_is_not_read(start_daemon, tmp_path):
     with pytest.raises(tensord.BudgetExceededError, match="model_memory"):
         daemon.connect().open("huge")
     assert psutil.Process(daemon.process.pid).io_counters().write_chars < 64 * MIB
+
+
+def test_a_model_that_fails_leaves_no_file_behind(start_daemon, tmp_path):
+    daemon = start_daemon(
+        serving(tmp_path, {"crashing": fake.model(on_load="crash"), "foreign": fake.model(magic=b"CODE")})
+    )
+    runtime = daemon.connect()
+    with pytest.raises(tensord.InvalidModelError, match="signal 6"):
+        runtime.open("crashing")
+    with pytest.raises(tensord.UnsupportedModelError, match="does not read this format"):
+        runtime.open("foreign")
+    with pytest.raises(tensord.UnsupportedModelError):
+        runtime.compile(fake.model(on_load="refuse"), device="fake")
+    wait_until(lambda: model_files_held(daemon, "memfd:tensord-") == 0)

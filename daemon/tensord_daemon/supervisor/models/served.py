@@ -24,6 +24,7 @@ from tensord_shm.errors import (
     PermissionDeniedError,
     WorkerLostError,
     as_error,
+    error_from_code,
 )
 from tensord_shm.labels import read_labels
 from tensord_shm.model_files import ModelFiles
@@ -115,7 +116,8 @@ class ServedModels:
             try:
                 await self._swap(served, await self._load(served, entry))
             except Exception as fault:
-                error = as_error(fault)
+                # A copy, because the frames in the tracebacks of the original hold the model's file.
+                error = error_from_code(as_error(fault).code, str(as_error(fault)))
                 if str(error) != str(served.error):
                     log.error(
                         "cannot load the model %s: %s",
@@ -123,7 +125,7 @@ class ServedModels:
                         error,
                         extra={"TENSORD_MODEL": served.name},
                     )
-                served.error = error.with_traceback(None)
+                served.error = error
             served.attempted.set()
             if not isinstance(served.error, _MAY_PASS):
                 return
@@ -147,11 +149,10 @@ class ServedModels:
 
     async def _load(self, served: Served, entry: ServedModel) -> Version:
         statement = await asyncio.to_thread(_statement_of, entry)
-        model, paths = await self._obtain(served, entry)
+        model, public = await self._obtain(served, entry)
         try:
             settled = await self._trials.settle(self._owner, model.report, Statement(), statement)
             await self._models.load(model)
-            public = await asyncio.to_thread(all, map(everybody_may_read, paths))
         except BaseException:
             self._models.release(model)
             raise
@@ -161,42 +162,45 @@ class ServedModels:
             )
         return Version(model, settled, public if entry.export is None else entry.export)
 
-    async def _obtain(self, served: Served, entry: ServedModel) -> tuple[Model, list[Path]]:
-        """The model, and the files that it was read from.
+    async def _obtain(self, served: Served, entry: ServedModel) -> tuple[Model, bool]:
+        """The model, and whether everybody may read its files.
 
         No file is held while it waits. It is read once to look in the cache, which must not have to wait for
         slow trials, and if that fails, again when its turn comes.
         """
-        async with self._recalling, self._read(served, entry) as (request, paths):
+        async with self._recalling, self._read(served, entry) as (request, public):
             if model := await self._models.recall(request):
-                return model, paths
+                return model, public
         del request
         companions: tuple[str, ...] = ()
         async with self._trials.turn(self._owner) as trial:
             while True:
-                async with self._read(served, entry, companions) as (request, paths):
+                async with self._read(served, entry, companions) as (request, public):
                     try:
-                        return await self._models.try_out(trial, request), paths
+                        return await self._models.try_out(trial, request), public
                     except FilesNeededError as needed:
                         companions = needed.request.added_to(companions)
 
     @contextlib.asynccontextmanager
     async def _read(
         self, served: Served, entry: ServedModel, companions: tuple[str, ...] = ()
-    ) -> AsyncIterator[tuple[ModelRequest, list[Path]]]:
+    ) -> AsyncIterator[tuple[ModelRequest, bool]]:
         assert entry.model_path is not None
         path = Path(entry.model_path)
         paths = [path, *(path.parent / name for name in companions)]
         config = ModelConfig(
             **{key: getattr(entry, key) for key in ModelConfig.__struct_fields__ if key != "model_path"}
         )
-        # A reload must be able to find that a file is unchanged, even if the budget has no room for it twice.
-        replaced = served.version.model.source.files.file.size() if served.version else 0
-        nbytes = max(await asyncio.to_thread(sum, map(_size, paths)) - replaced, 0)
+        # A file that is already being served may well be unchanged. A reload, or a second name for it, must be
+        # able to find that out even if the budget has no room for it twice.
+        twins = [other for other in self.by_name.values() if other.entry.model_path == entry.model_path]
+        held = max((twin.version.model.source.files.file.size() for twin in twins if twin.version), default=0)
+        nbytes = max(await asyncio.to_thread(sum, map(_size, paths)) - held, 0)
         with Charge([self._owner.ledger], {"model_memory": nbytes}) as reservation:
             files = await asyncio.to_thread(ModelFiles.from_path, path, companions)
+            public = await asyncio.to_thread(all, map(everybody_may_read, paths))
             source = await Source.of(files, trusted=True)
-            yield ModelRequest(source, config, reservation, served.name if entry.isolate else None), paths
+            yield ModelRequest(source, config, reservation, served.name if entry.isolate else None), public
 
 
 def _size(path: Path) -> int:
