@@ -9,6 +9,7 @@ import pytest
 import tensord
 from tensord_shm.specs import ITEM_SIZES
 from tests.support import fake
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(params=[False, True], ids=["zeromq", "burst"])
@@ -222,6 +223,14 @@ def test_closing_an_executor_ends_its_run(create, journal):
         future.result()
     with pytest.raises(tensord.InvalidStateError, match="closed"):
         executor.run()
+
+
+def test_a_closed_executor_holds_nothing_although_a_traceback_refers_to_it(start_daemon):
+    daemon = start_daemon()
+    with daemon.connect().compile(fake.model()) as model, model.create_executor() as executor:
+        error = fake.prepare(executor, 1, fake.FAIL).submit().exception()
+    wait_until(lambda: not any(map(daemon.used, ("executors", "shared_memory", "models"))))
+    assert error.__traceback__
 
 
 def test_an_executor_outlives_its_model(runtime):

@@ -5,6 +5,7 @@ import secrets
 
 import numpy as np
 import posix_ipc
+import psutil
 import pytest
 
 import tensord
@@ -143,6 +144,9 @@ def test_read_only_memory_is_an_input_only(runtime, executor):
     fcntl.fcntl(fd, linux.F_ADD_SEALS, linux.F_SEAL_SHRINK | linux.F_SEAL_WRITE)
     memory = runtime.import_memory(fd, 16)
     os.close(fd)
+    start = f"{memory.array.ctypes.data:x}-"
+    (mapping,) = (each for each in psutil.Process().memory_maps(False) if each.addr.startswith(start))
+    assert mapping.perms == "r--p", "Linux before 6.7 refuses a shared mapping of it"
     with pytest.raises(tensord.InvalidArgumentError, match="read-only"):
         executor.set_output_with_memory(0, memory)
     executor.set_input_with_memory("data", memory)

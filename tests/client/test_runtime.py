@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -205,20 +206,72 @@ except tensord.RunCancelledError:
     assert client.communicate(timeout=60)[0] == "cancelled\n"
 
 
-def test_a_client_short_of_descriptors_gets_typed_errors_and_then_works(shared_daemon, journal):
-    code = f"""{CLIENT}
-import contextlib, resource
-model = runtime.compile(fake.model(journal=sys.argv[1]))
-limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-for spare in range(10):
-    made = []
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare, limits[1]))
-    with contextlib.suppress(tensord.Error):
-        made.append(model.create_executor())
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert all(fake.run(each, spare) == spare for each in (*made, model.create_executor()))
+SHORT_OF_DESCRIPTORS = """
+import os, resource, sys, tensord
+from tensord_shm import memory
+from tests.support import fake
+
+def with_fewest_descriptors(call):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in range(3, 100):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
+        try:
+            return call()
+        except tensord.BudgetExceededError as error:
+            assert "open files" in str(error), error
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+def first_run(model, **options):
+    executor = model.create_executor(**options)
+    assert fake.run(executor, 0, timeout=30) == 1
+    return executor
+
+runtime = with_fewest_descriptors(tensord.connect)
+model = with_fewest_descriptors(lambda: runtime.compile(sys.argv[1]))
+witness = with_fewest_descriptors(lambda: first_run(model, burst=True))
+for _ in range(2):  # The first starts ZeroMQ's threads.
+    kept = with_fewest_descriptors(lambda: first_run(model))
+blob = with_fewest_descriptors(model.export)
+with_fewest_descriptors(lambda: runtime.import_model(blob))
+foreign = memory.allocate(64)
+for offset in (0, 1):
+    with_fewest_descriptors(lambda: runtime.import_memory(foreign.fileno(), 8, offset=offset))
+assert fake.run(witness, 0) == 2, "its state has outlasted all that"
 """
-    assert shared_daemon.python(code, journal.path).wait(100) == 0
+
+
+def test_a_client_short_of_descriptors_gets_typed_errors_and_then_works(shared_daemon, tmp_path):
+    (tmp_path / "model").write_bytes(fake.model(stateful=True))
+    assert shared_daemon.python(SHORT_OF_DESCRIPTORS, tmp_path / "model").wait(100) == 0
+
+
+def test_a_model_over_the_budget_is_refused_before_it_is_copied(start_daemon, tmp_path):
+    limits = '[limits]\nmodel_memory = "{0}"\n[limits.client]\nmodel_memory = "{0}"'.format
+    daemon = start_daemon(limits("8MiB"))
+    runtime, large = daemon.connect(), fake.model().ljust(9 << 20)
+    (tmp_path / "large").write_bytes(large)
+    written = psutil.Process().io_counters().write_chars
+    for call, source in [
+        (runtime.compile, tmp_path / "large"),
+        (runtime.compile, large),
+        (runtime.import_model, large),
+    ]:
+        with pytest.raises(tensord.BudgetExceededError, match="model_memory limit is 8"):
+            call(source)
+    assert psutil.Process().io_counters().write_chars - written < 1 << 20
+    daemon.reload(limits("64MiB"))
+    assert runtime.compile(large).device == "fake"
+
+
+def test_a_runtime_that_is_closed_or_forgotten_leaves_no_thread(shared_daemon):
+    before = set(threading.enumerate())
+    closed, forgotten = (tensord.connect(shared_daemon.runtime_dir) for _ in range(2))
+    for runtime in (closed, forgotten):
+        runtime.compile(fake.model()).create_executor().submit().result()
+    closed.close()
+    del runtime, forgotten
+    wait_until(lambda: set(threading.enumerate()) <= before)
 
 
 def test_a_client_that_closes_nothing_exits_in_silence(shared_daemon, journal):

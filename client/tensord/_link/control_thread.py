@@ -87,8 +87,9 @@ class ControlThread:
 
     def withdraw(self, job: Job[Any]) -> None:
         """Drop the job, unless it has begun."""
-        with contextlib.suppress(ValueError):
-            self._jobs.remove(job)
+        if job in self._jobs:
+            with contextlib.suppress(ValueError):
+                self._jobs.remove(job)
 
     def new_handle(self) -> Handle:
         """For a job."""
@@ -169,4 +170,6 @@ def start_thread(thread: threading.Thread) -> None:
     try:
         thread.start()
     except RuntimeError as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # It has upset a lock inside `start`.
+            raise error.__context__ from None
         raise BudgetExceededError(f"cannot start a thread: {error}") from None

@@ -104,15 +104,17 @@ class Runner:
 
     def settle(self, call: Call) -> None:
         """Wait until an abandoned run is over."""
-        if self._give_up():
-            try:
-                self._await_reply(call, True)
-            except DeadlineExceededError:
-                raise DeadlineExceededError(
-                    "the timeout passed while an abandoned run was still going"
-                ) from None
-            except WorkerLostError:
-                pass
+        if not self._give_up():
+            return
+        try:
+            self._advance("take_up")
+            self._await_reply(call, True)
+        except DeadlineExceededError:
+            raise DeadlineExceededError("the timeout passed while an abandoned run was still going") from None
+        except WorkerLostError:
+            pass
+        finally:
+            self._give_up()
 
     def settles_within(self, seconds: float) -> bool:
         with contextlib.suppress(DeadlineExceededError):
@@ -152,9 +154,10 @@ class Runner:
         The worker answers a cancel if no run is in flight. So a reply is sure to come, even if an interrupt has
         kept the record from being sent, or has thrown the first reply away.
         """
-        if self.state not in IN_FLIGHT:
+        if self.state == "running":
+            self._advance("give_up")
+        if self.state != "abandoned":
             return False
-        self._advance("give_up")
         token = self._attachment.token
         self._channel.send(REQUEST.pack(runs.VERSION, runs.CANCEL, 0, 0, token, self.sequence, 0))
         return True

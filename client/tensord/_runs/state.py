@@ -7,19 +7,20 @@ its reply. Only that reply, or the end of the worker, says that the memory is fr
     detached    The daemon has no executor for it: not yet, not since the worker died, or never again.
     idle        It is attached to a worker, and no record is out.
     running     A record is out, and a call waits for the reply.
-    abandoned   A record is out, but its call has timed out, was cancelled or was interrupted.
+    abandoned   A record is out, but its call has timed out, was cancelled or was interrupted. The executor's
+                next run takes it up, to wait for its end.
 """
 
 from typing import Literal
 
 State = Literal["detached", "idle", "running", "abandoned"]
-Event = Literal["attach", "send", "reply", "give_up", "detach"]
+Event = Literal["attach", "send", "reply", "give_up", "take_up", "detach"]
 
 TRANSITIONS: dict[State, dict[Event, State]] = {
     "detached": {"attach": "idle", "detach": "detached"},
     "idle": {"send": "running", "detach": "detached"},
     "running": {"reply": "idle", "give_up": "abandoned", "detach": "detached"},
-    "abandoned": {"reply": "idle", "give_up": "abandoned", "detach": "detached"},
+    "abandoned": {"reply": "idle", "take_up": "running", "detach": "detached"},
 }
 """An event that a state does not list is a bug."""
 
