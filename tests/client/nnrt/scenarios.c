@@ -101,6 +101,7 @@ int main(int count, char **words) {
       SCENARIO(partly_supported),
       SCENARIO(offline),
       SCENARIO(cached),
+      SCENARIO(formats),
       SCENARIO(exported),
       SCENARIO(options),
       SCENARIO(unreachable),

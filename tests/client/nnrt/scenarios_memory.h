@@ -19,8 +19,7 @@ static void dynamic_shapes(void) {
   size_t *least = NULL, *most = NULL, rank, count;
   OK(OH_NNExecutor_GetInputDimRange(executor, 0, &least, &most, &rank));
   NEED(rank == 1 && least[0] == 1 && most[0] == INT32_MAX && output_length(executor) == -1);
-  least = most = NULL;
-  OK(OH_NNExecutor_GetInputDimRange(executor, 1, &least, &most, &rank));
+  OK(OH_NNExecutor_GetInputDimRange(executor, 1, &least, &most, &rank));  // With the same pointers.
   NEED(least[0] == 2 && most[0] == 2);
 
   Run run = prepare(5, ROWS, 9);

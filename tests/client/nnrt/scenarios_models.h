@@ -143,6 +143,49 @@ static void cached(void) {
   build_and_report(compilation);
 }
 
+// formats OPERATIONS FORMATS: a chain of (p)ooling, (r)elu and (t)ranspose, over tensors that are N(C)HW, N(H)WC
+// or unmarked.
+static void formats(void) {
+  OH_NNModel *model = OH_NNModel_Construct();
+  NN_TensorDesc *description = OH_NNTensorDesc_Create();
+  OK(OH_NNTensorDesc_SetDataType(description, OH_NN_FLOAT32));
+  OK(OH_NNTensorDesc_SetShape(description, SHAPE(1, 2, 2, 2)));
+  uint32_t last = strlen(arguments[0]), permutation = last + 1, kernel = last + 2;
+  for (const char *mark = arguments[1]; *mark; mark++) {
+    OH_NN_Format format = *mark == 'C' ? OH_NN_FORMAT_NCHW : *mark == 'H' ? OH_NN_FORMAT_NHWC : OH_NN_FORMAT_NONE;
+    OK(OH_NNTensorDesc_SetFormat(description, format));
+    OK(OH_NNModel_AddTensorToModel(model, description));
+  }
+  OK(OH_NNModel_AddTensor(model, TENSOR(OH_NN_INT32, 4)));
+  OK(OH_NNModel_SetTensorData(model, permutation, (int32_t[]){0, 3, 2, 1}, 16));
+  OK(OH_NNModel_AddTensor(model, TAGGED(OH_NN_MAX_POOL_KERNEL_SIZE, OH_NN_INT64, 2)));
+  OK(OH_NNModel_SetTensorData(model, kernel, (int64_t[]){1, 1}, 16));
+  for (uint32_t i = 0; i < last; i++) {
+    char kind = arguments[0][i];
+    OK(kind == 'p'   ? OH_NNModel_AddOperation(model, OH_NN_OPS_MAX_POOL, INDICES(kernel), INDICES(i), INDICES(i + 1))
+       : kind == 'r' ? OH_NNModel_AddOperation(model, OH_NN_OPS_RELU, NO_INDICES, INDICES(i), INDICES(i + 1))
+                     : OH_NNModel_AddOperation(model, OH_NN_OPS_TRANSPOSE, NO_INDICES, INDICES(i, permutation),
+                                               INDICES(i + 1)));
+  }
+  OK(OH_NNModel_SpecifyInputsAndOutputs(model, INDICES(0), INDICES(last)));
+  OH_NN_ReturnCode code = OH_NNModel_Finish(model);
+  if (code == OH_NN_SUCCESS) {
+    OH_NNCompilation *compilation = OH_NNCompilation_Construct(model);
+    OK(OH_NNCompilation_Build(compilation));
+    OH_NNExecutor *executor = OH_NNExecutor_Construct(compilation);
+    OK(OH_NNTensorDesc_SetFormat(description, OH_NN_FORMAT_NHWC));
+    NN_Tensor *input = OH_NNTensor_Create(0, description), *output = OH_NNTensor_Create(0, description);
+    code = OH_NNExecutor_RunSync(executor, &input, 1, &output, 1);
+    OK(OH_NNTensor_Destroy(&input));
+    OK(OH_NNTensor_Destroy(&output));
+    OH_NNExecutor_Destroy(&executor);
+    OH_NNCompilation_Destroy(&compilation);
+  }
+  printf("%d %s\n", code, tensord_nnrt_last_error());
+  OK(OH_NNTensorDesc_Destroy(&description));
+  OH_NNModel_Destroy(&model);
+}
+
 static void exported(void) {
   OH_NNCompilation *compilation = OH_NNCompilation_ConstructWithOfflineModelFile(arguments[0]);
   OK(OH_NNCompilation_Build(compilation));

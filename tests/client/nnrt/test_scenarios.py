@@ -258,7 +258,6 @@ def test_the_cache_goes_by_its_version(play, model, tmp_path):
     cache.mkdir()
     assert play("cached", one, cache, 5) == "gives 1"
     assert play("cached", "-", cache, 5) == "gives 1"
-    assert play("cached", two, cache, 5) == "gives 1"
     assert play("cached", two, cache, 4) == "code 2"
     assert play("cached", "-", cache, 6) == "code 2"
     assert play("cached", two, cache, 6) == "gives 2"
@@ -266,9 +265,21 @@ def test_the_cache_goes_by_its_version(play, model, tmp_path):
     assert [path.name for path in cache.glob("*/*")] == ["model.nncache"]
 
 
-def test_a_cache_of_format_1_loads_and_a_damaged_one_does_not(play, model, daemon, tmp_path):
-    with daemon.connect() as runtime:
-        whole = b"TNSDNNRT" + struct.pack("<II", 1, 7) + runtime.compile(model(add=3)).export()
+def test_a_cache_never_stands_in_for_another_model_or_other_options(play, model, tmp_path):
+    models = {add: model(add=add) for add in (1, 2)}
+    for add in (1, 2, 1):
+        assert play("cached", models[add], tmp_path, 1) == f"gives {add}"
+        assert play("cached", "-", tmp_path, 1) == f"gives {add}"
+    (file,) = tmp_path.glob("*/model.nncache")
+    written = file.stat()
+    assert play("cached", models[1], tmp_path, 1) == "gives 1"
+    assert file.stat().st_ino == written.st_ino, "the same model leaves it alone"
+    assert play("configured", models[1], tmp_path, "auto", "optimization_level", 2) == "gives 1"
+    assert b'"optimization_level":2' in file.read_bytes()
+
+
+def test_a_cache_of_format_1_loads_and_a_damaged_one_does_not(play, model, tmp_path):
+    whole = (nnrt.TESTS / "fixtures" / "cache-v1.nncache").read_bytes()  # As 0.1.0 wrote it.
     file = tmp_path / "2453644182" / "model.nncache"
     file.parent.mkdir()
     file.write_bytes(whole)
@@ -278,6 +289,23 @@ def test_a_cache_of_format_1_loads_and_a_damaged_one_does_not(play, model, daemo
         file.write_bytes(damaged)
         assert play("cached", model(), tmp_path, 7) == "code 6"
         assert file.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    ("operations", "formats", "outcome"),
+    [
+        ("p", "CC", "2 operation 0 (MAX_POOL) computes in NHWC, but tensor 1 is NCHW"),
+        ("rrp", "C---", "2 operation 2 (MAX_POOL) computes in NHWC, but tensor 0 is NCHW"),
+        ("prr", "---C", "2 operation 0 (MAX_POOL) computes in NHWC, but tensor 3 is NCHW"),
+        ("rr", "CCC", "2 input 0 is NCHW, not NHWC"),
+        ("p", "HH", "0"),
+        ("p", "--", "0"),
+        ("rtpt", "C---C", "2 input 0 is NCHW, not NHWC"),
+    ],
+)
+def test_a_format_is_honoured_or_refused(play, operations, formats, outcome):
+    """A model that is accepted gets as far as the run, on tensors that say NHWC."""
+    assert play("formats", operations, formats).startswith(outcome)
 
 
 def test_a_cache_that_cannot_be_saved_fails_the_build(play, model, tmp_path):

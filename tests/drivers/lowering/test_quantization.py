@@ -144,13 +144,17 @@ def test_the_default_bit_count_leaves_a_wide_tensor_its_whole_range(dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "side", "attributes"),
-    [("int16", 300, {"kernel_size": 300}), ("uint8", 3000, {"global_": True})],
+    ("dtype", "side", "declared", "attributes"),
+    [
+        ("int16", 300, 300, {"kernel_size": 300}),
+        ("uint8", 3000, 3000, {"global_": True}),
+        ("uint8", 3000, -1, {"global_": True}),
+    ],
 )
-def test_an_average_of_more_than_32_bits_can_sum_is_right(dtype, side, attributes):
+def test_an_average_of_more_than_32_bits_can_sum_is_right(dtype, side, declared, attributes):
     sketch, limits = Sketch(), np.iinfo(dtype)
     q, image = QuantParams([1], [0], limits.bits), np.full((1, side, side, 1), limits.max, dtype)
-    x = sketch.input(image.shape, dtype, quantization=q)
+    x = sketch.input([1, declared, declared, 1], dtype, quantization=q)
     graph = sketch.finish(sketch.op("AVG_POOL", [x], [1, 1, 1, 1], dtype, quantization=q, **attributes))
     # So long a sum is not exact in float32 either.
     assert run_tflite(lowered(graph), [image], reference=False)[0].item() == pytest.approx(limits.max, 0.01)

@@ -36,7 +36,7 @@ def has_kernels(encoding: Encoding, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> 
 
 def can_sum(encoding: Encoding, count: int) -> bool:
     """Whether so many stored integers surely fit the 32 bits in which kernels add them up."""
-    return not count * 2 ** (8 * ITEM_SIZES[encoding.dtype]) > 2**31  # An unknown count passes.
+    return is_known([count]) and bool(count * 2 ** (8 * ITEM_SIZES[encoding.dtype]) <= 2**31)
 
 
 def scale_of(encoding: Encoding) -> float:

@@ -53,9 +53,10 @@ OH_NN_ReturnCode OH_NNCompilation_EnableFloat16(OH_NNCompilation *compilation, b
 OH_NN_ReturnCode OH_NNCompilation_AddExtensionConfig(OH_NNCompilation *compilation, const char *configName,
                                                      const void *configValue, const size_t configValueSize);
 
-// Keeps the built model in a directory, which must exist and serve one model only. The build finds there:
+// Keeps the built model in a directory, which must exist and holds one model for each device. The build finds:
 //   nothing, or a lower version   compiles, and saves the result under `version`
-//   this version                  loads it, and looks at neither the model nor the options that shaped it
+//   this version                  loads it if the compilation has no model; otherwise compiles that model, and
+//                                 replaces a cache that differs
 //   a higher version              OH_NN_INVALID_PARAMETER
 //   a damaged or unreadable file  OH_NN_INVALID_FILE
 //   no such directory             OH_NN_INVALID_PATH
@@ -129,7 +130,7 @@ OH_NN_ReturnCode OH_NNExecutor_GetOutputCount(const OH_NNExecutor *executor, siz
 NN_TensorDesc *OH_NNExecutor_CreateInputTensorDesc(const OH_NNExecutor *executor, size_t index);
 NN_TensorDesc *OH_NNExecutor_CreateOutputTensorDesc(const OH_NNExecutor *executor, size_t index);
 // A dynamic size ranges from 1 to INT32_MAX; memory is its real limit. The arrays last as long as the
-// executor.
+// executor. The two pointers need not be null, so they can be used again.
 OH_NN_ReturnCode OH_NNExecutor_GetInputDimRange(const OH_NNExecutor *executor, size_t index,
                                                 size_t **minInputDims, size_t **maxInputDims,
                                                 size_t *shapeLength);

@@ -86,19 +86,43 @@ static OH_NN_ReturnCode compile(OH_NNCompilation *self, tensord_runtime *runtime
     Bytes bytes = self->source_bytes;
     return from_load_status(tensord_compile_bytes(runtime, bytes.data, bytes.size, options, &self->model));
   }
-  if (self->source_export.data) {
-    return import(runtime, self->source_export, device, &self->model);
-  }
-  return INVALID("%s holds no cache of version %" PRIu32
-                 " for the device %s, and there is no model to compile",
-                 self->cache_directory, self->cache_version, device->name);
+  return import(runtime, self->source_export, device, &self->model);
 }
 
-static OH_NN_ReturnCode save(const Cache *cache, tensord_model *model) {
+static OH_NN_ReturnCode load_cache(OH_NNCompilation *self, tensord_runtime *runtime, const Device *device,
+                                   Bytes cached) {
+  if (!cached.data) {
+    return INVALID("%s holds no cache of version %" PRIu32 " for the device %s, and there is no model to compile",
+                   self->cache_directory, self->cache_version, device->name);
+  }
+  return import(runtime, cached, device, &self->model);
+}
+
+// For a cache of the right version that is not what has just been compiled.
+static OH_NN_ReturnCode replace_cache(const Cache *cache, tensord_runtime *runtime, const Device *device,
+                                      Bytes cached, Bytes fresh) {
+  tensord_model *former;
+  OH_NN_ReturnCode code = import(runtime, cached, device, &former);
+  tensord_model_close(former);
+  if (code == OH_NN_INVALID_FILE) {
+    return code;
+  }
+  // The directory may be read-only, with a cache that was made on another board. The build does not need it.
+  write_cache(cache, fresh.data, fresh.size);
+  return OH_NN_SUCCESS;
+}
+
+static OH_NN_ReturnCode update_cache(const OH_NNCompilation *self, const Cache *cache, tensord_runtime *runtime,
+                                     const Device *device, Bytes cached) {
   void *blob;
   size_t size;
-  TRY(from_status(tensord_model_export(model, &blob, &size)));
-  OH_NN_ReturnCode code = write_cache(cache, blob, size);
+  TRY(from_status(tensord_model_export(self->model, &blob, &size)));
+  OH_NN_ReturnCode code = OH_NN_SUCCESS;
+  if (!cached.data) {
+    code = write_cache(cache, blob, size);
+  } else if (cached.size != size || memcmp(cached.data, blob, size)) {
+    code = replace_cache(cache, runtime, device, cached, (Bytes){blob, size});
+  }
   free(blob);
   return code;
 }
@@ -120,14 +144,20 @@ static OH_NN_ReturnCode load(OH_NNCompilation *self, tensord_runtime *runtime) {
   if (cache.directory) {
     TRY(read_cache(&cache, &blob, &size));
   }
-  if (blob) {
-    OH_NN_ReturnCode code = import(runtime, (Bytes){blob, size}, &device, &self->model);
-    free(blob);
-    return code == OH_NN_SUCCESS ? check_result(self) : code;
+  // A cache may have been made from another model, or with other options, so it stands in only for a model that
+  // is not there. The daemon has a cache of its own, by content, which makes compiling again quick.
+  Bytes cached = {blob, size};
+  bool has_source = source_count(self);
+  OH_NN_ReturnCode code =
+      has_source ? compile(self, runtime, &device, &options) : load_cache(self, runtime, &device, cached);
+  if (code == OH_NN_SUCCESS) {
+    code = check_result(self);
   }
-  TRY(compile(self, runtime, &device, &options));
-  TRY(check_result(self));
-  return cache.directory ? save(&cache, self->model) : OH_NN_SUCCESS;
+  if (code == OH_NN_SUCCESS && has_source && cache.directory) {
+    code = update_cache(self, &cache, runtime, &device, cached);
+  }
+  free(blob);
+  return code;
 }
 
 static void note_formats(const OH_NNModel *model, const OH_NN_UInt32Array *ports, uint8_t *formats) {

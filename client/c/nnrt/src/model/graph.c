@@ -64,11 +64,14 @@ static void note_channel_axes(const OH_NNModel *model, const Operation *operatio
   }
 }
 
-// Without a hint, the last axis that fits, since tensors are NHWC.
+// Without a hint, the channels of an NCHW image, or else the last axis that fits.
 static int32_t channel_axis(const Tensor *tensor, int32_t hint) {
   const tensord_shape *shape = &tensor->description.shape;
   if (hint != NO_AXIS) {
     return hint < 0 ? hint + (int32_t)shape->rank : hint;
+  }
+  if (tensor->description.format == OH_NN_FORMAT_NCHW && shape->rank == 4) {
+    return 1;
   }
   int32_t axis = shape->rank ? (int32_t)shape->rank - 1 : 0;
   while (axis > 0 && (size_t)shape->sizes[axis] != tensor->quantization.count) {
@@ -104,7 +107,7 @@ static OH_NN_ReturnCode add_tensor(const OH_NNModel *model, uint32_t index, int3
       .count = tensor->quantization.count,
       .scales = tensor->quantization.scales,
       .zero_points = tensor->quantization.zero_points,
-      .num_bits = 8,
+      .num_bits = 8,  // The only count that NNRt has. To a wider type it leaves its whole range.
       .axis = channel_axis(tensor, axis),
   };
   return from_status(tensord_graph_set_tensor_quantization(graph, index, &quantization));

@@ -239,6 +239,7 @@ OH_NN_ReturnCode OH_NNModel_Finish(OH_NNModel *model) {
   if (!model->inputs.size) {
     return FORBIDDEN("cannot finish the model before OH_NNModel_SpecifyInputsAndOutputs");
   }
+  TRY(check_formats(model));
   TRY(make_graph(model, &model->graph));
   for (uint32_t i = 0; i < model->tensor_count; i++) {
     free(model->tensors[i].data);

@@ -66,5 +66,8 @@ bool is_tensor_type(OH_NN_TensorType type);
 // The tensor that holds the attribute, or NULL.
 const Tensor *find_attribute(const OH_NNModel *model, const Operation *operation, OH_NN_TensorType tag);
 
+// layout.c
+OH_NN_ReturnCode check_formats(const OH_NNModel *model);
+
 // graph.c
 OH_NN_ReturnCode make_graph(const OH_NNModel *model, tensord_graph **graph);

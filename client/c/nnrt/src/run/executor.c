@@ -130,7 +130,7 @@ OH_NN_ReturnCode OH_NNExecutor_GetInputDimRange(const OH_NNExecutor *executor, s
                                                 size_t **minInputDims, size_t **maxInputDims,
                                                 size_t *shapeLength) {
   REQUIRE(executor != NULL && shapeLength != NULL);
-  REQUIRE(minInputDims != NULL && *minInputDims == NULL && maxInputDims != NULL && *maxInputDims == NULL);
+  REQUIRE(minInputDims != NULL && maxInputDims != NULL);
   TRY(check_port_index("input", index, executor->input_count));
   *minInputDims = executor->inputs[index].least;
   *maxInputDims = executor->inputs[index].most;
@@ -201,6 +201,15 @@ OH_NN_ReturnCode check_output(const OH_NNExecutor *executor, size_t index, size_
   return is_dynamic(&spec->shape) ? OH_NN_SUCCESS : check_room("output", index, spec, &spec->shape, room);
 }
 
+static OH_NN_ReturnCode check_format(const char *role, size_t index, const Port *port, const NN_Tensor *tensor) {
+  OH_NN_Format given = tensor->description.format;
+  if ((port->format == OH_NN_FORMAT_NHWC && given == OH_NN_FORMAT_NCHW) ||
+      (port->format == OH_NN_FORMAT_NCHW && given == OH_NN_FORMAT_NHWC)) {
+    return INVALID("%s %zu is %s", role, index, given == OH_NN_FORMAT_NCHW ? "NHWC, not NCHW" : "NCHW, not NHWC");
+  }
+  return OH_NN_SUCCESS;
+}
+
 static size_t room_of(const NN_Tensor *tensor) { return tensor->size - tensor->offset; }
 
 OH_NN_ReturnCode check_tensors(const OH_NNExecutor *executor, NN_Tensor *inputs[], size_t input_count,
@@ -213,12 +222,14 @@ OH_NN_ReturnCode check_tensors(const OH_NNExecutor *executor, NN_Tensor *inputs[
     if (!inputs[i]) {
       return INVALID("input tensor %zu is NULL", i);
     }
+    TRY(check_format("input", i, &executor->inputs[i], inputs[i]));
     TRY(check_input(executor, i, &inputs[i]->description, room_of(inputs[i])));
   }
   for (size_t i = 0; i < output_count; i++) {
     if (!outputs[i]) {
       return INVALID("output tensor %zu is NULL", i);
     }
+    TRY(check_format("output", i, &executor->outputs[i], outputs[i]));
     TRY(check_type("output", i, executor->outputs[i].spec, outputs[i]->description.type));
     TRY(check_output(executor, i, room_of(outputs[i])));
   }
