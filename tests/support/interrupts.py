@@ -22,7 +22,8 @@ class Interrupter:
         self.places = set()
         self._unit = unit
         self._fired = False
-        self._tracer = self._enter  # Python drops its own reference when a tracer raises, and may still use it.
+        # Python drops its own reference when a tracer raises, and may still use the tracer afterwards.
+        self._tracer = self._enter
 
     def attempt(self, action):
         """Call it, and interrupt it at the first new place. Returns the interrupt, or None if no place was new."""

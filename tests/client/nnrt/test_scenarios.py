@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import socket
-import struct
 import subprocess
 import tempfile
 import threading
