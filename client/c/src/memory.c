@@ -55,7 +55,10 @@ static tensord_status map(Mapping *mapping, int fd, uint64_t offset, size_t nbyt
   *mapping = (Mapping){.fd = fd, .offset = offset, .writable = writable};
   size_t lead = offset % page_size();
   int protection = PROT_READ | (writable ? PROT_WRITE : 0);
-  uint8_t *start = mmap(NULL, lead + nbytes, protection, MAP_SHARED, fd, (off_t)(offset - lead));
+  // Before Linux 6.7 write-sealed memory refuses MAP_SHARED even for reading. It cannot change, so this will
+  // do.
+  int sharing = seals_of(fd) & F_SEAL_WRITE ? MAP_PRIVATE : MAP_SHARED;
+  uint8_t *start = mmap(NULL, lead + nbytes, protection, sharing, fd, (off_t)(offset - lead));
   if (start != MAP_FAILED) {
     mapping->data = start + lead;
     return TENSORD_OK;
@@ -111,11 +114,11 @@ static tensord_status ask_for_memory(Connection *connection, void *context) {
   return memory->shared.writable ? TENSORD_OK : FAIL_MALFORMED("piece of memory");
 }
 
-tensord_status memory_allocate(tensord_runtime *runtime, uint64_t nbytes, Time deadline,
+tensord_status memory_allocate(tensord_runtime *runtime, uint64_t nbytes, Limit limit,
                                tensord_memory **memory) {
   SCOPED_MEMORY *made = NULL;
   TRY(new_memory(runtime, nbytes, &made));
-  TRY(runtime_call_until(runtime, deadline, NULL, ask_for_memory, made));
+  TRY(runtime_call_until(runtime, limit, ask_for_memory, made));
   publish(made, &made->shared);
   *memory = TAKE(made);
   return TENSORD_OK;
@@ -125,7 +128,7 @@ tensord_status tensord_allocate_memory(tensord_runtime *runtime, size_t nbytes, 
   REQUIRE(memory);
   *memory = NULL;
   REQUIRE(runtime);
-  return memory_allocate(runtime, nbytes, NEVER, memory);
+  return memory_allocate(runtime, nbytes, NO_LIMIT, memory);
 }
 
 tensord_status memory_restore(Connection *connection, tensord_memory *memory) {

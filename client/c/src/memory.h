@@ -23,7 +23,7 @@ struct tensord_memory {
   bool foreign_can_vanish;  // Then copies go through its descriptor, which cannot raise SIGBUS.
 };
 
-tensord_status memory_allocate(tensord_runtime *runtime, uint64_t nbytes, Time deadline,
+tensord_status memory_allocate(tensord_runtime *runtime, uint64_t nbytes, Limit limit,
                                tensord_memory **memory);
 
 // Registers it with this connection, unless that is done.

@@ -3,10 +3,12 @@
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 import tensord
-from tests.support import needs
+from tensord_shm import memory
+from tests.support import fake, needs
 from tests.support.subjects import onnx_model
 
 TABLE = np.float32([1, 2, 3])
@@ -123,3 +125,33 @@ def test_a_signature_is_chosen_by_its_name(c, runtime):
                 results.append(c.array(executor, "output").tobytes())
                 assert results[-1] == expected.get_output().tobytes()
     assert len(set(results)) > 1
+
+
+def test_a_model_over_the_budget_is_refused_before_it_is_copied(c, start_daemon, tmp_path):
+    limits = '[limits]\nmodel_memory = "{0}"\n[limits.client]\nmodel_memory = "{0}"'.format
+    daemon, large = start_daemon(limits("8MiB")), fake.model().ljust(9 << 20)
+    (tmp_path / "large").write_bytes(large)
+    with c.runtime(daemon.runtime_dir) as runtime:
+        written = psutil.Process().io_counters().write_chars
+        for source in (tmp_path / "large", large):
+            with (
+                pytest.raises(tensord.BudgetExceededError, match="limit is 8388608"),
+                c.executor(runtime, source),
+            ):
+                pass
+        assert psutil.Process().io_counters().write_chars - written < 1 << 20
+        daemon.reload(limits("64MiB"))
+        with c.executor(runtime, large) as executor:
+            c.executor_run(executor, -1)
+
+
+def test_write_sealed_memory_is_mapped_privately_as_linux_before_6_7_demands(c, shared_daemon):
+    file = memory.immutable([b"sealed"])
+    with (
+        c.runtime(shared_daemon.runtime_dir) as runtime,
+        c.handle("memory", "import_memory", runtime, file.fileno(), 6, 0) as imported,
+    ):
+        data = c.raw.tensord_memory_get_info(imported).data
+        start = f"{int(c.ffi.cast('uintptr_t', data)):x}-"
+        (mapping,) = (each for each in psutil.Process().memory_maps(False) if each.addr.startswith(start))
+        assert (mapping.perms, c.ffi.buffer(data, 6)[:]) == ("r--p", b"sealed")

@@ -49,6 +49,15 @@ class Director:
         self.daemon.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: psutil.Process(self.daemon.process.pid).status() == psutil.STATUS_STOPPED)
 
+    def freeze_and_kill_worker(self):
+        worker = self.daemon.worker()
+        self.freeze()
+        worker.kill()
+        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1)
+
+    def thaw(self):
+        self.daemon.process.send_signal(signal.SIGCONT)
+
     def change_served_model(self):
         (self.journal.path.parent / "served.fake").write_bytes(fake.model(shape=(5,)))
 

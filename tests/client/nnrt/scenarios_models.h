@@ -143,8 +143,8 @@ static void cached(void) {
   build_and_report(compilation);
 }
 
-// formats OPERATIONS FORMATS: a chain of (p)ooling, (r)elu and (t)ranspose, over tensors that are N(C)HW, N(H)WC
-// or unmarked.
+// formats OPERATIONS FORMATS: a chain of (p)ooling, (r)elu and (t)ranspose, over tensors that are N(C)HW,
+// N(H)WC or unmarked.
 static void formats(void) {
   OH_NNModel *model = OH_NNModel_Construct();
   NN_TensorDesc *description = OH_NNTensorDesc_Create();
@@ -152,7 +152,9 @@ static void formats(void) {
   OK(OH_NNTensorDesc_SetShape(description, SHAPE(1, 2, 2, 2)));
   uint32_t last = strlen(arguments[0]), permutation = last + 1, kernel = last + 2;
   for (const char *mark = arguments[1]; *mark; mark++) {
-    OH_NN_Format format = *mark == 'C' ? OH_NN_FORMAT_NCHW : *mark == 'H' ? OH_NN_FORMAT_NHWC : OH_NN_FORMAT_NONE;
+    OH_NN_Format format = *mark == 'C'   ? OH_NN_FORMAT_NCHW
+                          : *mark == 'H' ? OH_NN_FORMAT_NHWC
+                                         : OH_NN_FORMAT_NONE;
     OK(OH_NNTensorDesc_SetFormat(description, format));
     OK(OH_NNModel_AddTensorToModel(model, description));
   }
@@ -162,10 +164,11 @@ static void formats(void) {
   OK(OH_NNModel_SetTensorData(model, kernel, (int64_t[]){1, 1}, 16));
   for (uint32_t i = 0; i < last; i++) {
     char kind = arguments[0][i];
-    OK(kind == 'p'   ? OH_NNModel_AddOperation(model, OH_NN_OPS_MAX_POOL, INDICES(kernel), INDICES(i), INDICES(i + 1))
+    OK(kind == 'p'
+           ? OH_NNModel_AddOperation(model, OH_NN_OPS_MAX_POOL, INDICES(kernel), INDICES(i), INDICES(i + 1))
        : kind == 'r' ? OH_NNModel_AddOperation(model, OH_NN_OPS_RELU, NO_INDICES, INDICES(i), INDICES(i + 1))
-                     : OH_NNModel_AddOperation(model, OH_NN_OPS_TRANSPOSE, NO_INDICES, INDICES(i, permutation),
-                                               INDICES(i + 1)));
+                     : OH_NNModel_AddOperation(model, OH_NN_OPS_TRANSPOSE, NO_INDICES,
+                                               INDICES(i, permutation), INDICES(i + 1)));
   }
   OK(OH_NNModel_SpecifyInputsAndOutputs(model, INDICES(0), INDICES(last)));
   OH_NN_ReturnCode code = OH_NNModel_Finish(model);

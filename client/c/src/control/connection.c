@@ -9,6 +9,8 @@
 
 enum { VERSION = 1, MAX_REQUEST_BYTES = 1 << 20, MAX_REPLY_BYTES = 64 << 20 };
 
+#define GLANCE (20 * MILLISECOND)
+
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs go on the wire as they are");
 _Static_assert(sizeof(MessageHeader) == 12, "the header has no padding");
 
@@ -17,11 +19,11 @@ typedef union {
   char bytes[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))];
 } Ancillary;
 
-typedef struct Errand {
-  struct Errand *next;
+typedef struct OpenRequest {
+  struct OpenRequest *next;
   uint32_t handle, id;
   Reply answer;  // Without a body until it has come.
-} Errand;
+} OpenRequest;
 
 void reply_clear(Reply *reply) {
   json_decref(reply->body);
@@ -36,18 +38,18 @@ static void move_reply(Reply *to, Reply *from) {
 }
 
 // The link to it, or the list's last.
-static Errand **find_errand(Connection *connection, uint32_t handle) {
-  Errand **link = &connection->errands;
+static OpenRequest **find_open_request(Connection *connection, uint32_t handle) {
+  OpenRequest **link = &connection->open_requests;
   while (*link && (*link)->handle != handle) link = &(*link)->next;
   return link;
 }
 
-static void drop_errand(Errand **link) {
-  Errand *errand = *link;
-  if (!errand) return;
-  *link = errand->next;
-  reply_clear(&errand->answer);
-  free(errand);
+static void drop_open_request(OpenRequest **link) {
+  OpenRequest *open = *link;
+  if (!open) return;
+  *link = open->next;
+  reply_clear(&open->answer);
+  free(open);
 }
 
 static void forget_incoming(Connection *connection) {
@@ -61,9 +63,32 @@ void connection_close(Connection *connection) {
   shutdown(connection->fd, SHUT_RDWR);  // A forked child may hold the socket too.
   close_fd(&connection->fd);
   forget_incoming(connection);
-  while (connection->errands) drop_errand(&connection->errands);
+  while (connection->open_requests) drop_open_request(&connection->open_requests);
   connection->greeted = false;
   connection->life++;
+}
+
+// Every call has the whole patience, from its own start or from the daemon's last word if that is later.
+static Time end_of_patience(const Call *call, const Connection *connection) {
+  Time heard_at = connection->heard_at;
+  return (heard_at > call->started ? heard_at : call->started) + connection->patience;
+}
+
+Time call_next_glance(const Call *call, const Connection *connection) {
+  Time give_up = earlier(call->limit.deadline, end_of_patience(call, connection));
+  // A signal handler may cancel, and cannot signal a condition variable. So the flag has to be looked at.
+  return call->limit.cancelled ? earlier(give_up, now() + GLANCE) : give_up;
+}
+
+tensord_status call_check_waiting(const Call *call, const Connection *connection) {
+  if (call->limit.cancelled && *call->limit.cancelled) return FAIL_CANCELLED();
+  if (now() >= call->limit.deadline) {
+    return FAIL(TENSORD_DEADLINE_EXCEEDED, "the timeout passed while the daemon was preparing the run");
+  }
+  if (now() < end_of_patience(call, connection)) return TENSORD_OK;
+  return FAIL(TENSORD_DAEMON_UNAVAILABLE,
+              "the daemon at %s has not answered for %g s; it may be stopped or overloaded",
+              connection->address.sun_path, (double)connection->patience / SECOND);
 }
 
 tensord_status connection_open(Connection *connection) {
@@ -72,8 +97,8 @@ tensord_status connection_open(Connection *connection) {
   SCOPED_FD fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (fd < 0) return FAIL_SYSTEM("open a socket to the daemon");
   // This bounds the wait for room in the daemon's backlog. No other call on the socket blocks.
-  Time start = now(), left = connection->deadline > start ? connection->deadline - start : 0;
-  struct timespec limit = as_timespec(earlier(connection->patience, left) + MILLISECOND);
+  Time until = call_next_glance(&connection->call, connection);
+  struct timespec limit = as_timespec(until - earlier(until, now()) + MILLISECOND);
   struct timeval timeout = {.tv_sec = limit.tv_sec, .tv_usec = limit.tv_nsec / 1000};
   setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
   if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&connection->address, sizeof connection->address))) {
@@ -91,16 +116,9 @@ tensord_status connection_open(Connection *connection) {
 }
 
 static tensord_status await_socket(Connection *connection, short event) {
-  Time until = earlier(connection->deadline, now() + connection->patience);
   struct pollfd socket = {.fd = connection->fd, .events = event};
-  while (poll_until(&socket, 1, until) <= 0) {
-    if (now() < until) continue;
-    if (until == connection->deadline) {
-      return FAIL(TENSORD_DEADLINE_EXCEEDED, "the timeout passed while the daemon was preparing the run");
-    }
-    return FAIL(TENSORD_DAEMON_UNAVAILABLE,
-                "the daemon at %s has not answered for %g s; it may be stopped or overloaded",
-                connection->address.sun_path, (double)connection->patience / SECOND);
+  while (poll_until(&socket, 1, call_next_glance(&connection->call, connection)) <= 0) {
+    TRY(call_check_waiting(&connection->call, connection));
   }
   return TENSORD_OK;
 }
@@ -152,7 +170,7 @@ static tensord_status send_request(Connection *connection, uint32_t id, const js
 }
 
 bool connection_release(Connection *connection, uint32_t handle) {
-  drop_errand(find_errand(connection, handle));
+  drop_open_request(find_open_request(connection, handle));
   struct {
     MessageHeader header;
     char text[48];
@@ -203,6 +221,7 @@ static tensord_status receive_part(Connection *connection, void *part, size_t st
     } else {
       keep_descriptors(&connection->incoming, &message);
       connection->received += (size_t)count;
+      connection->heard_at = now();
     }
   }
   return TENSORD_OK;
@@ -240,7 +259,7 @@ static uint32_t next_id(Connection *connection) {
   return connection->last_id = connection->last_id % UINT32_MAX + 1;
 }
 
-// On the way it keeps the answers to errands, and drops those to other calls that gave up.
+// On the way it keeps the answers to open requests, and drops those to other calls that gave up.
 static tensord_status await_answer(Connection *connection, uint32_t id, Reply *reply) {
   for (;;) {
     reply_clear(reply);
@@ -253,8 +272,8 @@ static tensord_status await_answer(Connection *connection, uint32_t id, Reply *r
       connection_close(connection);
       return failure_from_json(reply->body);
     }
-    for (Errand *errand = connection->errands; errand; errand = errand->next) {
-      if (errand->id == connection->header.id) move_reply(&errand->answer, reply);
+    for (OpenRequest *open = connection->open_requests; open; open = open->next) {
+      if (open->id == connection->header.id) move_reply(&open->answer, reply);
     }
   }
 }
@@ -280,20 +299,20 @@ tensord_status connection_resume(Connection *connection, uint32_t handle, json_t
   json_auto_t *taken = request;
   SCOPED_REPLY unwanted = {0};
   if (!reply) reply = &unwanted;
-  Errand *errand = *find_errand(connection, handle);
-  if (!errand) {
-    SCOPED_HEAP Errand *made = malloc(sizeof *made);
+  OpenRequest *open = *find_open_request(connection, handle);
+  if (!open) {
+    SCOPED_HEAP OpenRequest *made = malloc(sizeof *made);
     if (!made) return FAIL_NO_MEMORY();
-    *made = (Errand){.next = connection->errands, .handle = handle, .id = next_id(connection)};
+    *made = (OpenRequest){.next = connection->open_requests, .handle = handle, .id = next_id(connection)};
     TRY(send_request(connection, made->id, taken, fd));
-    errand = connection->errands = TAKE(made);
+    open = connection->open_requests = TAKE(made);
   }
-  if (errand->answer.body) {
-    move_reply(reply, &errand->answer);
+  if (open->answer.body) {
+    move_reply(reply, &open->answer);
   } else {
-    TRY(await_answer(connection, errand->id, reply));
+    TRY(await_answer(connection, open->id, reply));
   }
-  drop_errand(find_errand(connection, handle));
+  drop_open_request(find_open_request(connection, handle));
   return judge(reply, expected);
 }
 

@@ -28,10 +28,24 @@ typedef struct {
 void reply_clear(Reply *reply);
 #define SCOPED_REPLY SCOPED(reply_clear) Reply
 
+// What may end a call's wait for the daemon, apart from the daemon's silence.
+typedef struct {
+  Time deadline;
+  const atomic_bool *cancelled;  // Or NULL.
+} Limit;
+
+#define NO_LIMIT ((Limit){NEVER, NULL})
+
+typedef struct {
+  Time started;
+  Limit limit;
+} Call;
+
 typedef struct {
   struct sockaddr_un address;
-  Time patience;  // With silence. It never changes.
-  Time deadline;  // Of the present call.
+  Time patience;          // With silence. It never changes.
+  _Atomic Time heard_at;  // When the daemon last said anything. Any thread may read it.
+  Call call;              // The present one.
   int fd;
   bool lost;  // It closed because the daemon is not there. That may be a restart, so it is worth another try.
   // Goes up at each close, so whatever was registered under another number is unknown to the daemon. Never 0.
@@ -39,7 +53,7 @@ typedef struct {
   atomic_uint_least64_t life;
   uint32_t last_id;
   bool greeted;
-  struct Errand *errands;  // Those of connection_resume that nobody has taken the answer to.
+  struct OpenRequest *open_requests;  // Those of connection_resume whose answer nobody has taken yet.
 
   // The message that is coming in. It outlasts a call whose deadline passes halfway through.
   MessageHeader header;
@@ -47,6 +61,11 @@ typedef struct {
   size_t received;  // Bytes of the header and the text.
   Reply incoming;
 } Connection;
+
+// These two are for any thread. A call that is waiting for the daemon sleeps until the time that the first
+// gives, and then asks the second whether to go on.
+Time call_next_glance(const Call *call, const Connection *connection);
+tensord_status call_check_waiting(const Call *call, const Connection *connection);
 
 tensord_status connection_open(Connection *connection);
 void connection_close(Connection *connection);

@@ -1,6 +1,7 @@
 #include "control/runtime.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <zmq.h>
@@ -67,18 +68,20 @@ void runtime_release(tensord_runtime *runtime, uint32_t handle) {
   pthread_mutex_unlock(&runtime->lock);
 }
 
-static tensord_status begin_turn(tensord_runtime *runtime, Time deadline) {
+static tensord_status begin_turn(tensord_runtime *runtime, const Call *call) {
+  tensord_status status = TENSORD_OK;
   pthread_mutex_lock(&runtime->lock);
-  while (runtime->turn_taken && now() < deadline) {
-    struct timespec until = as_timespec(earlier(deadline, now() + 3600 * SECOND));
+  while (runtime->turn_taken && !(status = call_check_waiting(call, &runtime->connection))) {
+    struct timespec until = as_timespec(call_next_glance(call, &runtime->connection));
     pthread_cond_timedwait(&runtime->turn_ended, &runtime->lock, &until);
   }
-  bool ours = !runtime->turn_taken;
-  if (ours) send_releases(runtime);
-  runtime->turn_taken = true;
+  if (!status) {
+    send_releases(runtime);
+    runtime->turn_taken = true;
+    runtime->connection.call = *call;
+  }
   pthread_mutex_unlock(&runtime->lock);
-  if (ours) return TENSORD_OK;
-  return FAIL(TENSORD_DEADLINE_EXCEEDED, "the timeout passed while another thread was talking to the daemon");
+  return status;
 }
 
 static void end_turn(tensord_runtime *runtime) {
@@ -89,25 +92,31 @@ static void end_turn(tensord_runtime *runtime) {
   pthread_mutex_unlock(&runtime->lock);
 }
 
-static tensord_status greet(tensord_runtime *runtime) {
-  Connection *connection = &runtime->connection;
-  if (connection->fd < 0) TRY(connection_open(connection));
+static tensord_status say_hello(Connection *connection, void *context) {
+  tensord_runtime *runtime = context;
   SCOPED_REPLY welcome = {0};
   json_t *hello = json_pack("{s:s, s:O}", "type", "Hello", "name", runtime->name);
-  tensord_status status = connection_resume(connection, 0, hello, -1, "Welcome", &welcome);
-  if (status && status != TENSORD_DEADLINE_EXCEEDED) connection_close(connection);
-  TRY(status);
-  connection->greeted = true;
+  TRY(connection_resume(connection, 0, hello, -1, "Welcome", &welcome));
   runtime->trusts_unsealed_memory = json_is_true(json_object_get(welcome.body, "trusts_unsealed_memory"));
+  runtime->max_model_bytes = (uint64_t)json_integer_value(json_object_get(welcome.body, "max_model_bytes"));
   return TENSORD_OK;
 }
 
-// Sets `lost` if it failed for want of a daemon.
-static tensord_status try_once(tensord_runtime *runtime, Time deadline, Work *work, void *context,
-                               bool *lost) {
-  TRY(begin_turn(runtime, deadline));
+static tensord_status greet(tensord_runtime *runtime) {
   Connection *connection = &runtime->connection;
-  connection->deadline = deadline;
+  if (connection->fd < 0) TRY(connection_open(connection));
+  tensord_status status = say_hello(connection, runtime);
+  bool may_yet_come = status == TENSORD_DEADLINE_EXCEEDED || status == TENSORD_RUN_CANCELLED;
+  if (status && !may_yet_come) connection_close(connection);
+  connection->greeted = !status;
+  return status;
+}
+
+// Sets `lost` if it failed for want of a daemon.
+static tensord_status try_once(tensord_runtime *runtime, const Call *call, Work *work, void *context,
+                               bool *lost) {
+  TRY(begin_turn(runtime, call));
+  Connection *connection = &runtime->connection;
   tensord_status status = connection->greeted ? TENSORD_OK : greet(runtime);
   if (!status) status = work(connection, context);
   *lost = status && connection->lost;
@@ -116,24 +125,48 @@ static tensord_status try_once(tensord_runtime *runtime, Time deadline, Work *wo
 }
 
 // The turn is free between tries, so that threads wait for a restart side by side and not one after another.
-tensord_status runtime_call_until(tensord_runtime *runtime, Time deadline, const atomic_bool *cancelled,
-                                  Work *work, void *context) {
+tensord_status runtime_call_until(tensord_runtime *runtime, Limit limit, Work *work, void *context) {
   TRY(runtime_check(runtime));
-  Time give_up = NEVER;
+  const Connection *connection = &runtime->connection;
+  Call call = {now(), limit};
+  Time first_loss = NEVER;
   for (Time pause = FIRST_RETRY;; pause = earlier(2 * pause, LONGEST_RETRY)) {
     bool lost = false;
-    tensord_status status = try_once(runtime, deadline, work, context, &lost);
+    tensord_status status = try_once(runtime, &call, work, context, &lost);
     if (!lost) return status;
-    if (cancelled && *cancelled) return FAIL_CANCELLED();
-    // Never the first time: the daemon may have been back for long.
-    if (now() >= give_up) return FAIL(status, "%s, and it has not come back", tensord_last_error());
-    give_up = earlier(give_up, earlier(deadline, now() + runtime->connection.patience));
-    poll_until(NULL, 0, earlier(now() + pause, give_up));
+    if (first_loss == NEVER) {
+      first_loss = now();  // The daemon may have been back for long, so try again at once.
+      continue;
+    }
+    char absence[256];
+    snprintf(absence, sizeof absence, "%s", tensord_last_error());
+    tensord_status waiting = call_check_waiting(&call, connection);
+    if (waiting == TENSORD_RUN_CANCELLED) return waiting;
+    // A daemon that dies of each try is never silent for long, so the first loss sets a limit too.
+    if (waiting || now() >= first_loss + connection->patience) {
+      return FAIL(status, "%s, and it has not come back", absence);
+    }
+    poll_until(NULL, 0, earlier(now() + pause, call_next_glance(&call, connection)));
   }
 }
 
 tensord_status runtime_call(tensord_runtime *runtime, Work *work, void *context) {
-  return runtime_call_until(runtime, NEVER, NULL, work, context);
+  return runtime_call_until(runtime, NO_LIMIT, work, context);
+}
+
+static bool is_too_large(const tensord_runtime *runtime, uint64_t nbytes) {
+  uint64_t limit = runtime->max_model_bytes;
+  return limit && nbytes > limit;
+}
+
+tensord_status runtime_check_model_size(tensord_runtime *runtime, uint64_t nbytes) {
+  if (is_too_large(runtime, nbytes))
+    TRY(runtime_call(runtime, say_hello, runtime));  // A reload may have raised it.
+  if (!is_too_large(runtime, nbytes)) return TENSORD_OK;
+  return FAIL(TENSORD_BUDGET_EXCEEDED,
+              "the model has %" PRIu64 " bytes, but the daemon's model_memory limit is %" PRIu64
+              "; raise it under [limits] in the configuration",
+              nbytes, (uint64_t)runtime->max_model_bytes);
 }
 
 typedef struct {
@@ -198,8 +231,11 @@ static tensord_runtime *new_runtime(Time patience) {
       .forks = forks,
       .lock = PTHREAD_MUTEX_INITIALIZER,
       .claiming = PTHREAD_MUTEX_INITIALIZER,
-      .connection =
-          {.address.sun_family = AF_UNIX, .patience = patience, .deadline = NEVER, .fd = -1, .life = 1},
+      .connection = {.address.sun_family = AF_UNIX,
+                     .patience = patience,
+                     .call = {now(), NO_LIMIT},
+                     .fd = -1,
+                     .life = 1},
   };
   pthread_condattr_t monotonic;
   pthread_condattr_init(&monotonic);

@@ -15,6 +15,7 @@ struct tensord_runtime {
   json_t *name;
   atomic_uint_least64_t last_handle;
   atomic_bool trusts_unsealed_memory;
+  atomic_uint_least64_t max_model_bytes;  // 0 if the daemon does not say.
 
   pthread_mutex_t lock;  // Guards the next five, and is never held while waiting.
   pthread_cond_t turn_ended;
@@ -34,9 +35,11 @@ struct tensord_runtime {
 typedef tensord_status Work(Connection *connection, void *context);
 tensord_status runtime_call(tensord_runtime *runtime, Work *work, void *context);
 
-// The same for a run. `cancelled`, which may be NULL, ends the wait for a daemon that is away.
-tensord_status runtime_call_until(tensord_runtime *runtime, Time deadline, const atomic_bool *cancelled,
-                                  Work *work, void *context);
+// The same for a run.
+tensord_status runtime_call_until(tensord_runtime *runtime, Limit limit, Work *work, void *context);
+
+// Refuses a model that the daemon would, before a copy of it has filled the board's memory.
+tensord_status runtime_check_model_size(tensord_runtime *runtime, uint64_t nbytes);
 
 // One request that names no handle. The arguments are those of connection_call.
 tensord_status runtime_request(tensord_runtime *runtime, json_t *request, int fd, const char *expected,

@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "control/connection.h"
+#include "control/runtime.h"
 #include "error.h"
 
 enum { PART_ALIGNMENT = 1 << 16, MAX_PARTS = 4096, COPY_BYTES = 1 << 16 };
@@ -50,7 +50,11 @@ static tensord_status seal(Files *files, off_t end) {
   return TENSORD_OK;
 }
 
-tensord_status files_from_chunks(Files *files, const struct iovec *chunks, size_t count) {
+tensord_status files_from_chunks(Files *files, tensord_runtime *runtime, const struct iovec *chunks,
+                                 size_t count) {
+  uint64_t total = 0;
+  for (size_t index = 0; index < count; index++) total += chunks[index].iov_len;
+  TRY(runtime_check_model_size(runtime, total));
   TRY(begin(files));
   off_t end = 0;
   for (size_t index = 0; index < count; index++) {
@@ -60,14 +64,6 @@ tensord_status files_from_chunks(Files *files, const struct iovec *chunks, size_
   return seal(files, end);
 }
 
-tensord_status files_from_daemon(Files *files, int fd) {
-  files_clear(files);
-  files->fd = fd;
-  struct stat file;
-  if (fstat(fd, &file)) return FAIL_MALFORMED("file");
-  return list_part(files, json_string(""), 0, file.st_size);
-}
-
 static tensord_status cannot_read(const char *path) {
   tensord_status status = errno == EACCES || errno == EPERM                       ? TENSORD_PERMISSION_DENIED
                           : errno == EMFILE || errno == ENFILE || errno == ENOMEM ? TENSORD_BUDGET_EXCEEDED
@@ -75,7 +71,7 @@ static tensord_status cannot_read(const char *path) {
   return FAIL(status, "cannot read the model file %s: %m", path);
 }
 
-static tensord_status copy_file(Files *files, const char *path, off_t *end) {
+static tensord_status copy_file(Files *files, tensord_runtime *runtime, const char *path, off_t *end) {
   // Opening a pipe would block, and opening a device may start it.
   struct stat file;
   if (stat(path, &file)) return cannot_read(path);
@@ -86,6 +82,7 @@ static tensord_status copy_file(Files *files, const char *path, off_t *end) {
     return FAIL(TENSORD_INVALID_MODEL, "%s has %lld bytes; the limit is %lld", path, (long long)file.st_size,
                 (long long)MAX_FILE_BYTES);
   }
+  TRY(runtime_check_model_size(runtime, (uint64_t)(*end + file.st_size)));
   SCOPED_FD fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
   if (fd < 0) return cannot_read(path);
   SCOPED_HEAP char *buffer = malloc(COPY_BYTES);
@@ -116,33 +113,35 @@ static bool lies_beside(const char *path, const char *resolved) {
   return !strncmp(resolved, folder, length) && resolved[length] == '/';
 }
 
-static tensord_status copy_companion(Files *files, const char *model, const char *name, off_t *end) {
+static tensord_status copy_companion(Files *files, tensord_runtime *runtime, const char *model,
+                                     const char *name, off_t *end) {
   if (*name != '/') {
     SCOPED_HEAP char *target = resolve_beside(model, name);
     if (!target) return cannot_read(name);
     // Download caches link each file into one folder of blobs, so the model's real folder counts as well.
     SCOPED_HEAP char *real_model = realpath(model, NULL);
-    if (lies_beside(model, target) || lies_beside(real_model, target)) return copy_file(files, target, end);
+    if (lies_beside(model, target) || lies_beside(real_model, target))
+      return copy_file(files, runtime, target, end);
   }
   return FAIL(TENSORD_PERMISSION_DENIED,
               "%s refers to '%s', which lies outside the model's folder; move that file beside the model",
               model, name);
 }
 
-tensord_status files_from_path(Files *files, const char *path, json_t *companions) {
+tensord_status files_from_path(Files *files, tensord_runtime *runtime, const char *path, json_t *companions) {
   if (json_object_size(companions) >= MAX_PARTS) {
     return FAIL(TENSORD_INVALID_MODEL, "%s refers to %zu files; the limit is %d", path,
                 json_object_size(companions), MAX_PARTS - 1);
   }
   TRY(begin(files));
   off_t end = 0;
-  TRY(copy_file(files, path, &end));
+  TRY(copy_file(files, runtime, path, &end));
   TRY(list_part(files, base_name_to_json(path), 0, end));
   const char *name;
   json_t *unused;
   json_object_foreach (companions, name, unused) {
     off_t start = end = (end + PART_ALIGNMENT - 1) / PART_ALIGNMENT * PART_ALIGNMENT;
-    TRY(copy_companion(files, path, name, &end));
+    TRY(copy_companion(files, runtime, path, name, &end));
     TRY(list_part(files, json_string(name), start, end));
   }
   return seal(files, end);

@@ -17,15 +17,15 @@ void files_clear(Files *files);
 #define SCOPED_FILES SCOPED(files_clear) Files
 #define NO_FILES {.fd = -1}
 
-// One part, of these chunks one after another.
-tensord_status files_from_chunks(Files *files, const struct iovec *chunks, size_t count);
+// These two copy nothing that is too large for the runtime's daemon.
 
-// One part: an immutable file from the daemon. Takes `fd`.
-tensord_status files_from_daemon(Files *files, int fd);
+// One part, of these chunks one after another.
+tensord_status files_from_chunks(Files *files, tensord_runtime *runtime, const struct iovec *chunks,
+                                 size_t count);
 
 // The model, and the files beside it that are named by the keys of `companions`. Those names come from the
 // model, and are not trusted.
-tensord_status files_from_path(Files *files, const char *path, json_t *companions);
+tensord_status files_from_path(Files *files, tensord_runtime *runtime, const char *path, json_t *companions);
 
 // All the bytes of a file from the daemon, on the heap.
 tensord_status read_whole_file(int fd, void **data, size_t *nbytes);

@@ -289,7 +289,7 @@ tensord_status tensord_graph_specify_inputs_and_outputs(tensord_graph *graph, co
   return TENSORD_OK;
 }
 
-tensord_status graph_serialize(const tensord_graph *graph, Files *files) {
+tensord_status graph_serialize(const tensord_graph *graph, tensord_runtime *runtime, Files *files) {
   if (!graph->outputs) {
     return FAIL(TENSORD_INVALID_STATE,
                 "the graph has no ports; call tensord_graph_specify_inputs_and_outputs first");
@@ -305,7 +305,7 @@ tensord_status graph_serialize(const tensord_graph *graph, Files *files) {
   uint32_t words[] = {FORMAT_VERSION, (uint32_t)length};
   struct iovec chunks[] = {
       {"TNSDGRPH", 8}, {words, sizeof words}, {text, length}, {graph->constants, graph->constant_bytes}};
-  return files_from_chunks(files, chunks, COUNT_OF(chunks));
+  return files_from_chunks(files, runtime, chunks, COUNT_OF(chunks));
 }
 
 tensord_status tensord_available_operations(tensord_runtime *runtime, const tensord_graph *graph,
@@ -321,7 +321,7 @@ tensord_status tensord_available_operations(tensord_runtime *runtime, const tens
   }
   SCOPED_FILES files = NO_FILES;
   SCOPED_REPLY reply = {0};
-  TRY(graph_serialize(graph, &files));
+  TRY(graph_serialize(graph, runtime, &files));
   json_t *request =
       json_pack("{s:s, s:O, s:s}", "type", "ListOperations", "parts", files.parts, "device", device);
   TRY(runtime_request(runtime, request, files.fd, "Operations", &reply));

@@ -5,6 +5,6 @@
 #include "models/files.h"
 
 // The form that docs/graphs.md specifies.
-tensord_status graph_serialize(const tensord_graph *graph, Files *files);
+tensord_status graph_serialize(const tensord_graph *graph, tensord_runtime *runtime, Files *files);
 
 #endif

@@ -193,7 +193,7 @@ tensord_status tensord_compile_file(tensord_runtime *runtime, const char *path,
   for (;;) {
     SCOPED_FILES files = NO_FILES;
     json_auto_t *needed = NULL;
-    TRY(files_from_path(&files, path, companions));
+    TRY(files_from_path(&files, runtime, path, companions));
     TRY(load(runtime, compile_request(files.parts, config, statement), files.fd, &needed, model));
     if (*model) return TENSORD_OK;
     TRY(add_companions(companions, needed));
@@ -209,7 +209,7 @@ tensord_status tensord_compile_bytes(tensord_runtime *runtime, const void *data,
   json_auto_t *config = NULL, *statement = NULL;
   TRY(read_options(options, NULL, &config, &statement));
   SCOPED_FILES files = NO_FILES;
-  TRY(files_from_chunks(&files, &(struct iovec){(void *)data, nbytes}, 1));
+  TRY(files_from_chunks(&files, runtime, &(struct iovec){(void *)data, nbytes}, 1));
   return load(runtime, compile_request(files.parts, config, statement), files.fd, NULL, model);
 }
 
@@ -222,11 +222,7 @@ tensord_status tensord_compile_graph(tensord_runtime *runtime, const tensord_gra
   json_auto_t *config = NULL, *statement = NULL;
   TRY(read_options(options, NULL, &config, &statement));
   SCOPED_FILES files = NO_FILES;
-  SCOPED_REPLY lowered = {0};
-  TRY(graph_serialize(graph, &files));
-  TRY(runtime_request(runtime, json_pack("{s:s}", "type", "Lower"), files.fd, NULL, &lowered));
-  TRY(reply_expect(&lowered, "Done", 1));
-  TRY(files_from_daemon(&files, take_fd(&lowered.fds[0])));
+  TRY(graph_serialize(graph, runtime, &files));
   return load(runtime, compile_request(files.parts, config, statement), files.fd, NULL, model);
 }
 
@@ -258,7 +254,7 @@ tensord_status tensord_import_model(tensord_runtime *runtime, const void *blob, 
   REQUIRE(blob);
   if (device) TRY(check_text("a device's name", device));
   SCOPED_FILES files = NO_FILES;
-  TRY(files_from_chunks(&files, &(struct iovec){(void *)blob, nbytes}, 1));
+  TRY(files_from_chunks(&files, runtime, &(struct iovec){(void *)blob, nbytes}, 1));
   return load(runtime, json_pack("{s:s, s:s?}", "type", "ImportModel", "device", device), files.fd, NULL,
               model);
 }

@@ -27,7 +27,7 @@ tensord_status bindings_create(tensord_executor *executor) {
     total += nbytes;
   }
   SCOPED_MEMORY *memory = NULL;
-  TRY(memory_allocate(executor->model->runtime, aligned(total), NEVER, &memory));
+  TRY(memory_allocate(executor->model->runtime, aligned(total), NO_LIMIT, &memory));
   for (size_t index = 0; index < executor->port_count; index++) {
     executor->bindings[index].own = memory_retain(memory);
   }
@@ -46,11 +46,11 @@ static void replace(tensord_memory **slot, tensord_memory *memory) {
   tensord_memory_close(former);
 }
 
-tensord_status binding_grow(Binding *binding, uint64_t nbytes, Time deadline) {
+tensord_status binding_grow(Binding *binding, uint64_t nbytes, Limit limit) {
   uint64_t room = binding->own_bytes;
   SCOPED_MEMORY *memory = NULL;
   TRY(memory_allocate(binding->own->runtime, aligned(nbytes > room ? larger(nbytes, room * 3 / 2) : room),
-                      deadline, &memory));
+                      limit, &memory));
   replace(&binding->own, memory);
   binding->own_offset = 0;
   binding->own_bytes = memory->info.nbytes;
@@ -114,9 +114,9 @@ static tensord_status bind_input(tensord_executor *executor, Binding *input, con
   if (!shape_equal(shape, &input->shape)) TRY(executor_admit(executor, input, shape));
   // An abandoned run may yet convert its frame into the executor's own memory, over what the caller writes
   // there.
-  bool endangered = input->frame && !frame && executor->runner->pending;
+  bool endangered = input->frame && !frame && runner_is_in_flight(executor->runner);
   uint64_t needed = given ? 0 : tensor_bytes(input->port->dtype, shape);
-  if (endangered || needed > input->own_bytes) TRY(binding_grow(input, needed, NEVER));
+  if (endangered || needed > input->own_bytes) TRY(binding_grow(input, needed, NO_LIMIT));
   tensord_shape tidy = {.rank = shape->rank};
   memcpy(tidy.sizes, shape->sizes, shape->rank * sizeof *tidy.sizes);
   input->shape = tidy;

@@ -11,7 +11,8 @@
 #include "runs/record.h"
 
 enum { MAX_DEALERS = 4096, CONTEXT_DESCRIPTORS = 6, DEALER_DESCRIPTORS = 2 };
-#define LAST_BREATH SECOND
+// How long a dying worker may take from closing one descriptor to closing the last.
+#define WORKER_EXIT SECOND
 
 static tensord_status zmq_failure(const char *action) {
   return FAIL(TENSORD_BUDGET_EXCEEDED, "cannot %s: %s", action, zmq_strerror(zmq_errno()));
@@ -84,7 +85,7 @@ void channel_send(Channel *channel, const void *record, size_t size) {
 // them begins after this one's error must find the successor.
 static void await_lifeline(const Channel *channel) {
   struct pollfd lifeline = {.fd = channel->lifeline, .events = POLLIN};
-  Time until = now() + LAST_BREATH;
+  Time until = now() + WORKER_EXIT;
   while (poll_until(&lifeline, 1, until) <= 0 && now() < until) continue;
 }
 
@@ -126,6 +127,6 @@ bool channel_hides_reply(Channel *channel) {
 }
 
 bool channel_has_hung_up(const Channel *channel) {
-  return channel_is_open(channel) &&
+  return channel->lifeline >= 0 &&
          poll(&(struct pollfd){.fd = channel->lifeline, .events = POLLIN}, 1, 0) > 0;
 }

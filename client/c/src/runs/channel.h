@@ -33,7 +33,6 @@ Arrival channel_receive(Channel *channel, int bell, Time until, void *buffer, si
 // readable.
 bool channel_hides_reply(Channel *channel);
 
-static inline bool channel_is_open(const Channel *channel) { return channel->lifeline >= 0; }
 bool channel_has_hung_up(const Channel *channel);
 
 #endif

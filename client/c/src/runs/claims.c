@@ -25,9 +25,9 @@ static const Claim *find_clash(const Runner *other, const Claim *wanted, size_t 
 static bool unlist_if_over(Runner **link) {
   Runner *other = *link;
   if (atomic_exchange(&other->guard, true)) return false;
-  bool abandoned = other->abandoned;
+  bool abandoned = other->state == ABANDONED;
   if (abandoned) runner_catch_up(other);
-  bool over = abandoned && !other->pending;
+  bool over = abandoned && !runner_is_in_flight(other);
   if (over) {
     *link = other->next_claimant;
     other->claim_count = 0;
@@ -72,7 +72,7 @@ tensord_status claims_take(Runner *runner, size_t count) {
 }
 
 void claims_settle(Runner *runner) {
-  if (runner->pending || !runner->claim_count) return;
+  if (runner_is_in_flight(runner) || !runner->claim_count) return;
   tensord_runtime *runtime = runner->runtime;
   pthread_mutex_lock(&runtime->claiming);
   Runner **link = &runtime->claimants;

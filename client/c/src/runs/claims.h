@@ -16,7 +16,7 @@ bool claims_take_guard(struct Runner *runner);
 // in flight. It has no other claims.
 tensord_status claims_take(struct Runner *runner, size_t count);
 
-// Gives them up, unless its run is still pending.
+// Gives them up, unless its run is still in flight.
 void claims_settle(struct Runner *runner);
 
 // Destroys the runner, or if its abandoned run still holds memory, leaves it to the runtime as an orphan.

@@ -24,7 +24,7 @@ tensord_status executor_enter(tensord_executor *executor, tensord_executor **ent
 }
 
 tensord_status executor_check_idle(const tensord_executor *executor) {
-  return executor->phase == IDLE ? TENSORD_OK : busy();
+  return executor->phase == NO_RUN ? TENSORD_OK : busy();
 }
 
 tensord_status executor_check_has_run(const tensord_executor *executor) {
@@ -61,8 +61,7 @@ static json_t *resize_request(const tensord_executor *executor, const Reshaping 
 }
 
 static bool is_attached(const tensord_executor *executor) {
-  return channel_is_open(&executor->runner->channel) &&
-         executor->life == executor->model->runtime->connection.life;
+  return executor->runner->state != DETACHED && executor->life == executor->model->runtime->connection.life;
 }
 
 // A later call goes on from wherever the deadline stops this one.
@@ -125,7 +124,7 @@ tensord_status executor_recover(tensord_executor *executor, Time deadline) {
   Runner *runner = executor->runner;
   if (channel_has_hung_up(&runner->channel)) runner_detach(runner);
   if (!is_registered(executor)) {
-    TRY(runtime_call_until(runner->runtime, deadline, &runner->cancelled, register_all, executor));
+    TRY(runtime_call_until(runner->runtime, (Limit){deadline, &runner->cancelled}, register_all, executor));
   }
   if (!executor->state_lost) return TENSORD_OK;
   executor->state_lost = false;

@@ -29,10 +29,11 @@ typedef struct {
   size_t detection_count;      // How many of the executor's `answers` are objects in this picture.
 } Picture;
 
+// How far the application's run has come. One run can take three records, one after another.
 typedef enum {
-  IDLE,
-  SETTLING,  // Waiting for an abandoned run to end, before this one is sent.
-  RUNNING,
+  NO_RUN,
+  SETTLING,    // Waiting for an abandoned run to end, before this one is sent.
+  COMPUTING,   // Waiting for its own reply.
   COLLECTING,  // Fetching outputs that had outgrown their memory.
 } Phase;
 
@@ -79,7 +80,7 @@ static inline void executor_leave(tensord_executor **entered) {
 tensord_status executor_check_idle(const tensord_executor *executor);
 tensord_status executor_check_has_run(const tensord_executor *executor);
 
-// Registers whatever the daemon has lost of the executor, its model and its memory. No record may be pending.
+// Registers whatever the daemon has lost of the executor, its model and its memory. No record may be out.
 tensord_status executor_recover(tensord_executor *executor, Time deadline);
 
 // Has the daemon budget for the inputs, with this one at a new shape, unless it has done so for larger ones.
@@ -93,7 +94,7 @@ tensord_status bindings_create(tensord_executor *executor);
 void binding_clear(Binding *binding);
 
 // Moves to new memory of the executor's own, with room to spare if it has to grow again and again.
-tensord_status binding_grow(Binding *binding, uint64_t nbytes, Time deadline);
+tensord_status binding_grow(Binding *binding, uint64_t nbytes, Limit limit);
 
 tensord_status binding_check_room(const Binding *binding, const char *side, const tensord_shape *shape,
                                   size_t nbytes);

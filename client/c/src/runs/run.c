@@ -42,7 +42,7 @@ static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
   }
   runner_send(executor->runner, kind, frames, executor->record, (size_t)(end - executor->record),
               executor->deadline);
-  executor->phase = kind == KIND_RUN ? RUNNING : COLLECTING;
+  executor->phase = kind == KIND_RUN ? COMPUTING : COLLECTING;
   return TENSORD_PENDING;
 }
 
@@ -68,7 +68,7 @@ static Picture picture_of(const tensord_executor *executor) {
   return first < executor->outputs ? (Picture){.port = first->port, .shape = first->shape} : (Picture){0};
 }
 
-// With no record pending.
+// With no record out.
 static tensord_status dispatch(tensord_executor *executor) {
   claims_settle(executor->runner);
   TRY(executor_recover(executor, executor->deadline));
@@ -100,7 +100,7 @@ static tensord_status collect(tensord_executor *executor) {
     if (output->given) {
       TRY(binding_check_room(output, "output", &output->shape, output->given->info.nbytes));
     } else if (needed > output->own_bytes) {
-      TRY(binding_grow(output, needed, executor->deadline));
+      TRY(binding_grow(output, needed, (Limit){executor->deadline, &executor->runner->cancelled}));
     }
   }
   return send_record(executor, KIND_COLLECT);
@@ -127,7 +127,7 @@ static tensord_status take_reply(tensord_executor *executor, uint8_t status, Byt
   return status == REPLY_DONE ? deliver(executor) : collect(executor);
 }
 
-// Waits for the pending record to end. TENSORD_PENDING if `until` comes first, and TENSORD_OK if it is
+// Waits for the record that is out. TENSORD_PENDING if `until` comes first, and TENSORD_OK if it is
 // answered.
 static tensord_status await_reply(tensord_executor *executor, Time until, uint8_t *status, Bytes *tail) {
   Runner *runner = executor->runner;
@@ -171,9 +171,8 @@ static bool begin(tensord_executor *executor, int timeout_ms) {
   Runner *runner = executor->runner;
   executor->deadline = deadline_after(timeout_ms);
   runner->cancelled = false;
-  if (!runner->pending) return false;
-  runner->abandoned = false;
-  runner_send_cancel(runner);
+  if (runner->state != ABANDONED) return false;
+  runner_take_up(runner);
   executor->phase = SETTLING;
   return true;
 }
@@ -185,13 +184,9 @@ static tensord_status start(tensord_executor *executor, int timeout_ms) {
 }
 
 void run_end(tensord_executor *executor) {
-  Runner *runner = executor->runner;
-  if (runner->pending && !runner->abandoned) {
-    runner->abandoned = true;
-    runner_send_cancel(runner);
-  }
-  claims_settle(runner);
-  executor->phase = IDLE;
+  runner_give_up(executor->runner);
+  claims_settle(executor->runner);
+  executor->phase = NO_RUN;
 }
 
 // Polls before it sleeps, because waking a core can cost more than a small model's run. After a late reply,
@@ -245,7 +240,7 @@ tensord_status tensord_executor_submit(tensord_executor *executor, int timeout_m
 
 tensord_status tensord_executor_wait(tensord_executor *executor, int timeout_ms) {
   ENTER(executor);
-  if (executor->phase == IDLE) {
+  if (executor->phase == NO_RUN) {
     runner_catch_up(executor->runner);
     claims_settle(executor->runner);
     return FAIL(TENSORD_INVALID_STATE, "no run is in flight; call tensord_executor_submit first");
@@ -263,7 +258,7 @@ tensord_status tensord_executor_get_fd(tensord_executor *executor, int *fd) {
   *fd = -1;
   ENTER(executor);
   TRY(runner_open_descriptor(executor->runner));
-  if (executor->phase != IDLE) arm_descriptor(executor);
+  if (executor->phase != NO_RUN) arm_descriptor(executor);
   *fd = executor->runner->epoll;
   return TENSORD_OK;
 }

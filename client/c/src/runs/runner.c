@@ -1,5 +1,6 @@
 #include "runs/runner.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdio.h>
 #include <sys/epoll.h>
@@ -11,6 +12,11 @@
 // A peer that floods the channel cannot keep a caller from looking at the clock.
 enum { REPLIES_PER_CALL = 64 };
 
+static void advance(Runner *runner, Event event) {
+  runner->state = TRANSITIONS[runner->state][event];
+  assert(runner->state != NO_STATE);
+}
+
 tensord_status runner_create(tensord_runtime *runtime, size_t port_count, Runner **runner) {
   SCOPED_HEAP Runner *made = malloc(sizeof *made + port_count * sizeof *made->claims);
   SCOPED_HEAP uint8_t *reply = malloc(MAX_RECORD_BYTES);
@@ -19,6 +25,7 @@ tensord_status runner_create(tensord_runtime *runtime, size_t port_count, Runner
   if (bell < 0) return FAIL_SYSTEM("create an executor");
   *made = (Runner){.runtime = runtime,
                    .bell = bell,
+                   .state = DETACHED,
                    .channel = CLOSED_CHANNEL,
                    .epoll = -1,
                    .timer = -1,
@@ -56,6 +63,7 @@ tensord_status runner_attach(Runner *runner, Reply *attached, bool burst) {
   }
   TRY(channel_open(&runner->channel, runner->runtime, attached, burst));
   if (!watch_channel(runner->epoll, EPOLL_CTL_ADD, &runner->channel)) return FAIL_SYSTEM("watch the worker");
+  advance(runner, ON_ATTACH);
   return TENSORD_OK;
 }
 
@@ -65,7 +73,7 @@ void runner_detach(Runner *runner) {
   channel_close(&runner->channel);
   runtime_release(runner->runtime, runner->handle);
   runner->handle = 0;
-  runner->pending = runner->abandoned = false;
+  advance(runner, ON_DETACH);
 }
 
 static RequestHeader header_of(const Runner *runner, RecordKind kind) {
@@ -77,7 +85,7 @@ static RequestHeader header_of(const Runner *runner, RecordKind kind) {
 void runner_send(Runner *runner, RecordKind kind, uint16_t frames, uint8_t *record, size_t size,
                  Time deadline) {
   runner->sequence++;
-  runner->pending = true;
+  advance(runner, ON_SEND);
   RequestHeader header = header_of(runner, kind);
   header.frames = frames;
   header.dropped = atomic_exchange(&runner->dropped, 0);
@@ -86,9 +94,21 @@ void runner_send(Runner *runner, RecordKind kind, uint16_t frames, uint8_t *reco
   channel_send(&runner->channel, record, size);
 }
 
-void runner_send_cancel(Runner *runner) {
+// The worker answers this if no run is in flight, so a reply is sure to come even if one was lost.
+static void send_cancel(Runner *runner) {
   RequestHeader header = header_of(runner, KIND_CANCEL);
   channel_send(&runner->channel, &header, sizeof header);
+}
+
+void runner_give_up(Runner *runner) {
+  if (runner->state != RUNNING) return;
+  advance(runner, ON_GIVE_UP);
+  send_cancel(runner);
+}
+
+void runner_take_up(Runner *runner) {
+  advance(runner, ON_TAKE_UP);
+  send_cancel(runner);
 }
 
 Progress runner_await(Runner *runner, Time until, uint8_t *status, Bytes *tail) {
@@ -103,9 +123,9 @@ Progress runner_await(Runner *runner, Time until, uint8_t *status, Bytes *tail) 
     ReplyHeader header;
     *tail = (Bytes){runner->reply, runner->reply + size};
     if (!take_bytes(tail, &header, sizeof header) || header.version != RECORD_VERSION) return GARBLED;
-    if (runner->pending && header.sequence == runner->sequence &&
+    if (runner_is_in_flight(runner) && header.sequence == runner->sequence &&
         !memcmp(header.token, runner->token, TOKEN_BYTES)) {
-      runner->pending = runner->abandoned = false;
+      advance(runner, ON_REPLY);
       *status = header.status;
       return REPLIED;
     }

@@ -5,6 +5,7 @@
 
 #include "runs/channel.h"
 #include "runs/record.h"
+#include "runs/state.h"
 
 typedef struct {
   uint32_t memory;  // Its handle.
@@ -24,9 +25,8 @@ typedef struct Runner {
   Channel channel;
   uint8_t token[TOKEN_BYTES];
   uint64_t sequence;
-  bool pending;    // A record is out, and its reply is not in.
-  bool abandoned;  // And nobody waits for that reply.
-  int epoll;       // The application's descriptor: the bell, the timer and the channel. -1 until it asks.
+  State state;  // Only runner.c changes it.
+  int epoll;    // The application's descriptor: the bell, the timer and the channel. -1 until it asks.
   int timer;
   uint8_t *reply;
 
@@ -37,10 +37,14 @@ typedef struct Runner {
   Claim claims[];
 } Runner;
 
+static inline bool runner_is_in_flight(const Runner *runner) {
+  return runner->state == RUNNING || runner->state == ABANDONED;
+}
+
 tensord_status runner_create(tensord_runtime *runtime, size_t port_count, Runner **runner);
 void runner_destroy(Runner *runner);
 
-// Takes the daemon's Attached. Only within Work, and while its channel is closed.
+// Takes the daemon's Attached. Only within Work, and while it is detached. Detach it again after a failure.
 tensord_status runner_attach(Runner *runner, Reply *attached, bool burst);
 // Closes the channel, so that nothing is sent twice, and frees the executor in the daemon.
 void runner_detach(Runner *runner);
@@ -49,12 +53,14 @@ void runner_detach(Runner *runner);
 void runner_send(Runner *runner, RecordKind kind, uint16_t frames, uint8_t *record, size_t size,
                  Time deadline);
 
-// The worker answers this if no run is in flight, so a reply is sure to come even if one was lost.
-void runner_send_cancel(Runner *runner);
+// Abandons the record that is out, if a call was waiting for it, and asks the worker to drop it.
+void runner_give_up(Runner *runner);
+// Goes back to waiting for the abandoned record.
+void runner_take_up(Runner *runner);
 
 typedef enum { REPLIED, WAITING, LOST, GARBLED } Progress;
 
-// Waits for the reply to the pending record, and skips all others. WAITING may come before `until`. After
+// Waits for the reply to the record that is out, and skips all others. WAITING may come before `until`. After
 // LOST it is detached. `tail` is what follows the reply's header, until the next call.
 Progress runner_await(Runner *runner, Time until, uint8_t *status, Bytes *tail);
 

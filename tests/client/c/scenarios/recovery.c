@@ -119,6 +119,50 @@ CRASH_SCENARIO(a_run_that_awaits_the_daemon_can_be_cancelled_while_another_threa
   tensord_executor_close(executor);
 }
 
+static void *allocate_in_vain(void *hasty) {
+  tensord_memory *memory;
+  FAILS(tensord_allocate_memory(hasty, 64, &memory), DAEMON_UNAVAILABLE, "has not answered");
+  return NULL;
+}
+
+static double seconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+CRASH_SCENARIO(threads_wait_side_by_side_for_a_hung_daemon_and_a_run_hears_cancel) {
+  enum { THREADS = 16 };
+  tensord_runtime *hasty;
+  OK(tensord_connect(&(tensord_connect_options){sizeof(tensord_connect_options), .timeout_ms = 1000},
+                     &hasty));
+  tensord_runtime_close(runtime);
+  OK(tensord_connect(&(tensord_connect_options){sizeof(tensord_connect_options), .timeout_ms = INT32_MAX},
+                     &runtime));
+  tensord_executor *executor = fake_executor("");
+  ask("freeze_and_kill_worker");
+
+  pthread_t threads[THREADS], waiter, canceller;
+  double start = seconds();
+  for (int i = 0; i < THREADS; i++) CHECK(!pthread_create(&threads[i], NULL, allocate_in_vain, hasty));
+  for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+  CHECK(seconds() - start >= 1 && seconds() - start < THREADS / 2);
+
+  // First the run has the connection to itself, and then another thread has it.
+  CHECK(!pthread_create(&canceller, NULL, keep_cancelling, executor));
+  FAILS(tensord_executor_run(executor, TENSORD_FOREVER), RUN_CANCELLED, "cancelled");
+  CHECK(!pthread_create(&waiter, NULL, allocate_and_close, NULL));
+  ask("await_sleeping_threads %d", getpid());
+  FAILS(tensord_executor_run(executor, TENSORD_FOREVER), RUN_CANCELLED, "cancelled");
+  cancelling = false;
+  pthread_join(canceller, NULL);
+  ask("thaw");
+  pthread_join(waiter, NULL);
+  CHECK(echo(executor, 1) == 1);
+  tensord_executor_close(executor);
+  tensord_runtime_close(hasty);
+}
+
 CRASH_SCENARIO(a_silent_or_absent_daemon_is_an_error_and_never_a_signal) {
   tensord_runtime *hasty, *refused;
   tensord_memory *memory;

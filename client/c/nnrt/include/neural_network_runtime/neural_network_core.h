@@ -53,9 +53,11 @@ OH_NN_ReturnCode OH_NNCompilation_EnableFloat16(OH_NNCompilation *compilation, b
 OH_NN_ReturnCode OH_NNCompilation_AddExtensionConfig(OH_NNCompilation *compilation, const char *configName,
                                                      const void *configValue, const size_t configValueSize);
 
-// Keeps the built model in a directory, which must exist and holds one model for each device. The build finds:
+// Keeps the built model in a directory, which must exist and holds one model for each device. The build
+// finds:
 //   nothing, or a lower version   compiles, and saves the result under `version`
-//   this version                  loads it if the compilation has no model; otherwise compiles that model, and
+//   this version                  loads it if the compilation has no model; otherwise compiles that model,
+//   and
 //                                 replaces a cache that differs
 //   a higher version              OH_NN_INVALID_PARAMETER
 //   a damaged or unreadable file  OH_NN_INVALID_FILE

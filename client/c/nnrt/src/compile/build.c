@@ -92,7 +92,8 @@ static OH_NN_ReturnCode compile(OH_NNCompilation *self, tensord_runtime *runtime
 static OH_NN_ReturnCode load_cache(OH_NNCompilation *self, tensord_runtime *runtime, const Device *device,
                                    Bytes cached) {
   if (!cached.data) {
-    return INVALID("%s holds no cache of version %" PRIu32 " for the device %s, and there is no model to compile",
+    return INVALID("%s holds no cache of version %" PRIu32
+                   " for the device %s, and there is no model to compile",
                    self->cache_directory, self->cache_version, device->name);
   }
   return import(runtime, cached, device, &self->model);
@@ -112,8 +113,8 @@ static OH_NN_ReturnCode replace_cache(const Cache *cache, tensord_runtime *runti
   return OH_NN_SUCCESS;
 }
 
-static OH_NN_ReturnCode update_cache(const OH_NNCompilation *self, const Cache *cache, tensord_runtime *runtime,
-                                     const Device *device, Bytes cached) {
+static OH_NN_ReturnCode update_cache(const OH_NNCompilation *self, const Cache *cache,
+                                     tensord_runtime *runtime, const Device *device, Bytes cached) {
   void *blob;
   size_t size;
   TRY(from_status(tensord_model_export(self->model, &blob, &size)));
@@ -144,8 +145,8 @@ static OH_NN_ReturnCode load(OH_NNCompilation *self, tensord_runtime *runtime) {
   if (cache.directory) {
     TRY(read_cache(&cache, &blob, &size));
   }
-  // A cache may have been made from another model, or with other options, so it stands in only for a model that
-  // is not there. The daemon has a cache of its own, by content, which makes compiling again quick.
+  // A cache may have been made from another model, or with other options, so it stands in only for a model
+  // that is not there. The daemon has a cache of its own, by content, which makes compiling again quick.
   Bytes cached = {blob, size};
   bool has_source = source_count(self);
   OH_NN_ReturnCode code =

@@ -1,7 +1,7 @@
 // Refuses a model whose tensors have a format that its operations would read otherwise.
 //
-// Programs seldom give every tensor a format. So images that operations pass on without moving their axes form a
-// group, and one format holds for the whole group: an input marked NCHW is still NCHW behind a RELU.
+// Programs seldom give every tensor a format. So images that operations pass on without moving their axes
+// form a group, and one format holds for the whole group: an input marked NCHW is still NCHW behind a RELU.
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -91,11 +91,13 @@ static OH_NN_ReturnCode check_operation_format(const OH_NNModel *model, uint32_t
     return OH_NN_SUCCESS;
   }
   bool last = needed == OH_NN_FORMAT_NHWC;
-  const Tensor *other = last ? group_of(groups, image)->channels_first : group_of(groups, image)->channels_last;
+  const Tensor *other =
+      last ? group_of(groups, image)->channels_first : group_of(groups, image)->channels_last;
   if (!other) {
     return OH_NN_SUCCESS;
   }
-  return INVALID("operation %" PRIu32 " (%s) computes in %s, but tensor %td is %s; put a TRANSPOSE between them",
+  return INVALID("operation %" PRIu32
+                 " (%s) computes in %s, but tensor %td is %s; put a TRANSPOSE between them",
                  index, signature_of(operation->type)->name, last ? "NHWC" : "NCHW", other - model->tensors,
                  last ? "NCHW" : "NHWC");
 }

@@ -201,11 +201,13 @@ OH_NN_ReturnCode check_output(const OH_NNExecutor *executor, size_t index, size_
   return is_dynamic(&spec->shape) ? OH_NN_SUCCESS : check_room("output", index, spec, &spec->shape, room);
 }
 
-static OH_NN_ReturnCode check_format(const char *role, size_t index, const Port *port, const NN_Tensor *tensor) {
+static OH_NN_ReturnCode check_format(const char *role, size_t index, const Port *port,
+                                     const NN_Tensor *tensor) {
   OH_NN_Format given = tensor->description.format;
   if ((port->format == OH_NN_FORMAT_NHWC && given == OH_NN_FORMAT_NCHW) ||
       (port->format == OH_NN_FORMAT_NCHW && given == OH_NN_FORMAT_NHWC)) {
-    return INVALID("%s %zu is %s", role, index, given == OH_NN_FORMAT_NCHW ? "NHWC, not NCHW" : "NCHW, not NHWC");
+    return INVALID("%s %zu is %s", role, index,
+                   given == OH_NN_FORMAT_NCHW ? "NHWC, not NCHW" : "NCHW, not NHWC");
   }
   return OH_NN_SUCCESS;
 }
