@@ -101,9 +101,8 @@ class Turns:
         line = self.line
         if call in line:
             line.remove(call)
-        for successor in line[:1]:
-            if successor.bell:
-                successor.bell.put(None)
+        if line and (first := line[:1]) and (bell := first[0].bell):  # The line can empty at any moment.
+            bell.put(None)
 
     def _waits_for(self, first: Call, call: Call) -> bool:
         """Whether `call` goes on waiting behind `first`. It may raise to turn the call away."""

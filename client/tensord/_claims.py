@@ -5,44 +5,39 @@ that an interrupt has left behind harms nobody.
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
 
 from tensord_shm.errors import BusyError
 
-
-class Claim(NamedTuple):
-    writes: bool
-    is_in_use: Callable[[], bool]
+_Claim = tuple[bool, Callable[[], bool]]
+"""Whether the run writes the memory, and a way to ask whether it is still going."""
 
 
 class Claims:
     """Those on one piece of memory, by their owners."""
 
     def __init__(self) -> None:
-        self._by_owner: dict[Hashable, Claim] = {}
-
-    def check(self, owner: Hashable, writes: bool) -> None:
-        for other, claim in self._by_owner.copy().items():
-            if other is owner:
-                continue
-            if not claim.is_in_use():
-                self._by_owner.pop(other, None)
-            elif writes or claim.writes:
-                raise BusyError(
-                    f"another executor's run in flight is {'writing' if claim.writes else 'reading'} this "
-                    "run's memory; wait for it, or use other memory"
-                )
-
-    def add(self, owner: Hashable, claim: Claim) -> None:
-        self._by_owner[owner] = claim
+        self._by_owner: dict[Hashable, _Claim] = {}
 
     def remove(self, owner: Hashable) -> None:
         self._by_owner.pop(owner, None)
 
+    def _check(self, owner: Hashable, writes: bool) -> None:
+        for other, (other_writes, is_going) in self._by_owner.copy().items():
+            if other is owner:
+                continue
+            if not is_going():
+                self.remove(other)
+            elif writes or other_writes:
+                raise BusyError(
+                    f"another executor's run in flight is {'writing' if other_writes else 'reading'} this "
+                    "run's memory; wait for it, or use other memory"
+                )
 
-def claim_all(wanted: Mapping[Claims, bool], owner: Hashable, is_in_use: Callable[[], bool]) -> None:
+
+def claim_all(wanted: Mapping[Claims, bool], owner: Hashable, is_going: Callable[[], bool]) -> None:
     """Claim each piece, for writing where `wanted` says so, or none. The caller holds the session's `claiming`."""
     for claims, writes in wanted.items():
-        claims.check(owner, writes)
+        if claims._by_owner:
+            claims._check(owner, writes)
     for claims, writes in wanted.items():
-        claims.add(owner, Claim(writes, is_in_use))
+        claims._by_owner[owner] = writes, is_going

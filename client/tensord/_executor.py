@@ -143,8 +143,7 @@ class Executor(Owner, Answers):
 
     def run(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Run once. The timeout, in seconds, covers waiting, queueing and running."""
-        run, core = Run(timeout), self._core
-        core.take_turn(run, core.run, run)
+        self._core.run_in_turn(Run(timeout))
 
     def submit(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Future[None]:
         """Start a run and return at once. Cancelling the future cancels the run."""
@@ -223,7 +222,7 @@ class Executor(Owner, Answers):
         change.started = run.started = started
         for index, array in enumerate(arrays):
             self._set_input(index, array, change)
-        self._core.take_turn(run, self._core.run, run)
+        self._core.run_in_turn(run)
         return [np.array(self.get_output(index)) for index in range(len(self.outputs))]
 
     def _is_stuck(self) -> bool:

@@ -39,7 +39,7 @@ _Arguments = TypeVarTuple("_Arguments")
 
 
 class ExecutorCore:
-    """Any thread may call `take_turn`, `start` and `close`. The other methods are work for a turn."""
+    """Any thread may call `take_turn`, `run_in_turn`, `start` and `close`. The other methods are work for a turn."""
 
     def __init__(self, session: Session, registration: Registration, call: Call) -> None:
         compiled = registration.model.compiled
@@ -70,6 +70,23 @@ class ExecutorCore:
         finally:
             if self.closed:
                 self._release_unless_in_use()
+
+    def run_in_turn(self, run: Run) -> None:
+        """`take_turn` for `run`, spelt out as in `Turns.take`: the layers between would cost microseconds a run."""
+        turns = self.runner.turns
+        try:
+            try:
+                if self._session.why_closed:
+                    self.check_open()
+                turns.enter(run)
+                if self.closed:
+                    self.check_open()
+                self.run(run)
+            finally:
+                self._end_turn(run)
+        except BaseException:
+            self._end_turn(run)
+            raise
 
     def start(self, run: Run, report: Callable[[BaseException | None], None]) -> None:
         """Take the turn, and hand it to a thread that makes the run and then reports how it ended."""
@@ -134,10 +151,10 @@ class ExecutorCore:
         tensors.has_run = False
         if self._state_lost or not runner.is_ready():
             self._recover(call)
-        if not tensors.plain_entries:
+        if tensors.plain_entries is None:
             tensors.review()
         if entries := tensors.plain_entries:
-            reply = runner.exchange(call, runs.RUN, 0, entries, in_background=in_background)
+            reply = runner.exchange(call, runs.RUN, 0, entries, in_background)
             if reply[1] != runs.OK or reply[_REPLY_BYTES:] != tensors.output_shapes:
                 self._complete(reply, call, in_background)
         else:
@@ -238,7 +255,7 @@ class ExecutorCore:
             self._session.claiming.hold(claim_all, wanted, runner, partial(runner.is_in_use_by, call))
             frames = tensors.stage_inputs()
             body = b"".join(frames) + tensors.entries()
-            reply = runner.exchange(call, runs.RUN, len(frames), body, in_background=in_background)
+            reply = runner.exchange(call, runs.RUN, len(frames), body, in_background)
             self._complete(reply, call, in_background)
             tensors.deliver_outputs()
         finally:
@@ -262,6 +279,6 @@ class ExecutorCore:
                 check_room("output", buffer.spec, buffer.shape, buffer.given.nbytes)
             elif buffer.nbytes > buffer.own.nbytes:
                 self.change_output(index, {"own": buffer.own.successor(self._session, buffer.nbytes, call)})
-        reply = self.runner.exchange(call, runs.COLLECT, 0, tensors.entries(), in_background=in_background)
+        reply = self.runner.exchange(call, runs.COLLECT, 0, tensors.entries(), in_background)
         if reply[1] != runs.OK:
             raise ProtocolError("the worker asked twice for larger outputs")

@@ -13,7 +13,7 @@ from tensord._calls import LONGEST_SLEEP_MS, Call, Turns
 from tensord._runs.channel import HungUpError
 from tensord._runs.polling import WINDOW_NS, Polling
 from tensord._runs.registration import Attachment
-from tensord._runs.state import IN_FLIGHT, TRANSITIONS, Event, State
+from tensord._runs.state import IN_FLIGHT, TRANSITIONS, State
 from tensord_shm.errors import (
     BusyError,
     DeadlineExceededError,
@@ -59,11 +59,11 @@ class Runner:
     def attach(self, attachment: Attachment) -> None:
         self._attachment = attachment
         self._channel = attachment.channel
-        self._advance("attach")
+        self.state = TRANSITIONS[self.state]["attach"]
 
     def detach(self) -> None:
         """Close the channel, so that nothing is sent twice, and free the executor in the daemon."""
-        self._advance("detach")
+        self.state = TRANSITIONS[self.state]["detach"]
         self._attachment.close()
 
     def is_ready(self) -> bool:
@@ -72,7 +72,7 @@ class Runner:
             self.state == "idle" and not self._attachment.connection.closed and not self._channel.hung_up(0)
         )
 
-    def exchange(self, call: Call, kind: int, frames: int, body: bytes, *, in_background: bool) -> bytes:
+    def exchange(self, call: Call, kind: int, frames: int, body: bytes, in_background: bool) -> bytes:
         """Send a record and return its reply, whose status is OK or TOO_SMALL.
 
         In the background a cancel is heard at once, and there is no polling, which leaves the core to the caller.
@@ -87,7 +87,7 @@ class Runner:
         self._sender = call
         self.dropped = 0
         try:
-            self._advance("send")
+            self.state = TRANSITIONS[self.state]["send"]
             self._channel.send(header + body)
             if not in_background and self._polling.pays():
                 sent = monotonic_ns()
@@ -107,7 +107,7 @@ class Runner:
         if not self._give_up():
             return
         try:
-            self._advance("take_up")
+            self.state = TRANSITIONS[self.state]["take_up"]
             self._await_reply(call, True)
         except DeadlineExceededError:
             raise DeadlineExceededError("the timeout passed while an abandoned run was still going") from None
@@ -145,9 +145,6 @@ class Runner:
         if self.settles_within(0) and self._retired:
             self.detach()
 
-    def _advance(self, event: Event) -> None:
-        self.state = TRANSITIONS[self.state][event]
-
     def _give_up(self) -> bool:
         """Abandon the record that is out, if there is one, and ask the worker to drop it.
 
@@ -155,7 +152,7 @@ class Runner:
         kept the record from being sent, or has thrown the first reply away.
         """
         if self.state == "running":
-            self._advance("give_up")
+            self.state = TRANSITIONS[self.state]["give_up"]
         if self.state != "abandoned":
             return False
         token = self._attachment.token
@@ -172,7 +169,9 @@ class Runner:
                     os.sched_yield()  # The worker may be waiting for this very core.
                     reply = receive(0, True)
                 else:
-                    reply = receive(min(max(remaining, 0), LONGEST_SLEEP_MS), attentive)
+                    reply = receive(
+                        LONGEST_SLEEP_MS if remaining > LONGEST_SLEEP_MS else max(remaining, 0), attentive
+                    )
             except HungUpError:
                 self.detach()
                 raise WorkerLostError(
@@ -185,7 +184,7 @@ class Runner:
             elif len(reply) < _REPLY_BYTES or reply[0] != runs.VERSION:
                 raise ProtocolError("the worker's reply is malformed")
             elif reply[runs.IDENTITY] == self._awaited:
-                self._advance("reply")
+                self.state = TRANSITIONS[self.state]["reply"]
                 return reply
 
 

@@ -24,8 +24,9 @@ class Tensors:
         self.outputs = outputs
         self.has_run = False
         """Whether the outputs hold the result of a run."""
-        self.plain_entries = b""
-        """The port entries, if only the executor's own memory is bound: a run is then nothing but its record."""
+        self.plain_entries: bytes | None = None
+        """The port entries if only the executor's own memory is bound, so that a run is nothing but its record.
+        Otherwise empty, and None until `review`."""
         self.output_shapes = b""
         """As the latest reply gave them."""
         self._entries = b""
@@ -47,15 +48,15 @@ class Tensors:
     def set_input(self, index: int, new: PortBuffer) -> None:
         old = self.inputs[index]
         if new.shape != old.shape or new.own is not old.own or new.given is not old.given:
-            self.plain_entries = self._entries = b""
-        elif new.frame:
-            self.plain_entries = b""
+            self.plain_entries, self._entries = None, b""
+        elif bool(new.frame) != bool(old.frame):
+            self.plain_entries = None
         self.inputs[index] = new
 
     def set_output(self, index: int, new: PortBuffer) -> None:
         if new.given is not self.outputs[index].given:
             self.has_run = False
-        self.plain_entries = self._entries = b""
+        self.plain_entries, self._entries = None, b""
         self.outputs[index] = new
 
     def entries(self) -> bytes:
@@ -68,22 +69,29 @@ class Tensors:
     def review(self) -> None:
         """Find out whether the next run is a plain one."""
         buffers = self.inputs + self.outputs
-        if not any(each.given or each.frame or each.destination is not None for each in buffers):
+        if any(each.given or each.frame or each.destination is not None for each in buffers):
+            self.plain_entries = b""
+        else:
             self._picture = None
             self.plain_entries = self.entries()
 
     def wanted_claims(self) -> dict[Claims, bool]:
         """On the application's memory that the next run uses, and whether the run writes it."""
-        reads = [buffer.frame[0]._open() if buffer.frame else buffer.given for buffer in self.inputs]
-        wanted = {memory._open().claims: False for memory in reads if memory}
-        return wanted | {buffer.given._open().claims: True for buffer in self.outputs if buffer.given}
+        wanted = {}
+        for buffer in self.inputs:
+            if memory := buffer.frame[0]._open() if buffer.frame else buffer.given:
+                wanted[memory._open().claims] = False
+        for buffer in self.outputs:
+            if buffer.given:
+                wanted[buffer.given._open().claims] = True
+        return wanted
 
     def stage_inputs(self) -> list[bytes]:
         """Copy what the worker may not map, and return the record's frame entries."""
         frames = []
         self._picture = None
         for index, buffer in reversed(list(enumerate(self.inputs))):
-            if buffer.given:
+            if buffer.given and not buffer.given.zero_copy:
                 buffer.given._before_reading(buffer.nbytes)
             elif buffer.frame:
                 frame, conversion = buffer.frame
@@ -108,7 +116,7 @@ class Tensors:
     def deliver_outputs(self) -> None:
         """Copy them to memory that the worker may not map, and to the arrays of `set_output`."""
         for buffer in self.outputs:
-            if buffer.given:
+            if buffer.given and not buffer.given.zero_copy:
                 buffer.given._after_writing(buffer.nbytes)
             if (destination := buffer.destination) is not None:
                 if destination.shape != buffer.shape:
