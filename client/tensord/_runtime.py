@@ -108,8 +108,6 @@ class Runtime(Owner):
         statement = statement_of(
             config, read_sidecar(source) if isinstance(source, str | os.PathLike) else None
         )
-        if isinstance(source, Graph):
-            source = self.lower(source)
 
         def attempt(files: ModelFiles) -> CompiledModel | control.NeedFiles:
             request = partial(control.Compile, parts=files.parts, config=options, statement=statement)
@@ -233,8 +231,7 @@ def list_operations(runtime: Runtime, source: Source, device: str) -> control.Op
         expected = (control.Operations, control.NeedFiles)
         return runtime._session.call(lambda connection: connection.call(request, expected, [files.file]))[0]
 
-    model = source._serialize() if isinstance(source, Graph) else source
-    found: control.Operations = _with_companions(runtime._session, model, attempt)
+    found: control.Operations = _with_companions(runtime._session, source, attempt)
     return found
 
 
@@ -242,6 +239,8 @@ def _with_companions(
     session: Session, source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]
 ) -> _T:
     """Send a model, and again with the further files that the daemon asks for."""
+    if isinstance(source, Graph):
+        source = source._serialize()
     if isinstance(source, bytes | bytearray | memoryview):
         answer = attempt(ModelFiles.whole(_sealed_copy(session, source)))
         if isinstance(answer, control.NeedFiles):

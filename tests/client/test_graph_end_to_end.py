@@ -65,6 +65,15 @@ def test_results_and_cost_follow_a_resize(runtime, litert):
         assert executor.memory_usage > small + 10_000 * 4 * 3
 
 
+def test_a_compiled_graph_is_restored_on_a_new_connection(runtime):
+    graph, image = quantized_network("int8", 0)
+    model = runtime.compile(graph)
+    before = model(image)
+    runtime._session.control._connection.interrupt()
+    runtime.devices()
+    np.testing.assert_array_equal(model(image)[0], before[0])
+
+
 def test_a_graph_can_be_saved_or_exported(runtime, litert, tmp_path):
     path = tmp_path / "dense.tflite"
     path.write_bytes(runtime.lower(dense()))

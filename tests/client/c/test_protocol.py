@@ -19,6 +19,7 @@ from tensord_shm.protocol import control, runs
 from tensord_shm.specs import PortSpec
 from tests.client.c.puppet import HEADER, frame
 from tests.support import c_library
+from tests.support.graphs import Sketch
 
 HERE = Path(__file__).parent
 CONVERSATION = json.loads((HERE / "conversation.json").read_text())
@@ -200,3 +201,22 @@ def test_a_burst_whose_socket_closes_gives_the_lifeline_a_second_to_follow(c, pu
         with pytest.raises(tensord.WorkerLostError):
             c.executor_run(executor, -1)
         assert time.monotonic() - began >= 1
+
+
+def test_a_graph_goes_to_the_daemon_once(c, puppet):
+    puppet.serve_model([], [])
+    with c.runtime(puppet.runtime_dir) as runtime, c.handle("graph", "graph_create") as graph:
+        for _ in range(2):
+            c.graph_add_tensor(
+                graph, c.constant("float32"), c.ffi.new("tensord_shape *", [1, [2]]), None, None
+            )
+        c.graph_add_operation(graph, b"RELU", [0], 1, [1], 1, None)
+        c.graph_specify_inputs_and_outputs(graph, [0], 1, [1], 1)
+        with c.handle("model", "compile_graph", runtime, graph, None):
+            assert [request["type"] for request in puppet.requests] == ["Hello", "Compile"]
+
+    sketch = Sketch()
+    with tensord.connect(puppet.runtime_dir) as runtime:
+        runtime.compile(sketch.finish(sketch.op("RELU", [sketch.input([2])], [2])))
+    sent = [request["type"] for request in puppet.requests if request["type"] != "Release"]
+    assert sent == ["Hello", "Compile"] * 2
