@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -116,6 +117,9 @@ class ControlThread:
             self._connection.close()
 
     def _serve(self) -> None:
+        signal.pthread_sigmask(
+            signal.SIG_BLOCK, signal.valid_signals()
+        )  # They are for the application's threads.
         while not self._stopped and self._owner():
             # Releases go before jobs, which may need the budget that they free.
             if self._jobs and self._inbox.empty():
