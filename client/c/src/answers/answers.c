@@ -42,9 +42,9 @@ static tensord_status begin_reading(tensord_executor *executor) {
     return FAIL_NO_MEMORY();
   }
   for (size_t index = 0; index < count; index++) {
-    const Binding *output = &executor->outputs[index];
+    const PortBuffer *output = &executor->outputs[index];
     answers->outputs[index] = vision_tensor_of(output->port, &output->shape);
-    answers->outputs[index].data = binding_view(output).data;
+    answers->outputs[index].data = buffer_view(output).data;
   }
   answers->run =
       (vision_run){image_of(&executor->picture), head_of(executor)->takes_size, count, answers->outputs};

@@ -35,18 +35,18 @@ tensord_status executor_check_has_run(const tensord_executor *executor) {
 
 typedef struct {
   tensord_executor *executor;
-  const Binding *input;  // The one that has `shape` in place of its present one. Or NULL.
+  const PortBuffer *input;  // The one that has `shape` in place of its present one. Or NULL.
   const tensord_shape *shape;
 } Reshaping;
 
-static const tensord_shape *shape_after(const Reshaping *change, const Binding *input) {
+static const tensord_shape *shape_after(const Reshaping *change, const PortBuffer *input) {
   return input == change->input ? change->shape : &input->shape;
 }
 
 // The inputs' shapes after the change, or without one those that were admitted. NULL if memory ran out.
 static json_t *list_shapes(const tensord_executor *executor, const Reshaping *change) {
   json_auto_t *shapes = json_array();
-  for (const Binding *input = executor->bindings; input < executor->outputs; input++) {
+  for (const PortBuffer *input = executor->buffers; input < executor->outputs; input++) {
     if (json_array_append_new(shapes,
                               shape_to_json(change ? shape_after(change, input) : &input->admitted))) {
       return NULL;
@@ -88,9 +88,9 @@ static tensord_status attach(Connection *connection, tensord_executor *executor)
 }
 
 // The memory that a run names for this port. The second may be NULL.
-static void memories_in_use(const Binding *binding, tensord_memory *memories[2]) {
-  memories[0] = binding->given ? binding->given : binding->own;
-  memories[1] = binding->frame;
+static void memories_in_use(const PortBuffer *buffer, tensord_memory *memories[2]) {
+  memories[0] = buffer->given ? buffer->given : buffer->own;
+  memories[1] = buffer->frame;
 }
 
 static tensord_status register_all(Connection *connection, void *context) {
@@ -103,7 +103,7 @@ static tensord_status register_all(Connection *connection, void *context) {
   }
   for (size_t index = 0; index < executor->port_count; index++) {
     tensord_memory *memories[2];
-    memories_in_use(&executor->bindings[index], memories);
+    memories_in_use(&executor->buffers[index], memories);
     TRY(memory_restore(connection, memories[0]));
     if (memories[1]) TRY(memory_restore(connection, memories[1]));
   }
@@ -114,7 +114,7 @@ static bool is_registered(const tensord_executor *executor) {
   bool known = is_attached(executor) && !executor->owes_resize;
   for (size_t index = 0; known && index < executor->port_count; index++) {
     tensord_memory *memories[2];
-    memories_in_use(&executor->bindings[index], memories);
+    memories_in_use(&executor->buffers[index], memories);
     known = memories[0]->life == executor->life && (!memories[1] || memories[1]->life == executor->life);
   }
   return known;
@@ -138,15 +138,16 @@ static tensord_status resize_if_attached(Connection *connection, void *context) 
   return connection_call(connection, resize_request(change->executor, change), -1, "Done", NULL);
 }
 
-tensord_status executor_admit(tensord_executor *executor, const Binding *input, const tensord_shape *shape) {
+tensord_status executor_admit(tensord_executor *executor, const PortBuffer *input,
+                              const tensord_shape *shape) {
   Reshaping change = {executor, input, shape};
   uint64_t nbytes = 0;
-  for (const Binding *each = executor->bindings; each < executor->outputs; each++) {
+  for (const PortBuffer *each = executor->buffers; each < executor->outputs; each++) {
     nbytes += tensor_bytes(each->port->dtype, shape_after(&change, each));
   }
   if (nbytes <= executor->admitted_bytes) return TENSORD_OK;
   TRY(runtime_call(executor->model->runtime, resize_if_attached, &change));
-  for (Binding *each = executor->bindings; each < executor->outputs; each++) {
+  for (PortBuffer *each = executor->buffers; each < executor->outputs; each++) {
     each->admitted = *shape_after(&change, each);
   }
   executor->admitted_bytes = nbytes;
@@ -183,7 +184,7 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   size_t port_count = signature->input_count + signature->output_count;
 
   SCOPED(executor_drop)
-  tensord_executor *made = calloc(1, sizeof *made + port_count * sizeof *made->bindings);
+  tensord_executor *made = calloc(1, sizeof *made + port_count * sizeof *made->buffers);
   if (!made) return FAIL_NO_MEMORY();
   model->references++;
   made->model = model;
@@ -192,12 +193,12 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   made->priority = PRIORITIES[chosen.priority];
   made->burst = chosen.burst;
   made->port_count = port_count;
-  made->outputs = made->bindings + signature->input_count;
+  made->outputs = made->buffers + signature->input_count;
   if (!(made->record = malloc(sizeof(RequestHeader) + port_count * MAX_BYTES_PER_PORT))) {
     return FAIL_NO_MEMORY();
   }
   TRY(runner_create(model->runtime, port_count, &made->runner));
-  TRY(bindings_create(made));
+  TRY(buffers_create(made));
   TRY(executor_recover(made, NEVER));
   *executor = TAKE(made);
   return TENSORD_OK;
@@ -221,7 +222,7 @@ tensord_status tensord_executor_measure(tensord_executor *executor, uint64_t *fl
   }
   uint64_t total = model->description.info.weight_bytes + (uint64_t)working;
   for (size_t index = 0; index < executor->port_count; index++) {
-    total += tensor_bytes(executor->bindings[index].port->dtype, &executor->bindings[index].shape);
+    total += tensor_bytes(executor->buffers[index].port->dtype, &executor->buffers[index].shape);
   }
   if (flops) *flops = (uint64_t)operations;
   if (memory_bytes) *memory_bytes = total;
@@ -235,7 +236,7 @@ void tensord_executor_close(tensord_executor *executor) {
     run_end(executor);
     claims_retire(executor->runner);
   }
-  for (size_t index = 0; index < executor->port_count; index++) binding_clear(&executor->bindings[index]);
+  for (size_t index = 0; index < executor->port_count; index++) buffer_clear(&executor->buffers[index]);
   tensord_model_close(executor->model);
   answers_clear(&executor->answers);
   free(executor->record);

@@ -1,4 +1,4 @@
-// One set of inputs and outputs of a model. executor.c makes it, bindings.c gives it memory, run.c runs it.
+// One set of inputs and outputs of a model. executor.c makes it, buffers.c gives it memory, run.c runs it.
 #ifndef TENSORD_RUNS_EXECUTOR_H
 #define TENSORD_RUNS_EXECUTOR_H
 
@@ -18,7 +18,7 @@ typedef struct {
   tensord_memory *frame;  // What the worker fills an input's `own` from. Or NULL.
   size_t frame_bytes;
   Conversion conversion;
-} Binding;
+} PortBuffer;
 
 // The picture of the latest run.
 typedef struct {
@@ -46,7 +46,7 @@ struct tensord_executor {
   bool burst;
   Runner *runner;
   size_t port_count;
-  Binding *outputs;  // The end of `bindings`.
+  PortBuffer *outputs;  // The end of `buffers`.
 
   // For the holder of the runner's guard.
   Phase phase;
@@ -61,7 +61,7 @@ struct tensord_executor {
   bool state_lost;          // And the application has yet to be told.
   uint32_t polling_pause;   // How many blocking runs have yet to go without polling.
   uint8_t *record;          // Room for any request.
-  Binding bindings[];       // The inputs, and then the outputs.
+  PortBuffer buffers[];     // The inputs, and then the outputs.
 };
 
 // Takes the guard. Use ENTER, which gives it back at the end of the scope.
@@ -84,20 +84,21 @@ tensord_status executor_check_has_run(const tensord_executor *executor);
 tensord_status executor_recover(tensord_executor *executor, Time deadline);
 
 // Has the daemon budget for the inputs, with this one at a new shape, unless it has done so for larger ones.
-tensord_status executor_admit(tensord_executor *executor, const Binding *input, const tensord_shape *shape);
+tensord_status executor_admit(tensord_executor *executor, const PortBuffer *input,
+                              const tensord_shape *shape);
 
 // Gives up on the run in flight, if there is one.
 void run_end(tensord_executor *executor);
 
 // Gives all ports memory of the executor's own, in one piece.
-tensord_status bindings_create(tensord_executor *executor);
-void binding_clear(Binding *binding);
+tensord_status buffers_create(tensord_executor *executor);
+void buffer_clear(PortBuffer *buffer);
 
 // Moves to new memory of the executor's own, with room to spare if it has to grow again and again.
-tensord_status binding_grow(Binding *binding, uint64_t nbytes, Limit limit);
+tensord_status buffer_grow(PortBuffer *buffer, uint64_t nbytes, Limit limit);
 
-tensord_status binding_check_room(const Binding *binding, const char *side, const tensord_shape *shape,
-                                  size_t nbytes);
-tensord_tensor binding_view(const Binding *binding);
+tensord_status buffer_check_room(const PortBuffer *buffer, const char *side, const tensord_shape *shape,
+                                 size_t nbytes);
+tensord_tensor buffer_view(const PortBuffer *buffer);
 
 #endif

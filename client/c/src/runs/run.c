@@ -17,13 +17,13 @@ static const tensord_shape NO_SHAPE = {0};
 
 static tensord_status garbled(void) { return FAIL(TENSORD_PROTOCOL, "the worker's reply is malformed"); }
 
-static size_t present_bytes(const Binding *binding) {
-  return (size_t)tensor_bytes(binding->port->dtype, &binding->shape);
+static size_t present_bytes(const PortBuffer *buffer) {
+  return (size_t)tensor_bytes(buffer->port->dtype, &buffer->shape);
 }
 
-static PortEntry entry_of(const Binding *binding) {
-  if (binding->given) return (PortEntry){binding->given->handle, 0, binding->given->info.nbytes};
-  return (PortEntry){binding->own->handle, binding->own_offset, binding->own_bytes};
+static PortEntry entry_of(const PortBuffer *buffer) {
+  if (buffer->given) return (PortEntry){buffer->given->handle, 0, buffer->given->info.nbytes};
+  return (PortEntry){buffer->own->handle, buffer->own_offset, buffer->own_bytes};
 }
 
 static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
@@ -31,13 +31,13 @@ static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
   uint8_t *end = executor->record + sizeof(RequestHeader);
   uint16_t frames = 0;
   for (size_t index = executor->signature->input_count; kind == KIND_RUN && index--;) {
-    const Binding *input = &executor->bindings[index];
+    const PortBuffer *input = &executor->buffers[index];
     if (!input->frame) continue;
     FrameEntry entry = {(uint32_t)index, input->frame->handle, input->conversion};
     end = mempcpy(end, &entry, sizeof entry);
     frames++;
   }
-  for (const Binding *each = executor->bindings; each < executor->bindings + executor->port_count; each++) {
+  for (const PortBuffer *each = executor->buffers; each < executor->buffers + executor->port_count; each++) {
     end = put_port(end, entry_of(each), each < executor->outputs ? &each->shape : &NO_SHAPE);
   }
   runner_send(executor->runner, kind, frames, executor->record, (size_t)(end - executor->record),
@@ -48,7 +48,7 @@ static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
 
 static tensord_status claim_memory(tensord_executor *executor) {
   size_t count = 0;
-  for (const Binding *each = executor->bindings; each < executor->bindings + executor->port_count; each++) {
+  for (const PortBuffer *each = executor->buffers; each < executor->buffers + executor->port_count; each++) {
     const tensord_memory *memory = each->given ? each->given : each->frame;
     if (memory) {
       executor->runner->claims[count++] = (Claim){memory->handle, .writes = each >= executor->outputs};
@@ -59,8 +59,8 @@ static tensord_status claim_memory(tensord_executor *executor) {
 
 // That of the first input with a frame, or else of the first input.
 static Picture picture_of(const tensord_executor *executor) {
-  const Binding *first = executor->bindings;
-  for (const Binding *input = first; input < executor->outputs; input++) {
+  const PortBuffer *first = executor->buffers;
+  for (const PortBuffer *input = first; input < executor->outputs; input++) {
     if (input->frame) {
       return (Picture){input->port, input->shape, true, placement_in(&input->conversion), 0};
     }
@@ -73,7 +73,7 @@ static tensord_status dispatch(tensord_executor *executor) {
   claims_settle(executor->runner);
   TRY(executor_recover(executor, executor->deadline));
   TRY(claim_memory(executor));
-  for (const Binding *input = executor->bindings; input < executor->outputs; input++) {
+  for (const PortBuffer *input = executor->buffers; input < executor->outputs; input++) {
     if (input->given) TRY(memory_before_reading(input->given, present_bytes(input)));
     if (input->frame) TRY(memory_before_reading(input->frame, input->frame_bytes));
   }
@@ -95,12 +95,12 @@ static tensord_status collect(tensord_executor *executor) {
     return FAIL(TENSORD_PROTOCOL, "the worker asked twice for larger outputs");
   }
   for (size_t index = 0; index < executor->signature->output_count; index++) {
-    Binding *output = &executor->outputs[index];
+    PortBuffer *output = &executor->outputs[index];
     uint64_t needed = tensor_bytes(output->port->dtype, &output->shape);
     if (output->given) {
-      TRY(binding_check_room(output, "output", &output->shape, output->given->info.nbytes));
+      TRY(buffer_check_room(output, "output", &output->shape, output->given->info.nbytes));
     } else if (needed > output->own_bytes) {
-      TRY(binding_grow(output, needed, (Limit){executor->deadline, &executor->runner->cancelled}));
+      TRY(buffer_grow(output, needed, (Limit){executor->deadline, &executor->runner->cancelled}));
     }
   }
   return send_record(executor, KIND_COLLECT);
@@ -108,7 +108,7 @@ static tensord_status collect(tensord_executor *executor) {
 
 static tensord_status deliver(tensord_executor *executor) {
   for (size_t index = 0; index < executor->signature->output_count; index++) {
-    const Binding *output = &executor->outputs[index];
+    const PortBuffer *output = &executor->outputs[index];
     if (tensor_bytes(output->port->dtype, &output->shape) > entry_of(output).nbytes) return garbled();
     if (output->given) TRY(memory_after_writing(output->given, present_bytes(output)));
   }

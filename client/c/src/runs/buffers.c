@@ -13,7 +13,7 @@ static uint64_t aligned(uint64_t nbytes) {
   return larger((nbytes + ALIGNMENT - 1) / ALIGNMENT, 1) * ALIGNMENT;
 }
 
-tensord_status bindings_create(tensord_executor *executor) {
+tensord_status buffers_create(tensord_executor *executor) {
   const tensord_signature *signature = executor->signature;
   uint64_t total = 0;
   for (size_t index = 0; index < executor->port_count; index++) {
@@ -22,22 +22,22 @@ tensord_status bindings_create(tensord_executor *executor) {
         is_input ? signature->inputs[index] : signature->outputs[index - signature->input_count];
     uint64_t least = !is_input && port_is_dynamic(port) ? SMALLEST_DYNAMIC_OUTPUT : 0;
     uint64_t nbytes = aligned(larger(tensor_bytes(port->dtype, &port->default_shape), least));
-    executor->bindings[index] = (Binding){
+    executor->buffers[index] = (PortBuffer){
         .port = port, .shape = port->default_shape, .own_offset = (size_t)total, .own_bytes = (size_t)nbytes};
     total += nbytes;
   }
   SCOPED_MEMORY *memory = NULL;
   TRY(memory_allocate(executor->model->runtime, aligned(total), NO_LIMIT, &memory));
   for (size_t index = 0; index < executor->port_count; index++) {
-    executor->bindings[index].own = memory_retain(memory);
+    executor->buffers[index].own = memory_retain(memory);
   }
   return TENSORD_OK;
 }
 
-void binding_clear(Binding *binding) {
-  memory_drop(&binding->own);
-  memory_drop(&binding->given);
-  memory_drop(&binding->frame);
+void buffer_clear(PortBuffer *buffer) {
+  memory_drop(&buffer->own);
+  memory_drop(&buffer->given);
+  memory_drop(&buffer->frame);
 }
 
 static void replace(tensord_memory **slot, tensord_memory *memory) {
@@ -46,49 +46,49 @@ static void replace(tensord_memory **slot, tensord_memory *memory) {
   tensord_memory_close(former);
 }
 
-tensord_status binding_grow(Binding *binding, uint64_t nbytes, Limit limit) {
-  uint64_t room = binding->own_bytes;
+tensord_status buffer_grow(PortBuffer *buffer, uint64_t nbytes, Limit limit) {
+  uint64_t room = buffer->own_bytes;
   SCOPED_MEMORY *memory = NULL;
-  TRY(memory_allocate(binding->own->runtime, aligned(nbytes > room ? larger(nbytes, room * 3 / 2) : room),
+  TRY(memory_allocate(buffer->own->runtime, aligned(nbytes > room ? larger(nbytes, room * 3 / 2) : room),
                       limit, &memory));
-  replace(&binding->own, memory);
-  binding->own_offset = 0;
-  binding->own_bytes = memory->info.nbytes;
+  replace(&buffer->own, memory);
+  buffer->own_offset = 0;
+  buffer->own_bytes = memory->info.nbytes;
   return TENSORD_OK;
 }
 
-tensord_status binding_check_room(const Binding *binding, const char *side, const tensord_shape *shape,
-                                  size_t nbytes) {
-  const tensord_port *port = binding->port;
+tensord_status buffer_check_room(const PortBuffer *buffer, const char *side, const tensord_shape *shape,
+                                 size_t nbytes) {
+  const tensord_port *port = buffer->port;
   uint64_t needed = tensor_bytes(port->dtype, shape);
   if (needed <= nbytes) return TENSORD_OK;
   return FAIL(TENSORD_BUFFER_TOO_SMALL, "%s '%s' needs %" PRIu64 " bytes for %s %s, but the memory has %zu",
               side, port->name, needed, tensord_dtype_name(port->dtype), shape_text(shape).text, nbytes);
 }
 
-tensord_tensor binding_view(const Binding *binding) {
+tensord_tensor buffer_view(const PortBuffer *buffer) {
   return (tensord_tensor){
-      .data = binding->given ? binding->given->info.data : binding->own->shared.data + binding->own_offset,
-      .nbytes = (size_t)tensor_bytes(binding->port->dtype, &binding->shape),
-      .dtype = binding->port->dtype,
-      .shape = binding->shape,
+      .data = buffer->given ? buffer->given->info.data : buffer->own->shared.data + buffer->own_offset,
+      .nbytes = (size_t)tensor_bytes(buffer->port->dtype, &buffer->shape),
+      .dtype = buffer->port->dtype,
+      .shape = buffer->shape,
   };
 }
 
-static tensord_status find(Binding *bindings, size_t count, const char *side, size_t index,
-                           Binding **binding) {
+static tensord_status find(PortBuffer *buffers, size_t count, const char *side, size_t index,
+                           PortBuffer **buffer) {
   if (index >= count) {
     return FAIL(TENSORD_NOT_FOUND, "the model has no %s %zu: it has %zu", side, index, count);
   }
-  *binding = &bindings[index];
+  *buffer = &buffers[index];
   return TENSORD_OK;
 }
 
-static tensord_status find_input(tensord_executor *executor, size_t index, Binding **input) {
-  return find(executor->bindings, executor->signature->input_count, "input", index, input);
+static tensord_status find_input(tensord_executor *executor, size_t index, PortBuffer **input) {
+  return find(executor->buffers, executor->signature->input_count, "input", index, input);
 }
 
-static tensord_status find_output(tensord_executor *executor, size_t index, Binding **output) {
+static tensord_status find_output(tensord_executor *executor, size_t index, PortBuffer **output) {
   return find(executor->outputs, executor->signature->output_count, "output", index, output);
 }
 
@@ -99,7 +99,7 @@ static tensord_status check_ours(const tensord_executor *executor, const tensord
 
 // Finds an input that is about to change, and turns the caller's `shape` into the one that it will have.
 static tensord_status begin_change(tensord_executor *executor, size_t index, const tensord_shape **shape,
-                                   Binding **input) {
+                                   PortBuffer **input) {
   TRY(executor_check_idle(executor));
   TRY(find_input(executor, index, input));
   if (*shape) return port_check_shape((*input)->port, *shape);
@@ -108,15 +108,15 @@ static tensord_status begin_change(tensord_executor *executor, size_t index, con
 }
 
 // Gives an input a shape and its source, or changes nothing. At most one of `given` and `frame` is not NULL.
-static tensord_status bind_input(tensord_executor *executor, Binding *input, const tensord_shape *shape,
+static tensord_status bind_input(tensord_executor *executor, PortBuffer *input, const tensord_shape *shape,
                                  tensord_memory *given, tensord_memory *frame) {
-  if (given) TRY(binding_check_room(input, "input", shape, given->info.nbytes));
+  if (given) TRY(buffer_check_room(input, "input", shape, given->info.nbytes));
   if (!shape_equal(shape, &input->shape)) TRY(executor_admit(executor, input, shape));
   // An abandoned run may yet convert its frame into the executor's own memory, over what the caller writes
   // there.
   bool endangered = input->frame && !frame && runner_is_in_flight(executor->runner);
   uint64_t needed = given ? 0 : tensor_bytes(input->port->dtype, shape);
-  if (endangered || needed > input->own_bytes) TRY(binding_grow(input, needed, NO_LIMIT));
+  if (endangered || needed > input->own_bytes) TRY(buffer_grow(input, needed, NO_LIMIT));
   tensord_shape tidy = {.rank = shape->rank};
   memcpy(tidy.sizes, shape->sizes, shape->rank * sizeof *tidy.sizes);
   input->shape = tidy;
@@ -129,9 +129,9 @@ tensord_status tensord_executor_get_input(tensord_executor *executor, size_t ind
   REQUIRE(tensor);
   *tensor = (tensord_tensor){0};
   ENTER(executor);
-  Binding *input;
+  PortBuffer *input;
   TRY(find_input(executor, index, &input));
-  *tensor = binding_view(input);
+  *tensor = buffer_view(input);
   return TENSORD_OK;
 }
 
@@ -139,10 +139,10 @@ tensord_status tensord_executor_get_output(tensord_executor *executor, size_t in
   REQUIRE(tensor);
   *tensor = (tensord_tensor){0};
   ENTER(executor);
-  Binding *output;
+  PortBuffer *output;
   TRY(find_output(executor, index, &output));
   TRY(executor_check_has_run(executor));
-  *tensor = binding_view(output);
+  *tensor = buffer_view(output);
   return TENSORD_OK;
 }
 
@@ -150,9 +150,9 @@ tensord_status tensord_executor_set_input(tensord_executor *executor, size_t ind
                                           size_t nbytes, const tensord_shape *shape) {
   if (nbytes) REQUIRE(data);
   ENTER(executor);
-  Binding *input;
+  PortBuffer *input;
   TRY(begin_change(executor, index, &shape, &input));
-  TRY(binding_check_room(input, "input", shape, nbytes));
+  TRY(buffer_check_room(input, "input", shape, nbytes));
   uint64_t wanted = tensor_bytes(input->port->dtype, shape);
   if (nbytes != wanted) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "input '%s' takes %" PRIu64 " bytes for %s %s, not %zu",
@@ -162,14 +162,14 @@ tensord_status tensord_executor_set_input(tensord_executor *executor, size_t ind
   // `data` may lie in the memory that the input is leaving.
   SCOPED_MEMORY *former = memory_retain(input->given ? input->given : input->own);
   TRY(bind_input(executor, input, shape, NULL, NULL));
-  if (nbytes) memmove(binding_view(input).data, data, nbytes);
+  if (nbytes) memmove(buffer_view(input).data, data, nbytes);
   return TENSORD_OK;
 }
 
 tensord_status tensord_executor_set_input_with_memory(tensord_executor *executor, size_t index,
                                                       tensord_memory *memory, const tensord_shape *shape) {
   ENTER(executor);
-  Binding *input;
+  PortBuffer *input;
   TRY(begin_change(executor, index, &shape, &input));
   TRY(check_ours(executor, memory));
   return bind_input(executor, input, shape, memory, NULL);
@@ -180,18 +180,18 @@ static const tensord_shape *customary_shape(const tensord_executor *executor, si
   const tensord_shape *customary = &executor->model->description.info.input_shape;
   if (index >= executor->signature->input_count || !customary->rank || shape_is_dynamic(customary))
     return NULL;
-  const Binding *input = &executor->bindings[index];
+  const PortBuffer *input = &executor->buffers[index];
   return port_is_dynamic(input->port) && shape_equal(&input->shape, &input->port->default_shape) ? customary
                                                                                                  : NULL;
 }
 
 // For a model that scales its boxes by a second input.
-static tensord_status give_size(tensord_executor *executor, Binding *input, const Conversion *conversion) {
+static tensord_status give_size(tensord_executor *executor, PortBuffer *input, const Conversion *conversion) {
   tensord_dtype dtype = input->port->dtype;
   uint32_t width = conversion->tensor_width, height = conversion->tensor_height;
   TRY(port_check_shape(input->port, &(tensord_shape){2, {1, 2}}));
   TRY(bind_input(executor, input, &(tensord_shape){2, {1, 2}}, NULL, NULL));
-  void *data = binding_view(input).data;
+  void *data = buffer_view(input).data;
   if (dtype == TENSORD_INT64) memcpy(data, (int64_t[]){width, height}, 2 * sizeof(int64_t));
   if (dtype == TENSORD_INT32) memcpy(data, (uint32_t[]){width, height}, 2 * sizeof(uint32_t));
   if (dtype == TENSORD_FLOAT32) memcpy(data, (float[]){(float)width, (float)height}, 2 * sizeof(float));
@@ -219,7 +219,7 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
                 "this %ux%u frame with a stride of %u takes %zu bytes, but the memory has %zu", layout.width,
                 layout.height, layout.strides[0], frame_bytes, memory->info.nbytes);
   }
-  Binding *input;
+  PortBuffer *input;
   Conversion conversion;
   TRY(begin_change(executor, index, &chosen.shape, &input));
   TRY(frame_plan(&layout, &chosen, &executor->model->description.info, input->port, chosen.shape,
@@ -228,13 +228,13 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
   input->frame_bytes = frame_bytes;
   input->conversion = conversion;
   bool takes_size = !executor->signature_index && executor->model->description.head.takes_size;
-  return takes_size ? give_size(executor, &executor->bindings[1 - index], &conversion) : TENSORD_OK;
+  return takes_size ? give_size(executor, &executor->buffers[1 - index], &conversion) : TENSORD_OK;
 }
 
 tensord_status tensord_executor_set_output_with_memory(tensord_executor *executor, size_t index,
                                                        tensord_memory *memory) {
   ENTER(executor);
-  Binding *output;
+  PortBuffer *output;
   TRY(executor_check_idle(executor));
   TRY(find_output(executor, index, &output));
   TRY(check_ours(executor, memory));
@@ -242,7 +242,7 @@ tensord_status tensord_executor_set_output_with_memory(tensord_executor *executo
     return FAIL(TENSORD_INVALID_ARGUMENT, "output '%s' cannot go to read-only memory", output->port->name);
   }
   if (memory && !port_is_dynamic(output->port)) {
-    TRY(binding_check_room(output, "output", &output->port->shape, memory->info.nbytes));
+    TRY(buffer_check_room(output, "output", &output->port->shape, memory->info.nbytes));
   }
   if (memory != output->given) executor->has_run = false;
   replace(&output->given, memory);
