@@ -3,12 +3,17 @@ add_library(tensord_engine SHARED
   engine.c
   instruction_sets.c
   team.c
+  kernels/floats/baseline.c
   kernels/portable.c
   operators/band.c
   operators/convolution.c
   operators/copy.c
   operators/detection.c
   operators/elementwise.c
+  operators/floats.c
+  operators/indexing.c
+  operators/integers.c
+  operators/matmul.c
   operators/reduction.c
   operators/resize.c
   operators/winograd.c
@@ -21,6 +26,8 @@ function(add_kernels file)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  add_kernels(floats/avx2.c -mavx2)
+  add_kernels(floats/avx512.c -mavx512f -mavx512bw -mavx512vl)
   add_kernels(x86/avx2.c -mavx2)
   add_kernels(x86/avxvnni.c -mavx2)
   add_kernels(x86/avx512.c -mavx512f -mavx512bw -mavx512vl -mavx512vbmi -mavx512vnni)
@@ -33,8 +40,8 @@ endif()
 find_package(Threads REQUIRED)
 target_include_directories(tensord_engine PUBLIC .)
 # A fused multiply-add rounds once where the reference rounds twice. Nothing reads the
-# floating-point exception flags, and comparisons are vectorized only if the compiler knows that.
-target_compile_options(tensord_engine PRIVATE -ffp-contract=off -fno-trapping-math)
+# floating-point exception flags or errno, and comparisons and roots are vectorized only if the compiler knows that.
+target_compile_options(tensord_engine PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
 target_compile_definitions(tensord_engine PRIVATE _GNU_SOURCE)
 target_link_libraries(tensord_engine PRIVATE Threads::Threads m)
 

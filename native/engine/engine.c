@@ -24,6 +24,17 @@ static void run_task(const struct td_step *step, const struct td_task *task) {
     case TD_SOFTMAX: td_softmax(&step->softmax, task); break;
     case TD_RESIZE: td_resize(&step->resize, task); break;
     case TD_DETECTION: td_detection(&step->detection, task); break;
+    case TD_MATMUL: td_matmul(&step->matmul, task); break;
+    case TD_FLOAT_MAP: td_float_map(&step->float_map, task); break;
+    case TD_INTEGER_MAP: td_integer_map(&step->integer_map, task); break;
+    case TD_CAST: td_cast(&step->cast, task); break;
+    case TD_FLOAT_FOLD: td_float_fold(&step->float_fold, task); break;
+    case TD_INTEGER_FOLD: td_integer_fold(&step->integer_fold, task); break;
+    case TD_FLOAT_PRODUCT: td_float_product(&step->float_product, task); break;
+    case TD_FLOAT_SOFTMAX: td_float_softmax(&step->float_softmax, task); break;
+    case TD_GATHER: td_gather(&step->gather, task); break;
+    case TD_SELECT: td_select(&step->select, task); break;
+    case TD_TOP_K: td_top_k(&step->top_k, task); break;
     }
 }
 
@@ -32,6 +43,7 @@ void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t
     struct td_task task = {
         .count = step->tasks,
         .buffers = job->buffers,
+        .failure = job->failure,
         .scratch = job->scratch[thread],
         .kernels = td_kernels_of(step->instruction_set),
     };

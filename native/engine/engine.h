@@ -2,8 +2,8 @@
  *
  * The planner has validated the model, packed its weights and sized every buffer, so the engine checks
  * nothing and allocates nothing. It trusts the steps and the constants. It does not trust tensors: their
- * bytes may change during a run, and never decide an address. Steps hold no pointers, so a plan made on one
- * machine runs on another.
+ * bytes may change during a run, and decide an address only as an index that has just been checked. Steps hold
+ * no pointers, so a plan made on one machine runs on another.
  *
  * cffi parses this file without its preprocessor lines: keep to plain declarations.
  */
@@ -12,7 +12,7 @@
 
 #include <stdint.h>
 
-enum td_type { TD_UINT8, TD_INT8, TD_INT16 };
+enum td_type { TD_UINT8, TD_INT8, TD_INT16, TD_INT32, TD_INT64, TD_BOOL, TD_FLOAT32 };
 
 /* How a kernel takes its operands and weights. */
 struct td_layout {
@@ -326,6 +326,118 @@ struct td_detection {
     uint8_t per_class;
 };
 
+enum { TD_PACKED_COLUMNS = 64 };
+
+/* Products of matrices of bytes, [rows][depth] by the transpose of [columns][depth]. A task is one band of rows for
+ * one slice of the columns of one product, and packs TD_PACKED_COLUMNS of those at a time. */
+struct td_matmul {
+    struct td_address first, second, output;
+    struct td_address pairs;  /* uint32[2]: where the two matrices of each product start. */
+    struct td_address pixels; /* uint32: where each staged row of a band starts. */
+    struct td_address scales; /* Packed for the instruction set. */
+    struct td_layout layout;
+    struct td_narrowing narrowing;
+    int32_t rows, columns, depth, band_rows, slice_columns;
+    uint32_t row_bytes;              /* Of a staged row, or one of weights, with its tail. */
+    uint8_t first_flip, second_flip; /* These make operands, and signed weights. */
+    int32_t operand_zero, weight_offset;
+    uint32_t terms_offset, weights_offset, scales_offset, row_offset; /* In scratch memory, after the band. */
+};
+
+/* The steps from here on are for tensors that are not quantized, or for any. */
+
+/* clang-format off */
+enum td_function {
+    TD_OP_IDENTITY, TD_OP_ABS, TD_OP_NEG, TD_OP_SIGN, TD_OP_FLOOR, TD_OP_CEIL, TD_OP_ROUND, TD_OP_SQUARE,
+    TD_OP_SQRT, TD_OP_RSQRT, TD_OP_EXP, TD_OP_LOG, TD_OP_SIN, TD_OP_COS, TD_OP_ERF, TD_OP_LOGISTIC, TD_OP_TANH,
+    TD_OP_ELU, TD_OP_GELU, TD_OP_APPROXIMATE_GELU, TD_OP_HARD_SWISH, TD_OP_LOGICAL_NOT,
+    TD_OP_ADD, TD_OP_SUB, TD_OP_MUL, TD_OP_DIV, TD_OP_FLOOR_DIV, TD_OP_FLOOR_MOD, TD_OP_POW, TD_OP_MAXIMUM,
+    TD_OP_MINIMUM, TD_OP_PRELU, TD_OP_SQUARED_DIFFERENCE, TD_OP_EQUAL, TD_OP_NOT_EQUAL, TD_OP_LESS,
+    TD_OP_LESS_EQUAL, TD_OP_GREATER, TD_OP_GREATER_EQUAL, TD_OP_LOGICAL_AND, TD_OP_LOGICAL_OR,
+    TD_OP_BITWISE_XOR, TD_OP_RIGHT_SHIFT,
+    TD_OP_ARG_MAX, TD_OP_ARG_MIN
+};
+/* clang-format on */
+
+/* A function of one or two floats, clamped. A comparison gives 0 or 1. The innermost strides are 0 or one element. */
+struct td_float_map {
+    struct td_address first, second, output;
+    struct td_loops loops;
+    int32_t function;
+    float low, high;
+};
+
+/* A function of one or two integers, which wraps around where it overflows. */
+struct td_integer_map {
+    struct td_address first, second, output;
+    struct td_loops loops;
+    int32_t function, type, output_type;
+};
+
+/* From floats to integers, or back. */
+struct td_cast {
+    struct td_address input, output;
+    int32_t count, type, output_type;
+};
+
+/* The places that one result reads, in order. Strides are in bytes. */
+struct td_taps {
+    int32_t rows, columns, row_stride, column_stride;
+};
+
+/* Each result is the sum, product or extreme of its taps, or the first extreme's number as an int32. The loops walk
+ * the first tap, its weight, and a contiguous output. Integers have no weights and one row of taps, and either
+ * their taps or their innermost loop is contiguous. */
+struct td_fold {
+    struct td_address input, weights, output;
+    struct td_loops loops;
+    struct td_taps taps;
+    int32_t function, type;
+    int32_t weight_step; /* Bytes from one tap's weight to the next one's, or 0 if there are none. */
+};
+
+enum { TD_MAX_FLOAT_LANES = 16 };
+
+/* Patches of floats times a matrix, plus a bias, clamped. Each tap of a patch is `depth` floats, and the matrix has a
+ * row for each of those. The loops walk the patches, their matrices, and the rows of the output. */
+struct td_float_product {
+    struct td_address input, weights, bias, output;
+    struct td_loops loops;
+    struct td_taps taps;
+    int32_t depth, columns;
+    int32_t weight_columns; /* Also those of the bias: `columns`, or TD_MAX_FLOAT_LANES if that is more. */
+    float low, high;
+};
+
+/* Its scratch memory holds TD_MAX_FLOAT_LANES rows. `beta` is not negative. */
+struct td_float_softmax {
+    struct td_address input, output;
+    int32_t rows, size;
+    float beta;
+};
+
+/* From each of `blocks` arrays of slices, copy the `count` that rows of `axes` indices name. Each batch of blocks has
+ * rows of its own. */
+struct td_gather {
+    struct td_address input, indices, output;
+    int32_t blocks, blocks_per_batch, count, axes;
+    int32_t sizes[10];
+    uint32_t slice_bytes;
+    int32_t index_type;
+    uint8_t wraps; /* Whether a negative index counts from the end. */
+};
+
+struct td_select {
+    struct td_address condition, chosen, other, output;
+    int32_t count, element_bytes;
+};
+
+/* The largest of each row in descending order, and their indices. Its scratch memory holds k uint64. */
+struct td_top_k {
+    struct td_address input, values, indices;
+    int32_t rows, size, k, type, index_type;
+};
+
 enum td_kind {
     TD_CONVOLUTION,
     TD_WINOGRAD,
@@ -345,7 +457,18 @@ enum td_kind {
     TD_ARG_EXTREME,
     TD_SOFTMAX,
     TD_RESIZE,
-    TD_DETECTION
+    TD_DETECTION,
+    TD_MATMUL,
+    TD_FLOAT_MAP,
+    TD_INTEGER_MAP,
+    TD_CAST,
+    TD_FLOAT_FOLD,
+    TD_INTEGER_FOLD,
+    TD_FLOAT_PRODUCT,
+    TD_FLOAT_SOFTMAX,
+    TD_GATHER,
+    TD_SELECT,
+    TD_TOP_K
 };
 
 /* A step's tasks write disjoint bytes, so any threads may run them in any order. */
@@ -371,11 +494,24 @@ struct td_step {
         struct td_softmax softmax;
         struct td_resize resize;
         struct td_detection detection;
+        struct td_matmul matmul;
+        struct td_float_map float_map;
+        struct td_integer_map integer_map;
+        struct td_cast cast;
+        struct td_fold float_fold, integer_fold;
+        struct td_float_product float_product;
+        struct td_float_softmax float_softmax;
+        struct td_gather gather;
+        struct td_select select;
+        struct td_top_k top_k;
     };
 };
 
 /* Threads that help the caller of td_run, one job at a time. They sleep between jobs. */
 struct td_team;
+
+/* What values can do to a run. It goes on to its end within its buffers, and its outputs mean nothing. */
+enum td_failure { TD_NO_FAILURE, TD_BAD_INDEX, TD_ZERO_DIVISOR };
 
 struct td_job {
     const struct td_step *steps;
@@ -384,6 +520,7 @@ struct td_job {
     void *const *scratch; /* One for each thread. */
     struct td_team *team; /* Or null. */
     double *seconds;      /* Receives each step's time, unless null. */
+    uint32_t *failure;    /* Receives a td_failure if there is one, unless null. */
 };
 
 #pragma GCC visibility push(default)

@@ -12,6 +12,7 @@
 struct td_task {
     uint32_t index, count;
     void *const *buffers;
+    uint32_t *failure;
     void *scratch;
     const struct td_kernels *kernels;
 };
@@ -29,7 +30,13 @@ static inline struct td_span share(const struct td_task *task, size_t total) {
     return (struct td_span){total * task->index / task->count, total * (task->index + 1) / task->count};
 }
 
-static inline size_t type_bytes(int32_t type) { return type == TD_INT16 ? 2 : 1; }
+static inline void fail(const struct td_task *task, enum td_failure failure) {
+    if (task->failure) __atomic_store_n(task->failure, failure, __ATOMIC_RELAXED);
+}
+
+static inline size_t type_bytes(int32_t type) {
+    return type == TD_INT64 ? 8 : type == TD_INT32 || type == TD_FLOAT32 ? 4 : type == TD_INT16 ? 2 : 1;
+}
 
 TD_INLINE void store_in_range(void *elements, size_t index, int64_t scaled, struct td_range range) {
     int64_t value = clamp64(scaled + range.zero_point, range.low, range.high);
@@ -63,5 +70,16 @@ void td_arg_extreme(const struct td_reduce *step, const struct td_task *task);
 void td_softmax(const struct td_softmax *step, const struct td_task *task);
 void td_resize(const struct td_resize *step, const struct td_task *task);
 void td_detection(const struct td_detection *step, const struct td_task *task);
+void td_matmul(const struct td_matmul *step, const struct td_task *task);
+void td_float_map(const struct td_float_map *step, const struct td_task *task);
+void td_integer_map(const struct td_integer_map *step, const struct td_task *task);
+void td_cast(const struct td_cast *step, const struct td_task *task);
+void td_float_fold(const struct td_fold *step, const struct td_task *task);
+void td_integer_fold(const struct td_fold *step, const struct td_task *task);
+void td_float_product(const struct td_float_product *step, const struct td_task *task);
+void td_float_softmax(const struct td_float_softmax *step, const struct td_task *task);
+void td_gather(const struct td_gather *step, const struct td_task *task);
+void td_select(const struct td_select *step, const struct td_task *task);
+void td_top_k(const struct td_top_k *step, const struct td_task *task);
 
 #endif

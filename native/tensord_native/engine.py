@@ -132,6 +132,8 @@ class Job:
         self._steps, self._team = steps, team
         self._addresses = ffi.new("uintptr_t[]", [*buffers, *scratch])
         pointers = ffi.cast("void **", self._addresses)
+        self.failure: Any = ffi.new("uint32_t *")
+        """Its one element becomes a td_failure when a run meets one, and stays so until it is cleared."""
         self._job: Any = ffi.new(
             "struct td_job *",
             {
@@ -140,6 +142,7 @@ class Job:
                 "buffers": pointers,
                 "scratch": pointers + len(buffers),
                 "team": team.pointer if team else ffi.NULL,
+                "failure": self.failure,
             },
         )
         self.run: Callable[[], None] = functools.partial(library.td_run, self._job)

@@ -77,6 +77,7 @@ _REAL_FUNCTIONS: dict[str, Function] = {
     "SQRT": np.sqrt, "TANH": np.tanh, "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": np.divide,
     "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "POW": np.power,
     "ERF": np.vectorize(math.erf, [np.float64]),
+    "SQUARED_DIFFERENCE": lambda a, b: (a - b) ** 2,
     "ELU": lambda x: np.expm1(x.clip(max=0)) + x.clip(0),
     "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
     "HARD_SWISH": lambda x: x * (x + 3).clip(0, 6) / 6,
@@ -129,9 +130,28 @@ def _by_fixed_point(operator: ops.Operator, inputs: Sequence[Scaling], y: Scalin
             return lambda q: np.where(q >= 0, scale_twice(q, ratio), sign * scale_twice(q, abs(slope)))
         case _ if y.dtype not in BYTES:
             return None
-        case ops.Unary("LOGISTIC" | "TANH" as function):
+        case ops.Unary("ELU" | "EXP" | "LOG" | "LOGISTIC" | "TANH") | ops.Gelu():
             return lambda q: round_away(
-                _sigmoid(function, q.astype(np.float32) * x.scale) * (np.float32(1) / y.scale)
+                _in_floats(operator, q.astype(np.float32) * x.scale) * (np.float32(1) / y.scale)
+            )
+        case ops.Unary("ABS"):
+            return lambda q: scale_twice(np.abs(q), x.scale / y.scale)
+        case ops.Unary("SQRT"):
+            return lambda q: np.trunc(np.sqrt(q.astype(np.float32) * x.scale) / y.scale)
+        case ops.Unary("RSQRT"):
+            factor = 2**-20 / float(np.sqrt(x.scale) * y.scale)
+            return lambda q: np.where(q > 0, scale_twice(fixedpoint.inverse_root(q.clip(1)), factor), 255)
+        case ops.Binary("MAXIMUM" | "MINIMUM" as name):  # Of the stored integers, whatever they stand for.
+            return lambda p, q: (
+                _REAL_FUNCTIONS[name](p + x.zero_point, q + inputs[1].zero_point) - y.zero_point
+            )
+        case ops.Binary("DIV"):
+            return lambda p, q: _quotient(p, q, x.scale / (inputs[1].scale * y.scale))
+        case ops.Binary("SQUARED_DIFFERENCE"):
+            first, second, _ = sum_factors(x, inputs[1], y, 7)
+            last = (2 * float(max(x.scale, inputs[1].scale))) ** 2 / (float(y.scale) * (1 << 14))
+            return lambda p, q: scale_twice(
+                (scale_twice(p << 7, first) - scale_twice(q << 7, second)) ** 2, last
             )
         case ops.Unary("HARD_SWISH"):
             return lambda q: _hard_swish(q, x, y)
@@ -161,11 +181,25 @@ def sum_factors(a: Scaling, b: Scaling, y: Scaling, headroom: int) -> tuple[floa
     return float(a.scale) / common, float(b.scale) / common, common / (float(y.scale) * (1 << headroom))
 
 
-def _sigmoid(function: str, reals: Array) -> Array:
+def _in_floats(operator: ops.Operator, reals: Array) -> Array:
     """Rounding a double gives the same float on every CPU, which single-precision libraries do not."""
-    if function == "TANH":
-        return np.asarray(np.tanh(reals.astype(np.float64)), np.float32)
-    return 1 / (1 + np.asarray(np.exp(-reals.astype(np.float64)), np.float32))
+    doubles, function = reals.astype(np.float64), real_function(operator)
+    assert function is not None
+    if operator == ops.Unary("LOGISTIC"):
+        return 1 / (1 + np.asarray(np.exp(-doubles), np.float32))
+    return np.asarray(function(doubles.clip(0) if operator == ops.Unary("LOG") else doubles), np.float32)
+
+
+def _quotient(p: Integers, q: Integers, factor: np.float32) -> Integers:
+    """p, shifted left as far as it goes, times the reciprocal of q. Dividing by zero saturates."""
+    multiplier, shift = map(int, fixedpoint.split_scale(factor))
+    dividend, divisor = np.where(q < 0, -p, p), np.abs(q).clip(1)
+    headroom = 31 - np.frexp(np.where(dividend < 0, -dividend - 1, dividend))[1]
+    exponent = np.frexp(divisor)[1] - 1
+    reciprocal = fixedpoint.reciprocal_of_one_plus((divisor << (31 - exponent)) - (1 << 31))
+    scaled = fixedpoint.multiply_high(fixedpoint.multiply_high(dividend << headroom, reciprocal), multiplier)
+    right = (exponent + headroom - shift).clip(1, 62).astype(np.int64)
+    return np.where(q == 0, p << 8, (scaled + (1 << (right - 1)) - (scaled < 0)) >> right)
 
 
 def _hard_swish(q: Integers, x: Scaling, y: Scaling) -> Integers:

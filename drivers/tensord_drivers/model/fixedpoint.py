@@ -71,3 +71,23 @@ def exp_of_negative(x: Integers) -> Integers:
         factor = q31(math.exp(-(2**bit) / 4))
         result = np.where((within - x) & (quarter << bit), multiply_high(result, factor), result)
     return np.where(x == 0, 2**31 - 1, result)
+
+
+def reciprocal_of_one_plus(x: Integers) -> Integers:
+    """1 / (1 + x) for x in [0, 1), both in Q0.31: three Newton steps in Q2.29 from 48/17 - 32/17 d."""
+    half = (x + 2**31) >> 1
+    estimate = round(48 / 17 * 2**29) + multiply_high(half, -round(32 / 17 * 2**29))
+    for _ in range(3):
+        estimate += saturate(multiply_high(estimate, 2**29 - multiply_high(half, estimate)) << 2)
+    return saturate(estimate << 1)
+
+
+def inverse_root(x: Integers) -> Integers:
+    """2^20 / sqrt(x) for x from 1 to 2^16: five Newton steps in Q3.28 from 1, on x moved into [1/4, 1)."""
+    pairs = (29 - np.frexp(x)[1].astype(np.int64)) // 2
+    half, estimate = shift_rounding((x << 2 * pairs) >> 1, 1), np.full_like(x, 2**28)
+    for _ in range(5):
+        cube = saturate(multiply_high(multiply_high(estimate, estimate), estimate) << 6)
+        estimate = saturate((multiply_high(estimate, 3 << 27) - multiply_high(half, cube)) << 3)
+    root = multiply_high(estimate, round(2**30.5))
+    return np.where(x == 1, 2**20, multiply_high(1 << (9 + pairs), root))

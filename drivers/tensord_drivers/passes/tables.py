@@ -24,7 +24,9 @@ def tabulate(graph: Subgraph) -> Subgraph:
     def as_lookup(draft: Draft, operation: Operation) -> Operation | None:
         nonlocal spent
         *inputs, y = tensors = [draft.tensors[index] for index in (*operation.inputs, *operation.outputs)]
-        if not all(tensor.dtype in QUANTIZED and not tensor.sparse for tensor in tensors):
+        if not all(
+            tensor.dtype in QUANTIZED and tensor.quantization and not tensor.sparse for tensor in tensors
+        ):
             return None
         *scalings, result = (Scaling.of(tensor.dtype, tensor.quantization) for tensor in tensors)
         sources, operands = set(), []

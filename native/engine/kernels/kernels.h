@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "engine.h"
+#include "kernels/floats/floats.h"
 
 /* For code that must see its arguments as constants, so that its arrays become registers. */
 #define TD_INLINE static inline __attribute__((always_inline))
@@ -146,6 +147,7 @@ struct td_kernels {
     void (*add_rows)(int32_t *sums, const void *input, size_t rows, size_t length, int32_t type);
     void (*blend_floats)(const struct td_blend *blend, const float *above, const float *below);
     void (*blend_integers)(const struct td_blend *blend, const int32_t *line);
+    const struct td_float_kernels *floats;
 };
 
 /* Store the lowest `count` bytes, fewer than eight. */

@@ -111,6 +111,6 @@ static void blend_integers(const struct td_blend *blend, const int32_t *restrict
 
 #define TD_PLAIN_KERNELS                                                                              \
     .quantize = quantize, .scale_reals = scale_reals, .dequantize = dequantize, .add_rows = add_rows, \
-    .blend_floats = blend_floats, .blend_integers = blend_integers
+    .blend_floats = blend_floats, .blend_integers = blend_integers, .floats = &TD_FLOAT_KERNELS
 
 #endif

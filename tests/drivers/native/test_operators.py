@@ -1,12 +1,14 @@
 """Each operator against LiteRT's reference kernels, bit for bit, on every instruction set of this CPU."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.reader import read_model
-from tensord_drivers.model.operators import Identity
+from tensord_drivers.model.operators import Identity, Unary
 from tensord_drivers.runtimes.native.compiler import prepare
-from tensord_drivers.runtimes.native.operators import EMITTERS
+from tensord_drivers.runtimes.native.operators import EMITTERS, emitter_key
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, random_tensor, run_once
@@ -24,7 +26,7 @@ def test_it_equals_the_reference(name, monkeypatch):
     for seed in seeds(name):
         shrink_thresholds(monkeypatch, seed)
         case = make_case(name, seed)
-        model, expected = case.model, reference(case.model, case.inputs)
+        model, expected = case.model, case.expected()
         for driver in drivers:
             outputs = run_once(compile_model(driver, model, threads=1 + seed % 3), *case.inputs)
             assert [y.shape for y in outputs] == [y.shape for y in expected], f"seed {seed}"
@@ -33,12 +35,12 @@ def test_it_equals_the_reference(name, monkeypatch):
 
 
 def test_the_cases_cover_every_operator():
-    models = (read_model(memoryview(make_case(name, seed).model)) for name in MAKERS for seed in range(8))
-    operators = [each.operator for model in models for each in prepare(model.subgraphs[0]).operations]
-    kinds = {
-        kind for each in operators for kind in (type(each), (type(each), getattr(each, "function", None)))
-    }
-    assert kinds >= EMITTERS.keys() - {Identity}  # Only a pass makes that.
+    missing = {(elements, name) for elements, table in EMITTERS.items() for name in table}
+    for seed, name in itertools.product(range(30), MAKERS):
+        graph = prepare(read_model(memoryview(make_case(name, seed).model)).subgraphs[0])
+        for each in graph.operations:
+            missing.discard(emitter_key(each.operator, [graph.tensors[index] for index in each.inputs]))
+    assert missing == {("any", Identity), ("float", (Unary, "ERF"))}  # Only a pass and ONNX have these.
 
 
 def convolution_of(x, weights, *, bias, scale, op="CONV_2D", weight_zero=0):

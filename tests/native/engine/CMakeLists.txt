@@ -13,6 +13,7 @@ if(EMULATE_X86)
   set(engine ${CMAKE_CURRENT_SOURCE_DIR}/../../../native/engine)
   set_source_files_properties(
     ${engine}/instruction_sets.c ${engine}/kernels/x86/avx512.c ${engine}/kernels/x86/avxvnni.c
+    ${engine}/kernels/floats/avx512.c
     TARGET_DIRECTORY tensord_engine
     PROPERTIES COMPILE_OPTIONS "-Og;-mavx2;-w;-Wno-psabi;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulated_x86.h")
 endif()

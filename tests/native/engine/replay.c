@@ -74,7 +74,7 @@ static void replay(struct header header) {
     for (uint32_t i = 0; i < header.threads; i++) scratch[i] = allocate(header.scratch_bytes);
     struct td_team *team = header.threads > 1 ? td_team_create(header.threads) : NULL;
 
-    td_run(&(struct td_job){steps, header.step_count, addresses, scratch, team, NULL});
+    td_run(&(struct td_job){steps, header.step_count, addresses, scratch, team, NULL, NULL});
 
     if (team) td_team_destroy(team);
     for (uint32_t i = 0; i < header.threads; i++) release(scratch[i], header.scratch_bytes);

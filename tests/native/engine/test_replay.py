@@ -10,7 +10,7 @@ import pytest
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
-from tests.support.engine.case import reference, shrink_thresholds
+from tests.support.engine.case import shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
 from tests.support.engine.mutations import is_quick, mutated_bytes, mutated_graph, plan_or_refusal
@@ -38,7 +38,7 @@ def check_operators(replayer, instruction_sets, monkeypatch):
     for name in MAKERS:
         for seed in range(1000, 1060 if "convolution" in name else 1015):
             case = make_case(name, seed)
-            expected = reference(case.model, case.inputs)
+            expected = case.expected()
             with monkeypatch.context() as patch:
                 shrink_thresholds(patch, seed)
                 for instruction_set in instruction_sets:

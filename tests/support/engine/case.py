@@ -1,19 +1,32 @@
 """Building small random quantized models, and what LiteRT's reference kernels make of them."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.model.description import ABSENT, Subgraph, Tensor
-from tensord_drivers.runtimes.native.steps import banding, builder, fusion, tiling
+from tensord_drivers.runtimes.native import planner
+from tensord_drivers.runtimes.native.steps import banding, builder, fusion, matmul, tiling
 from tensord_shm.specs import QuantParams
+from tests.support.drivers import compile_model, open_driver, run_once
 from tests.support.subjects import tflite_operation
 
 BYTES = ("int8", "uint8")
 QUANTIZED = (*BYTES, "int16")
-_MAY_GIVE_SCALARS = ("MEAN", "STRIDED_SLICE", "SQUEEZE")
+_MAY_GIVE_SCALARS = (
+    "GATHER",
+    "GATHER_ND",
+    "MEAN",
+    "REDUCE_MAX",
+    "REDUCE_MIN",
+    "SQUEEZE",
+    "STRIDED_SLICE",
+    "SUM",
+    "UNPACK",
+)
 WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 80, 130)
 
 
@@ -31,9 +44,16 @@ def reference(model, inputs):
     return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
 
 
+def floats_allowed():
+    """Within this, a float operator is planned even with no quantized model around it."""
+    return mock.patch.object(planner, "is_float", lambda graph: False)
+
+
 def shrink_thresholds(monkeypatch, seed):
     """Make small tensors meet what only large ones would: several threads, several bands, tiles and fusion."""
+    monkeypatch.setattr(planner, "is_float", lambda graph: False)
     monkeypatch.setattr(builder, "MIN_TASK_WORK", 1)
+    monkeypatch.setattr(matmul, "BAND_BYTES", (256, 128 << 10)[seed % 2])
     monkeypatch.setattr(banding, "BAND_BYTES", (256, 24 << 10)[seed % 2])
     monkeypatch.setattr(fusion, "CACHE_BYTES", 0)
     monkeypatch.setattr(tiling, "MAX_COST", (0, math.inf, math.inf)[seed // 2 % 3])
@@ -43,16 +63,36 @@ class Case:
     """A graph under construction, with an array for each of its inputs."""
 
     def __init__(self, seed):
+        self.seed = seed
         self.rng = np.random.default_rng(seed)
         self.graph = Subgraph()
         self.inputs = []
+        self.tolerance = 0
+        """For floats that the reference takes from the C library or sums in another order."""
 
     @property
     def model(self):
         return write_model(self.graph)
 
+    def expected(self):
+        """The reference's outputs or, where those need only be near, the plain C kernels', once they are."""
+        wanted = reference(self.model, self.inputs)
+        if not self.tolerance:
+            return wanted
+        with floats_allowed():
+            program = compile_model(
+                open_driver("native", options={"instruction_set": "portable"}), self.model
+            )
+        own = run_once(program, *self.inputs)
+        for actual, near in zip(own, wanted, strict=True):
+            np.testing.assert_allclose(actual, near, self.tolerance, self.tolerance, strict=True)
+        return own
+
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
+
+    def in_turn(self, *choices):
+        return choices[self.seed % len(choices)]
 
     def between(self, low, high):
         return int(self.rng.integers(low, high, endpoint=True))
@@ -61,6 +101,15 @@ class Case:
         rank = rank or self.between(1, 4)
         return (*(self.between(1, 4) for _ in range(rank - 1)), self.pick(*WIDTHS))
 
+    def broadcast(self, shape):
+        """A shape that broadcasts to this one."""
+        return tuple(self.pick(1, size) for size in shape[self.between(0, len(shape) - 1) :])
+
+    def pair(self):
+        """The shapes of two operands."""
+        shape = self.shape()
+        return self.pick((shape, shape), (shape, shape), (self.broadcast(shape), self.broadcast(shape)))
+
     def activation(self):
         return {"fused_activation_function": self.pick("NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")}
 
@@ -68,6 +117,8 @@ class Case:
         """Uniform, or only the extremes."""
         if dtype == "float32":
             return (self.rng.integers(-2000, 2000, shape) / self.pick(8, 100)).astype(dtype)
+        if dtype == "bool":
+            return self.rng.random(shape) < self.pick(0.03, 0.5, 0.97)
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         if self.pick(True, False, False):
             return self.rng.choice(np.array([low, low + self.pick(0, 1), high], dtype), shape)
@@ -106,6 +157,12 @@ class Case:
         self.inputs.append(self.elements(dtype, shape))
         return self._copy(index) if dtype in BYTES and shape and self.pick(True, False) else index
 
+    def given(self, array, quantization=None):
+        """An input with these elements."""
+        index = self.input(array.dtype.name, array.shape, quantization)
+        self.inputs[-1] = array
+        return index
+
     def _copy(self, index):
         source = self.graph.tensors[index]
         copy = self.tensor(source.dtype, source.shape, source.quantization)
@@ -118,9 +175,15 @@ class Case:
         first = self.graph.tensors[inputs[0]]
         kind = (dtype, (1,), quantization) if dtype else (first.dtype, (1,), first.quantization)
         outputs = tuple(self.tensor(*kind) for _ in range(count))
+        if op == "TOPK_V2":
+            outputs = (outputs[0], self.tensor("int32", (1,)))
         self.graph.operations.append(tflite_operation(op, inputs, outputs, **attributes))
         for index in outputs if final else ():
-            inner = kind[0] in BYTES and op not in _MAY_GIVE_SCALARS and self.pick(True, False)
+            inner = (
+                self.graph.tensors[index].dtype in BYTES
+                and op not in _MAY_GIVE_SCALARS
+                and self.pick(True, False)
+            )
             self.graph.outputs += (self._copy(index) if inner else index,)
         return outputs[0]
 
@@ -135,6 +198,13 @@ class Case:
     def layer(self, x, shape, axis=0, *, biased=False):
         """Weights, a bias, and an output's quantization under which few results saturate, as a rule."""
         tensor, channels = self.graph.tensors[x], shape[axis]
+        if tensor.dtype == "float32":
+            weights, bias = (self.rng.normal(0, 0.1, each).astype("float32") for each in (shape, channels))
+            return (
+                self.constant(weights),
+                self.constant(bias) if biased or self.pick(True, False) else ABSENT,
+                None,
+            )
         dtype = "uint8" if tensor.dtype == "uint8" else "int8"
         weights = self.elements(dtype, shape)
         if dtype == "uint8":

@@ -9,10 +9,11 @@ from tensord_drivers.model.description import ABSENT
 from tensord_shm.specs import QuantParams
 from tests.support.engine.blocks import split_convolution_block, tiled_convolution
 from tests.support.engine.case import BYTES, QUANTIZED, WIDTHS, Case
+from tests.support.engine.head_makers import HEAD_MAKERS
 
 
 def _convolution(case, op, channels, weights, axis, **attributes):
-    dtype = case.pick(*QUANTIZED, *BYTES)
+    dtype = case.pick(*QUANTIZED, *BYTES, "float32")
     kernel = case.pick((1, 1), (3, 3), (3, 3), (case.between(1, 5), case.between(1, 5)))
     dilation = case.pick((1, 1), (1, 1), (2, 2), (case.between(1, 3), case.between(1, 3)))
     window, size = case.window(kernel, dilation)
@@ -43,7 +44,7 @@ def depthwise_convolution(case):
 
 
 def transposed_convolution(case):
-    dtype, kernel = case.pick(*QUANTIZED), (case.between(1, 4), case.between(1, 4))
+    dtype, kernel = case.pick(*QUANTIZED, "float32"), (case.between(1, 4), case.between(1, 4))
     window, size = case.window(kernel)
     reach = (1, 1) if window["padding"] == "SAME" else kernel
     strides = window["stride_h"], window["stride_w"]
@@ -56,21 +57,16 @@ def transposed_convolution(case):
 
 
 def fully_connected(case):
-    dtype, shape = case.pick(*QUANTIZED), case.shape()
+    dtype, shape = case.pick(*QUANTIZED, "float32"), case.shape()
     x = case.input(dtype, shape)
     w, bias, output = case.layer(x, (case.pick(*WIDTHS), shape[-1]))
     keep = case.pick(True, False)
     case.apply("FULLY_CONNECTED", [x, w, bias], dtype, output, keep_num_dims=keep, **case.activation())
 
 
-def _broadcast(case, shape):
-    return tuple(case.pick(1, size) for size in shape[case.between(0, len(shape) - 1) :])
-
-
 def _arithmetic(op, near):
     def make(case):
-        dtype, shape = case.pick(*QUANTIZED, *BYTES), case.shape()
-        shapes = case.pick((shape, shape), (shape, shape), (_broadcast(case, shape), _broadcast(case, shape)))
+        dtype, shapes = case.pick(*QUANTIZED, *BYTES), case.pair()
         a = case.input(dtype, shapes[0])
         b = case.input(dtype, shapes[1])
         if case.pick(True, False, False):
@@ -115,7 +111,7 @@ def inverted_residual(case):
 def prelu(case):
     dtype, shape = case.pick(*BYTES), case.shape()
     x = case.input(dtype, shape)
-    slopes = case.constant(case.elements(dtype, _broadcast(case, shape)), case.quantization(dtype, 0.005))
+    slopes = case.constant(case.elements(dtype, case.broadcast(shape)), case.quantization(dtype, 0.005))
     case.apply("PRELU", [x, slopes], dtype, case.quantization(dtype))
 
 
@@ -161,13 +157,13 @@ def _pool(op):
     def make(case):
         kernel = case.between(1, 5), case.between(1, 5)
         window, size = case.window(kernel)
-        x = case.input(case.pick(*QUANTIZED), (case.between(1, 2), *size, case.pick(*WIDTHS)))
+        x = case.input(case.pick(*QUANTIZED, "float32"), (case.between(1, 2), *size, case.pick(*WIDTHS)))
         case.apply(op, [x], filter_height=kernel[0], filter_width=kernel[1], **window, **case.activation())
 
     return make
 
 
-def mean(case):
+def mean_or_sum(case):
     dtype, shape = (
         case.pick(*QUANTIZED),
         case.pick(case.shape(), (2, case.pick(9, 128, 300), case.pick(*WIDTHS))),
@@ -175,12 +171,17 @@ def mean(case):
     axes = [case.between(-len(shape), len(shape) - 1) for _ in range(case.between(1, 3))]
     x = case.input(dtype, shape)
     output = case.pick(case.graph.tensors[x].quantization, case.quantization(dtype))
-    case.apply("MEAN", [x, case.constant(axes)], dtype, output, keep_dims=case.pick(True, False))
+    case.apply(
+        case.pick("MEAN", "SUM"), [x, case.constant(axes)], dtype, output, keep_dims=case.pick(True, False)
+    )
 
 
 def arg_extreme(case):
     shape, dtype = case.shape(), case.pick("int32", "int64")
-    operands = [case.input(case.pick(*BYTES), shape), case.constant([case.between(-1, len(shape) - 1)])]
+    operands = [
+        case.input(case.pick(*BYTES, "float32", "int32"), shape),
+        case.constant([case.between(-1, len(shape) - 1)]),
+    ]
     case.apply(case.pick("ARG_MAX", "ARG_MIN"), operands, dtype, output_type=dtype.upper())
 
 
@@ -193,7 +194,9 @@ def softmax(case):
 
 def _resize(op):
     def make(case):
-        x = case.input(case.pick(*QUANTIZED), (case.between(1, 2), case.between(1, 9), *case.shape(2)))
+        dtype = case.pick(*QUANTIZED, "float32")
+        case.tolerance = 1e-4 if (op, dtype) == ("RESIZE_BILINEAR", "float32") else 0
+        x = case.input(dtype, (case.between(1, 2), case.between(1, 9), *case.shape(2)))
         mode = case.pick({}, {"align_corners": True}, {"half_pixel_centers": True})
         case.apply(op, [x, case.constant([case.between(1, 20), case.between(1, 20)])], **mode)
 
@@ -354,7 +357,7 @@ MAKERS = {
     "dequantize": dequantize,
     "average_pool": _pool("AVERAGE_POOL_2D"),
     "max_pool": _pool("MAX_POOL_2D"),
-    "mean": mean,
+    "mean_or_sum": mean_or_sum,
     "arg_extreme": arg_extreme,
     "softmax": softmax,
     "resize_bilinear": _resize("RESIZE_BILINEAR"),
@@ -367,6 +370,7 @@ MAKERS = {
     "slice": plain_slice,
     "reshaping": reshaping,
     "detection": detection,
+    **HEAD_MAKERS,
 }
 
 

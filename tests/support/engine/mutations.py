@@ -10,6 +10,7 @@ from tensord_drivers.model.operators import Opaque
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES
+from tests.support.engine.case import floats_allowed
 from tests.support.engine.makers import MAKERS, make_case
 
 _NUMBERS = (0, 1, 2, 3, 5, -1, -2, 64, 4096, 4097, 65536, 2**31 - 1, -(2**31))
@@ -98,7 +99,8 @@ def mutated_bytes(model, seed):
 def plan_or_refusal(model, instruction_set, threads=1):
     """A plan, or None if the model is refused in the documented way."""
     try:
-        planner = Planner(memoryview(model), instruction_set, threads)
+        with floats_allowed():
+            planner = Planner(memoryview(model), instruction_set, threads)
         planner.check()
     except (InvalidModelError, UnsupportedModelError):
         return None

@@ -31,7 +31,7 @@ OPERATORS: dict[str, ops.Operator] = {
     "TRANSPOSE_CONV": ops.TransposedConvolution(),
     "FULLY_CONNECTED": ops.FullyConnected(), "BATCH_MATMUL": ops.MatMul(),
     "QUANTIZE": ops.Quantize(), "DEQUANTIZE": ops.Dequantize(), "CAST": ops.Cast(), "SELECT_V2": ops.Select(),
-    "LEAKY_RELU": ops.LeakyRelu(), "GELU": ops.Gelu(), "SOFTMAX": ops.Softmax(beta=0.0),
+    "SELECT": ops.SelectRows(), "LEAKY_RELU": ops.LeakyRelu(), "GELU": ops.Gelu(), "SOFTMAX": ops.Softmax(beta=0.0),
     "RESHAPE": ops.Reshape(), "SQUEEZE": ops.Squeeze(), "EXPAND_DIMS": ops.ExpandDims(),
     "CONCATENATION": ops.Concatenate(), "PACK": ops.Pack(), "UNPACK": ops.Unpack(),
     "SPLIT": ops.EvenSplit(), "SPLIT_V": ops.Split(), "SLICE": ops.Slice(), "STRIDED_SLICE": ops.StridedSlice(),

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord_drivers.model.operators.base import UNBOUNDED, Array, Bounds, Identity, Operands, Operator
 from tensord_drivers.model.refusals import require
-from tensord_drivers.model.sizes import UNKNOWN, axis_of, broadcast, is_known
+from tensord_drivers.model.sizes import UNKNOWN, agree, axis_of, broadcast, is_known
 from tensord_shm.specs import Shape
 
 UnaryFunction = Literal[
@@ -103,6 +103,17 @@ class Select(Elementwise, frozen=True):
 
     def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array | None:
         return np.where(*arrays) if arrays[0].dtype == bool else None
+
+
+class SelectRows(Select, frozen=True):
+    """Nothing broadcasts, but a condition that is a vector chooses along the first axis."""
+
+    def shape(self, op: Operands) -> Shape:
+        result, rank = agree(op.shapes[1], op.shapes[2]), len(op.shapes[0])
+        agree(op.shapes[0], result[:rank] if rank < 2 else result)
+        return result
+
+    evaluate = Operator.evaluate
 
 
 class Softmax(Operator, frozen=True):

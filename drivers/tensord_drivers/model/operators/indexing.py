@@ -22,13 +22,19 @@ class Gather(Operator, frozen=True):
 
     axis: int = 0
     batch_dims: int = 0
+    wraps: bool = False
+    """Whether a negative index counts from the end."""
 
     def shape(self, op: Operands) -> Shape:
         x, indices = op.shapes
         axis = axis_of(self.axis, len(x))
-        outside = any(index < 0 or index >= x[axis] for index in op.elements[1] or ())
+        batch = self.batch_dims + (len(indices) if self.batch_dims < 0 else 0)
+        require(0 <= batch <= min(axis, len(indices)), f"it has {self.batch_dims} batch dimensions")
+        agree(x[:batch], indices[:batch])
+        least = -1 * x[axis] if self.wraps else 0
+        outside = any(index < least or index >= x[axis] for index in op.elements[1] or ())
         require(not outside, f"an index lies outside axis {axis} of {x}")
-        return replaced(x, axis, *indices[self.batch_dims :])
+        return replaced(x, axis, *indices[batch:])
 
     def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array | None:
         if self.batch_dims or op.elements[1] is None or not is_known(op.elements[1]):
@@ -47,6 +53,8 @@ class GatherNd(Operator, frozen=True):
     """(x, rows of indices)"""
 
     arity = (2, 2)
+
+    wraps: bool = False
 
     def shape(self, op: Operands) -> Shape:
         return _indexed(*op.shapes)

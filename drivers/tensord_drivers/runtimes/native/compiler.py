@@ -18,7 +18,7 @@ from tensord_drivers.passes.rewriting import MAX_OPERATIONS
 from tensord_drivers.passes.settling import settle_shapes
 from tensord_drivers.passes.tables import tabulate
 from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
-from tensord_drivers.runtimes.native.operators import emitter_for
+from tensord_drivers.runtimes.native.operators import emit
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.fusion import fuse
 from tensord_drivers.runtimes.native.steps.plan import Plan, needed
@@ -88,7 +88,7 @@ def lower(graph: Subgraph, shapes: Sequence[Shape], sizes: Mapping[int, Shape], 
                 try:
                     node = Node(scope, operation)
                     if not node.fold():
-                        emitter_for(operation.operator)(node, operation.operator)
+                        emit(node, operation.operator)
                 except RefusalError as refusal:
                     # After a refusal shapes are guesses, and a contradiction proves nothing.
                     if not (refusals and isinstance(refusal, MalformedError)):

@@ -12,7 +12,7 @@ from tensord_drivers.runtimes.native.planner import Planner
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
 from tensord_native import engine
-from tensord_shm.errors import BudgetExceededError, InvalidArgumentError
+from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFailedError
 from tensord_shm.specs import Shape
 
 
@@ -79,10 +79,17 @@ class NativeBinding(Binding):
         self.job = plan.job(
             [array.ctypes.data for array in (*inputs, *self._outputs)], working.ctypes.data, team
         )
-        self._run = self.job.run
+        self._run, self._failure = self.job.run, self.job.failure
 
     def run(self) -> Sequence[NDArray[Any]]:
         self._run()
+        if failure := self._failure[0]:
+            self._failure[0] = 0
+            raise RunFailedError(
+                "the model divides an integer by zero"
+                if failure == engine.constant("zero_divisor")
+                else "the model gathers by an index that lies outside its tensor"
+            )
         return self._outputs
 
     def close(self) -> None:

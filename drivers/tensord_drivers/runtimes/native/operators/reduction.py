@@ -94,7 +94,8 @@ def _average_evenly(builder: Builder, operator: ops.Pool, x: Value, window: Wind
     rescale(builder, sums, table, "round_even", output, limits)
 
 
-def mean(node: Node, operator: ops.Reduce) -> None:
+def add_up(node: Node, operator: ops.Reduce) -> None:
+    """A sum or a mean."""
     builder, x, axes = node.builder, node.input(0, QUANTIZED), operator.axes(node.operands)
     if not axes:
         raise UnsupportedError("its list of axes is empty")
@@ -119,14 +120,15 @@ def mean(node: Node, operator: ops.Reduce) -> None:
         )
     )
     bias, ratio = np.array([-x.stored_zero * count]), np.array([float(x.scale) / float(output.scale)])
+    divisor = count if operator.function == "MEAN" else 1
     if operator.rounding == "nearest_even":
-        table = channel_table("round_even", ratio / count, bias)
+        table = channel_table("round_even", ratio / divisor, bias)
         rescale(builder, sums, builder.constant(table), "round_even", output, RANGES[output.dtype])
         return
     # The reference divides the multiplier by the count, after shifting it left as far as it can.
     table = channel_table("round_twice", ratio, bias)
-    extra = min(count.bit_length() - 1, 31 + int(table["shift"][0]))
-    table["multiplier"] = (int(table["multiplier"][0]) << extra) // count
+    extra = min(divisor.bit_length() - 1, 31 + int(table["shift"][0]))
+    table["multiplier"] = (int(table["multiplier"][0]) << extra) // divisor
     table["shift"] -= extra
     rescale(builder, sums, builder.constant(table), "round_twice", output, RANGES[output.dtype])
 

@@ -7,12 +7,15 @@ from tensord_drivers.model.arithmetic import QUANTIZED
 from tensord_drivers.model.fixedpoint import round_away
 from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.runtimes.native.operators.indexing import take
+from tensord_drivers.runtimes.native.operators.unquantized.elementwise import FLOAT, map_floats
 from tensord_drivers.runtimes.native.steps.records import Resize
 from tensord_drivers.runtimes.native.steps.values import check_size
 from tensord_native.packing import Array
 
 _SAMPLE = np.dtype([("lower", "<i4"), ("upper", "<i4"), ("fixed", "<i4"), ("fraction", "<f4")])
 """struct td_sample."""
+_BOTH_ALIGNMENTS = "it aligns both corners and pixel centres"
 _SLACK = 8
 """Elements behind each row of scratch memory."""
 
@@ -32,6 +35,7 @@ def _onnx_samples(operator: ops.Resize, size: int, count: int) -> Array:
         upwards = operator.nearest in ("ceil", "round_prefer_floor")
         positions = (np.ceil if upwards else np.floor)(positions + shift)
     samples["lower"], samples["upper"] = np.floor(positions), np.ceil(positions)
+    samples["fraction"] = positions - samples["lower"]
     samples["fixed"] = np.rint(1024 * (positions - samples["lower"]))
     return samples
 
@@ -66,7 +70,7 @@ def resize(node: Node, operator: ops.Resize) -> None:
     corners, centred = operator.align_corners, operator.half_pixel_centers
     interpolation = "nearest"
     if operator.function == "BILINEAR":
-        require(not (corners and centred), "it aligns both corners and pixel centres")
+        require(not (corners and centred), _BOTH_ALIGNMENTS)
         interpolation = (
             "bilinear_float" if (x.dtype, operator.rounding) == ("uint8", "fixed_point") else "bilinear_fixed"
         )
@@ -95,3 +99,24 @@ def resize(node: Node, operator: ops.Resize) -> None:
     )
     if target is not output:
         builder.copy(target.view(), output.view())
+
+
+def resize_floats(node: Node, operator: ops.Resize) -> None:
+    """Along the rows and then down the columns, where whole rows are gathered."""
+    builder, x, nearest = node.builder, node.input(0, FLOAT), operator.function == "NEAREST"
+    require(nearest or not (operator.align_corners and operator.half_pixel_centers), _BOTH_ALIGNMENTS)
+    for axis in (2, 1):
+        count = node.shapes[0][axis]
+        builder.reserve(count * _SAMPLE.itemsize)
+        samples = _samples(operator, "nearest" if nearest else "bilinear_float", x.shape[axis], count)
+        ends = [
+            take(builder, x, builder.constant(samples[end]), range(axis, axis + 1))
+            for end in ("lower", "upper")[: 2 - nearest]
+        ]
+        x = ends[0]
+        if not nearest:
+            far = samples["fraction"].reshape(count, *[1] * (3 - axis))
+            weights = map(builder.constant, (1 - far, far))
+            parts = (map_floats(builder, "MUL", *pair) for pair in zip(ends, weights, strict=True))
+            x = map_floats(builder, "ADD", next(parts), next(parts))
+    node.alias(x)

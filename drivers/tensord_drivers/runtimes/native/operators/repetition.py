@@ -1,0 +1,94 @@
+"""Operators that repeat, mirror or interleave elements of any type, as strided copies."""
+
+import math
+
+import numpy as np
+
+from tensord_drivers.model import operators as ops
+from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.sizes import axis_of, is_known, replaced
+from tensord_drivers.runtimes.native.node import Node
+from tensord_drivers.runtimes.native.steps.values import Value
+
+
+def broadcast_to(node: Node, operator: ops.BroadcastTo) -> None:
+    node.alias(node.builder.gather(node.input(0).view().broadcast(node.shapes[0])))
+
+
+def fill(node: Node, operator: ops.Fill) -> None:
+    value = node.input(1)
+    require(value.size == 1, f"it fills with {value.size} values")
+    node.alias(node.builder.gather(value.reshaped().view().broadcast(node.shapes[0])))
+
+
+def count(node: Node, operator: ops.Range) -> None:
+    dtype, (size,) = node.declared_output().dtype, node.shapes[0]
+    if dtype not in ("int32", "int64") or not size:
+        raise UnsupportedError(f"it gives {size} of {dtype}")
+    (start,), (step,) = node.operands.integers(0), node.operands.integers(2)
+    node.builder.reserve(8 * size)
+    node.alias(node.builder.constant((start + step * np.arange(size)).astype(dtype)))
+
+
+def tile(node: Node, operator: ops.Tile) -> None:
+    x = node.input(0)
+    for axis, times in reversed(list(enumerate(node.operands.integers(1)))):
+        if times != 1:
+            outer = math.prod(x.shape[:axis])
+            repeated = x.reshaped(outer, 1, x.size // outer).view().broadcast((outer, times, x.size // outer))
+            x = node.builder.gather(repeated).reshaped(*replaced(x.shape, axis, times * x.shape[axis]))
+    node.alias(x)
+
+
+def reverse(node: Node, operator: ops.Reverse) -> None:
+    view, axes = node.input(0).view(), node.operands.integers(1)
+    if not is_known(axes):
+        raise UnsupportedError("its axes are known only during a run")
+    for axis in {axis_of(axis, len(view.shape)) for axis in axes}:
+        view = view.select(axis, range(view.shape[axis])[::-1])
+    node.alias(node.builder.gather(view))
+
+
+def mirror_pad(node: Node, operator: ops.MirrorPad) -> None:
+    builder, x, amounts = node.builder, node.input(0), node.operands.integers(1)
+    edge = int(operator.mode == "REFLECT")  # Which is not repeated.
+    for axis, (size, before, after) in enumerate(zip(x.shape, amounts[::2], amounts[1::2], strict=True)):
+        if not (before or after):
+            continue
+        require(max(before, after) <= size - edge, f"it mirrors {max(before, after)} of {size} elements")
+        padded, start = builder.preferred(x.like(replaced(x.shape, axis, before + size + after))), 0
+        for part in (
+            range(edge, edge + before)[::-1],
+            range(size),
+            range(size - edge - after, size - edge)[::-1],
+        ):
+            builder.copy(
+                x.view().select(axis, part), padded.view().select(axis, range(start, start + len(part)))
+            )
+            start += len(part)
+        x = padded
+    node.alias(x)
+
+
+def _swap_middle(node: Node, x: Value) -> None:
+    node.alias(node.builder.gather(x.view().permuted((0, 2, 1, 3))))
+
+
+def depth_to_space(node: Node, operator: ops.DepthToSpace) -> None:
+    x, block = node.input(0), operator.block_size
+    batch, height, width, channels = x.shape
+    _swap_middle(node, x.reshaped(batch * height, width, block, channels // block))
+
+
+def space_to_depth(node: Node, operator: ops.SpaceToDepth) -> None:
+    x, block = node.input(0), operator.block_size
+    batch, height, width, channels = x.shape
+    _swap_middle(node, x.reshaped(batch * height // block, block, width // block, block * channels))
+
+
+def unpack(node: Node, operator: ops.Unpack) -> None:
+    x = node.input(0)
+    axis = operator.axis % len(x.shape)
+    for position in range(len(node.shapes)):
+        part = x.view().select(axis, range(position, position + 1))
+        node.builder.copy(part, node.result((x.dtype,), position).reshaped(*part.shape).view())

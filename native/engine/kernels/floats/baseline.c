@@ -1,0 +1,10 @@
+/* The kernels for floats in 128 bits, which every CPU has: SSE2, or NEON with twice as many registers. */
+#if defined(__aarch64__)
+enum { LANES = 4, TILE_VECTORS = 4 };
+#else
+enum { LANES = 4, TILE_VECTORS = 2 };
+#endif
+
+#include "body.h"
+
+const struct td_float_kernels td_baseline_floats = {map, fold, multiply, softmax};
