@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.reader import read_model
-from tensord_drivers.model.operators import Identity, Unary
+from tensord_drivers.model.operators import Clamp, Identity, Unary
 from tensord_drivers.runtimes.native.compiler import prepare
 from tensord_drivers.runtimes.native.operators import EMITTERS, emitter_key
 from tensord_native import engine
@@ -40,7 +40,7 @@ def test_the_cases_cover_every_operator():
         graph = prepare(read_model(memoryview(make_case(name, seed).model)).subgraphs[0])
         for each in graph.operations:
             missing.discard(emitter_key(each.operator, [graph.tensors[index] for index in each.inputs]))
-    assert missing == {("any", Identity), ("float", (Unary, "ERF"))}  # Only a pass and ONNX have these.
+    assert missing <= {("any", Identity), ("float", (Unary, "ERF")), ("integer", Clamp)}  # TFLite has none.
 
 
 def convolution_of(x, weights, *, bias, scale, op="CONV_2D", weight_zero=0):
