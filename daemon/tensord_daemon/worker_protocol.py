@@ -135,7 +135,7 @@ class Load(Message, frozen=True):
     num_workers: int
     batch_size: int
     pin_memory: bool
-    stateful: bool = False
+    stateful: bool
     """As the trial found, which can be so although the driver does not say it."""
 
 
@@ -245,6 +245,7 @@ class TrialReport(Message, frozen=True):
     stateful: bool
     backend: str
     on_fallback: bool
+    copies_weights: bool
     weight_bytes: int
     warnings: tuple[str, ...]
 

@@ -5,6 +5,7 @@ Drivers live in worker processes. A method that fails raises one of tensord's er
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -83,6 +84,11 @@ class Program(ABC):
 
     Without it the worker clears the output buffers before each run, and any other returned array afterwards.
     """
+    copies_weights: bool = False
+    """The runtime holds its own copy of all that a run needs, and the program keeps no reference to `exported`.
+
+    The daemon then keeps a large source on disk and not in RAM, and lets go of the export once it is loaded.
+    """
     on_fallback: bool = False
     """Whether the CPU stands in for the configured target."""
     metadata: Metadata = Metadata()
@@ -149,3 +155,10 @@ class Driver(ABC):
         `exported` is what `Program.export` returned for the same source, settings, options and version,
         on this machine. Unlike the source, it can be trusted.
         """
+
+    def cost(
+        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    ) -> Cost:
+        """`Program.cost`, in a process that has no program. Override it if the figures need no compiling."""
+        with closing(self.compile(source, options, None)) as program:
+            return program.cost(signature, shapes)

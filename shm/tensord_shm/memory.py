@@ -97,6 +97,11 @@ def is_immutable(file: Descriptor) -> bool:
     return _seals(file) & wanted == wanted
 
 
+def is_in_ram(file: Descriptor) -> bool:
+    """Whether it is a sealed memfd or a file of tmpfs, which has seals too."""
+    return bool(_seals(file))
+
+
 def is_dma_buf(file: Descriptor) -> bool:
     return "\nexp_name:" in Path(f"/proc/self/fdinfo/{file.fileno()}").read_text()
 

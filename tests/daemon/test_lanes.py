@@ -81,7 +81,7 @@ def test_waiting_runs_of_several_clients_merge_and_each_gets_its_own_rows(one_la
     source = fake.model(shape=(-1, 2), add=100, commands=False, journal=journal)
     executors = [one_lane.connect().compile(source, batch_size=3).create_executor() for _ in range(4)]
     runtime = one_lane.connect()
-    occupy(runtime.compile(fake.model(journal=journal)), journal)
+    occupy(runtime.compile(fake.model(journal=journal)), journal, 1000)  # No sample of the trial has that.
     inputs = [np.full((rows, 2), value, np.int32) for value, rows in ((10, 1), (20, 2), (30, 4), (40, 8))]
     futures = []
     for executor, data in zip(executors, inputs, strict=True):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensord_drivers import DeviceUnavailableError, InvalidModelError, UnsupportedModelError
+from tensord_drivers import CompileOptions, DeviceUnavailableError, InvalidModelError, UnsupportedModelError
 from tests.support.drivers import (
     Bound,
     assert_same,
@@ -194,12 +194,13 @@ def test_an_instance_moves_between_threads(subject, program):
             assert_same(pool.submit(bound.run, x).result(), [dense(x)])
 
 
-def test_the_cost_follows_the_shape(program):
+def test_the_cost_follows_the_shape(subject, driver, program):
     small, large = program.cost(0, [(2, DEPTH)]), program.cost(0, [(64, DEPTH)])
     # Some count the bias or the activation as well.
     assert small.flops == pytest.approx(2 * 2 * DEPTH * UNITS, rel=0.1)
     assert large.flops == pytest.approx(32 * small.flops, rel=0.01)
     assert 0 <= small.working_bytes <= large.working_bytes
+    assert driver.cost(source_of(subject.model), CompileOptions(), 0, [(64, DEPTH)]) == large
 
 
 def test_an_export_compiles_to_the_same_program(subject, driver, program):

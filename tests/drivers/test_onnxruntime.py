@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensord_drivers import DeviceUnavailableError, RunFailedError, UnsupportedModelError
+from tensord_drivers import CompileOptions, DeviceUnavailableError, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES
 from tests.support.drivers import (
     Bound,
@@ -256,3 +256,14 @@ def test_a_retrained_model_is_not_given_the_cached_engine_of_the_old_one(monkeyp
     assert len(list(tmp_path.glob("*/*.engine"))) == 2
     with pytest.raises(DeviceUnavailableError, match="trt_engine_cache_path"):
         open_driver("onnxruntime", target=IDLE_PROVIDER, options={"trt_engine_cache_enable": True})
+
+
+def test_a_cost_at_other_shapes_needs_neither_the_weights_nor_a_program(driver, monkeypatch):
+    from tensord_drivers.formats.onnx.files import load_without_weights
+
+    weights = {"w": np.ones((64, 500), np.float32), "rows": np.int64([-1, 64])}
+    text = "(float[N] x) => (float[M, 500] y) { r = Reshape(x, rows) y = MatMul(r, w) }"
+    source = source_of(onnx_model(text, **weights).SerializeToString())
+    assert load_without_weights(source).ByteSize() < 1000
+    monkeypatch.delattr(type(driver), "compile")
+    assert driver.cost(source, CompileOptions(), 0, [(640,)]).flops == 2 * 10 * 64 * 500

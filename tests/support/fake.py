@@ -24,10 +24,15 @@ def model(
     on_load=None,
     refuses_zeros=False,
     weight_bytes=0,
+    careless=None,
     journal=None,
     magic=b"FAKE",
 ):
-    """Its output is the input "data" plus `add`, and if it is stateful plus the number of its runs."""
+    """Its output is the input "data" plus `add`, and if it is stateful plus the number of its runs.
+
+    A `careless` one makes no promise about its outputs. It copies only the elements that are not zero, "in place"
+    or "in its own array", or else returns the row "from a table" that the first element names.
+    """
     fields = locals() | {"journal": journal and os.fspath(journal), "magic": None}
     return magic + json.dumps(fields).encode()
 

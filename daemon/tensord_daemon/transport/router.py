@@ -25,10 +25,6 @@ BACKLOG = 1024
 """For the listening socket."""
 
 _MOST_CONNECTIONS = 8192
-_READ_BYTES = 1024
-"""Read in one turn, so that a flood of small messages on one connection delays no other for long."""
-_LARGE_READ_BYTES = 1 << 20
-"""Read in one turn when they all belong to one part."""
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _CREDENTIALS = struct.Struct("iII")
 
@@ -88,14 +84,10 @@ class Router:
         self._connections = 0
         self._unfinished: dict[Connection, float] = {}
         """The connections that have sent a piece of a message, and when that began. The oldest is first."""
-        self._held_bytes = 0
+        self.held_bytes = 0
         self._numbers = itertools.count(1)
         self._messages = 0
         poller.watch(listener.fileno(), self._accept)
-
-    @property
-    def has_unfinished_messages(self) -> bool:
-        return bool(self._unfinished)
 
     def drop_slow_senders(self, seconds: float) -> None:
         """Hang up on the peers whose present message has been arriving for longer than this."""
@@ -152,19 +144,20 @@ class Router:
 
     def _read(self, connection: Connection, flags: int) -> None:
         decoder = connection.decoder
-        wanted = min(decoder.missing, _LARGE_READ_BYTES) if decoder.missing > _READ_BYTES else _READ_BYTES
         try:
-            data = connection.socket.recv(wanted)
-            messages = decoder.feed(data)
+            room = decoder.room()
+            received, wanted = connection.socket.recv_into(room), len(room)
+            del room  # The decoder may have to enlarge what it is a view of.
+            messages = decoder.advance(received)
         except BlockingIOError:
             return
         except (OSError, ProtocolError) as error:
             self._hang_up(connection, str(error))
             return
-        if not data:
+        if not received:
             self._hang_up(connection)
             return
-        if len(data) == wanted or flags & HUNG_UP:
+        if received == wanted or flags & HUNG_UP:
             self._poller.revisit(connection.socket.fileno())
         if decoder.pong:
             connection.write(decoder.pong)
@@ -177,13 +170,13 @@ class Router:
 
     def _count_held_bytes(self, connection: Connection, *, began_anew: bool) -> None:
         held = connection.decoder.held_bytes()
-        self._held_bytes += held - connection.held_bytes
+        self.held_bytes += held - connection.held_bytes
         connection.held_bytes = held
         if began_anew or not held:
             self._unfinished.pop(connection, None)
         if held:
             self._unfinished.setdefault(connection, time.monotonic())
-        while self._held_bytes > self._max_held_bytes:
+        while self.held_bytes > self._max_held_bytes:
             self._hang_up(next(iter(self._unfinished)), "too many messages are unfinished")
 
     def _hang_up(self, connection: Connection, reason: str = "") -> None:
@@ -193,7 +186,7 @@ class Router:
         with contextlib.suppress(OSError):
             connection.socket.shutdown(socket.SHUT_RDWR)
         self._unfinished.pop(connection, None)
-        self._held_bytes -= connection.held_bytes
+        self.held_bytes -= connection.held_bytes
         self._connections -= 1
         siblings = self._by_owner[connection.owner]
         del siblings[connection.number]

@@ -11,6 +11,11 @@ Part = bytes | bytearray
 MAX_PARTS = 16
 """Of one message. A run record has one, and Frigate's messages have three."""
 
+_INBOX_BYTES = 1024
+"""Decoded at a time, so that a flood of small messages on one connection delays no other for long."""
+_GROWTH_BYTES = 8 << 20
+"""The most memory that is taken for a frame ahead of its bytes."""
+
 _MORE, _LONG, _COMMAND = 1, 2, 4
 """A frame's flags: another part follows, the length has eight bytes and not one, it is a command."""
 _IN_GREETING = 0x100
@@ -39,65 +44,82 @@ def encode(*parts: bytes) -> bytes:
 
 
 class Decoder:
-    """Turns the bytes of one connection, in pieces of any size, into messages."""
+    """Turns the bytes of one connection into messages: receive into `room()`, and then call `advance`."""
 
-    __slots__ = ("_body", "_flags", "_header", "_max_message_bytes", "_parts", "missing", "pong")
+    __slots__ = (
+        "_body",
+        "_filled",
+        "_flags",
+        "_header",
+        "_inbox",
+        "_length",
+        "_max_message_bytes",
+        "_parts",
+        "pong",
+    )
 
     def __init__(self, max_message_bytes: int) -> None:
         self._max_message_bytes = max_message_bytes
-        self._parts: list[Part] = []
-        """Those of the present message that have arrived whole."""
+        self._inbox = memoryview(bytearray(_INBOX_BYTES))
         self._header = b""
         """The start of a frame whose length has not arrived yet."""
-        self._flags = _IN_GREETING
-        self._body = bytearray()
-        self.missing = len(_GREETING)
-        """How many bytes the present frame's body still lacks."""
+        self._parts: list[Part] = []
+        """Those of the present message that have arrived whole."""
+        self._body: bytearray | None = bytearray(len(_GREETING))
+        """Of a frame that has begun and not ended. The rest of it is received straight into this."""
+        self._flags, self._length, self._filled = _IN_GREETING, len(_GREETING), 0
         self.pong = b""
         """The answer to the peer's latest heartbeat, for the caller to send and to reset."""
 
     def held_bytes(self) -> int:
-        """Of a message that has not arrived whole."""
-        return len(self._body) + (sum(map(len, self._parts)) if self._parts else 0)
+        """The memory that it holds for a message that has not arrived whole."""
+        return len(self._body or b"") + (sum(map(len, self._parts)) if self._parts else 0)
 
-    def feed(self, data: bytes) -> list[list[Part]]:
+    def room(self) -> memoryview:
+        """Where the next bytes go. Keep no reference to it."""
+        return self._inbox if self._body is None else memoryview(self._body)[self._filled :]
+
+    def advance(self, received: int) -> list[list[Part]]:
         """The messages that are now complete. Raises ProtocolError, after which the connection must end."""
-        if self._header:
-            data = self._header + data
-        messages = []
-        position, end = 0, len(data)
-        body: Part
-        while position < end:
-            if self.missing:
-                piece = data[position : position + self.missing]
-                self._body += piece
-                self.missing -= len(piece)
-                position += len(piece)
-                if self.missing:
-                    break
-                flags, body, self._body = self._flags, self._body, bytearray()
-            else:
-                flags = data[position]
-                start = position + (9 if flags & _LONG else 2)
-                if start > end:
-                    break
-                length = int.from_bytes(data[position + 1 : start], "big")
-                if self._parts or length > self._max_message_bytes:
-                    self._check_limits(length)
-                body = data[start : start + length]
-                position = start + len(body)
-                if len(body) < length:
-                    self._flags, self._body, self.missing = flags, bytearray(body), length - len(body)
-                    break
-            if flags & (_COMMAND | _IN_GREETING):
-                self._read_command(flags, body)
-            else:
-                self._parts.append(body)
-                if not flags & _MORE:
-                    messages.append(self._parts)
-                    self._parts = []
-        self._header = data[position:]
+        messages: list[list[Part]] = []
+        if (body := self._body) is None:
+            self._split(self._header + self._inbox[:received], messages)
+            return messages
+        self._filled += received
+        if self._filled == self._length:
+            self._body = None
+            self._end_frame(self._flags, body, messages)
+        elif self._filled == len(body):
+            body += bytes(min(self._length - len(body), _GROWTH_BYTES))
         return messages
+
+    def _split(self, data: bytes, messages: list[list[Part]]) -> None:
+        position, end = 0, len(data)
+        while position < end:
+            flags = data[position]
+            start = position + (9 if flags & _LONG else 2)
+            if start > end:
+                break
+            length = int.from_bytes(data[position + 1 : start], "big")
+            if self._parts or length > self._max_message_bytes:
+                self._check_limits(length)
+            position = start + length
+            if position <= end:
+                self._end_frame(flags, data[start:position], messages)
+            else:
+                self._flags, self._length, self._filled = flags, length, end - start
+                self._body = bytearray(min(length, _GROWTH_BYTES))
+                self._body[: self._filled] = data[start:]
+        self._header = data[position:]
+
+    def _end_frame(self, flags: int, body: Part, messages: list[list[Part]]) -> None:
+        if flags & (_COMMAND | _IN_GREETING):
+            self._read_command(flags, body)
+            return
+        self._parts.append(body)
+        if not flags & _MORE:
+            messages.append(self._parts)
+            self._parts = []
 
     def _check_limits(self, length: int) -> None:
         if len(self._parts) >= MAX_PARTS:

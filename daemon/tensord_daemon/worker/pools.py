@@ -126,7 +126,7 @@ class LoadedModel:
         self.id = command.model
         self.device = command.recipe.device.name
         self.pin_memory = command.pin_memory
-        self.stateful = command.stateful or program.stateful
+        self.stateful = command.stateful
         self.program = program
         self.accelerator_lock = accelerator_lock
         self.hardware_lock: AbstractContextManager[Any] = accelerator_lock or contextlib.nullcontext()

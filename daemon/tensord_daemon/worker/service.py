@@ -14,9 +14,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tensord_daemon import worker_protocol
+from tensord_daemon import heap, worker_protocol
 from tensord_daemon.running_table import RunningTable
-from tensord_daemon.worker import heap
 from tensord_daemon.worker.activity import Tally, summarise
 from tensord_daemon.worker.devices import driver_for, sources_of
 from tensord_daemon.worker.dispatcher import Dispatcher
@@ -32,13 +31,14 @@ log = logging.getLogger(__name__)
 
 Later = Callable[[], Message]
 
+_KEPT_HEAP_BYTES = 128 << 20
 _SHRINK_DELAY_SECONDS = 1.0
 """How long working memory that runs have stopped using is kept, in case they come back to it."""
 
 
 class Service:
     def __init__(self, command: worker_protocol.Serve, running_table: Descriptor) -> None:
-        heap.keep_freed_memory()
+        heap.keep_freed_memory(_KEPT_HEAP_BYTES)
         self.running_table = RunningTable(running_table)
         self._accelerator_lock = threading.RLock() if command.one_run_at_a_time else None
         self.hardware_lock: AbstractContextManager[Any] = self._accelerator_lock or contextlib.nullcontext()
@@ -100,7 +100,7 @@ class Service:
         model = LoadedModel(
             command,
             program,
-            sources,
+            (source,) if program.copies_weights else sources,
             lanes=self._max_lanes,
             accelerator_lock=self._accelerator_lock,
             on_demand_changed=self._demand_changed.set,

@@ -11,6 +11,15 @@ LIMIT = 4096
 GREETING = zmtp.OPENING[:64]
 
 
+def feed(decoder, data):
+    messages = []
+    while data:
+        count = min(len(decoder.room()), len(data))
+        decoder.room()[:count], data = data[:count], data[count:]
+        messages += decoder.advance(count)
+    return messages
+
+
 def frames(parts):
     """Written from the specification, with the long form of a length throughout."""
     return b"".join(
@@ -27,19 +36,26 @@ def test_messages_come_out_whole_however_the_bytes_are_cut(messages, cuts, encod
     data, decoder, found = zmtp.OPENING + b"".join(map(encode, messages)), zmtp.Decoder(LIMIT), []
     while data:
         cuts.append(cut := cuts.pop(0))
-        found += decoder.feed(data[:cut])
+        found += feed(decoder, data[:cut])
         data = data[cut:]
     assert found == messages and decoder.held_bytes() == 0
+
+
+def test_memory_for_a_large_part_is_taken_as_it_arrives():
+    decoder, part = zmtp.Decoder(1 << 30), bytes(range(256)) * 40_000
+    feed(decoder, GREETING + frames([part])[:9])
+    assert decoder.held_bytes() < len(part)
+    assert feed(decoder, part) == [[part]]
 
 
 @given(st.lists(st.binary(max_size=40)))
 def test_any_bytes_are_decoded_or_refused(pieces):
     decoder = zmtp.Decoder(LIMIT)
-    decoder.feed(GREETING)
+    feed(decoder, GREETING)
     try:
         for piece in pieces:
-            decoder.feed(piece)
-            assert decoder.held_bytes() + decoder.missing <= LIMIT
+            feed(decoder, piece)
+            assert decoder.held_bytes() <= LIMIT
     except ProtocolError:
         pass
 
@@ -57,4 +73,4 @@ def test_any_bytes_are_decoded_or_refused(pieces):
 )
 def test_what_is_foreign_or_past_a_limit_is_refused_before_it_is_stored(data, cause):
     with pytest.raises(ProtocolError, match=cause):
-        zmtp.Decoder(LIMIT).feed(data)
+        feed(zmtp.Decoder(LIMIT), data)

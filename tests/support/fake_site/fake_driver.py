@@ -82,6 +82,8 @@ class FakeBinding(Binding):
             time.sleep(3600)
         elif verb == 5 or (model["refuses_zeros"] and not self.data.any()):
             raise RunFailedError("the fake model refuses these inputs")
+        if model.get("careless"):
+            return [self.run_carelessly(model["careless"])]
         self.instance.runs += model["stateful"]
         offset = model["add"] + self.instance.runs + options.get("error", 0)
         if verb == 6:
@@ -89,11 +91,19 @@ class FakeBinding(Binding):
         self.results[0][...] = self.data + offset if offset else self.data
         return self.results
 
+    def run_carelessly(self, how):
+        if how == "from a table":
+            return self.program.table[self.data[0]]
+        output = self.results[0] if how == "in place" else self.instance.own_array
+        np.copyto(output, self.data, where=self.data != 0)
+        return output
+
 
 class FakeInstance(Instance):
     def __init__(self, program):
         self.program = program
         self.runs = 0
+        self.own_array = np.zeros(4, program.model["dtype"])
 
     def bind(self, inputs, outputs):
         return FakeBinding(self, inputs, outputs)
@@ -101,12 +111,13 @@ class FakeInstance(Instance):
 
 class FakeProgram(Program):
     backend = "a fake"
-    defines_outputs = True
 
     def __init__(self, model, options):
         self.model = model
         self.options = options
         self.on_fallback = not plugged_in(options)
+        self.defines_outputs = not model.get("careless")
+        self.table = np.repeat(np.arange(4, dtype=model["dtype"]), 4).reshape(4, 4)
         self.stateful = model["stateful"]
         self.weight_bytes = model["weight_bytes"]
         shape = tuple(model["shape"])

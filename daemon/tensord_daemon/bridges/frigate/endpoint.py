@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensord import ConfigError
+from tensord_daemon import heap
 from tensord_daemon.bridges.sockets import binding_to
-from tensord_daemon.transport.poller import Events, Poller
+from tensord_daemon.transport.poller import Poller
 from tensord_daemon.transport.router import BACKLOG, Connection, Router
 from tensord_daemon.transport.zmtp import Part
 
 _MAX_DELAYED = 1024
+_KEPT_HEAP_BYTES = 32 << 20
 _TIMER_STEP = 0.05
 
 
@@ -42,7 +44,12 @@ class Endpoint:
         self._max_held_bytes = max_held_bytes
         self._max_message_seconds = max_message_seconds
         self._poller = Poller()
-        self._lock = threading.Lock()
+        self._listening = threading.Lock()
+        """Guards the sockets. A frame arrives in many pieces, and each would wake another thread if all waited on
+        the poller. So only the holder of this lock does, until it has a whole message."""
+        self._closing = False
+        self._is_swollen = False
+        heap.keep_freed_memory(_KEPT_HEAP_BYTES)
         self._router: Router | None = None
         self._socket_file: Path | None = None
         self._received: deque[Message] = deque()
@@ -73,37 +80,38 @@ class Endpoint:
 
     def receive(self) -> Message | None:
         """Wait for the next message. None once the endpoint is closed."""
-        events: Events = []
-        while True:
-            with self._lock:
-                if self._router is None:
-                    self._poller.wake_one()  # So that the next thread learns of it too.
-                    return None
-                self._poller.read(events)
-                self._router.drop_slow_senders(self._max_message_seconds)
+        with self._listening:
+            while self._router and not self._closing:
                 while self._delayed and self._delayed[0][0] <= time.monotonic():
                     _, sender, parts = self._delayed.popleft()
                     sender.reply(parts)
                 if self._received:
-                    if len(self._received) > 1:
-                        self._poller.wake_one()
                     return self._received.popleft()
-                has_timers = self._delayed or self._router.has_unfinished_messages
-            events = self._poller.wait(_TIMER_STEP if has_timers else -1, 1)
+                has_timers = self._delayed or self._router.held_bytes
+                self._poller.read(self._poller.wait(_TIMER_STEP if has_timers else -1, 16))
+                self._router.drop_slow_senders(self._max_message_seconds)
+                self._give_back_memory_after_a_flood(self._router.held_bytes)
+        return None
 
     def reply_later(self, sender: Sender, parts: list[bytes], seconds: float) -> None:
-        """For a thread that goes on to `receive`. Replies leave in the order given."""
-        with self._lock:
-            self._delayed.append((time.monotonic() + seconds, sender, parts))
+        """Replies leave in the order given."""
+        self._delayed.append((time.monotonic() + seconds, sender, parts))
+        self._poller.wake_one()
 
     def close(self) -> None:
-        with self._lock:
-            if self._router is not None:
+        self._closing = True
+        self._poller.wake_one()
+        with self._listening:
+            if self._router:
                 self._router.close()
                 self._router = None
             if self._socket_file:
                 self._socket_file.unlink(missing_ok=True)
-            self._poller.wake_one()
+
+    def _give_back_memory_after_a_flood(self, held_bytes: int) -> None:
+        was_swollen, self._is_swollen = self._is_swollen, held_bytes > _KEPT_HEAP_BYTES
+        if was_swollen and not self._is_swollen:
+            heap.give_back_freed_memory()
 
     def _listen_locally(self, address: str) -> socket.socket:
         """As in ZeroMQ, an address that begins with @ is abstract, and has no file."""

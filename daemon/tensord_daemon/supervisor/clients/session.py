@@ -19,6 +19,7 @@ from tensord_daemon.supervisor.clients.resources import (
     signature_of,
 )
 from tensord_daemon.supervisor.link import Link
+from tensord_daemon.supervisor.models import disk_copies
 from tensord_daemon.supervisor.models.model import Model
 from tensord_daemon.supervisor.models.served import Version
 from tensord_daemon.supervisor.models.sources import Source
@@ -214,6 +215,9 @@ class Session:
 
     async def _compile(self, request: control.Compile, file: Descriptor) -> _Response:
         self.resources.check_unused(request.model)
+        if disk_copies.is_disk_copy(file):  # The client had it from the daemon before, and is recovering.
+            with Charge([self._owner.ledger], {"model_memory": (nbytes := file.size())}):
+                file = await asyncio.to_thread(disk_copies.back_in_ram, file, nbytes)
         with self._borrowing(file) as borrowed:
             files = ModelFiles(file, request.parts)
             if is_serialized_graph(file.view()):

@@ -5,16 +5,21 @@ import hashlib
 import logging
 import os
 import secrets
+import stat
 import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+
+from tensord_shm import memory
+from tensord_shm.memory import Descriptor
 
 log = logging.getLogger(__name__)
 
 _MAGIC = b"tensord-cache-1\n"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _KEY_BYTES = 32
+_PIECE_BYTES = 1 << 20
 
 
 def default_folder(kind: str) -> Path:
@@ -27,6 +32,8 @@ def default_folder(kind: str) -> Path:
 
 class Cache:
     """Bytes by key, least recently used out first. Its methods block, and daemons may share the folder."""
+
+    COPY_MODE = 0o400
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -58,6 +65,26 @@ class Cache:
         except OSError as error:
             log.warning("cannot write to the cache in %s: %s", self._folder, error.strerror)
 
+    def open_copy(self, digest: str, data: memoryview) -> Descriptor | None:
+        """A read-only file on disk with just these bytes, if the cache can hold one. It outlasts its entry."""
+        if len(data) > self.max_bytes:
+            return None
+        path = self._folder / f"{digest}.model"
+        try:
+            if not (copy := _open_if_equal(path, data)):
+                _write_atomically(path, [data])
+                path.chmod(self.COPY_MODE)
+                copy = _open_if_equal(path, data)
+            os.utime(path)
+            if copy and memory.is_in_ram(copy):
+                path.unlink()
+                return None
+            self._trim()
+        except OSError as error:
+            log.warning("cannot write to the cache in %s: %s", self._folder, error.strerror)
+            return None
+        return copy
+
     def discard(self, key: str) -> None:
         with contextlib.suppress(OSError):
             (self._folder / key).unlink()
@@ -88,6 +115,15 @@ def private_key(folder: Path) -> bytes:
     except OSError as error:
         log.warning("cannot store %s, so exports are compiled anew after a restart: %s", path, error.strerror)
     return key
+
+
+def _open_if_equal(path: Path, data: memoryview) -> Descriptor | None:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+        is_equal = all(file.read(len(piece)) == bytes(piece) for piece in pieces) and not file.read(1)
+        if is_equal and stat.S_IMODE(os.fstat(file.fileno()).st_mode) == Cache.COPY_MODE:
+            return Descriptor(os.dup(file.fileno()))
+    return None
 
 
 def _digest(key: str, chunks: Sequence[bytes | memoryview]) -> bytes:

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from tensord_daemon.supervisor.models.cache import Cache, private_key
+from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram
 from tensord_daemon.supervisor.models.model import Model
 from tensord_daemon.supervisor.models.sources import Source
 from tensord_daemon.supervisor.models.trials import cache_key
@@ -48,8 +49,11 @@ class Exports:
     async def export(self, model: Model, settled: Settled) -> Descriptor:
         def build() -> Descriptor:
             tried, files = model.tried, model.source.files
+            key = cache_key(model.source, tried.device.recipe, tried.options)
             compiled = [] if tried.report.on_fallback else tried.pack()
-            signature = self._sign(cache_key(model.source, tried.device.recipe, tried.options), compiled)
+            if compiled and files_can_leave_ram(model.source, tried) and (entry := self._cache.get(key)):
+                compiled = [entry]  # Only the cache still has what was compiled.
+            signature = self._sign(key, compiled)
             manifest = msgspec.json.encode(
                 _Manifest(files.parts, model.config, settled.metadata, signature, settled.statement)
             )

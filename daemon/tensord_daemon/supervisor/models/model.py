@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.blame import ModelIdentity
 from tensord_daemon.supervisor.budgets import Charge
+from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram
 from tensord_daemon.supervisor.models.sources import Source
 from tensord_daemon.supervisor.models.trials import Tried
 from tensord_daemon.supervisor.processes.worker import Worker
+from tensord_shm import memory
 from tensord_shm.protocol.control import Compiled
 from tensord_shm.protocol.metadata import Settled
-from tensord_shm.specs import DYNAMIC, ModelConfig
+from tensord_shm.specs import ModelConfig
 
 
 @dataclass(eq=False)
@@ -24,6 +26,8 @@ class Model:
     """With the device that was chosen."""
     tried: Tried
     worker: Worker
+    merging_obstacle: str
+    """Why its runs are not merged although `batch_size` asks for that, or ""."""
     keys: list[Hashable] = field(default_factory=list)
     """Under which the store finds it."""
     holders: int = 0
@@ -55,25 +59,23 @@ class Model:
 
     @property
     def memory_bytes(self) -> int:
-        """The files, the weights and the shared instances. An instance with state is its executor's."""
-        files = self.source.files.file.size() + (self.tried.exported.size() if self.tried.exported else 0)
+        """The files in RAM, the weights and the shared instances. An instance with state is its executor's."""
+        source, exported = self.source.files.file, self.tried.exported
+        files = source.size() if memory.is_in_ram(source) else 0
+        if exported and not files_can_leave_ram(self.source, self.tried):
+            files += exported.size()
         working = sum(cost.working_bytes for cost in self.report.costs) * self.batch_size
         return files + self.report.weight_bytes + (0 if self.report.stateful else working * self.instances)
 
     @property
     def batch_size(self) -> int:
-        ports = [port for entry in self.report.signatures for port in (*entry.inputs, *entry.outputs)]
-        mergeable = not self.report.stateful and all(port.shape[:1] == (DYNAMIC,) for port in ports)
-        return self.config.batch_size if mergeable else 1
+        return 1 if self.merging_obstacle else self.config.batch_size
 
     def describe(self, settled: Settled) -> Compiled:
         report = self.report
         warnings = list(report.warnings)
-        if self.batch_size != self.config.batch_size:
-            warnings.append(
-                "batch_size has no effect: only a model without state, "
-                "whose ports all have a dynamic first dimension, can merge runs"
-            )
+        if self.merging_obstacle:
+            warnings.append(f"batch_size has no effect: {self.merging_obstacle}")
         if self.num_workers > self.worker.max_lanes:
             warnings.append(
                 f"num_workers is {self.num_workers}, but the device has {self.worker.max_lanes} lanes"

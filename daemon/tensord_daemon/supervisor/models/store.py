@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -12,6 +12,8 @@ import msgspec
 from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.blame import Client, ModelIdentity, Strikes, Suspect
 from tensord_daemon.supervisor.budgets import Budgets, Charge, Owner
+from tensord_daemon.supervisor.models import merging
+from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram, moved_to_disk
 from tensord_daemon.supervisor.models.model import Model
 from tensord_daemon.supervisor.models.sources import Copies, Source
 from tensord_daemon.supervisor.models.trials import Trials, Tried
@@ -87,7 +89,10 @@ class Models:
             if model := self._share(request):
                 return model
             tried = await self._trials.recall(request.source, config.device, compile_options(config))
-            return self._admit(request, tried) if tried else None
+            if not tried:
+                return None
+            obstacle = await merging.recall_obstacle(self._trials, request.source, tried, config.batch_size)
+            return None if obstacle is None else await self._admit(request, tried, obstacle)
 
     async def try_out(self, trial: TrialProcess, request: ModelRequest) -> Model:
         """For a caller whose turn it is."""
@@ -96,7 +101,10 @@ class Models:
             if model := self._share(request):
                 return model
             tried = await self._trials.decide(trial, request.source, config.device, compile_options(config))
-            return self._admit(request, tried)
+            obstacle = await merging.find_obstacle(
+                self._trials, trial, request.source, tried, config.batch_size
+            )
+            return await self._admit(request, tried, obstacle)
 
     def hold(self, model: Model) -> Model:
         model.holders += 1
@@ -137,24 +145,27 @@ class Models:
             self.hold(model)
         return model
 
-    def _admit(self, request: ModelRequest, tried: Tried) -> Model:
+    async def _admit(self, request: ModelRequest, tried: Tried, merging_obstacle: str) -> Model:
         """Those who ask for `auto` share a model with those who name the device that it chose."""
         _check_trust(request.source, tried)
+        request = replace(request, source=await moved_to_disk(self._trials.cache, request.source, tried))
         chosen = msgspec.structs.replace(
             request.config, device=tried.device.name, compile_mode=tried.options.compile_mode
         )
         keys = (self._key(request, chosen), self._key(request, request.config))
-        model = self._by_key.get(keys[0]) or self._create(request, chosen, tried)
+        model = self._by_key.get(keys[0]) or self._create(request, chosen, tried, merging_obstacle)
         for key in keys:
             self._by_key[key] = model
             model.keys.append(key)
         return self.hold(model)
 
-    def _create(self, request: ModelRequest, config: ModelConfig, tried: Tried) -> Model:
+    def _create(
+        self, request: ModelRequest, config: ModelConfig, tried: Tried, merging_obstacle: str
+    ) -> Model:
         source, device = request.source, tried.device
         worker = self._worker_for(device, config, request.isolate_as)
         identity = ModelIdentity(self._key(request, config), str(source))
-        model = Model(next(self._ids), identity, source, config, tried, worker)
+        model = Model(next(self._ids), identity, source, config, tried, worker, merging_obstacle)
         request.reservation.refund()
         try:
             model.charge = Charge([self._budgets.overall], {"models": 1, "model_memory": model.memory_bytes})
@@ -201,16 +212,19 @@ class Models:
         await self._trials.forget(model.source, old)
         async with self._trials.turn(self._upkeep, model.memory_bytes) as trial:
             new = await self._trials.decide(trial, model.source, old.device.name, old.options)
+            obstacle = await merging.find_obstacle(
+                self._trials, trial, model.source, new, model.config.batch_size
+            )
         ports_are_known = model.was_loaded and model.holders > 1
         if ports_are_known and not same_ports(new.report.signatures, old.report.signatures):
             return False
-        model.tried = new
+        model.tried, model.merging_obstacle = new, obstacle
         return await self._send_load(model, process)
 
     async def _send_load(self, model: Model, process: WorkerProcess) -> bool:
         """False if the worker finds that the trial's report no longer holds."""
         if model.id not in process.loads:
-            tried = model.tried
+            tried = await self._with_export(model)
             command = worker_protocol.Load(
                 model=model.id,
                 recipe=model.source.recipe(tried.device, tried.options),
@@ -219,16 +233,27 @@ class Models:
                 num_workers=model.num_workers,
                 batch_size=model.batch_size,
                 pin_memory=model.config.pin_memory,
+                stateful=tried.report.stateful,
             )
             files = [model.source.files.file, *([tried.exported] if tried.exported else [])]
             process.loads[model.id] = process.child.tell(command, files, Suspect(model.identity))
         load = process.loads[model.id]
         if await _loaded(load):
             process.models[model.id] = model.identity
+            if files_can_leave_ram(model.source, model.tried):
+                model.tried = replace(model.tried, exported=None)
             return True
         del process.loads[model.id]  # The device may be back for the next caller.
         load.result()
         return False
+
+    async def _with_export(self, model: Model) -> Tried:
+        """A large model's export is let go once it is loaded, and read from the cache to load it again."""
+        tried = model.tried
+        if tried.exported or not files_can_leave_ram(model.source, tried):
+            return tried
+        cached = await self._trials.recall_on(model.source, tried.device, tried.options)
+        return cached if cached and cached.report == tried.report else tried
 
     async def _unload(self, model: Model) -> None:
         process = model.worker.process

@@ -39,6 +39,8 @@ from tensord_shm.specs import CompileOptions
 MAX_DEVIATION = 0.15
 """`max_autotune` discards a device whose outputs stray further than this share of the reference's range."""
 
+_REVISION = 2
+"""Raise it when trials check or report something new, so that the outcomes of earlier ones are not believed."""
 _LENGTH = struct.Struct("<I")
 _CIRCUMSTANTIAL = (BudgetExceededError, ModelSetAsideError)
 """Refusals that depend on who asks and when. A choice that was made after one is not remembered."""
@@ -81,7 +83,7 @@ def cache_key(source: Source, device: object, options: CompileOptions) -> str:
 
 
 def _key(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode([__version__, *parts])).hexdigest()
+    return hashlib.sha256(msgspec.json.encode([__version__, _REVISION, *parts])).hexdigest()
 
 
 class Trials:
@@ -103,9 +105,13 @@ class Trials:
     async def recall(self, source: Source, device: str, options: CompileOptions) -> Tried | None:
         """What `decide` would return, if the cache has it. This needs no turn."""
         if device != AUTO:
-            return await self._recall(source, self._devices.find(device), options)
+            return await self.recall_on(source, self._devices.find(device), options)
         chosen = await self._recall_choice(source, options)
-        return await self._recall(source, chosen, _for_one_device(options)) if chosen else None
+        return await self.recall_on(source, chosen, _for_one_device(options)) if chosen else None
+
+    async def recall_on(self, source: Source, device: Device, options: CompileOptions) -> Tried | None:
+        cached = await asyncio.to_thread(self.cache.get, cache_key(source, device.recipe, options))
+        return await asyncio.to_thread(Tried.unpack, device, options, cached) if cached else None
 
     async def decide(
         self, trial: TrialProcess, source: Source, device: str, options: CompileOptions
@@ -224,7 +230,7 @@ class Trials:
             except WorkerLostError:
                 raise
             except Error as error:
-                refusals[device.name] = error
+                refusals[device.name] = _without_frames(error)
         return able
 
     async def _find_fastest(
@@ -240,7 +246,7 @@ class Trials:
             except WorkerLostError:
                 raise
             except Error as error:
-                refusals[tried.device.name] = error
+                refusals[tried.device.name] = _without_frames(error)
                 continue
             assert isinstance(timing, worker_protocol.Timing)
             reference = reference or outputs
@@ -251,7 +257,7 @@ class Trials:
     async def _try(
         self, trial: TrialProcess, source: Source, device: Device, options: CompileOptions
     ) -> Tried:
-        if tried := await self._recall(source, device, options):
+        if tried := await self.recall_on(source, device, options):
             return tried
         command = worker_protocol.TryModel(recipe=source.recipe(device, options))
         report, exported = await self.ask(trial, source, device, command)
@@ -260,10 +266,6 @@ class Trials:
         if not report.on_fallback:  # The hardware may be back next time.
             await asyncio.to_thread(self.cache.put, cache_key(source, device.recipe, options), tried.pack())
         return tried
-
-    async def _recall(self, source: Source, device: Device, options: CompileOptions) -> Tried | None:
-        cached = await asyncio.to_thread(self.cache.get, cache_key(source, device.recipe, options))
-        return await asyncio.to_thread(Tried.unpack, device, options, cached) if cached else None
 
     async def _recall_choice(self, source: Source, options: CompileOptions) -> Device | None:
         name = await asyncio.to_thread(self.cache.get, self._choice_key(source, options))
@@ -278,6 +280,12 @@ def _for_one_device(options: CompileOptions) -> CompileOptions:
     if options.compile_mode == "max_autotune":
         return msgspec.structs.replace(options, compile_mode="none")
     return options
+
+
+def _without_frames(error: Error) -> Error:
+    """A traceback would make a cycle with the frames in it, and keep their files until a garbage collection."""
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _foreign(source: Source) -> Error:

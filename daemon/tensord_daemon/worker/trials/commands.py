@@ -65,6 +65,8 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
         return worker_protocol.Unrecognised(readers=readers), ()
     driver = driver_for(recipe)
+    if isinstance(command, worker_protocol.MeasureCost):
+        return Measured(cost=driver.cost(source, recipe.options, command.signature, command.shapes)), ()
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
         return NeedFiles(names=names), ()
     if isinstance(command, worker_protocol.CheckOperations):
@@ -73,7 +75,8 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
             names=tuple(name for name, _ in found), supported=tuple(able for _, able in found)
         ), ()
 
-    with contextlib.closing(driver.compile(source, recipe.options, None)) as program:
+    exported = second if isinstance(command, worker_protocol.CheckMerging) else None
+    with contextlib.closing(driver.compile(source, recipe.options, exported)) as program:
         _check_ports(program)
         match command:
             case worker_protocol.TryModel():
@@ -86,8 +89,6 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
                 return worker_protocol.Merging(obstacle=next(filter(None, obstacles), "")), ()
             case worker_protocol.TimeModel():
                 return _time(program, second)
-            case worker_protocol.MeasureCost():
-                return Measured(cost=program.cost(command.signature, command.shapes)), ()
 
 
 def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
@@ -142,6 +143,7 @@ def _try(driver: Driver, program: Program, source: ModelSource) -> Response:
         stateful=stateful,
         backend=program.backend,
         on_fallback=program.on_fallback,
+        copies_weights=program.copies_weights,
         weight_bytes=program.weight_bytes,
         warnings=tuple(program.warnings),
     )

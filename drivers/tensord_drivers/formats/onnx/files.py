@@ -7,6 +7,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 
+from tensord_drivers.formats.onnx.skimming import LARGE_TENSOR_BYTES, without_large_tensors
 from tensord_drivers.interface import ModelSource
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 
@@ -18,8 +19,12 @@ _LARGEST_MODEL = 2**31 - 2**20
 
 def parse(source: ModelSource) -> onnx.ModelProto:
     """The model as the file has it, external data still outside."""
+    return _parse(bytes(source.data))
+
+
+def _parse(data: bytes) -> onnx.ModelProto:
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(bytes(source.data))
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError as error:
         raise InvalidModelError(f"the ONNX file is truncated or damaged: {error}") from error
     if not model.graph.output or not model.opset_import:
@@ -54,9 +59,22 @@ def load(source: ModelSource) -> onnx.ModelProto:
     if len(source.data) + sum(len(data) for _, data in pieces) > _LARGEST_MODEL:
         raise UnsupportedModelError("the model and its external data are over the limit of 2 GiB")
     for tensor, data in pieces:
-        tensor.raw_data = bytes(data)
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
+        _take_in(tensor, data)
+    return model
+
+
+def _take_in(tensor: onnx.TensorProto, data: memoryview) -> None:
+    tensor.raw_data = bytes(data)
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def load_without_weights(source: ModelSource) -> onnx.ModelProto:
+    """For a model that `load` has accepted: its large initializers are left empty, and their bytes unread."""
+    model = _parse(without_large_tensors(source.data))
+    for tensor in _external_tensors(model):
+        if len(data := _external_data(tensor, source)) <= LARGE_TENSOR_BYTES:
+            _take_in(tensor, data)
     return model
 
 

@@ -91,6 +91,12 @@ class LiteRtDriver(Driver):
 
         return self._target.compile(on_delegate, on_cpu) if self._target else on_cpu()
 
+    def cost(
+        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    ) -> Cost:
+        model = read_model(source.data)
+        return estimate_cost(model, model.entry_points[signature].subgraph, shapes)
+
     def _open_hardware(self) -> None:
         self._keeps_hardware_open = load_delegate(
             runtime.interpreter_module(), self._library, self._delegate_options

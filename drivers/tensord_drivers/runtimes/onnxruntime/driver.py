@@ -81,6 +81,11 @@ class OnnxRuntimeDriver(Driver):
             lambda: self._on_provider(source, options), lambda: _on_cpu(source, options, None)
         )
 
+    def cost(
+        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    ) -> Cost:
+        return _cost(source, shapes)
+
     def _on_provider(self, source: ModelSource, options: CompileOptions) -> "_SessionProgram":
         from tensord_drivers.formats.onnx import files
         from tensord_drivers.runtimes.onnxruntime.analysis import describe
@@ -109,6 +114,13 @@ class OnnxRuntimeDriver(Driver):
         return _SessionProgram(source, session, describe(model, session, in_place=False), provider, warnings)
 
 
+def _cost(source: ModelSource, shapes: Sequence[Shape]) -> Cost:
+    from tensord_drivers.formats.onnx import files
+    from tensord_drivers.runtimes.onnxruntime.analysis import cost_at
+
+    return cost_at(files.load_without_weights(source), shapes)
+
+
 def _level(options: CompileOptions) -> int:
     return _DEFAULT_LEVEL if options.optimization_level is None else options.optimization_level
 
@@ -121,9 +133,7 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
         session = open_session(exported.path, level=0, threads=options.threads, entries=entries)
         encoded = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
         description = msgspec.json.decode(encoded, type=Description)
-        program = _SessionProgram(source, session, description, CPU, warnings)
-        program.optimised = exported
-        return program
+        return _SessionProgram(source, session, description, CPU, warnings)
 
     from tensord_drivers.formats.onnx import files
     from tensord_drivers.runtimes.onnxruntime.analysis import describe
@@ -138,12 +148,12 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
     whole.close()
     program = _SessionProgram(source, session, describe(model, session, in_place=True), CPU, warnings)
     program.optimised = optimised
-    program.weight_bytes += optimised.size
     return program
 
 
 class _SessionProgram(Program):
     defines_outputs = True
+    copies_weights = True
 
     def __init__(
         self, source: ModelSource, session: Any, description: Description, provider: str, warnings: list[str]
@@ -152,7 +162,8 @@ class _SessionProgram(Program):
         self._session = session
         self._description = description
         self._predictor = ShapePredictor(description)
-        self.optimised: ModelSource | MemoryFile | None = None
+        self.optimised: MemoryFile | None = None
+        """The model as the runtime has rewritten it, unless it was loaded from an export."""
         self.signatures = [description.signature]
         self.backend = f"ONNX Runtime {runtime().__version__}, {provider}"
         self.weight_bytes = description.weight_bytes
@@ -164,14 +175,9 @@ class _SessionProgram(Program):
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         if list(shapes) == [port.default_shape for port in self._description.signature.inputs]:
             return self._description.default_cost
-        from tensord_drivers.formats.onnx import files
-        from tensord_drivers.runtimes.onnxruntime.analysis import cost_at
-
-        return cost_at(files.load(self._source), shapes)
+        return _cost(self._source, shapes)
 
     def export(self) -> bytes | None:
-        if isinstance(self.optimised, ModelSource):
-            return bytes(self.optimised.data)
         if self.optimised is None or self.on_fallback:
             return None
         from tensord_drivers.runtimes.onnxruntime.analysis import as_trailer

@@ -72,6 +72,11 @@ class OpenVinoDriver(Driver):
         # A fallback is never exported, so an export is for the target.
         return self._target.compile(configured, partial(self._build, _CPU, source, options, None))
 
+    def cost(
+        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    ) -> Cost:
+        return cost(reading.resized(reading.read(self._core, source), tuple(shapes)))
+
     def _build(
         self, device: str, source: ModelSource, options: CompileOptions, exported: ModelSource | None
     ) -> Program:
@@ -159,6 +164,7 @@ def _agree(compiled: Any, restored: Any, signature: Signature) -> bool:
 
 class _OpenVinoProgram(Program):
     defines_outputs = True
+    copies_weights = True
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ from tensord_drivers.formats.tflite.reader import is_tflite, read_model
 from tensord_drivers.formats.tflite.survey import Entry
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.ports import signature_of
+from tensord_drivers.model.shapes import infer
 from tensord_drivers.runtimes.openvino.tflite_faults import checked_entry
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature
@@ -160,8 +161,10 @@ def _tflite_signature(model: Any, entry: Entry, in_place: bool) -> Signature:
     for ports, tensors in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):
         if [dtype(port) for port in ports] != [graph.tensors[index].dtype for index in tensors]:
             raise UnsupportedModelError("OpenVINO changes the number or the types of the model's ports")
+    # OpenVINO cannot work out every shape that the description can.
+    inferred = infer(graph, entry.default_shapes).shapes
     defaults = [
-        graph.tensors[index].usual_shape if (found := sizes(port)) is None else smallest(found)
+        smallest(inferred[index]) if (found := sizes(port)) is None or DYNAMIC in found else found
         for index, port in zip(graph.outputs, resized(model, entry.default_shapes).outputs, strict=True)
     ]
     common = signature_of(graph, entry.point, entry.default_shapes, defaults, zero_copy=in_place)

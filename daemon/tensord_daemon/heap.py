@@ -1,4 +1,7 @@
-"""The C library's heap, from which every runtime takes its working memory. Only glibc's can be steered."""
+"""The C library's heap, from which runtimes take their working memory and sockets their messages.
+
+Only glibc's can be steered. With another, these functions do nothing.
+"""
 
 import ctypes
 
@@ -6,11 +9,11 @@ _libc = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def keep_freed_memory() -> None:
-    """Let a run reuse what the last one freed, without having the kernel clear those pages again."""
+def keep_freed_memory(nbytes: int) -> None:
+    """Let a request reuse this much of what the last one freed on any thread: new pages are slow."""
     if hasattr(_libc, "malloc_trim"):
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it takes.
-        _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, nbytes)
         _libc.mallopt(_M_ARENA_MAX, 1)  # Only the first arena can be trimmed to its end.
 
 

@@ -1,0 +1,37 @@
+"""The trial compares a runtime that reads others' formats with their own runtimes."""
+
+import pytest
+
+from tensord_daemon.worker.trials.agreement import check_agreement
+from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
+from tensord_drivers import DeviceSettings, UnsupportedModelError
+from tests.support.drivers import compile_model, open_driver, source_of
+from tests.support.needs import corpus
+from tests.support.subjects import onnx_dense, tflite_dense
+
+RECIPE = Recipe(device=DeviceRecipe("openvino", "openvino", DeviceSettings()), parts=())
+
+
+def check(file, really_runs):
+    driver = open_driver("openvino")
+    check_agreement(driver, compile_model(driver, really_runs), source_of(file), RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("reference", "file", "really_runs"),
+    [
+        ("onnxruntime", onnx_dense, lambda: onnx_dense(last="Abs")),
+        ("litert", tflite_dense, lambda: tflite_dense(then="NEG")),
+    ],
+)
+def test_other_answers_are_a_refusal_that_names_the_right_device(reference, file, really_runs):
+    open_driver(reference)
+    check(file(), file())
+    with pytest.raises(UnsupportedModelError, match=f"output 'y' is off by .*; use {reference}"):
+        check(file(), really_runs())
+
+
+@pytest.mark.parametrize("name", ["mlperf_resnet8_cifar10_int8", "mobilenet_v1_0.25_128_uint8"])
+def test_the_rounding_of_a_quantized_network_is_no_refusal(name):
+    model = corpus(f"tflite/{name}.tflite")
+    check(model, model)
