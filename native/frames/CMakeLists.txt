@@ -1,5 +1,5 @@
 # The pass from a camera frame to a model's input.
-add_library(tensord_frames SHARED color.c convert.c record.c taps.c rows/plain.c)
+add_library(tensord_frames SHARED color.c convert.c motion.c record.c taps.c rows/plain.c)
 
 # A fused multiply-add rounds differently, and every instruction set must give the same bytes.
 target_compile_options(tensord_frames PRIVATE -ffp-contract=off)

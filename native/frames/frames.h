@@ -24,4 +24,9 @@ TENSORD_FRAMES_API const char *tensord_converter_run(tensord_converter *converte
                                                      size_t record_size, uintptr_t source, size_t source_size,
                                                      uintptr_t target, size_t target_size);
 
+// Writes the mean brightness of each square of cell_side pixels, which is from 1 to 1024, row after row of them.
+// Of a square's rows at most four are read. The steps are in bytes, and the picture must cover all the squares.
+TENSORD_FRAMES_API void tensord_coarsen(const uint8_t *luma, ptrdiff_t row_step, ptrdiff_t pixel_step,
+                                        size_t cell_side, uint8_t *cells, size_t cell_rows, size_t cell_columns);
+
 #endif

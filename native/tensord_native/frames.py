@@ -1,10 +1,12 @@
-"""The pass from a camera frame to a model's input: the binding of native/frames/frames.h."""
+"""Work on a camera frame's pixels: the binding of native/frames/frames.h."""
 
 import functools
 from importlib import resources
 from typing import Any
 
 import cffi
+import numpy as np
+from numpy.typing import NDArray
 
 _DECLARATIONS = """
 typedef struct tensord_converter tensord_converter;
@@ -13,7 +15,10 @@ tensord_converter *tensord_converter_create(size_t instruction_set);
 void tensord_converter_destroy(tensord_converter *converter);
 const char *tensord_converter_run(tensord_converter *converter, const char *record, size_t record_size,
                                   uintptr_t source, size_t source_size, uintptr_t target, size_t target_size);
+void tensord_coarsen(const uint8_t *luma, ptrdiff_t row_step, ptrdiff_t pixel_step, size_t cell_side, uint8_t *cells,
+                     size_t cell_rows, size_t cell_columns);
 """
+_LARGEST_CELL_SIDE = 1024
 
 
 @functools.cache
@@ -56,6 +61,17 @@ class Converter:
         )
         if refusal:
             raise ValueError(_text(self._ffi, refusal))
+
+
+def coarsen(luma: NDArray[np.uint8], cell_side: int) -> NDArray[np.uint8]:
+    """The mean brightness of each whole square of `cell_side` pixels. `luma` may have any strides."""
+    if luma.dtype != np.uint8 or luma.ndim != 2 or not 0 < cell_side <= _LARGEST_CELL_SIDE:
+        raise ValueError(f"cannot coarsen {luma.dtype} of shape {luma.shape} by {cell_side}")
+    ffi, library = _load()
+    cells = np.empty([side // cell_side for side in luma.shape], np.uint8)
+    source, target = (ffi.cast("uint8_t *", array.ctypes.data) for array in (luma, cells))
+    library.tensord_coarsen(source, *luma.strides, cell_side, target, *cells.shape)
+    return cells
 
 
 def _text(ffi: cffi.FFI, string: Any) -> str:

@@ -110,6 +110,14 @@ int main(int argc, char **argv) {
     uint8_t *source = below(4) ? sources + ROOM - source_size : sources;
     uint8_t *target = below(4) ? targets + ROOM - target_size : targets;
 
+    // A picture that ends where the readable memory does, in cells that end where the writable memory does.
+    size_t side = 1 + below(12), rows = 1 + below(3), columns = 1 + below(200), step = 1 + below(3);
+    size_t row_bytes = columns * side * step;
+    uint8_t *cells = targets + ROOM - rows * columns;
+    tensord_coarsen(sources + ROOM - rows * side * row_bytes + step - 1, (ptrdiff_t)row_bytes, (ptrdiff_t)step, side,
+                    cells, rows, columns);
+    for (size_t i = 0; i < rows * columns; i++) digest = (digest ^ cells[i]) * 0x100000001B3;
+
     for (size_t set = 0; tensord_frames_instruction_set(set); set++) {
       // A new converter has no more scratch memory than this record needs.
       tensord_converter *converter = tensord_converter_create(set);
