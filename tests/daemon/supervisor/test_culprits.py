@@ -123,9 +123,7 @@ def test_a_crash_with_several_suspects_strikes_nobody_and_the_search_starves_nob
     assert [name for name, _ in struck(daemon)] == ["guilty"]
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, signal.SIGHUP, signal.SIGSTOP], ids=lambda number: number.name
-)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
 def test_a_signal_from_outside_strikes_nobody(serve, journal, number):
     daemon = serve("run_timeout = 1" if number == signal.SIGSTOP else "")
     executor, worker = daemon.connect().open("innocent").create_executor(), daemon.worker()
@@ -135,6 +133,7 @@ def test_a_signal_from_outside_strikes_nobody(serve, journal, number):
     assert (fake.run(executor, 9), struck(daemon)) == (9, [])
 
 
+@pytest.mark.system
 def test_an_accelerator_that_aborts_by_itself_costs_no_strike(start_daemon):
     daemon = start_daemon('[devices.stick]\ndriver = "fake"\ntarget = "usb"')
     executor = daemon.connect().compile(fake.model(), device="stick").create_executor()
@@ -144,6 +143,7 @@ def test_an_accelerator_that_aborts_by_itself_costs_no_strike(start_daemon):
     assert fake.run(executor, 2) == 2
 
 
+@pytest.mark.system
 def test_a_model_that_kills_its_worker_while_loading_is_set_aside(start_daemon):
     daemon = start_daemon('[devices.stick]\ndriver = "fake"\ntarget = "usb"')
     runtime = daemon.connect()

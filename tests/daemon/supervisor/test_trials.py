@@ -112,6 +112,7 @@ def test_the_configurations_slow_trials_hold_up_nobody_and_their_files_wait_unre
     assert journal.lines() == ["compile"] * 2
 
 
+@pytest.mark.system
 def test_the_slow_trials_of_one_process_hold_up_no_other_even_for_a_model_that_both_want(
     start_daemon, journal
 ):

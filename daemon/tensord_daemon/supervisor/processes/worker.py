@@ -59,7 +59,7 @@ class Worker:
 
     async def ready(self) -> WorkerProcess:
         try:
-            while self.process is None or self.process.child.death:
+            while self.process is None or not self.process.is_alive():
                 self._serving.clear()
                 await asyncio.wait_for(self._serving.wait(), _START_SECONDS)
         except asyncio.TimeoutError:

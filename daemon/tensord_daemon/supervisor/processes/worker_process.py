@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +43,15 @@ class WorkerProcess:
         lifeline, held = map(Descriptor, os.pipe())
         child = await Child.start(WORKER_OOM_SCORE, [held, directory.workers_lock])
         return cls(child, directory.new_endpoint(), lifeline, running_table, accelerator)
+
+    def is_alive(self) -> bool:
+        """Asks the lifeline, as clients do, for they may come back before the supervisor has the exit status.
+
+        A command that was sent for them to the dead process would look as if it had been in progress at the death.
+        """
+        poll = select.poll()
+        poll.register(self.lifeline)
+        return not (self.child.death or poll.poll(0))
 
     def runs_older_than(self, seconds: float) -> list[Run]:
         began_by = time.monotonic_ns() - seconds * 1e9
