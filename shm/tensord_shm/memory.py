@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import stat
@@ -20,10 +21,13 @@ _IMMUTABLE = _FIXED_SIZE | linux.F_SEAL_WRITE
 class Descriptor:
     """Owns a file descriptor, and closes it when the last reference goes."""
 
-    __slots__ = ("_fd",)
+    __slots__ = ("__del__", "_fd")
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
+        # Closes it the first time that it is called. It is made of C functions alone, because a KeyboardInterrupt
+        # in a finalizer that is written in Python is swallowed, and the descriptor would stay open.
+        self.__del__ = functools.partial(next, map(os.close, [fd] if fd >= 0 else []), None)
 
     def fileno(self) -> int:
         return self._fd
@@ -40,12 +44,9 @@ class Descriptor:
         # Before Linux 6.7 a write-sealed memfd refuses MAP_SHARED even for reading.
         return memoryview(mmap.mmap(self._fd, nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ))
 
-    def close(self, _close: object = os.close) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            _close(fd)  # type: ignore[operator]  # Bound early: `os` may be gone when the interpreter exits.
-
-    __del__ = close
+    def close(self) -> None:
+        self._fd = -1
+        self.__del__()
 
 
 def require_spare_descriptors(any_open: int, count: int) -> None:

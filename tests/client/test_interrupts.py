@@ -11,6 +11,7 @@ import pytest
 
 import tensord
 from tests.support import fake
+from tests.support.graphs import Sketch
 from tests.support.interrupts import Interrupter
 from tests.support.waiting import wait_until
 
@@ -248,6 +249,30 @@ def test_connecting_and_closing_a_runtime(shared_daemon, executor, everywhere):
     clients = len(shared_daemon.status().clients)
     everywhere(action, check)
     wait_until(lambda: gc.collect() >= 0 and len(shared_daemon.status().clients) <= clients)
+
+
+@slow
+@each_line
+def test_reading_a_frame_as_classes(runtime, everywhere):
+    sketch, unit_steps = Sketch(), tensord.QuantParams([1 / 255], [0])
+    image = sketch.input([1, 4, 4, 1], "uint8", quantization=unit_steps)
+    graph = sketch.finish(sketch.op("FLATTEN", [image], [1, 16], "uint8", quantization=unit_steps))
+    executor = runtime.compile(graph).create_executor()
+    frames = [runtime.allocate_frame(4, 4, "gray", full_range=True) for _ in range(2)]
+
+    def classify(frame):
+        executor.set_input_frame(frame)
+        executor.run()
+        return executor.top_k(1)[0].index
+
+    def check():
+        brightest = next(values) % 16
+        frames[1].array[...] = 0
+        frames[1].array.flat[brightest] = 255
+        assert classify(frames[1]) == brightest
+
+    check()  # This imports the vision library, and an import is Python's own to finish or undo.
+    everywhere(lambda: classify(frames[0]), check)
 
 
 @pytest.fixture

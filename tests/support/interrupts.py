@@ -55,6 +55,7 @@ class Interrupter:
             return step
 
         if _is_ours(frame):
+            frame.f_trace = step  # Python 3.13 wants this first.
             frame.f_trace_opcodes = self._unit == "opcode"
             return step
         if callers:
