@@ -1,6 +1,5 @@
 #include "runs/runner.h"
 
-#include <assert.h>
 #include <errno.h>
 #include <stdio.h>
 #include <sys/epoll.h>
@@ -12,10 +11,7 @@
 // A peer that floods the channel cannot keep a caller from looking at the clock.
 enum { REPLIES_PER_CALL = 64 };
 
-static void advance(Runner *runner, Event event) {
-  runner->state = TRANSITIONS[runner->state][event];
-  assert(runner->state != NO_STATE);
-}
+static void advance(Runner *runner, Event event) { runner->state = TRANSITIONS[runner->state][event]; }
 
 tensord_status runner_create(tensord_runtime *runtime, size_t port_count, Runner **runner) {
   SCOPED_HEAP Runner *made = malloc(sizeof *made + port_count * sizeof *made->claims);
