@@ -8,6 +8,7 @@ from tensord_drivers.formats.graph import supported_operations
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.graph.operations import OPERATIONS, REQUIRED
 from tests.support.drivers import compile_model, open_driver, run_once, source_of
+from tests.support.engine.case import floats_allowed
 from tests.support.graph_cases import GENERATORS, trial
 from tests.support.graph_cases.detection import detection_trial
 from tests.support.graphs import lowered
@@ -59,7 +60,8 @@ def observed(driver, op, reals, count):
 def test_the_table_says_what_a_device_runs(device):
     driver = open_driver(device)
     claimed = {op: row[device] for op, row in documented().items()}
-    assert claimed == {op: observed(driver, op, REALS[device], CASES[claimed[op]]) for op in OPERATIONS}
+    with floats_allowed():
+        assert claimed == {op: observed(driver, op, REALS[device], CASES[claimed[op]]) for op in OPERATIONS}
 
 
 def test_the_table_lists_every_attribute_and_gives_defaults_to_the_optional_ones():

@@ -1,10 +1,12 @@
 """The native device as an application meets it."""
 
+import numpy as np
 import pytest
 
 import tensord
 from tests.support.drivers import assert_same
-from tests.support.engine.models import example, model_bytes
+from tests.support.engine.models import WAKE_WORD, example, model_bytes
+from tests.support.engine.variables import Stateful
 
 
 @pytest.mark.parametrize("name", ["person_detect_int8", "ssd_mobilenet_v1_coco_uint8_postprocess"])
@@ -13,6 +15,32 @@ def test_auto_picks_it_and_gets_the_references_answer(runtime, name):
     with runtime.compile(model_bytes(name)) as model:
         assert model.device == "native"
         assert_same(model(*inputs), expected)
+
+
+def test_each_executor_has_its_own_variables_until_it_resets_them(runtime):
+    case = Stateful(total=[0, 100])
+    case.assign("total", case.apply("ADD", [case.read("total"), case.input("int32", (2,))]))
+    with (
+        runtime.compile(case.model) as model,
+        model.create_executor() as one,
+        model.create_executor() as other,
+    ):
+        assert model.device == "native"
+
+        def add(executor, amount):
+            executor.inputs[0].array[...] = amount
+            executor.run()
+            return executor.outputs[0].array.tolist()
+
+        assert [add(one, 1), add(other, 5), add(one, 1)] == [[1, 101], [5, 105], [2, 102]]
+        one.reset_state()
+        assert [add(one, 1), add(other, 5)] == [[1, 101], [10, 110]]
+
+
+def test_a_wake_word_needs_no_runtime(runtime):
+    with runtime.compile(model_bytes(WAKE_WORD)) as model:
+        assert (model.device, model.stateful) == ("native", True)
+        assert model(np.zeros(model.inputs[0].shape, np.int8))[0].shape == (1, 1)
 
 
 def test_auto_moves_on_from_a_model_that_it_refuses(runtime):

@@ -31,17 +31,26 @@ WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 80
 
 
 def reference(model, inputs):
+    return reference_runs(model, [inputs])[0]
+
+
+def reference_runs(model, stream):
+    """The outputs of one interpreter for each set of inputs in turn."""
     litert = pytest.importorskip("ai_edge_litert.interpreter")
     interpreter = litert.Interpreter(
         model_content=model, experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF
     )
-    for port, array in zip(interpreter.get_input_details(), inputs, strict=True):
+    for port, array in zip(interpreter.get_input_details(), stream[0], strict=True):
         interpreter.resize_tensor_input(port["index"], array.shape)
     interpreter.allocate_tensors()
-    for port, array in zip(interpreter.get_input_details(), inputs, strict=True):
-        interpreter.set_tensor(port["index"], array)
-    interpreter.invoke()
-    return [interpreter.get_tensor(port["index"]) for port in interpreter.get_output_details()]
+    sources, results = interpreter.get_input_details(), interpreter.get_output_details()
+    outputs = []
+    for inputs in stream:
+        for port, array in zip(sources, inputs, strict=True):
+            interpreter.set_tensor(port["index"], array)
+        interpreter.invoke()
+        outputs.append([interpreter.get_tensor(port["index"]) for port in results])
+    return outputs
 
 
 def floats_allowed():

@@ -248,11 +248,21 @@ def blocks(case):
     case.apply(op, [_any_input(case, shape)], block_size=block)
 
 
+def batches(case):
+    """As converters put them around a convolution to dilate it."""
+    op, count = case.in_turn("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), case.between(1, 2)
+    sides, margins = case.rng.integers(1, 4, count), case.rng.integers(0, 2, (count, 2))
+    sizes, batch = case.rng.integers(3, 6, count), case.between(1, 2)
+    outer = (batch, *(sizes * sides - margins.sum(1))) if op[0] == "S" else (batch * sides.prod(), *sizes)
+    x = _any_input(case, (*map(int, outer), case.pick(*WIDTHS)))
+    case.apply(op, [x, case.constant(sides.tolist()), case.constant(margins.tolist())])
+
+
 HEAD_MAKERS = {
     maker.__name__: maker
     for maker in (
         matmul, computed_weights, exact_float_function, near_float_function, float_softmax, float_arithmetic,
         integer_arithmetic, integer_function, comparison, quantized_pair, quantized_function, cast, reduction, top_k,
-        gather, gather_nd, select, generation, repetition, blocks,
+        gather, gather_nd, select, generation, repetition, blocks, batches,
     )
 }  # fmt: skip

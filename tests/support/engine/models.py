@@ -25,10 +25,12 @@ MODELS = (
     "mobilenet_v2_1.0_224_int8_nchw",
     "mobilenet_v2_1.0_224_int8_perchannel_uint8io",
     "mobilenet_v2_1.0_224_uint8",
+    "movenet_lightning_int8",
     "person_detect_int8",
     "ssd_mobilenet_v1_coco_uint8_postprocess",
     "ssd_slim_face_120x160_int8",
 )
+WAKE_WORD = "microwakeword_okay_nabu_int8_stateful"
 SEANET_LAYERS = ("add16", "conv0", "conv4", "leaky_relu22", "sub4", "transpose_conv4")
 
 _FOR_LITERT = {"person_detect_int8": "derived_person_detect_int8_biasdim_fixed"}

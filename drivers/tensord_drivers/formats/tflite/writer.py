@@ -23,12 +23,14 @@ _OLDEST_VERSIONS = {"BROADCAST_TO": 2}
 _LAST_ONE_BYTE_CODE = 127
 
 
-def write_model(graph: Subgraph) -> bytes:
-    """A file with this one subgraph. An option that an opaque operator leaves out takes its default."""
-    constant_bytes = sum(memoryview(t.data).nbytes + ALIGNMENT for t in graph.tensors if t.data is not None)
+def write_model(*graphs: Subgraph) -> bytes:
+    """A file with these subgraphs. An option that an opaque operator leaves out takes its default."""
+    constant_bytes = sum(
+        memoryview(t.data).nbytes + ALIGNMENT for graph in graphs for t in graph.tensors if t.data is not None
+    )
     if constant_bytes > MAX_CONSTANT_BYTES:
         raise InvalidArgumentError(f"{constant_bytes:,} bytes of constants do not fit a TFLite file's 2 GiB")
-    return _Writer(constant_bytes + 1024).model(graph)
+    return _Writer(constant_bytes + 1024).model(graphs)
 
 
 class _Writer:
@@ -39,8 +41,8 @@ class _Writer:
         self._codes: dict[str, int] = {}
         self._buffers = [self._table("Buffer")]
 
-    def model(self, graph: Subgraph) -> bytes:
-        subgraph = self._table(
+    def _subgraph(self, graph: Subgraph, name: str) -> int:
+        return self._table(
             "SubGraph",
             tensors=self._tables([self._tensor(tensor) for tensor in graph.tensors]),
             operators=self._tables(
@@ -48,13 +50,16 @@ class _Writer:
             ),
             inputs=graph.inputs,
             outputs=graph.outputs,
-            name="main",
+            name=name,
         )
+
+    def model(self, graphs: Sequence[Subgraph]) -> bytes:
+        subgraphs = [self._subgraph(graph, str(index or "main")) for index, graph in enumerate(graphs)]
         root = self._table(
             "Model",
             version=schema.VERSION,
             operator_codes=self._tables([self._operator_code(name) for name in self._codes]),
-            subgraphs=self._tables([subgraph]),
+            subgraphs=self._tables(subgraphs),
             buffers=self._tables(self._buffers),
             description="tensord",
         )

@@ -9,7 +9,7 @@ from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import EntryPoint
 from tensord_drivers.model.ports import signature_of
 from tensord_drivers.runtimes.native import reading
-from tensord_drivers.runtimes.native.instance import NativeInstance
+from tensord_drivers.runtimes.native.instance import NativeInstance, state_bytes
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
@@ -76,6 +76,7 @@ class NativeProgram(Program):
         self.signatures = [_signature(planner, entry) for entry in planner.model.entry_points]
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = self.planner.constants.nbytes
+        self.stateful = bool(planner.variables)
         self.warnings = _warnings(options)
 
     @property
@@ -88,7 +89,9 @@ class NativeProgram(Program):
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         model, subgraph = self.planner.model, self.planner.model.entry_points[signature].subgraph
-        working_bytes = self.planner.plan(subgraph, shapes).working_bytes
+        working_bytes = self.planner.plan(subgraph, shapes).working_bytes + 2 * state_bytes(
+            self.planner.variables
+        )
         return Cost(flops=estimate_cost(model, subgraph, shapes).flops, working_bytes=working_bytes)
 
     def close(self) -> None:
@@ -98,7 +101,8 @@ class NativeProgram(Program):
 def _signature(planner: Planner, entry: EntryPoint) -> Signature:
     plan = planner.lower(entry.subgraph).plan
     assert plan is not None
-    inputs, outputs = ([value.shape for value in side] for side in (plan.inputs, plan.outputs))
+    inputs = [value.shape for value in plan.inputs[: len(entry.input_names)]]
+    outputs = [value.shape for value in plan.outputs[: len(entry.output_names)]]
     return signature_of(planner.model.subgraphs[entry.subgraph], entry, inputs, outputs, zero_copy=True)
 
 

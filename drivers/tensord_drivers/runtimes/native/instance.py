@@ -1,5 +1,6 @@
-"""Working memory and threads, and their bindings to a client's buffers."""
+"""Working memory, state and threads, and their bindings to a client's buffers."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,13 +8,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.interface import Binding, Instance
+from tensord_drivers.model.description import Tensor
 from tensord_drivers.runtimes.native.compiler import size_inputs
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
 from tensord_native import engine
+from tensord_native.packing import round_up
 from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFailedError
-from tensord_shm.specs import Shape
+from tensord_shm.specs import ALIGNMENT, Shape
+
+
+def _offsets(variables: Sequence[Tensor]) -> list[int]:
+    """Of each in a block of memory, and of its end."""
+    return [0, *itertools.accumulate(round_up(each.array.nbytes, ALIGNMENT) for each in variables)]
+
+
+def state_bytes(variables: Sequence[Tensor]) -> int:
+    return _offsets(variables)[-1]
+
+
+class State:
+    """The values of a model's variables. A run reads one block and writes another, so one that fails changes none."""
+
+    def __init__(self, variables: Sequence[Tensor]) -> None:
+        *starts, end = _offsets(variables)
+        blocks = aligned_bytes(end), aligned_bytes(end)
+        for start, variable in zip(starts, variables, strict=True):
+            blocks[0][start : start + variable.array.nbytes] = variable.array.ravel().view(np.uint8)
+        self.inputs, self.outputs = ([block.ctypes.data + start for start in starts] for block in blocks)
+        """Addresses."""
+        self._before, self._after = (block.data for block in blocks)
+
+    def advance(self) -> None:
+        self._before[:] = self._after
 
 
 class NativeInstance(Instance):
@@ -23,6 +51,7 @@ class NativeInstance(Instance):
         self._subgraph = subgraph
         self._working = aligned_bytes(0)
         self._team: engine.Team | None = None
+        self._state = State(planner.variables) if planner.variables else None
         graph = planner.subgraphs[subgraph]
         self._size_inputs = {index: graph.inputs.index(index) for index in size_inputs(graph)}
 
@@ -40,7 +69,7 @@ class NativeInstance(Instance):
     ) -> "NativeBinding":
         assert self._planner is not None
         plan = self._planner.plan(self._subgraph, [array.shape for array in inputs], sizes)
-        for array, value in zip(inputs, plan.inputs, strict=True):
+        for array, value in zip(inputs, plan.inputs, strict=False):
             if array.dtype != value.dtype or not array.flags.c_contiguous:
                 raise InvalidArgumentError(f"an input must be a contiguous array of {value.dtype}")
         try:
@@ -49,7 +78,7 @@ class NativeInstance(Instance):
             if plan.threads > 1 and self._team is None:
                 self._team = engine.Team(plan.threads)
             return NativeBinding(
-                plan, inputs, outputs, self._working, self._team if plan.threads > 1 else None
+                plan, inputs, outputs, self._working, self._team if plan.threads > 1 else None, self._state
             )
         except (MemoryError, OSError) as error:
             raise BudgetExceededError(
@@ -59,7 +88,7 @@ class NativeInstance(Instance):
     def close(self) -> None:
         if self._team is not None:
             self._team.close()
-        self._planner, self._team, self._working = None, None, aligned_bytes(0)
+        self._planner, self._team, self._state, self._working = None, None, None, aligned_bytes(0)
 
 
 class NativeBinding(Binding):
@@ -70,15 +99,17 @@ class NativeBinding(Binding):
         outputs: Sequence[NDArray[np.uint8]],
         working: NDArray[np.uint8],
         team: engine.Team | None,
+        state: State | None,
     ) -> None:
-        self.plan = plan
+        self.plan, self._state = plan, state
         self._outputs = tuple(
-            _lay_out(value, given) for value, given in zip(plan.outputs, outputs, strict=True)
+            _lay_out(value, given) for value, given in zip(plan.outputs, outputs, strict=False)
         )
         self._memory = (*inputs, working)
-        self.job = plan.job(
-            [array.ctypes.data for array in (*inputs, *self._outputs)], working.ctypes.data, team
-        )
+        read, written = ([array.ctypes.data for array in side] for side in (inputs, self._outputs))
+        ports = [*read, *state.inputs, *written, *state.outputs] if state else read + written
+        assert len(ports) == len(plan.inputs) + len(plan.outputs)
+        self.job = plan.job(ports, working.ctypes.data, team)
         self._run, self._failure = self.job.run, self.job.failure
 
     def run(self) -> Sequence[NDArray[Any]]:
@@ -90,11 +121,14 @@ class NativeBinding(Binding):
                 if failure == engine.constant("zero_divisor")
                 else "the model gathers by an index that lies outside its tensor"
             )
+        if self._state:
+            self._state.advance()
         return self._outputs
 
     def close(self) -> None:
         self.job.close()
         self._memory = self._outputs = ()
+        self._state = None
 
 
 def _lay_out(value: Value, given: NDArray[np.uint8]) -> NDArray[Any]:

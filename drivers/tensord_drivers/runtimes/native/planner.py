@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.description import Origin
-from tensord_drivers.model.refusals import MalformedError, RefusalError
+from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError
+from tensord_drivers.passes.variables import initializers, thread_variables, variables_of
 from tensord_drivers.runtimes.native.compiler import Lowered, is_float, lower, prepare
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
@@ -36,7 +37,12 @@ class Planner:
         if len(self.model.entry_points) > _MAX_SIGNATURES:
             raise UnsupportedModelError(f"native runs models of at most {_MAX_SIGNATURES} signatures")
         called = sorted({entry.subgraph for entry in self.model.entry_points})
-        self.subgraphs = {index: prepare(self.model.subgraphs[index]) for index in called}
+        initial = initializers(self.model)
+        self.variables = list(variables_of(initial).values())
+        """Their first values. The last inputs and outputs of every subgraph, and so of its plans, are theirs."""
+        self.subgraphs = {
+            index: prepare(thread_variables(self.model.subgraphs[index], initial)) for index in called
+        }
         """Those that can be called, after the passes."""
         if any(map(is_float, self.subgraphs.values())):
             raise UnsupportedModelError(IT_IS_FLOAT)
@@ -52,16 +58,26 @@ class Planner:
     ) -> Lowered:
         graph = self.subgraphs[subgraph]
         if shapes is None:
-            shapes = [graph.tensors[index].usual_shape for index in graph.inputs]
+            shapes = [graph.tensors[index].usual_shape for index in self.model.subgraphs[subgraph].inputs]
         key = (subgraph, tuple(shapes), tuple((sizes or {}).items()))
         with self._lock:
             if key not in self._recent:
                 builder = Builder(self._instruction_set, self._threads, self.constants, subgraph)
-                self._recent[key] = lower(graph, shapes, sizes or {}, builder)
+                with_state = [*shapes, *(variable.shape for variable in self.variables)]
+                self._recent[key] = self._keeping_state(lower(graph, with_state, sizes or {}, builder))
                 if len(self._recent) > _CACHED_PLANS:
                     self._recent.popitem(last=False)
             self._recent.move_to_end(key)
             return self._recent[key]
+
+    def _keeping_state(self, lowered: Lowered) -> Lowered:
+        """The same, unless a run would leave a variable with another shape or type."""
+        results = reversed(lowered.plan.outputs if lowered.plan else ())
+        for before, after in zip(reversed(self.variables), results, strict=False):
+            if (before.dtype, before.shape) != (after.dtype, after.shape):
+                change = f"a variable of {before.dtype} {before.shape} becomes {after.dtype} {after.shape}"
+                return Lowered(None, {None: UnsupportedError(change)})
+        return lowered
 
     def check(self) -> None:
         """Raise unless every signature runs at its default shapes."""

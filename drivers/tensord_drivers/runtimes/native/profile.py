@@ -44,15 +44,19 @@ def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[L
         )
     planner = Planner(model, engine.instruction_sets()[0], threads)
     planner.check()
-    subgraph = planner.model.entry_points[0].subgraph
+    entry = planner.model.entry_points[0]
+    subgraph = entry.subgraph
     graph, plan = planner.subgraphs[subgraph], planner.lower(subgraph).plan
     assert plan is not None
 
     random = np.random.default_rng(0)
-    inputs = [random.integers(-128, 128, value.shape).astype(value.dtype) for value in plan.inputs]
+    inputs = [
+        random.integers(-128, 128, x.shape).astype(x.dtype) for x in plan.inputs[: len(entry.input_names)]
+    ]
+    outputs = [aligned_bytes(y.buffer.nbytes) for y in plan.outputs[: len(entry.output_names)]]
     runs: deque[list[float]] = deque(maxlen=_KEPT_RUNS)
     with closing(NativeInstance(planner, subgraph)) as instance:
-        binding = instance.join(inputs, [aligned_bytes(value.buffer.nbytes) for value in plan.outputs])
+        binding = instance.join(inputs, outputs)
         end = time.monotonic() + seconds
         while len(runs) < _MIN_RUNS or time.monotonic() < end:
             runs.append(binding.job.run_timed())

@@ -1,14 +1,17 @@
 """Operators that repeat, mirror or interleave elements of any type, as strided copies."""
 
+import itertools
 import math
 
 import numpy as np
 
 from tensord_drivers.model import operators as ops
+from tensord_drivers.model.arithmetic import QUANTIZED
 from tensord_drivers.model.refusals import UnsupportedError, require
 from tensord_drivers.model.sizes import axis_of, is_known, replaced
 from tensord_drivers.runtimes.native.node import Node
-from tensord_drivers.runtimes.native.steps.values import Value
+from tensord_drivers.runtimes.native.steps.values import Value, View
+from tensord_shm.specs import Shape
 
 
 def broadcast_to(node: Node, operator: ops.BroadcastTo) -> None:
@@ -84,6 +87,48 @@ def space_to_depth(node: Node, operator: ops.SpaceToDepth) -> None:
     x, block = node.input(0), operator.block_size
     batch, height, width, channels = x.shape
     _swap_middle(node, x.reshaped(batch * height // block, block, width // block, block * channels))
+
+
+def _blocks(node: Node) -> Shape:
+    blocks = node.operands.integers(1)
+    require(blocks and min(blocks) > 0, f"its blocks are {blocks}")
+    return blocks
+
+
+def _inside_margins(node: Node, image: Value) -> View:
+    """Without what the third input says lies before and after each axis from the second on."""
+    view, margins = image.view(), node.operands.integers(2)
+    require(min(margins) >= 0, f"the margins {margins} must not be negative")
+    for axis, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True), 1):
+        view = view.select(axis, range(before, image.shape[axis] - after))
+    return view
+
+
+def _in_blocks(batches: Value, blocks: Shape) -> tuple[Value, View]:
+    """New memory for the image that these batches make, and a view of it in the order of their elements."""
+    count = len(blocks)
+    sizes, rest = batches.shape[1 : 1 + count], batches.shape[1 + count :]
+    batch = batches.shape[0] // math.prod(blocks)
+    image = batches.like((batch, *(size * block for size, block in zip(sizes, blocks, strict=True)), *rest))
+    split = image.reshaped(batch, *itertools.chain(*zip(sizes, blocks, strict=True)), math.prod(rest))
+    return image, split.view().permuted((*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2)))
+
+
+def space_to_batch(node: Node, operator: ops.SpaceToBatch) -> None:
+    builder, x = node.builder, node.input(0)
+    y = node.result((x.dtype,))
+    image, in_order = _in_blocks(y, _blocks(node))
+    zero = y.zero_point if y.quantization and x.dtype in QUANTIZED else 0
+    builder.copy(builder.constant(np.array(zero, x.dtype)).view().broadcast(image.shape), image.view())
+    builder.copy(x.view(), _inside_margins(node, image))
+    builder.copy(in_order, y.reshaped(*in_order.shape).view())
+
+
+def batch_to_space(node: Node, operator: ops.BatchToSpace) -> None:
+    x = node.input(0)
+    image, in_order = _in_blocks(x, _blocks(node))
+    node.builder.copy(x.reshaped(*in_order.shape).view(), in_order)
+    node.alias(node.builder.gather(_inside_margins(node, image)))
 
 
 def unpack(node: Node, operator: ops.Unpack) -> None:
