@@ -11,7 +11,7 @@ from tensord_drivers.runtimes.native.profile import profile_layers
 from tensord_shm.errors import RunFailedError, UnsupportedModelError
 from tests.support.drivers import Bound, assert_same, compile_model, random_tensor, run_once, source_of
 from tests.support.engine.case import reference
-from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
+from tests.support.engine.models import DETECTORS, MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
 from tests.support.needs import corpus, corpus_names
 
 MOBILENETS_V2 = [name for name in MODELS if name.startswith("mobilenet_v2")]
@@ -23,6 +23,14 @@ def test_a_model_equals_the_reference(each_driver, name):
         inputs, expected = example(name, kind)
         program = compile_model(each_driver, model_bytes(name), threads=threads)
         assert_same(run_once(program, *inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "name", [DETECTORS[0], *(pytest.param(name, marks=pytest.mark.system) for name in DETECTORS[1:])]
+)
+def test_so_does_a_yolo(each_driver, name):
+    inputs, expected = example(name, "photo")
+    assert_same(run_once(compile_model(each_driver, model_bytes(name), threads=2), *inputs), expected)
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v1_0.25_224_uint8_metadata", "mlperf_resnet8_cifar10_int8"])

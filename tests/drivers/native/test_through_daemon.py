@@ -28,9 +28,9 @@ def test_each_executor_has_its_own_variables_until_it_resets_them(runtime):
         assert model.device == "native"
 
         def add(executor, amount):
-            executor.inputs[0].array[...] = amount
+            executor.get_input()[...] = amount
             executor.run()
-            return executor.outputs[0].array.tolist()
+            return executor.get_output().tolist()
 
         assert [add(one, 1), add(other, 5), add(one, 1)] == [[1, 101], [5, 105], [2, 102]]
         one.reset_state()
@@ -39,7 +39,7 @@ def test_each_executor_has_its_own_variables_until_it_resets_them(runtime):
 
 def test_a_wake_word_needs_no_runtime(runtime):
     with runtime.compile(model_bytes(WAKE_WORD)) as model:
-        assert (model.device, model.stateful) == ("native", True)
+        assert model.device == "native"
         assert model(np.zeros(model.inputs[0].shape, np.int8))[0].shape == (1, 1)
 
 

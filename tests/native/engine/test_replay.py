@@ -10,9 +10,9 @@ import pytest
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_native import engine
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
-from tests.support.engine.case import shrink_thresholds
+from tests.support.engine.case import floats_allowed, shrink_thresholds
 from tests.support.engine.makers import MAKERS, make_case
-from tests.support.engine.models import MODELS, SEANET_LAYERS, example, model_bytes, seanet_example
+from tests.support.engine.models import MODELS, SEANET_LAYERS, WAKE_WORD, example, model_bytes, seanet_example
 from tests.support.engine.mutations import is_quick, mutated_bytes, mutated_graph, plan_or_refusal
 from tests.support.engine.onnx_makers import (
     ONNX_MAKERS,
@@ -22,6 +22,7 @@ from tests.support.engine.onnx_makers import (
 )
 from tests.support.engine.replay import Replayer, build_replay
 from tests.support.engine.rounding import even_layer
+from tests.support.engine.unusual import with_unusual_floats
 from tests.support.needs import program
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
@@ -35,6 +36,7 @@ def release_build(tmp_path_factory):
 
 
 def check_operators(replayer, instruction_sets, monkeypatch):
+    check_unusual_floats(replayer, instruction_sets)
     for name in MAKERS:
         for seed in range(1000, 1060 if "convolution" in name else 1015):
             case = make_case(name, seed)
@@ -52,6 +54,16 @@ def check_operators(replayer, instruction_sets, monkeypatch):
                 print("rounding to even", seed, instruction_set)
                 plan, x, expected = even_layer(seed, instruction_set)
                 assert_same(replayer.run_plan(plan, [x]), [expected])
+
+
+def check_unusual_floats(replayer, instruction_sets):
+    """CPUs differ in the NaNs that they make, and in what a maximum or a conversion makes of one."""
+    for name, case in with_unusual_floats(range(1000, 1040)):
+        with floats_allowed():
+            expected = run_once(compile_model(open_driver("native"), case.model), *case.inputs)
+            for instruction_set in instruction_sets:
+                actual = replayer.run(case.model, case.inputs, instruction_set)
+                assert [y.tobytes() for y in actual] == [y.tobytes() for y in expected], (name, case.seed)
 
 
 def check_onnx_operators(replayer, instruction_sets, monkeypatch):
@@ -100,7 +112,12 @@ def test_no_model_makes_a_kernel_leave_its_buffers(tmp_path, monkeypatch):
         check_onnx_operators(replayer, sets, monkeypatch)
         for mutated in (mutated_onnx_graph, mutated_onnx_bytes):
             check_mutations(replayer, sets, map(mutated, range(400, 2400)))
-        for name in ("micro_speech_int8", "mlperf_kws_dscnn_int8", "derived_mlperf_resnet8_cifar10_int16x8"):
+        for name in (
+            "micro_speech_int8",
+            "mlperf_kws_dscnn_int8",
+            "derived_mlperf_resnet8_cifar10_int16x8",
+            WAKE_WORD,
+        ):
             model = model_bytes(name)
             check_mutations(replayer, sets, (mutated_bytes(model, seed) for seed in range(300)))
 

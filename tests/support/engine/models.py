@@ -30,6 +30,16 @@ MODELS = (
     "ssd_mobilenet_v1_coco_uint8_postprocess",
     "ssd_slim_face_120x160_int8",
 )
+DETECTORS = (
+    "yolo11n_person_256_int8",
+    "yolo11n_416_int8",
+    "yolo26n_640_int8_spoiled",
+    "yolov5n_640_int8",
+    "yolov8n_416_int8",
+    "yolov8n_pose_256_int8",
+    "yolov8n_seg_256_int8",
+)
+"""The reference takes seconds for each but the first."""
 WAKE_WORD = "microwakeword_okay_nabu_int8_stateful"
 SEANET_LAYERS = ("add16", "conv0", "conv4", "leaky_relu22", "sub4", "transpose_conv4")
 
@@ -37,7 +47,7 @@ _FOR_LITERT = {"person_detect_int8": "derived_person_detect_int8_biasdim_fixed"}
 
 
 def model_bytes(name):
-    return corpus(f"tflite/{name}.tflite").read_bytes()
+    return corpus(f"{'detectors' if name in DETECTORS else 'tflite'}/{name}.tflite").read_bytes()
 
 
 def _ports(model):
