@@ -24,11 +24,11 @@ _MAX_DEPTH = 16
 def _picks_elements(operation: Operation) -> bool:
     """Whether each element of the outputs is one of the first input's, or a zero, so that any scale serves."""
     match operation.operator:
-        case ops.Pool(function) | ops.Resize(function):
-            return function in ("MAX", "NEAREST")
+        case ops.Pool(function) | ops.Resize(function) | ops.Reduce(function):
+            return function in ("MAX", "NEAREST", "REDUCE_MAX", "REDUCE_MIN")
         case ops.Pad():
             return len(operation.inputs) == 2
-    return isinstance(operation.operator, ops.Identity | ops.Transpose | ops.Slice | ops.Split)
+    return isinstance(operation.operator, ops.Identity | ops.Transpose | ops.Slice | ops.Split | ops.Gather)
 
 
 def _stored(draft: Draft, index: int) -> int | None:
@@ -216,9 +216,9 @@ class _Folder:
                 data, weighted = [0], True
             case ops.TransposedConvolution():
                 data, weighted = [2], True
-            case ops.Binary("ADD" | "SUB" | "MUL" | "PRELU"):
+            case ops.Binary("ADD" | "SUB" | "MUL" | "PRELU" | "DIV" | "MAXIMUM" | "MINIMUM") | ops.MatMul():
                 data, weighted = [0, 1], False
-            case ops.Pool("AVERAGE") | ops.Reduce("MEAN") | ops.Resize("BILINEAR"):
+            case ops.Pool("AVERAGE") | ops.Reduce("MEAN" | "SUM") | ops.Resize("BILINEAR"):
                 data, weighted = [0], False
             case _:
                 return None

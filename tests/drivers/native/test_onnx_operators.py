@@ -11,10 +11,11 @@ from tests.support.engine.onnx_makers import ONNX_MAKERS, make_onnx_case
 
 
 @pytest.mark.parametrize("name", ONNX_MAKERS)
-def test_it_is_within_a_step_of_onnx_runtime_and_the_same_everywhere(name, monkeypatch):
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 40), marks=pytest.mark.system)], ids=repr)
+def test_it_is_within_a_step_of_onnx_runtime_and_the_same_everywhere(name, seeds, monkeypatch):
     drivers = [open_driver("native", options={"instruction_set": each}) for each in engine.instruction_sets()]
     differing = []
-    for seed in range(40 if name in ("conv", "unary", "rearranging") else 12):
+    for seed in seeds:
         shrink_thresholds(monkeypatch, seed)
         case = make_onnx_case(name, seed)
         first, *others = (

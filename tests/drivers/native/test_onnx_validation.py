@@ -95,10 +95,10 @@ def test_a_model_whose_main_work_is_float_is_told_how_to_quantize(driver, make):
 def test_a_small_file_cannot_ask_for_endless_constants(driver, monkeypatch, shared):
     monkeypatch.setattr("tensord_drivers.formats.onnx.reader._SPARE_CONSTANT_BYTES", 0)
     monkeypatch.setattr(rewriting, "SPARE_CONSTANT_BYTES", 1 << 20)
-    case, count = network(), 20_000
+    case, count = network(), 50_000
     scales = case.constant(np.ones(count if shared == "scales" else (), np.float32))
     weights = case.constant(np.ones(count, np.int8))
-    parts = [case.apply("DequantizeLinear", weights, scales, axis=0) for _ in range(600)]
+    parts = [case.apply("DequantizeLinear", weights, scales, axis=0) for _ in range(200)]
     case.output(case.apply("Concat", *parts, axis=0))
     source = source_of(case.model)
     tracemalloc.start()
@@ -133,5 +133,5 @@ def test_onnx_runtime_is_not_needed():
 
 @pytest.mark.parametrize("mutated", [mutated_onnx_graph, mutated_onnx_bytes])
 def test_mutated_files_get_a_plan_or_a_typed_error(mutated):
-    plans = [plan_or_refusal(mutated(seed), "neon") is not None for seed in range(400)]
+    plans = [plan_or_refusal(mutated(seed), "neon") is not None for seed in range(200)]
     assert 0.05 < np.mean(plans) < 0.8

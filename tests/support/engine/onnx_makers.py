@@ -137,6 +137,76 @@ def mat_mul_by_weights(case):
         case.finish(case.activated(case.apply("MatMul", *operands)), near)
 
 
+def mat_mul(case):
+    """Of two computed matrices, as in attention."""
+    rows, depth, columns = (case.pick(*WIDTHS[:15]) for _ in range(3))
+    batch, near = case.pick((), (2,), (1, 3)), 0.3 * math.sqrt(depth)
+    shapes = (*batch, rows, depth), (*case.pick(batch, ()), depth, columns)
+    if case.pick(True, False, False):
+        case.output(
+            case.apply(
+                "QLinearMatMul", *case.input(shapes[0]), *case.input(shapes[1]), *case.parameters(near)
+            )
+        )
+    else:
+        case.finish(case.activated(case.apply("MatMul", *map(case.reals, shapes))), near)
+
+
+def softmax(case):
+    case.opset, shape = case.pick(11, 13), _any_shape(case)
+    axis, unit = (
+        case.between(-1, len(shape) - 1),
+        [case.constant(1 / 256, "float32"), case.constant(np.iinfo(case.dtype).min, case.dtype)],
+    )
+    if case.pick(True, False, False):
+        case.output(case.apply("QLinearSoftmax", *case.input(shape), *unit, axis=axis, opset=case.opset))
+    else:
+        case.output(case.apply("QuantizeLinear", case.apply("Softmax", case.reals(shape), axis=axis), *unit))
+
+
+def float_parameters(case):
+    """What a quantizer leaves in float: an operand that it did not touch, or a whole operator."""
+    shape = _image(case)
+    x = case.reals(shape)
+
+    def floats(*shape):
+        return case.constant(case.rng.uniform(0.5, 2, shape).astype(np.float32))
+
+    if case.pick(True, False):
+        y = case.apply(case.pick("Sub", "Div", "Mul"), x, floats(*case.pick(shape[1:], (shape[1], 1, 1))))
+    else:
+        y = case.apply("BatchNormalization", x, *(floats(shape[1]) for _ in range(4)), epsilon=0.01)
+    case.finish(y, 0.1)
+
+
+def gather(case):
+    shape = _any_shape(case)
+    axis = case.between(-len(shape), len(shape) - 1)
+    by_element = [*shape[: axis % len(shape)], 5, *shape[axis % len(shape) + 1 :]]
+    op, sizes = case.pick(("Gather", ()), ("Gather", (2, 3)), ("GatherElements", by_element))
+    x, indices = case.reals(shape), np.asarray(case.rng.integers(-shape[axis], shape[axis], sizes))
+    given = case.pick(True, False)
+    positions = case.port("int64", sizes) if given else case.constant(indices)
+    case.inputs[-1] = indices if given else case.inputs[-1]
+    case.finish(case.apply(op, x, positions, axis=axis))
+
+
+def best_boxes(case):
+    """The end of a detector that needs no suppression."""
+    boxes, classes, k = case.between(8, 90), case.between(2, 9), case.constant([case.between(1, 8)])
+    scores = case.reals((1, boxes, classes))
+    _, best = case.apply("TopK", case.apply("ReduceMax", scores, case.constant([-1]), keepdims=0), k, count=2)
+    best = case.apply(
+        "Tile", case.apply("Unsqueeze", best, case.constant([-1])), case.constant([1, 1, classes])
+    )
+    kept = case.apply("Flatten", case.apply("GatherElements", scores, best, axis=1))
+    values, places = case.apply("TopK", kept, k, count=2)
+    label = case.apply("Cast", case.apply("Mod", places, case.constant(classes)), to=1)
+    sure = case.apply(case.pick("Greater", "Less"), values, case.constant(0.01, "float32"))
+    case.output(case.apply("Where", sure, label, values))
+    case.output(case.apply("Div", places, case.constant(classes)))
+
+
 def binary(op, near, case):
     shape = _any_shape(case)
     other = case.pick(
@@ -216,15 +286,14 @@ def global_pool(case):
         case.finish(case.apply(case.pick("GlobalAveragePool", "GlobalMaxPool"), case.reals(shape)))
 
 
-def reduce_mean(case):
-    case.opset, shape = case.pick(13, 19), _any_shape(case)
+def reduce(case):
+    op, near = case.pick(("ReduceMean", 0.05), ("ReduceMean", 0.05), ("ReduceMax", 0.05), ("ReduceSum", 2))
+    case.opset, shape = case.pick(12, 19), _any_shape(case)
     axes = (
         case.rng.permutation(len(shape))[: case.between(1, len(shape))] - case.pick(0, len(shape))
     ).tolist()
     given = ([case.constant(axes)], {}) if case.opset > 17 else ([], {"axes": axes})
-    case.finish(
-        case.apply("ReduceMean", case.reals(shape), *given[0], keepdims=case.between(0, 1), **given[1])
-    )
+    case.finish(case.apply(op, case.reals(shape), *given[0], keepdims=case.between(0, 1), **given[1]), near)
 
 
 def arg_extreme(case):
@@ -331,7 +400,14 @@ def quantize(case):
 ONNX_MAKERS = {
     **{
         op: partial(binary, op, near)
-        for op, near in (("Add", 0.1), ("Sub", 0.1), ("Mul", 0.3), ("PRelu", 0.1))
+        for op, near in (
+            ("Add", 0.1),
+            ("Sub", 0.1),
+            ("Mul", 0.3),
+            ("PRelu", 0.1),
+            ("Div", 0.1),
+            ("Max", 0.05),
+        )
     },
     **{op: partial(pool, op) for op in ("AveragePool", "MaxPool")},
     **{
@@ -341,14 +417,14 @@ ONNX_MAKERS = {
             *(
                 spelled_out_activation,
                 global_pool,
-                reduce_mean,
+                reduce,
                 arg_extreme,
                 resize,
                 concat,
                 split,
                 take_slice,
             ),
-            *(pad, rearranging, quantize),
+            *(pad, rearranging, quantize, mat_mul, softmax, float_parameters, gather, best_boxes),
         )
     },
 }

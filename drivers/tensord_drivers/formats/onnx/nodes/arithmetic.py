@@ -21,12 +21,13 @@ def _unary(function: ops.UnaryFunction, b: GraphBuilder, node: Reading) -> Opera
 
 
 def _binary(function: ops.BinaryFunction, b: GraphBuilder, node: Reading) -> Operand:
+    node.choice("fmod", 0)  # Only Mod has one.
     result = node.input(0)
     for position in range(1, max(len(node.inputs), 2)):
         other = node.input(position)
         if other.dtype != result.dtype or result.dtype not in ("float32", "int32", "int64"):
             raise UnsupportedError(f"it takes {result.dtype} and {other.dtype}")
-        result = b.binary(function, result, other, to=BOOL if function == "EQUAL" else None)
+        result = b.binary(function, result, other, to=BOOL if function in _COMPARISONS.values() else None)
     return result
 
 
@@ -85,6 +86,13 @@ def _arg_extreme(operator: ops.ArgExtreme, b: GraphBuilder, node: Reading) -> Op
     return layout.with_new_axes(b, indices, [axis] if node.get("keepdims", 1) else [])
 
 
+def _top_k(b: GraphBuilder, node: Reading) -> list[Operand]:
+    node.choice("largest", 1)
+    x, k = node.floats(), layout.scalar(b, node.indices(1), "k")
+    axis, results = axis_of(node.get("axis", -1), x.rank), [x.encoding, Encoding("int64")]
+    return layout.along_last_axis(b, x, axis, lambda rows: b.emit_many(ops.TopK(), [rows, k], results))
+
+
 def _mat_mul(b: GraphBuilder, node: Reading) -> Operand:
     x, y = node.floats(0), node.stored(1)
     if y.array is not None and y.rank == 2:
@@ -116,12 +124,16 @@ _UNARY: dict[str, ops.UnaryFunction] = {
 }  # fmt: skip
 _BINARY: dict[str, ops.BinaryFunction] = {
     "Add": "ADD", "Sum": "ADD", "Sub": "SUB", "Mul": "MUL", "Div": "DIV", "Pow": "POW", "PRelu": "PRELU",
-    "Max": "MAXIMUM", "Min": "MINIMUM", "Equal": "EQUAL",
+    "Max": "MAXIMUM", "Min": "MINIMUM", "Mod": "FLOOR_MOD",
+}  # fmt: skip
+_COMPARISONS: dict[str, ops.BinaryFunction] = {
+    "Equal": "EQUAL", "Greater": "GREATER", "GreaterOrEqual": "GREATER_EQUAL", "Less": "LESS",
+    "LessOrEqual": "LESS_EQUAL",
 }  # fmt: skip
 
 READERS: dict[str, NodeReader] = {
     **{name: partial(_unary, function) for name, function in _UNARY.items()},
-    **{name: partial(_binary, function) for name, function in _BINARY.items()},
+    **{name: partial(_binary, function) for name, function in (_BINARY | _COMPARISONS).items()},
     "ArgMax": partial(_arg_extreme, ops.ArgExtreme("ARG_MAX")),
     "ArgMin": partial(_arg_extreme, ops.ArgExtreme("ARG_MIN")),
     "BatchNormalization": _batch_normalization,
@@ -140,5 +152,6 @@ READERS: dict[str, NodeReader] = {
     "ReduceSum": partial(_reduce, "SUM"),
     "Relu": lambda b, node: b.emit(ops.Clamp(ops.RELU), node.floats()),
     "Softmax": _softmax,
+    "TopK": _top_k,
     "Where": lambda b, node: b.emit(ops.Select(), *map(node.input, range(3)), to=node.input(1).encoding),
 }

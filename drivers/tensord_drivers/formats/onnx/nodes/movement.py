@@ -10,15 +10,18 @@ from tensord_drivers.formats.builder import FLOAT, Encoding, GraphBuilder, Opera
 from tensord_drivers.formats.onnx.nodes.reading import NodeReader, Reading, tensor_constant
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.refusals import MalformedError, UnsupportedError, require
+from tensord_drivers.model.shapes import INDEX_DTYPES
 from tensord_drivers.model.sizes import (
     UNKNOWN,
     axes_of,
     axis_of,
     broadcast,
     ceil_div,
+    differ,
     exact_div,
     is_known,
     of_rank,
+    replaced,
 )
 
 INT64 = Encoding("int64")
@@ -107,13 +110,25 @@ def _slice(b: GraphBuilder, node: Reading) -> Operand:
 
 
 def _gather(b: GraphBuilder, node: Reading) -> Operand:
-    x, indices = node.input(), node.indices(1)
-    axis = axis_of(node.get("axis", 0), x.rank)
-    b.spend(4 * math.prod(indices.shape))
-    if indices.array is None or (indices.array.min() < 0 and x.shape[axis] is UNKNOWN):
-        raise UnsupportedError("its indices may count from the end")
-    positive = np.where(indices.array < 0, indices.array + int(x.shape[axis]), indices.array)
-    return b.emit(ops.Gather(axis), x, integers(positive))
+    x = node.input()
+    return b.emit(ops.Gather(axis_of(node.get("axis", 0), x.rank), wraps=True), x, _positions(node))
+
+
+def _positions(node: Reading) -> Operand:
+    require(node.named(1).operand.dtype in INDEX_DTYPES, "its indices are not integers")
+    return node.input(1)
+
+
+def _gather_elements(b: GraphBuilder, node: Reading) -> Operand:
+    """With its axis last, it is a Gather for which all the others are the batch."""
+    x, indices = node.input(), _positions(node)
+    axis = axis_of(node.get("axis", 0), len(of_rank(indices.shape, x.rank, "the indices")))
+    if any(map(differ, replaced(x.shape, axis), replaced(indices.shape, axis))):
+        raise UnsupportedError("its indices cover only part of the other axes")
+    order = [*(i for i in range(x.rank) if i != axis), axis]
+    operator = ops.Gather(x.rank - 1, batch_dims=x.rank - 1, wraps=True)
+    picked = b.emit(operator, layout.transpose(b, x, order), layout.transpose(b, indices, order))
+    return layout.transpose(b, picked, np.argsort(order).tolist())
 
 
 def _pad(b: GraphBuilder, node: Reading) -> Operand:
@@ -156,6 +171,7 @@ READERS: dict[str, NodeReader] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
     "Identity": lambda b, node: node.named(0),
     "Pad": _pad,
     "Range": _range,
