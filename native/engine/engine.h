@@ -25,9 +25,10 @@ struct td_layout {
 struct td_winograd_layout {
     int32_t
         cost; /* What a multiply-add takes, in percent of the product's. 0 where there are no such kernels. */
-    int32_t group; /* Products that one instruction adds into a lane. */
-    int32_t block; /* Input channels that are transformed at once. */
-    int32_t tiles; /* Tiles that are multiplied at once, by two panels. */
+    int32_t transform; /* As many of them take as long as transforming one point of one channel, in or out. */
+    int32_t group;     /* Products that one instruction adds into a lane. */
+    int32_t block;     /* Input channels that are transformed at once. */
+    int32_t tiles;     /* Tiles that are multiplied at once, by two panels. */
 };
 
 struct td_kernels;
@@ -36,6 +37,7 @@ struct td_instruction_set {
     const char *name;
     const struct td_kernels *kernels;
     uint8_t runs_here;
+    uint8_t timed; /* Whether its kernels were seen to beat other runtimes' on real hardware. */
     struct td_layout product, depthwise;
     struct td_winograd_layout winograd;
     int32_t depth_multiple; /* The product reads a patch's segments in steps of this many elements. */
@@ -289,6 +291,9 @@ struct td_reduce {
     int32_t output_bytes;
     uint8_t smallest;
 };
+
+/* Short rows are taken in blocks of this many elements. Scratch memory has five bytes for each of a block or a row. */
+enum { TD_SOFTMAX_BLOCK = 1024 };
 
 struct td_softmax {
     struct td_address input, output;

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib import resources
 from typing import Any
 
@@ -46,6 +46,7 @@ class WinogradLayout:
     """A td_winograd_layout."""
 
     cost: int
+    transform: int
     group: int
     block: int
     tiles: int
@@ -58,6 +59,7 @@ class InstructionSet:
     number: int
     name: str
     runs_here: bool
+    timed: bool
     product: Layout
     depthwise: Layout
     winograd: WinogradLayout
@@ -80,11 +82,10 @@ def all_instruction_sets() -> Mapping[str, InstructionSet]:
             number=number,
             name=os.fsdecode(ffi.string(row.name)),
             runs_here=bool(row.runs_here),
+            timed=bool(row.timed),
             product=layout(row.product),
             depthwise=layout(row.depthwise),
-            winograd=WinogradLayout(
-                row.winograd.cost, row.winograd.group, row.winograd.block, row.winograd.tiles
-            ),
+            winograd=WinogradLayout(*(getattr(row.winograd, field.name) for field in fields(WinogradLayout))),
             depth_multiple=row.depth_multiple,
             x86_lanes=row.x86_lanes,
         )

@@ -1,8 +1,11 @@
-"""The native engine beside XNNPACK and OpenVINO, all in this process: python -m tests.benchmarks.bench_native
+"""The native engine beside XNNPACK, ONNX Runtime and OpenVINO: python -m tests.benchmarks.bench_native
 
-Name tables (speed, avx2, threads, compile) to print only those.
+Name tables (detectors, speed, avx2, threads, compile) to print only those.
 """
 
+import contextlib
+import functools
+import io
 import os
 import statistics
 import subprocess
@@ -16,9 +19,10 @@ import numpy as np
 from tensord_drivers.runtimes.openvino.reading import import_openvino
 from tensord_native import engine
 from tests.benchmarks.measure import interleave, table
+from tests.support.daemon import Daemon
 from tests.support.drivers import Bound, compile_model, open_driver, random_tensor, source_of
-from tests.support.in_process import interpreter
-from tests.support.needs import corpus
+from tests.support.in_process import interpreter, onnx_session
+from tests.support.needs import corpus, corpus_names
 
 MOBILENETS_V2 = ("mobilenet_v2_1.0_224_uint8", "mobilenet_v2_1.0_224_int8_perchannel_uint8io")
 MODELS = (
@@ -29,11 +33,17 @@ MODELS = (
     *MOBILENETS_V2,
     "ssd_mobilenet_v1_coco_uint8_postprocess",
 )
+DETECTORS = [
+    Path(name).stem
+    for pattern in ("detectors/*_int8*.tflite", "detectors/*_qdq.onnx")
+    for name in corpus_names(pattern)
+]
 VECTOR_SETS = engine.instruction_sets()[:-1] or engine.instruction_sets()
 
 
 def path_of(name):
-    return corpus(f"tflite/{name}.tflite")
+    folder = "detectors" if name in DETECTORS else "tflite"
+    return corpus(f"{folder}/{name}.{'onnx' if name.endswith('_qdq') else 'tflite'}")
 
 
 def noise(dtype, shape):
@@ -46,7 +56,7 @@ def native(name, instruction_set, threads=1):
     [port] = program.signatures[0].inputs
     return Bound(
         program.instantiate(0), program.signatures[0], [noise(port.dtype, port.default_shape)]
-    ).binding.run
+    ).binding
 
 
 def xnnpack(name):
@@ -54,6 +64,13 @@ def xnnpack(name):
     [port] = loaded.get_input_details()
     loaded.set_tensor(port["index"], noise(port["dtype"], port["shape"]))
     return loaded.invoke
+
+
+def onnxruntime(name):
+    session = onnx_session(path_of(name))
+    [port] = session.get_inputs()
+    feed = {port.name: noise("float32", port.shape)}
+    return lambda: session.run(None, feed)
 
 
 def openvino(name):
@@ -72,42 +89,80 @@ def openvino(name):
     return lambda: request.infer(share_outputs=True)
 
 
-def speed():
-    """Each contender with the best that the CPU offers."""
+@functools.cache
+def multiply_peak():
+    """Multiply-adds a second, in a bare loop of the instructions that the engine multiplies with."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("multiply_peak.c"), f"{folder}/multiply_peak"
+        subprocess.run(["cc", "-O2", source, "-o", program], check=True)
+        return int(subprocess.check_output([program, VECTOR_SETS[0]]))
+
+
+def compare(title, names, contend, *, rounds, calls):
+    """`contend` gives a model's multiply-adds, and a function that runs it on the engine."""
     rows, ratios = [], []
-    for name in MODELS:
-        contenders = {
-            "xnnpack": xnnpack(name),
-            "openvino": openvino(name),
-            "native": native(name, VECTOR_SETS[0]),
-        }
-        timings = interleave({key: run for key, run in contenders.items() if run}, rounds=10, calls=10)
-        ratios.append(timings["native"].median / timings["xnnpack"].median)
-        cells = (f"{1e3 * timings[key].median:.3f}" if key in timings else "refused" for key in contenders)
-        rows.append([name, *cells, f"{ratios[-1]:.2f}"])
-    rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}"])
-    return table([f"{VECTOR_SETS[0]}, one thread, ms", "XNNPACK", "OpenVINO", "native", "× XNNPACK"], rows)
+    for name in names:
+        macs, ours = contend(name)
+        own_runtime = onnxruntime if path_of(name).suffix == ".onnx" else xnnpack
+        contenders = {"own": own_runtime(name), "openvino": openvino(name), "native": ours}
+        timings = interleave({key: run for key, run in contenders.items() if run}, rounds=rounds, calls=calls)
+        cells = [f"{1e3 * timings[key].median:.3g}" if key in timings else "refused" for key in contenders]
+        seconds = timings.pop("native").median
+        ratios.append(seconds / min(timing.median for timing in timings.values()))
+        rows.append([name, *cells, f"{ratios[-1]:.2f}", f"{macs / seconds / multiply_peak():.0%}"])
+    rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", ""])
+    header = [
+        f"{title}, {VECTOR_SETS[0]}, ms",
+        "XNNPACK or ONNX Runtime",
+        "OpenVINO",
+        "native",
+        "× the fastest",
+    ]
+    return table([*header, f"of {multiply_peak() / 1e9:.0f} GMAC/s"], rows)
+
+
+def detectors():
+    # A daemon prints its log on leaving, which is no result.
+    with contextlib.redirect_stdout(io.StringIO()), Daemon() as daemon, daemon.connect() as runtime:
+
+        def served(name):
+            executor = runtime.compile(path_of(name), device="native").create_executor()
+            [port] = executor.inputs
+            executor.set_input(0, noise(port.dtype, port.shape))
+            return executor.flops / 2, executor.run
+
+        return compare("through the daemon", DETECTORS, served, rounds=4, calls=2)
+
+
+def speed():
+    def in_process(name):
+        bound = native(name, VECTOR_SETS[0])
+        return bound.plan.macs, bound.run
+
+    return compare("in one process", MODELS, in_process, rounds=8, calls=6)
 
 
 def speed_with_avx2_only():
-    """The same table from a process that sees no AVX-512, so that the peers too are held to AVX2."""
-    if "avx512" not in VECTOR_SETS:
+    """The same tables from processes that see nothing newer, so that the peers too are held to AVX2."""
+    if "avx2" not in VECTOR_SETS[1:]:
         return ""
     if "cpuid_fault" not in Path("/proc/cpuinfo").read_text().split():
-        return "This CPU cannot hide its AVX-512 from the peers."
+        return "This CPU cannot hide its newer instructions from the peers."
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("avx2_only.c"), f"{folder}/avx2_only.so"
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
-        command = [sys.executable, "-m", __spec__.name, "speed"]
+        command = [sys.executable, "-m", __spec__.name, "detectors", "speed"]
         return subprocess.check_output(command, env=os.environ | {"LD_PRELOAD": library}, text=True).strip()
 
 
 def threads():
     counts = sorted({1, 2, len(os.sched_getaffinity(0))})
     rows = []
-    for name in MOBILENETS_V2:
+    for name in (*MOBILENETS_V2, "yolo11n_416_int8"):
         for each in VECTOR_SETS:
-            timings = interleave({count: native(name, each, count) for count in counts}, rounds=10, calls=15)
+            timings = interleave(
+                {count: native(name, each, count).run for count in counts}, rounds=6, calls=6
+            )
             cells = [f"{1e3 * t.median:.2f} ({timings[1].median / t.median:.2f}×)" for t in timings.values()]
             rows.append([f"{name}, {each}", *cells])
     return table(["ms (speed-up) with threads:", *counts], rows)
@@ -115,14 +170,14 @@ def threads():
 
 def compile_cost():
     rows = []
-    for name in MOBILENETS_V2:
+    for name in (MOBILENETS_V2[0], "yolo11n_416_int8"):
         for each in VECTOR_SETS:
             driver, source = (
                 open_driver("native", options={"instruction_set": each}),
                 source_of(path_of(name)),
             )
             times = []
-            for _ in range(5):
+            for _ in range(3):
                 start = time.perf_counter()
                 program = compile_model(driver, source)
                 times.append(time.perf_counter() - start)
@@ -133,5 +188,11 @@ def compile_cost():
 
 
 if __name__ == "__main__":
-    tables = {"speed": speed, "avx2": speed_with_avx2_only, "threads": threads, "compile": compile_cost}
+    tables = {
+        "detectors": detectors,
+        "speed": speed,
+        "avx2": speed_with_avx2_only,
+        "threads": threads,
+        "compile": compile_cost,
+    }
     print("\n\n".join(filter(None, (tables[name]() for name in sys.argv[1:] or tables))))

@@ -119,6 +119,18 @@ struct td_blend {
     uint8_t *output;
 };
 
+enum { TD_SOFTMAX_ROWS = 64 };
+
+/* At most that many rows of unsigned bytes, in the engine's own memory. `scratch` has a number for each byte. */
+struct td_softmax_block {
+    const uint8_t *bytes;
+    size_t rows, size;
+    const uint32_t *exponentials;
+    uint32_t *scratch;
+    void *output;
+    struct td_range range;
+};
+
 struct td_kernels {
     size_t panel_channels, panel_scale_bytes;
     void (*stage)(const struct td_runs *runs);
@@ -139,6 +151,7 @@ struct td_kernels {
     void (*multiply_tiles)(const struct td_tiles *tiles);
 
     /* From plain.h. */
+    void (*softmax_bytes)(const struct td_softmax_block *block);
     void (*quantize)(const float *input, void *output, size_t count, const struct td_quantize *step);
     void (*scale_reals)(const int32_t *sums, const int32_t *upper, const double *biases,
                         const double *factors, void *output, size_t count, struct td_range range);

@@ -5,6 +5,7 @@
 
 #include "fixedpoint.h"
 #include "kernels.h"
+#include "softmax.h"
 
 /* Rounding is C's round(), ties away from zero, without the call. The addend is the largest number below 1/2,
  * with which the sum reaches the next integer exactly from a tie on. NaN counts as least. */
@@ -111,6 +112,6 @@ static void blend_integers(const struct td_blend *blend, const int32_t *restrict
 
 #define TD_PLAIN_KERNELS                                                                              \
     .quantize = quantize, .scale_reals = scale_reals, .dequantize = dequantize, .add_rows = add_rows, \
-    .blend_floats = blend_floats, .blend_integers = blend_integers, .floats = &TD_FLOAT_KERNELS
+    .blend_floats = blend_floats, .blend_integers = blend_integers, .softmax_bytes = softmax_bytes, .floats = &TD_FLOAT_KERNELS
 
 #endif

@@ -8,7 +8,9 @@
  *   words, WORDS       a vector of that many uint16_t: a block of input channels
  *   accumulator        a vector of sums; LANES output channels make a panel of weights and scales
  *   GROUP_TILES        how many tiles are multiplied at once, by GROUP_VECTORS accumulators each
- *   load_block         a block of staged operands, as words
+ *   blocks             a vector of one or more blocks, which are transformed together
+ *   load_blocks        staged operands, from the given block on
+ *   store_blocks       the first `count` of them, or all, GROUP_TILES apart
  *   add_block          add a block's products with their weights to the accumulators of a group
  *   bias_of            the bias of an accumulator
  *   store_rows         scale, narrow and store accumulators
@@ -27,14 +29,14 @@ TD_INLINE int side_of(const int stride) { return stride == 1 ? 6 : 9; }
 
 /* A line of inputs, evaluated at 0, 1, -1, 2, -2 and infinity. With a stride of 2, the even inputs meet two
  * taps and are evaluated at 0, 1, -1, 2 and infinity, and the odd ones meet the middle tap as they are. */
-TD_INLINE void to_points(words t[MAX_SIDE], const words d[MAX_SIDE], const int stride) {
+TD_INLINE void to_points(blocks t[MAX_SIDE], const blocks d[MAX_SIDE], const int stride) {
     if (stride == 1) {
-        const words a = d[4] - (d[2] << 2), b = d[3] - (d[1] << 2), c = d[4] - d[2], e = (d[3] - d[1]) << 1;
+        const blocks a = d[4] - (d[2] << 2), b = d[3] - (d[1] << 2), c = d[4] - d[2], e = (d[3] - d[1]) << 1;
         t[0] = ((d[0] - d[2]) << 2) + c;
         t[1] = a + b, t[2] = a - b, t[3] = c + e, t[4] = c - e;
         t[5] = d[5] - d[3] - (e << 1);
     } else {
-        const words a = d[6] - d[2], b = d[6] - d[4];
+        const blocks a = d[6] - d[2], b = d[6] - d[4];
         t[0] = ((d[0] - d[4]) << 1) + a;
         t[1] = b - (d[2] << 1);
         t[2] = b + ((d[2] - d[4]) << 1);
@@ -76,18 +78,18 @@ TD_INLINE void transform_row(const struct td_tile_row *row, const int stride) {
     for (size_t i = 0; i < r.count; i++) {
         const size_t tile = r.first + i;
         words *points = (words *)r.points + tile / GROUP_TILES * side * side * point_step + tile % GROUP_TILES;
-        for (size_t block = 0; block < r.blocks; block++) {
+        for (size_t block = 0; block < r.blocks; block += sizeof(blocks) / sizeof(words)) {
             const uint8_t *corner = r.staged + i * 4 * stride * r.pixel_bytes;
-            words columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], transformed[MAX_SIDE];
+            blocks columns[MAX_SIDE][MAX_SIDE], line[MAX_SIDE], transformed[MAX_SIDE];
             TD_VECTOR_LOOP for (int x = 0; x < side; x++, corner += r.pixel_bytes) {
-                TD_UNROLL for (int y = 0; y < side; y++) line[y] = load_block(corner + y * r.row_bytes, block);
+                TD_UNROLL for (int y = 0; y < side; y++) line[y] = load_blocks(corner + y * r.row_bytes, block);
                 to_points(columns[x], line, stride);
             }
             words *point = points + block * GROUP_TILES;
             TD_VECTOR_LOOP for (int y = 0; y < side; y++) {
                 TD_UNROLL for (int x = 0; x < side; x++) line[x] = columns[x][y];
                 to_points(transformed, line, stride);
-                TD_UNROLL for (int x = 0; x < side; x++, point += point_step) *point = transformed[x];
+                TD_UNROLL for (int x = 0; x < side; x++, point += point_step) store_blocks(point, transformed[x], r.blocks - block);
             }
         }
     }
@@ -98,6 +100,8 @@ static void transform_tiles(const struct td_tile_row *row) {
 }
 
 /* The next panels' weights, fetched a little with each block. Otherwise their first group would wait for them. */
+enum { PREFETCHES = WORDS * LANES / 32 }; /* One for every other cache line of a block's weights. */
+
 struct weights_ahead {
     uintptr_t address, step;
 };
@@ -105,23 +109,23 @@ struct weights_ahead {
 /* Sums lie as [point][tile of the group][vector]. */
 TD_INLINE void multiply_group(const struct td_tiles *t, const words *points, const uint8_t *panel,
                               struct weights_ahead *ahead, const int tiles, const int vectors) {
-    const size_t block_bytes = WORDS * LANES * sizeof(int16_t), blocks = t->blocks, panel_bytes = t->panel_bytes;
+    const size_t block_bytes = WORDS * LANES * sizeof(int16_t), depth = t->blocks, panel_bytes = t->panel_bytes;
     const int side = side_of(t->stride);
     accumulator *stored = t->sums;
     struct weights_ahead next = *ahead;
     for (int y = 0; y < side; y++) {
         for (int x = 0; x < side; x++, stored += GROUP_TILES * GROUP_VECTORS) {
             /* The four odd inputs of a stride of 2 share their weights. */
-            const uint8_t *weights = panel + ((y < 5 ? y : 5) * 6 + (x < 5 ? x : 5)) * blocks * block_bytes;
+            const uint8_t *weights = panel + ((y < 5 ? y : 5) * 6 + (x < 5 ? x : 5)) * depth * block_bytes;
             accumulator sums[GROUP_TILES][GROUP_VECTORS];
             TD_UNROLL for (int i = 0; i < tiles; i++) {
                 TD_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = (accumulator){0};
             }
-            size_t left = blocks;
+            size_t left = depth;
             do {
                 add_block(sums, points, weights, panel_bytes, tiles, vectors);
                 points += GROUP_TILES, weights += block_bytes;
-                TD_UNROLL for (int i = 0; i < 4; i++) {
+                TD_UNROLL for (int i = 0; i < PREFETCHES; i++) {
                     __builtin_prefetch((const void *)next.address, 0, 2);
                     next.address += next.step;
                 }
@@ -155,13 +159,14 @@ TD_INLINE void finish_tile(const struct td_tiles *t, const wrapping *sums, struc
                 pixels[x][v] = (accumulator)(unscale(line[x], stride) + (wrapping)bias_of(scales, v));
             }
         }
-        if (__builtin_expect(tile.columns == 4, 1)) {
-            store_rows(pixels, scales, t->narrowing, output, t->pixel_stride, count, 4, vectors);
-            continue;
-        }
-        TD_UNROLL for (int x = 0; x < 3; x++) {
-            if (x >= tile.columns) break;
-            store_rows(pixels + x, scales, t->narrowing, output + x * t->pixel_stride, 0, count, 1, vectors);
+        /* A tile that juts out of the image goes to a buffer, and what lies within is copied from there. */
+        uint8_t edge[4][2 * LANES];
+        const bool whole = tile.columns == 4;
+        store_rows(pixels, scales, t->narrowing, whole ? output : (uint8_t *)edge, whole ? t->pixel_stride : sizeof *edge, count, 4, vectors);
+        if (whole) continue;
+        TD_VECTOR_LOOP for (int x = 0; x < tile.columns; x++) {
+            uint8_t *pixel = output + x * t->pixel_stride;
+            count >= sizeof *edge ? memcpy(pixel, edge[x], sizeof *edge) : memcpy(pixel, edge[x], count);
         }
     }
 }
@@ -174,7 +179,7 @@ TD_INLINE void multiply_tile_panels(const struct td_tiles *t, size_t channel, co
     struct weights_ahead ahead = {(uintptr_t)panel, 0};
     if (channel + width < t->channels) {
         const size_t bytes = width / LANES * t->panel_bytes, groups = (t->count + GROUP_TILES - 1) / GROUP_TILES;
-        ahead = (struct weights_ahead){(uintptr_t)panel + bytes, bytes / (4 * groups * points * t->blocks)};
+        ahead = (struct weights_ahead){(uintptr_t)panel + bytes, bytes / (PREFETCHES * groups * points * t->blocks)};
     }
     const words *group = t->points;
     for (size_t first = 0; first < t->count; first += GROUP_TILES, group += points * t->blocks * GROUP_TILES) {

@@ -15,7 +15,14 @@ struct plane {
 };
 
 TD_INLINE void move_block(uint8_t *output, const uint8_t *input, uint8_t flip, const size_t size) {
-    bytes16 block = {0};
+    if (size <= 8) {
+        uint64_t few = 0;
+        memcpy(&few, input, size);
+        few ^= flip * UINT64_C(0x0101010101010101);
+        memcpy(output, &few, size);
+        return;
+    }
+    bytes16 block;
     memcpy(&block, input, size);
     block ^= flip;
     memcpy(output, &block, size);
@@ -65,6 +72,31 @@ static void transpose_block(const struct plane *p, ptrdiff_t row, ptrdiff_t colu
     }
 }
 
+typedef uint32_t four_words __attribute__((vector_size(16)));
+
+/* And two of four rows, for elements of four bytes. */
+TD_INLINE void transpose_word_block(const struct plane p, ptrdiff_t row, ptrdiff_t column) {
+    four_words v[3][4];
+    TD_UNROLL for (int i = 0; i < 4; i++) memcpy(&v[0][i], p.input + 4 * row + (column + i) * p.input_step, 16);
+    TD_UNROLL for (int i = 0; i < 4; i++) {
+        const four_words a = v[i / 2][i % 2], b = v[i / 2][i % 2 + 2];
+        v[i / 2 + 1][i % 2 * 2] = (four_words){a[0], b[0], a[1], b[1]};
+        v[i / 2 + 1][i % 2 * 2 + 1] = (four_words){a[2], b[2], a[3], b[3]};
+    }
+    TD_UNROLL for (int i = 0; i < 4; i++) memcpy(p.output + (row + i) * p.output_row + 4 * column, &v[2][i], 16);
+}
+
+/* Sixteen columns at a time fill whole cache lines of the output. */
+static void transpose_words(const struct plane p) {
+    for (ptrdiff_t start = 0; start < p.count; start += 16) {
+        for (ptrdiff_t row = 0; row < p.rows; row += 4) {
+            for (ptrdiff_t column = start; column < start + 16 && column < p.count; column += 4) {
+                transpose_word_block(p, row + 4 <= p.rows ? row : p.rows - 4, column + 4 <= p.count ? column : p.count - 4);
+            }
+        }
+    }
+}
+
 static void transpose_bytes(const struct plane *p) {
     for (ptrdiff_t row = 0; row < p->rows; row += 16) {
         for (ptrdiff_t column = 0; column < p->count; column += 16) {
@@ -83,6 +115,10 @@ static void copy_plane(struct plane p, ptrdiff_t size) {
             memmove(p.output + i * p.output_row, p.input + i * p.input_row, length);
     } else if (contiguous && length >= 8) {
         length >= 16 ? copy_rows(p, length, 16) : copy_rows(p, length, 8);
+    } else if (contiguous && length >= 2) {
+        length >= 4 ? copy_rows(p, length, 4) : copy_rows(p, length, 2);
+    } else if (size == 4 && p.input_row == 4 && p.output_step == 4 && p.rows >= 4 && p.count >= 4) {
+        transpose_words(p);
     } else if (size > 1) {
         size == 2 ? copy_elements(p, 2) : size == 4 ? copy_elements(p, 4) : copy_elements(p, 8);
     } else if (p.input_step == 0 && p.output_step == 1 && length >= 16) {

@@ -69,7 +69,7 @@ TD_INLINE void maximum(const struct td_pool *step, struct covered rows, uint8_t 
             memcpy(block, tap, BLOCK);
             for (int32_t k = 1; k < w.kernel_width; k++) {
                 tap += pixel;
-                TD_VECTOR_LOOP for (size_t i = 0; i < lanes; i++) keep_larger(block, tap, i, 0, bytes);
+    TD_VECTOR_LOOP for (size_t i = 0; i < lanes; i++) keep_larger(block, tap, i, 0, bytes);
             }
             memcpy(pooled + x * pixel + at, block, BLOCK);
         }
@@ -186,33 +186,25 @@ void td_arg_extreme(const struct td_reduce *step, const struct td_task *task) {
     }
 }
 
-/* 1 / (1 + x) for x in [0, 1), both in Q0.31: three Newton steps in Q2.29 from 48/17 - 32/17 d. */
-static int32_t reciprocal_of_one_plus(int32_t x) {
-    const int32_t half_denominator = (int32_t)(((int64_t)x + INT32_MAX + 1) / 2);
-    int32_t estimate = 1515870810 + multiply_high(half_denominator, -1010580540);
-    for (int i = 0; i < 3; i++) {
-        int32_t error = (1 << 29) - multiply_high(half_denominator, estimate);
-        estimate += shift_saturating(multiply_high(estimate, error), 2);
-    }
-    return shift_saturating(estimate, 1);
-}
-
-/* `row` holds distances below the maximum, of which one is 0. So the sum is at least 1. */
-static void softmax8(const struct td_softmax *s, const int32_t *exponentials, int32_t *restrict row,
-                     void *output) {
-    uint64_t sum = 0; /* With 19 fractional bits. */
-    for (int32_t i = 0; i < s->size; i++) {
-        row[i] = exponentials[row[i]];
-        sum += ((uint32_t)row[i] + (1 << 11)) >> 12;
-    }
-    const int leading_zeros = __builtin_clzll(sum);
-    const uint32_t reciprocal = reciprocal_of_one_plus((int32_t)((sum << leading_zeros >> 32) & INT32_MAX));
-    /* Nothing is negative, so multiply_high and shift_rounding merge. A shift of 32 already leaves 0. */
-    const int shift = 31 + min32((44 - leading_zeros) + 31 - 8 * s->range.output_bytes, 32);
-    const uint64_t rounding = (UINT64_C(1) << (shift - 1)) + (1 << 30);
-    for (int32_t i = 0; i < s->size; i++) {
-        const int32_t steps = (int32_t)(((uint64_t)reciprocal * (uint32_t)row[i] + rounding) >> shift);
-        store_element(output, i, min32(steps + s->range.zero_point, s->range.high), s->range.output_bytes);
+/* Each element is read once, so that the maximum stays the maximum whatever the client writes. */
+static void softmax8(const struct td_softmax *s, const struct td_task *task) {
+    const struct td_span span = share(task, s->rows);
+    const size_t size = s->size, most = clamp64(TD_SOFTMAX_BLOCK / s->size, 1, TD_SOFTMAX_ROWS);
+    const uint8_t flip = s->type == TD_INT8 ? 0x80 : 0;
+    uint8_t *restrict bytes = (uint8_t *)task->scratch + most * size * sizeof(uint32_t);
+    for (size_t row = span.begin; row < span.end; row += most) {
+        const size_t rows = span.end - row < most ? span.end - row : most;
+        const uint8_t *input = (const uint8_t *)locate(task, s->input) + row * size;
+        for (size_t i = 0; i < rows * size; i++) bytes[i] = input[i] ^ flip;
+        task->kernels->softmax_bytes(&(struct td_softmax_block){
+            .bytes = bytes,
+            .rows = rows,
+            .size = size,
+            .exponentials = locate(task, s->exponentials),
+            .scratch = task->scratch,
+            .output = (uint8_t *)locate(task, s->output) + row * size * s->range.output_bytes,
+            .range = s->range,
+        });
     }
 }
 
@@ -240,6 +232,10 @@ static void softmax16(const struct td_softmax *s, const int16_t *exponentials, c
 
 void td_softmax(const struct td_softmax *step, const struct td_task *task) {
     const struct td_softmax s = *step;
+    if (s.type != TD_INT16) {
+        softmax8(&s, task);
+        return;
+    }
     const struct td_span span = share(task, s.rows);
     const void *input = locate(task, s.input);
     int32_t *restrict row = task->scratch;
@@ -251,10 +247,6 @@ void td_softmax(const struct td_softmax *step, const struct td_task *task) {
         for (int32_t i = 0; i < s.size; i++) largest = max32(largest, row[i]);
         for (int32_t i = 0; i < s.size; i++) row[i] = largest - row[i];
         void *output = (uint8_t *)locate(task, s.output) + start * s.range.output_bytes;
-        if (s.type == TD_INT16) {
-            softmax16(&s, locate(task, s.exponentials), locate(task, s.reciprocals), row, output);
-        } else {
-            softmax8(&s, locate(task, s.exponentials), row, output);
-        }
+        softmax16(&s, locate(task, s.exponentials), locate(task, s.reciprocals), row, output);
     }
 }

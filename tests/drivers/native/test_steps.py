@@ -46,6 +46,16 @@ def test_tables_sums_splits_and_concatenations_around_convolutions_take_no_step(
     assert fused["gathers"] > 5
 
 
+def test_convolutions_of_single_channels_are_merged_unless_they_are_out_of_order(driver):
+    outcomes = set()
+    for seed in range(12):
+        case = make_case("split_channels", seed)
+        *_, join = (each for each in case.graph.operations if len(each.inputs) > 1)
+        steps = bind(driver, case.model, case.inputs).binding.plan.steps
+        outcomes.add((join.inputs == tuple(sorted(join.inputs)), sum(step.macs > 0 for step in steps) == 1))
+    assert outcomes == {(True, True), (False, False)}
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(
     ("dtype", "weight", "weight_zero", "channels"),

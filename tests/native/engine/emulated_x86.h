@@ -71,3 +71,8 @@ static __attribute__((noinline, unused)) void move_masked(void *to, const void *
 #define _mm512_cvtepi32_ps(value) __builtin_convertvector((sixteen_integers)(value), sixteen_floats)
 #define _mm512_srai_epi32(value, count) (__m512i)((sixteen_integers)(value) >> (count))
 #define _mm512_srav_epi32(value, counts) (__m512i)((sixteen_integers)(value) >> (sixteen_integers)(counts))
+#ifndef _mm512_cvtepu8_epi16
+typedef uint8_t bytes_to_widen __attribute__((vector_size(32)));
+typedef uint16_t widened_bytes __attribute__((vector_size(64)));
+#define _mm512_cvtepu8_epi16(value) (__m512i) __builtin_convertvector((bytes_to_widen)(value), widened_bytes)
+#endif

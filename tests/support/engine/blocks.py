@@ -1,5 +1,8 @@
 """Makers of what the engine runs in its own way: 3x3 convolutions in tiles, and operators that it joins."""
 
+import numpy as np
+
+from tensord_shm.specs import QuantParams
 from tests.support.engine.case import BYTES, WIDTHS
 
 
@@ -51,3 +54,28 @@ def split_convolution_block(case):
         count -= width
         x = channels(x, case.between(0, width), count)
     _convolve(case, x, count, case.pick(8, 24, 96), case.pick(1, 1, 3), stride=case.pick(1, 1, 2), final=True)
+
+
+def convolution_of_each_channel(case):
+    """How exporters write a depthwise convolution. Now and then the parts are out of order, and stay apart."""
+    channels, outputs, side = case.pick(2, 3, 17), case.pick(1, 1, 2), case.pick(1, 3)
+    x = case.input("int8", (1, case.between(1, 6), case.between(1, 6), channels))
+    source, common = case.graph.tensors[x].quantization, case.quantization("int8", 0.2)
+    first = case.apply(
+        "SPLIT",
+        [case.constant(np.array(3, np.int32)), x],
+        "int8",
+        source,
+        count=channels,
+        final=False,
+        num_splits=channels,
+    )
+    attributes = {"padding": "SAME", "stride_h": 1, "stride_w": 1, **case.activation()}
+    parts = []
+    for part in range(first, first + channels):
+        scale = case.scale(0.01)
+        weights = case.constant(case.elements("int8", (outputs, side, side, 1)), QuantParams((scale,), (0,)))
+        sums = QuantParams((np.float32(source.scales[0]) * np.float32(scale),), (0,), 32)
+        bias = case.constant(case.rng.integers(-999, 999, outputs, np.int32), sums)
+        parts.append(case.apply("CONV_2D", [part, weights, bias], "int8", common, final=False, **attributes))
+    case.apply("CONCATENATION", case.pick(parts, parts, parts, parts[::-1]), axis=3)

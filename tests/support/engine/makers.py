@@ -7,7 +7,11 @@ import numpy as np
 
 from tensord_drivers.model.description import ABSENT
 from tensord_shm.specs import QuantParams
-from tests.support.engine.blocks import split_convolution_block, tiled_convolution
+from tests.support.engine.blocks import (
+    convolution_of_each_channel,
+    split_convolution_block,
+    tiled_convolution,
+)
 from tests.support.engine.case import BYTES, QUANTIZED, WIDTHS, Case
 from tests.support.engine.head_makers import HEAD_MAKERS
 
@@ -338,6 +342,7 @@ MAKERS = {
     "transposed_convolution": transposed_convolution,
     "tiled_convolution": tiled_convolution,
     "split_convolution_block": split_convolution_block,
+    "split_channels": convolution_of_each_channel,
     "fully_connected": fully_connected,
     "add": _arithmetic("ADD", 0.1),
     "sub": _arithmetic("SUB", 0.1),

@@ -13,6 +13,7 @@ from tensord_drivers.model.refusals import MalformedError, RefusalError, Unsuppo
 from tensord_drivers.model.shapes import Inferred
 from tensord_drivers.passes.folding import drop_idle_bounds, fold_pads, merge_transposes
 from tensord_drivers.passes.layout import delay_transposes
+from tensord_drivers.passes.merging import merge_split_convolutions
 from tensord_drivers.passes.quantization import delay_dequantizing, dequantize_constants, fold_quantize_pairs
 from tensord_drivers.passes.rewriting import MAX_OPERATIONS
 from tensord_drivers.passes.settling import settle_shapes
@@ -33,7 +34,7 @@ _FOR_QUANTIZE_PAIRS = (
     dequantize_constants,
 )
 """The passes for a subgraph in ONNX's manner: float operators in NCHW, between Dequantize and Quantize."""
-_PASSES = (drop_idle_bounds, merge_transposes, fold_pads, tabulate)
+_PASSES = (drop_idle_bounds, merge_transposes, fold_pads, merge_split_convolutions, tabulate)
 
 
 @dataclass(frozen=True)

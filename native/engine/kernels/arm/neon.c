@@ -309,7 +309,14 @@ enum { WORDS = 8, GROUP_TILES = 6, GROUP_VECTORS = 4, MAX_VECTORS = 4 };
 typedef uint16_t words __attribute__((vector_size(2 * WORDS), may_alias));
 typedef int32x4_t accumulator;
 
-TD_INLINE words load_block(const uint8_t *pixel, size_t block) {
+typedef words blocks;
+
+TD_INLINE void store_blocks(words *points, blocks transformed, size_t count) {
+    (void)count;
+    *points = transformed;
+}
+
+TD_INLINE blocks load_blocks(const uint8_t *pixel, size_t block) {
     return (words)vmovl_s8(vld1_s8((const int8_t *)pixel + block * WORDS));
 }
 

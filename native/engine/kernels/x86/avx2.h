@@ -114,6 +114,15 @@ static void multiply(const struct td_product *product) {
     if (channel < p.channels) multiply_panels(&p, channel, MAX_ROWS, 2, 1);
 }
 
+/* Winograd's method */
+
+typedef words blocks;
+
+TD_INLINE void store_blocks(words *points, blocks transformed, size_t count) {
+    (void)count;
+    *points = transformed;
+}
+
 /* Depthwise convolution */
 
 /* Put two taps of each channel side by side. `narrow` undoes the order in which this leaves the channels. */

@@ -26,6 +26,11 @@ TD_INLINE __m512i dot_words(__m512i sum, __m512i operands, __m512i weights) {
     return sum;
 }
 
+TD_INLINE void add_row(vector sums[], vector operands, const vector weights[], const int panels,
+                       const bool words) {
+    add_row_singly(sums, operands, weights, panels, words);
+}
+
 TD_INLINE __m512i nudge(__m512i middle, __m512i x) {
     const __m512i one = _mm512_set1_epi32(1);
     const __mmask16 positive = _mm512_cmpgt_epi32_mask(x, _mm512_setzero_si512());
@@ -326,8 +331,17 @@ static void lookup(const uint8_t *table, const uint8_t *input, uint8_t *output, 
     }
 }
 
-TD_INLINE words load_block(const uint8_t *pixel, size_t block) {
-    return (words)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)pixel + block));
+/* Winograd's method */
+
+typedef uint16_t blocks __attribute__((vector_size(64)));
+
+TD_INLINE blocks load_blocks(const uint8_t *pixel, size_t block) {
+    return (blocks)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i *)(pixel + block * WORDS)));
+}
+
+TD_INLINE void store_blocks(words *points, blocks transformed, size_t count) {
+    points[0] = (words)_mm512_castsi512_si256((__m512i)transformed);
+    if (count > 1) points[GROUP_TILES] = (words)_mm512_extracti64x4_epi64((__m512i)transformed, 1);
 }
 
 #include "kernels/winograd.h"

@@ -16,7 +16,12 @@ TD_INLINE __m256i dot_words(__m256i sum, __m256i operands, __m256i weights) {
     return sum;
 }
 
-TD_INLINE words load_block(const uint8_t *pixel, size_t block) {
+TD_INLINE void add_row(vector sums[], vector operands, const vector weights[], const int panels,
+                       const bool words) {
+    add_row_singly(sums, operands, weights, panels, words);
+}
+
+TD_INLINE blocks load_blocks(const uint8_t *pixel, size_t block) {
     return (words)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)pixel + block));
 }
 

@@ -23,12 +23,22 @@
 TD_INLINE vector dot(vector sum, vector operands, vector weights);
 /* The same for int16. */
 TD_INLINE vector dot_words(vector sum, vector operands, vector weights);
+/* One of those for each of a row's `panels`. */
+TD_INLINE void add_row(vector sums[], vector operands, const vector weights[], const int panels,
+                       const bool words);
 /* The upper halves of the 64-bit lanes of `even` and `odd`, in turns. */
 TD_INLINE vector upper_halves(vector even, vector odd);
 /* `middle` less 1 where `x` is negative, and plus 1 where it is positive. Where it is 0, any of the three. */
 TD_INLINE vector nudge(vector middle, vector x);
 
 typedef float floats __attribute__((vector_size(sizeof(vector))));
+
+TD_INLINE void add_row_singly(vector sums[], vector operands, const vector weights[], const int panels,
+                              const bool words) {
+    TD_UNROLL for (int i = 0; i < panels; i++) {
+        sums[i] = words ? dot_words(sums[i], operands, weights[i]) : dot(sums[i], operands, weights[i]);
+    }
+}
 
 enum { LANES = sizeof(vector) / sizeof(int32_t) };
 
@@ -143,9 +153,7 @@ TD_INLINE void add_patches(const struct td_product *p, vector sums[MAX_ROWS][MAX
                 int32_t lane;
                 memcpy(&lane, patches[row] + k, sizeof lane);
                 const vector operands = X86(set1_epi32)(lane);
-                TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                    sums[row][panel] = dot(sums[row][panel], operands, columns[panel]);
-                }
+                add_row(sums[row], operands, columns, panels, false);
             }
             weights += sizeof(vector);
             __builtin_prefetch((const void *)ahead->address, 0, 2);
@@ -165,6 +173,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
         TD_UNROLL for (int panel = 0; panel < panels; panel++) TD_KEEP(sums[row][panel]);
     }
     uint8_t *output = p->output + pixel * p->output_stride;
+    __asm__("" : "+r"(output)); /* Or GCC keeps a running address for each store of each mode, on the stack. */
     const size_t count = p->channels - channel;
     if (p->narrowing.mode == TD_RAW) {
         store_sums(sums, output + channel * sizeof(int32_t), p->output_stride, count, rows, panels);
@@ -202,9 +211,7 @@ TD_INLINE void add_block(vector sums[][GROUP_VECTORS], const words *points, cons
             int32_t lane;
             memcpy(&lane, (const int32_t *)(points + tile) + pair, sizeof lane);
             const vector operands = X86(set1_epi32)(lane);
-            TD_UNROLL for (int panel = 0; panel < panels; panel++) {
-                sums[tile][panel] = dot_words(sums[tile][panel], operands, columns[panel]);
-            }
+            add_row(sums[tile], operands, columns, panels, true);
         }
         /* This stops GCC from taking the accumulators one at a time through the whole block, and spilling. */
         TD_UNROLL for (int tile = 0; tile < tiles; tile++) {

@@ -6,6 +6,7 @@ runs as a table or, for a sum, as a much cheaper formula once that is seen to ag
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,9 @@ from tensord_native.packing import pack_scales
 
 _MAX_PRODUCT_SHIFT = 14
 """Beyond this a vector kernel's left shift could overflow the product of two bytes."""
+_MIN_RUN = 16
+"""Broadcasting that leaves shorter runs than this keeps the vector kernels from their work."""
+_MAX_REPEATED = 1 << 18
 _OPERATIONS = {"ADD": "add", "SUB": "subtract", "MUL": "multiply"}
 
 
@@ -48,6 +52,9 @@ def arithmetic(node: Node, operator: ops.Binary) -> None:
         operator.function != "PRELU" or y.shape == a.shape, f"slopes of shape {b.shape} do not fit {a.shape}"
     )
     steps = loops(y.view(), a.view().broadcast(y.shape), b.view().broadcast(y.shape))
+    if steps.sizes[-1] < _MIN_RUN <= y.size <= _MAX_REPEATED:
+        a, b = (_repeated(builder, operand, y) for operand in (a, b))
+        steps = loops(y.view(), a.view().broadcast(y.shape), b.view().broadcast(y.shape))
     walk: dict[str, Any] = {
         "tasks": builder.threads_for(y.size),
         "first": a,
@@ -86,6 +93,16 @@ def arithmetic(node: Node, operator: ops.Binary) -> None:
         builder.emit(Linear(first_flip=a.flip, second_flip=b.flip, narrowing=narrowed, **numbers, **walk))
     else:
         builder.emit(PairLookup(table=shared(pairs), **walk))
+
+
+def _repeated(builder: Builder, operand: Value, y: Value) -> Value:
+    """A constant is broadcast ahead of time."""
+    if operand.buffer.data is None or operand.size == y.size:
+        return operand
+    constant = builder.constant(
+        np.broadcast_to(operand.buffer.data.view(operand.dtype).reshape(operand.shape), y.shape)
+    )
+    return replace(operand, buffer=constant.buffer, shape=y.shape)
 
 
 def _product(

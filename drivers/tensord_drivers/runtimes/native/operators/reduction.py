@@ -18,6 +18,7 @@ from tensord_drivers.runtimes.native.steps.records import ArgExtreme, Pool, Rang
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
+from tensord_native import engine
 from tensord_native.packing import Array
 
 _MAX_AVERAGED = 4096
@@ -190,7 +191,7 @@ def softmax(node: Node, operator: ops.Softmax) -> None:
     builder.emit(
         Softmax(
             tasks=min(builder.threads_for(8 * x.size), x.size // size),
-            scratch_bytes=4 * size,
+            scratch_bytes=5 * max(size, engine.constant("softmax_block")),
             input=x,
             output=output,
             rows=x.size // size,

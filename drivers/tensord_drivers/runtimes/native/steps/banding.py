@@ -182,7 +182,7 @@ def _product(
     # Threads share out few pixels by channel instead, so that each reads only its part of the weights.
     by_channel = pixels < min(filter.channels, 2 * threads * _MIN_BAND_PIXELS)
     slices = min(threads, -(-filter.channels // _SLICE_CHANNELS)) if by_channel else 1
-    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 2)
+    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 4)
     wanted = BAND_BYTES // (down.stride * row_bytes + across.output * filter.channels)
     wanted = max(wanted, -(-_MIN_BAND_PIXELS // across.output))
     multiple = _TILE_PIXELS if pointwise else 1

@@ -140,7 +140,13 @@ def loops(output: View, *inputs: View, reorder: bool = False) -> Loops:
             strides.append(steps)
     if len(sizes) > _LOOP_DEPTH:
         raise UnsupportedError(f"it walks more than {_LOOP_DEPTH} independent axes")
-    if reorder and len(sizes) > 1 and sizes[-1] < min(8, sizes[-2]):
+    # A short innermost loop trades places with the next, unless its elements are adjacent and move as one.
+    if (
+        reorder
+        and len(sizes) > 1
+        and sizes[-1] < min(8, sizes[-2])
+        and set(strides[-1]) != {output.value.itemsize}
+    ):
         sizes[-2:], strides[-2:] = sizes[:-3:-1], strides[:-3:-1]
     unused = _LOOP_DEPTH - len(sizes)
     each_view = ([0] * unused + [steps[index] for steps in strides] for index in range(len(views)))

@@ -13,15 +13,13 @@ from tensord_shm.specs import ALIGNMENT
 
 MAX_COST = 0.9
 """The share of the plain product's estimated time above which the larger weights are not worth having."""
-TASK_BYTES = 96 << 10
+TASK_BYTES = 48 << 10
 """What a task's transformed input should take, so that it stays in the second-level cache beside the weights."""
 _MIN_TASK_TILES = 24
 """Each task reads all the weights again."""
-_TRANSFORM_MACS = 4
-"""Multiply-adds that take as long as transforming one point of one channel, in or out."""
-_FETCH_MACS = 2
-"""Multiply-adds that take as long as fetching one weight."""
-_SLICE_CHANNELS = 32
+_MIN_THREAD_TILES = 12
+_FETCH_MACS = 6
+"""Multiply-adds that take as long as fetching one weight from memory."""
 
 
 def _tiles(window: Window) -> int:
@@ -41,7 +39,7 @@ def _pays(instruction_set: InstructionSet, window: Window, filter: Filter) -> bo
         round_up(window.channels, layout.block),
         round_up(filter.channels, instruction_set.product.width),
     )
-    each_point = inputs * outputs + _TRANSFORM_MACS * (inputs + outputs)
+    each_point = inputs * outputs + layout.transform * (inputs + outputs)
     macs = _tiles(window) * POINTS[stride] * each_point + _FETCH_MACS * WEIGHT_POINTS * inputs * outputs
     plain_macs = window.y.output * window.x.output * filter.depth * outputs
     return macs * layout.cost / 100 < MAX_COST * plain_macs
@@ -73,9 +71,10 @@ def convolve_in_tiles(
     tiles, tile_bytes = window.batch * _tiles(window), 2 * POINTS[stride] * depth
     threads = builder.threads_for(output.size * (filter.depth + 64) // 128)
     # Threads share out few tiles by channel instead, so that each reads only its part of the weights.
-    by_channel = tiles < threads * _MIN_TASK_TILES // 2
-    slices = min(threads, -(-filter.channels // _SLICE_CHANNELS)) if by_channel else 1
-    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS)
+    by_channel = tiles < threads * _MIN_THREAD_TILES
+    pair = 2 * width
+    slices = min(threads, -(-filter.channels // pair)) if by_channel else 1
+    slice_channels = round_up(-(-filter.channels // slices), pair)
     task_tiles = _even_share(tiles, TASK_BYTES // tile_bytes, threads // slices, layout.tiles)
 
     widest = min(task_tiles, -(-window.x.output // TILE_SIDE)) * TILE_SIDE

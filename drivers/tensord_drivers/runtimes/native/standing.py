@@ -1,0 +1,44 @@
+"""Whether the engine is known to be the fastest way to run a plan. If not, `auto` times it against the next device."""
+
+from pathlib import Path
+
+from tensord_drivers.runtimes.native.steps.plan import Plan
+from tensord_drivers.runtimes.native.steps.records import Convolution, Expansion, Step, WeightedStep
+
+_MACS_PER_BYTE = 16
+"""Multiply-adds of a convolution that take as long as a simpler step takes to read or write a byte."""
+_SLOW_MACS = 4
+"""And as long as one multiply-add outside a full tile."""
+MIN_MACS = 20_000_000
+"""A smaller model takes about as long as the calls around it."""
+_MIN_TILE = 8
+
+
+def may_be_slower(plan: Plan) -> bool:
+    """The engine's lead was measured on models whose time goes into convolutions, and on some CPUs only."""
+    others = [step for step in plan.steps if not _fills_tiles(step)]
+    buffers = {buffer for step in others for buffer in step.reads + step.writes if buffer.data is None}
+    other_macs = sum(step.macs for step in others)
+    tiled = plan.macs - other_macs
+    rest = _SLOW_MACS * other_macs + _MACS_PER_BYTE * sum(buffer.nbytes for buffer in buffers)
+    if tiled + rest < MIN_MACS:
+        return False
+    return rest > tiled / 2 or _has_matrix_unit()
+
+
+def _fills_tiles(step: Step) -> bool:
+    if not (
+        isinstance(step, (WeightedStep, Expansion)) and step.instruction_set and step.instruction_set.timed
+    ):
+        return False
+    if not isinstance(step, Convolution):
+        return True
+    return min(step.window.y.output * step.window.x.output, step.output_channels) >= _MIN_TILE
+
+
+def _has_matrix_unit() -> bool:
+    """Intel's AMX, which other runtimes use and the engine does not."""
+    try:
+        return b"amx_int8" in Path("/proc/cpuinfo").read_bytes()
+    except OSError:  # The service's sandbox may hide it.
+        return True
