@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -37,14 +38,18 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     return number
 
 
-def open_served(runtime: tensord.Runtime, arguments: argparse.Namespace) -> tensord.CompiledModel | None:
+def open_served(
+    runtime: tensord.Runtime, arguments: argparse.Namespace, **metadata: Any
+) -> tensord.CompiledModel | None:
     """The served model that MODEL names, or None for a file. A file comes first, and only it takes --device."""
     name = arguments.model
     if arguments.device or "/" in name or os.path.lexists(name):
         return None
     try:
-        return runtime.open(name)
+        return runtime.open(name, **metadata)
     except tensord.NotFoundError as error:
+        if "labels" in metadata and not os.path.lexists(metadata["labels"]):
+            raise
         raise tensord.NotFoundError(f"there is no model file {name}, and {error}") from None
 
 

@@ -15,7 +15,6 @@ from tensord_daemon.cli.run.jobs import Jobs
 from tensord_daemon.cli.run.options import add_arguments
 from tensord_daemon.cli.run.report import Report
 from tensord_daemon.cli.run.sources import Kind, Source, find_sources
-from tensord_shm.labels import read_labels
 
 __all__ = ["add_arguments", "main"]
 
@@ -28,15 +27,16 @@ def main(arguments: argparse.Namespace) -> int:
         raise tensord.InvalidArgumentError("the model comes first, and is a file or a served name, not a URL")
     sources = find_sources(arguments.sources, arguments.output)
     options.check_all_apply(arguments, {source.kind for source in sources})
-    labels = read_labels(arguments.labels).readings[0] if arguments.labels else None
     # So that `timeout` and systemd, too, leave a video that plays.
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with connect_or_launch(arguments) as runtime, Report(as_json=arguments.json) as report:
-            model = open_served(runtime, arguments) or runtime.compile(
-                arguments.model, device=arguments.device or "auto"
+            stated = options.given(arguments, options.METADATA)
+            model = open_served(runtime, arguments, **stated) or runtime.compile(
+                arguments.model, device=arguments.device or "auto", **stated
             )
-            _run_all(Jobs(runtime, model, labels, arguments, report), sources, report)
+            options.check_all_suit(arguments, model.metadata)
+            _run_all(Jobs(runtime, model, arguments, report), sources, report)
     finally:
         signal.signal(signal.SIGTERM, handler)
     return 1 if report.failed else 0

@@ -6,22 +6,21 @@ import argparse
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-import msgspec
 import numpy as np
-from PIL import Image
 
 import tensord
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.arrays import read_array, write_arrays
 from tensord_daemon.cli.run.drawing import draw_findings
-from tensord_daemon.cli.run.findings import Findings
+from tensord_daemon.cli.run.findings import Findings, enlarged, find
 from tensord_daemon.cli.run.photos import read_photo, write_photo
 from tensord_daemon.cli.run.report import Report
 from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Kind, Source, readable_path
 from tensord_shm.protocol.frames import MAX_SIDE
-from tensord_shm.specs import DYNAMIC
+from tensord_shm.specs import DYNAMIC, image_sides, sized_shape
 
 _MAX_PHOTO_PIXELS = 16_000_000
 """A larger photo is shrunk first, so that it fits a small board's budget of shared memory."""
@@ -34,7 +33,6 @@ class Jobs:
         self,
         runtime: tensord.Runtime,
         model: tensord.CompiledModel,
-        labels: Sequence[str] | None,
         arguments: argparse.Namespace,
         report: Report,
     ) -> None:
@@ -42,31 +40,27 @@ class Jobs:
         self._stoppers: list[Callable[[], None]] = []
         self._runtime = runtime
         self._model = model
-        self._labels = labels
         self._arguments = arguments
         self._report = report
         self._executor = self._new_executor()
-        self._conversion = {"filter": "area", **options.given(arguments, options.CONVERSION)}
+        # Detectors are published with the bilinear filter, and their boxes and keypoints move with any other.
+        locates = model.metadata.task in ("detect", "pose", "segment")
+        self._conversion: dict[str, Any] = {"filter": arguments.filter or ("bilinear" if locates else "area")}
 
     def check_takes_images(self) -> None:
         """Call it before `photo` or `video`."""
-        inputs = self._executor.inputs
-        if len(inputs) != 1:
+        inputs, shape = self._executor.inputs, self._model.metadata.input_shape
+        if self._arguments.signature is not None and len(inputs) == 1 and len(inputs[0].shape) in (3, 4):
+            shape = inputs[0].shape  # The metadata speaks of the first signature.
+        if len(inputs) != 1 and self._executor._meaning.head.size_input is None:
             raise tensord.InvalidArgumentError(
                 f"the model takes {len(inputs)} inputs, not one picture; give each as NAME=FILE.npy"
             )
-        (port,) = inputs
-        shape = self._executor.get_input().shape
-        channels_first = len(shape) == 4 and port.shape[1] in (1, 3) and port.shape[3] not in (1, 3)
-        rows, columns = (-2, -1) if channels_first else (-3, -2)
-        resizable = len(shape) == 4 and DYNAMIC in (port.shape[rows], port.shape[columns])
-        if self._arguments.size:
-            if not resizable:
+        if shape and self._arguments.size:
+            if DYNAMIC not in shape and any(port.shape[1:] == shape[1:] for port in inputs):
                 raise tensord.InvalidArgumentError(f"--size cannot change the input's fixed shape {shape}")
-            sizes = list(shape)
-            sizes[columns], sizes[rows] = self._arguments.size
-            self._conversion["shape"] = tuple(sizes)
-        elif resizable and 1 in (shape[rows], shape[columns]):
+            self._conversion["shape"] = sized_shape(shape, *self._arguments.size)
+        elif shape and DYNAMIC in image_sides(shape):
             raise tensord.InvalidArgumentError(
                 "the model takes pictures of any size; choose one with --size WxH"
             )
@@ -87,7 +81,7 @@ class Jobs:
         raw = source.output is not None and source.output.suffix in TENSOR_SUFFIXES
         if raw and self._deliver_tensors(source):
             return
-        findings = _enlarged(self._findings(self._executor), shrink, picture)
+        findings = enlarged(self._findings(self._executor), shrink, *picture.size)
         self._report.picture(source.name, findings)
         if source.output and not raw:
             draw_findings(picture, findings)
@@ -163,29 +157,4 @@ class Jobs:
         return True
 
     def _findings(self, executor: tensord.Executor) -> Findings:
-        arguments = self._arguments
-        if not arguments.decoder and arguments.iou is None:
-            with contextlib.suppress(tensord.UnsupportedModelError):  # It is no classifier.
-                best, *others = executor.top_k(arguments.top or options.DEFAULT_TOP, labels=self._labels)
-                # A quantized model scores most classes 0, and those would come in the order of their indices.
-                classes = [best, *(each for each in others if each.score > 0)]
-                least = arguments.threshold or 0
-                return Findings("classes", [each for each in classes if each.score >= least])
-        try:
-            found = executor.detections(labels=self._labels, **options.given(arguments, options.DETECTION))
-        except tensord.UnsupportedModelError as error:
-            raise tensord.UnsupportedModelError(
-                f"{error}\n  --output FILE.npz writes a photo's raw outputs"
-            ) from None
-        return Findings("detections", found[: arguments.top])
-
-
-def _enlarged(findings: Findings, factor: int, picture: Image.Image) -> Findings:
-    """With the boxes in the pixels of the photo before it was shrunk."""
-    answers = []
-    for answer in findings.answers:
-        if isinstance(answer, tensord.Detection):
-            box = np.minimum(np.multiply(answer.box, factor), picture.size * 2)
-            answer = msgspec.structs.replace(answer, box=tuple(box.tolist()))
-        answers.append(answer)
-    return findings._replace(answers=answers)
+        return find(executor, self._model.metadata, self._arguments)

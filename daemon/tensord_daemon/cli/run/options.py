@@ -13,11 +13,14 @@ from tensord_daemon.cli.common import add_json, add_runtime_dir
 from tensord_daemon.cli.run.sources import Kind
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.frames import FILTERS
+from tensord_shm.specs import Metadata
 
 DEFAULT_TOP = 3
-CONVERSION = ("fit", "filter", "mean", "scale", "channel_order", "pad")
-DETECTION = ("threshold", "iou", "decoder")
-ANSWERS = ("labels", "top", *DETECTION)
+METADATA = ("labels", "mean", "scale", "channel_order", "fit", "pad", "decoder")
+"""What is said once about the model."""
+CONVERSION = ("fit", "filter", "mean", "scale", "channel_order", "pad", "size")
+DETECTION = ("threshold", "iou")
+ANSWERS = ("labels", "top", "decoder", *DETECTION)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,16 +53,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_runtime_dir(parser)
 
     add = parser.add_argument_group("from a picture to the input").add_argument
-    add("--fit", choices=FITS, help="default: stretch")
-    add("--filter", choices=FILTERS, help="default: area")
+    add("--fit", choices=FITS, help="default: the model's own, or stretch")
+    add("--filter", choices=FILTERS, help="default: bilinear for boxes and masks, or else area")
     add("--mean", type=_numbers, metavar="X[,Y,Z]", help="the input is (pixel - mean) * scale")
     add("--scale", type=_numbers, metavar="X[,Y,Z]", help="such as 1/255")
     add("--channel-order", choices=("rgb", "bgr"), help="default: the model's own, or rgb")
-    add("--pad", type=int, metavar="LEVEL", help="the gray of a letterbox's bars (default: 0)")
+    add("--pad", type=int, metavar="LEVEL", help="the gray of the bars (default: the model's own, or 0)")
     add("--size", type=_size, metavar="WxH", help="for a model that takes any size")
 
     add = parser.add_argument_group("from the outputs to answers").add_argument
-    add("--labels", type=Path, metavar="FILE", help="one class name per line (default: the model's own)")
+    add(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="the classes' names, as text, CSV, YAML or JSON (default: the model's own)",
+    )
     add(
         "--top",
         type=_count,
@@ -78,14 +86,22 @@ def given(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, An
 def check_all_apply(arguments: argparse.Namespace, kinds: Collection[Kind]) -> None:
     """Raise if an option would have no effect on any of the sources."""
     for names, needs, what in (
-        ((*CONVERSION, "size"), {Kind.PHOTO, Kind.CLIP, Kind.CAMERA}, "pictures"),
+        (CONVERSION, {Kind.PHOTO, Kind.CLIP, Kind.CAMERA}, "pictures"),
         (("frames", "hardware_decoding"), {Kind.CLIP, Kind.CAMERA}, "videos and cameras"),
     ):
         if needs.isdisjoint(kinds) and (idle := given(arguments, names)):
             flag = next(iter(idle)).replace("_", "-")
             raise InvalidArgumentError(f"--{flag} is for {what}, and there is none among the sources")
-    if arguments.pad is not None and arguments.fit != "letterbox":
-        raise InvalidArgumentError("--pad is for --fit letterbox: no other fit leaves bars")
+
+
+def check_all_suit(arguments: argparse.Namespace, metadata: Metadata) -> None:
+    """Raise if an option would have no effect with this model."""
+    if arguments.pad is not None and metadata.fit not in ("letterbox", "top_left"):
+        raise InvalidArgumentError("--pad is for --fit letterbox or top_left: no other fit leaves bars")
+    if metadata.decoder == "class_map" and (idle := given(arguments, DETECTION)):
+        raise InvalidArgumentError(
+            f"--{next(iter(idle))} is for scores, and this model gives each pixel a class"
+        )
 
 
 def _count(text: str) -> int:

@@ -78,13 +78,12 @@ def _in_srgb(image: Image.Image) -> Image.Image:
     if not profile or image.mode not in ("RGB", "RGBA", "CMYK"):
         return image
     try:
+        stated = ImageCms.getOpenProfile(io.BytesIO(profile))
+        if ImageCms.getProfileDescription(stated).startswith("sRGB IEC"):
+            return image  # Converting would only add errors of rounding.
         mode = "RGBA" if image.mode == "RGBA" else "RGB"
-        srgb = ImageCms.createProfile("sRGB")
         return (
-            ImageCms.profileToProfile(
-                image, ImageCms.getOpenProfile(io.BytesIO(profile)), srgb, outputMode=mode
-            )
-            or image
+            ImageCms.profileToProfile(image, stated, ImageCms.createProfile("sRGB"), outputMode=mode) or image
         )
     except ImageCms.PyCMSError:
         return image

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 import tensord
 from tensord_daemon.cli.common import print_json
-from tensord_daemon.cli.run.findings import Findings
+from tensord_daemon.cli.run.findings import Answer, Findings, Segment, as_json, name_of
 from tensord_shm.text import printable
 
 _LISTED_VALUES = 1024
@@ -60,11 +60,11 @@ class Report:
 
     def picture(self, name: str, findings: Findings) -> None:
         lines = [f"  {_describe(answer)}" for answer in findings.answers] or ["  nothing found"]
-        self._result(name, {findings.kind: findings.answers}, [name, *lines])
+        self._result(name, self._fields(findings), [name, *lines])
 
     def frame(self, name: str, number: int, time: float, findings: Findings) -> None:
         answers = "; ".join(_describe(answer).lstrip() for answer in findings.answers) or "nothing found"
-        fields = {"frame": number, "time": time, findings.kind: findings.answers}
+        fields = {"frame": number, "time": time, **self._fields(findings)}
         self._result(name, fields, [f"{name} frame {number}: {answers}"])
 
     def tensors(self, name: str, outputs: Mapping[str, NDArray[Any]]) -> None:
@@ -88,6 +88,12 @@ class Report:
         with self._lock:
             print(printable(text), file=sys.stderr)
 
+    def _fields(self, findings: Findings) -> dict[str, Any]:
+        if not self._as_json:
+            return {}
+        names = {"keypoint_names": findings.keypoint_names} if any(findings.keypoint_names) else {}
+        return {findings.kind: list(map(as_json, findings.answers)), **names}
+
     def _error(self, name: str, error: tensord.Error, sequel: str) -> None:
         """In JSON it is a line among the results too, so that a reader cannot miss it."""
         if self._as_json:
@@ -103,7 +109,15 @@ class Report:
                 print("\n".join(map(printable, lines)), flush=True)
 
 
-def _describe(answer: tensord.Classification | tensord.Detection) -> str:
-    place = f" at {answer.box}" if isinstance(answer, tensord.Detection) else ""
-    name = f"class {answer.index}" if answer.label == str(answer.index) else answer.label
-    return f"{answer.score:6.1%} {name}{place}"
+def _describe(answer: Answer) -> str:
+    name = name_of(answer)
+    if isinstance(answer, Segment):
+        return f"{answer.mask.mean():6.1%} of the picture is {name}"
+    text = f"{answer.score:6.1%} {name}"
+    if isinstance(answer, tensord.Detection):
+        text += f" at {answer.box}"
+        if answer.keypoints:
+            text += f", with {len(answer.keypoints)} keypoints"
+        if answer.mask is not None:
+            text += f", with a mask of {np.count_nonzero(answer.mask):,} pixels"
+    return text
