@@ -1,23 +1,26 @@
 // tensordinfer: passes video on untouched, and has the daemon run a model on it.
 //
-// A frame either waits for its results in the streaming thread, or goes on at once while the mailbox's thread
-// examines it. That thread holds a reference, which makes any element downstream copy before it draws.
+// A frame either waits for its results in the streaming thread, or goes on at once with the latest results
+// while the mailbox's thread examines it. That thread holds a reference, which makes any element downstream
+// copy before it draws.
+
+#include <gst/base/gstbasetransform.h>
 
 #include "inference.h"
 #include "mailbox.h"
-#include "results.h"
+#include "metas.h"
 
 GST_DEBUG_CATEGORY(tensord_debug);
 
-G_DECLARE_FINAL_TYPE(GstTensordInfer, gst_tensord_infer, GST, TENSORD_INFER, GstElement)
+G_DECLARE_FINAL_TYPE(GstTensordInfer, gst_tensord_infer, GST, TENSORD_INFER, GstBaseTransform)
 
 struct _GstTensordInfer {
-  GstElement parent;
-  GstPad *sink, *source;
+  GstBaseTransform parent;
 
   // Under the object's lock.
   Settings settings;
   Counts counts;
+  GstStructure *latest;  // The newest results of the mailbox, for the frames that do not wait. Or NULL.
 
   // From PAUSED up. A flush can come from any thread, so it takes `lifetime` against the end of these.
   GMutex lifetime;
@@ -29,15 +32,17 @@ struct _GstTensordInfer {
 
   // The streaming thread's.
   GstVideoInfo info;
-  GstSegment segment;
+  GQueue originals;  // Buffers whose memory is in use by a copy. See prepare_output_buffer.
   gboolean has_caps, knows_source, live;
 };
 
-G_DEFINE_TYPE(GstTensordInfer, gst_tensord_infer, GST_TYPE_ELEMENT)
+G_DEFINE_TYPE(GstTensordInfer, gst_tensord_infer, GST_TYPE_BASE_TRANSFORM)
 
 // One in the model, one waiting and one passing through. With fewer, the pool would have to grow just when
 // the daemon is away.
 enum { FRAMES_HELD = 3 };
+
+#define PARENT_CLASS GST_BASE_TRANSFORM_CLASS(gst_tensord_infer_parent_class)
 
 #define CAPS GST_STATIC_CAPS(GST_VIDEO_CAPS_MAKE(FRAME_FORMATS))
 static GstStaticPadTemplate sink_template =
@@ -117,8 +122,28 @@ static void post_results(GstTensordInfer *self, GstStructure *results) {
   gst_element_post_message(GST_ELEMENT(self), gst_message_new_element(GST_OBJECT(self), results));
 }
 
+// Takes over the results. NULL leaves the next frames with none.
+static void keep_as_latest(GstTensordInfer *self, GstStructure *results) {
+  GST_OBJECT_LOCK(self);
+  g_autoptr(GstStructure) older = self->latest;
+  self->latest = results;
+  GST_OBJECT_UNLOCK(self);
+}
+
+static void attach_latest(GstTensordInfer *self, GstBuffer *buffer) {
+  GST_OBJECT_LOCK(self);
+  gint width, height;
+  if (self->latest &&
+      gst_structure_get(self->latest, "width", G_TYPE_INT, &width, "height", G_TYPE_INT, &height, NULL) &&
+      width == self->info.width && height == self->info.height) {
+    attach_results(buffer, self->latest);
+  }
+  GST_OBJECT_UNLOCK(self);
+}
+
 static void examine_and_post(gpointer self, const Frame *frame) {
   GstStructure *results = examine(self, frame);
+  keep_as_latest(self, results ? gst_structure_copy(results) : NULL);
   if (results) {
     post_results(self, results);
   }
@@ -128,7 +153,7 @@ static gboolean source_is_live(GstTensordInfer *self) {
   if (!self->knows_source) {
     g_autoptr(GstQuery) query = gst_query_new_latency();
     self->live = FALSE;
-    if ((self->knows_source = gst_pad_peer_query(self->sink, query))) {
+    if ((self->knows_source = gst_pad_peer_query(GST_BASE_TRANSFORM_SINK_PAD(self), query))) {
       gst_query_parse_latency(query, &self->live, NULL, NULL);
     }
   }
@@ -137,28 +162,51 @@ static gboolean source_is_live(GstTensordInfer *self) {
 
 static Frame frame_of(GstTensordInfer *self, GstBuffer *buffer) {
   GstClockTime timestamp = GST_BUFFER_PTS(buffer);
-  gboolean timed = self->segment.format == GST_FORMAT_TIME;
+  const GstSegment *segment = &self->parent.segment;
+  gboolean timed = segment->format == GST_FORMAT_TIME;
   return (Frame){
       .buffer = buffer,
       .info = self->info,
       .timestamp = timestamp,
       .duration = GST_BUFFER_DURATION(buffer),
-      .stream_time = timed ? gst_segment_to_stream_time(&self->segment, GST_FORMAT_TIME, timestamp)
-                           : GST_CLOCK_TIME_NONE,
-      .running_time = timed ? gst_segment_to_running_time(&self->segment, GST_FORMAT_TIME, timestamp)
-                            : GST_CLOCK_TIME_NONE,
+      .stream_time =
+          timed ? gst_segment_to_stream_time(segment, GST_FORMAT_TIME, timestamp) : GST_CLOCK_TIME_NONE,
+      .running_time =
+          timed ? gst_segment_to_running_time(segment, GST_FORMAT_TIME, timestamp) : GST_CLOCK_TIME_NONE,
       .live = self->drop == DROP_ALWAYS || source_is_live(self),
   };
 }
 
-static GstFlowReturn chain(G_GNUC_UNUSED GstPad *pad, GstObject *parent, GstBuffer *buffer) {
-  GstTensordInfer *self = GST_TENSORD_INFER(parent);
-  if (!self->has_caps) {
-    gst_buffer_unref(buffer);
-    return GST_FLOW_NOT_NEGOTIATED;
+// A buffer that another element still examines takes no metas, so a copy that shares its memory goes on in
+// its place. A pool discards a buffer that comes back while its memory is shared, and a new one would have to
+// come from the daemon. So the original is kept until the copy is gone.
+static GstFlowReturn prepare_output_buffer(GstBaseTransform *base, GstBuffer *input, GstBuffer **output) {
+  GstTensordInfer *self = GST_TENSORD_INFER(base);
+  for (guint left = self->originals.length; left; left--) {
+    GstBuffer *original = g_queue_pop_head(&self->originals);
+    if (gst_buffer_is_all_memory_writable(original)) {
+      gst_buffer_unref(original);
+    } else {
+      g_queue_push_tail(&self->originals, original);
+    }
   }
+  GstFlowReturn flow = PARENT_CLASS->prepare_output_buffer(base, input, output);
+  if (flow == GST_FLOW_OK && *output != input && input->pool &&
+      shared_memory_of(gst_buffer_peek_memory(input, 0))) {
+    g_queue_push_tail(&self->originals, gst_buffer_ref(input));
+  }
+  return flow;
+}
+
+static void release_originals(GstTensordInfer *self) {
+  g_queue_clear_full(&self->originals, (GDestroyNotify)gst_buffer_unref);
+}
+
+static GstFlowReturn transform_ip(GstBaseTransform *base, GstBuffer *buffer) {
+  GstTensordInfer *self = GST_TENSORD_INFER(base);
   Frame frame = frame_of(self, buffer);
   if (frame.live && self->drop != DROP_NEVER) {
+    attach_latest(self, buffer);
     if (mailbox_put(self->mailbox, &frame)) {
       count(self, &self->counts.dropped);
       inference_report_dropped(self->inference);
@@ -167,16 +215,11 @@ static GstFlowReturn chain(G_GNUC_UNUSED GstPad *pad, GstObject *parent, GstBuff
     mailbox_drain(self->mailbox);  // The source may have been live until now.
     GstStructure *results = examine(self, &frame);
     if (results) {
-      buffer = gst_buffer_make_writable(buffer);
       attach_results(buffer, results);
       post_results(self, results);
     }
   }
-  if (g_atomic_int_get(&self->broken)) {
-    gst_buffer_unref(buffer);
-    return GST_FLOW_ERROR;
-  }
-  return gst_pad_push(self->source, buffer);
+  return g_atomic_int_get(&self->broken) ? GST_FLOW_ERROR : GST_FLOW_OK;
 }
 
 static void abandon_frames(GstTensordInfer *self) {
@@ -190,60 +233,58 @@ static void abandon_frames(GstTensordInfer *self) {
   g_mutex_unlock(&self->lifetime);
 }
 
-static gboolean sink_event(GstPad *pad, GstObject *parent, GstEvent *event) {
-  GstTensordInfer *self = GST_TENSORD_INFER(parent);
-  GstCaps *caps;
+static gboolean set_caps(GstBaseTransform *base, GstCaps *caps, G_GNUC_UNUSED GstCaps *same) {
+  GstTensordInfer *self = GST_TENSORD_INFER(base);
+  if (!gst_video_info_from_caps(&self->info, caps)) {
+    return FALSE;
+  }
+  // Before any frame, and so before the pool can use up the budget. If it fails, a copy tries again.
+  if (!self->has_caps) {
+    inference_reserve(self->inference, &self->info, NULL);
+  }
+  self->has_caps = TRUE;
+  return TRUE;
+}
+
+static gboolean sink_event(GstBaseTransform *base, GstEvent *event) {
+  GstTensordInfer *self = GST_TENSORD_INFER(base);
   switch (GST_EVENT_TYPE(event)) {
-    case GST_EVENT_CAPS:
-      gst_event_parse_caps(event, &caps);
-      if (!gst_video_info_from_caps(&self->info, caps)) {
-        gst_event_unref(event);
-        return FALSE;
-      }
-      // Before any frame, and so before the pool can use up the budget. If it fails, a copy tries again.
-      if (!self->has_caps) {
-        inference_reserve(self->inference, &self->info, NULL);
-      }
-      self->has_caps = TRUE;
-      break;
-    case GST_EVENT_SEGMENT:
-      gst_event_copy_segment(event, &self->segment);
-      self->knows_source = FALSE;
-      break;
+    case GST_EVENT_SEGMENT: self->knows_source = FALSE; break;
     case GST_EVENT_FLUSH_START: {
       // Downstream first, so that the frame whose run is cancelled cannot arrive there without results.
-      gboolean handled = gst_pad_event_default(pad, parent, event);
+      gboolean handled = PARENT_CLASS->sink_event(base, event);
       abandon_frames(self);
       return handled;
     }
     case GST_EVENT_FLUSH_STOP:
-      // No result from before a seek is posted after it.
+      // No result from before a seek is posted or attached after it.
       mailbox_drain(self->mailbox);
+      keep_as_latest(self, NULL);
       inference_set_flushing(self->inference, FALSE);
-      gst_segment_init(&self->segment, GST_FORMAT_UNDEFINED);
       break;
     case GST_EVENT_EOS: mailbox_drain(self->mailbox); break;
     default: break;
   }
-  return gst_pad_event_default(pad, parent, event);
+  return PARENT_CLASS->sink_event(base, event);
 }
 
-static gboolean sink_query(GstPad *pad, GstObject *parent, GstQuery *query) {
-  GstTensordInfer *self = GST_TENSORD_INFER(parent);
-  switch (GST_QUERY_TYPE(query)) {
-    case GST_QUERY_ALLOCATION:
-      // Only downstream can allow padded rows, since it gets the same buffers. Many sinks do not answer.
-      gst_pad_peer_query(self->source, query);
-      return allocator_offer_pool(inference_allocator(self->inference), query, FRAMES_HELD);
-    case GST_QUERY_DRAIN:
-      // Upstream wants all its buffers back.
-      mailbox_drain(self->mailbox);
-      return gst_pad_query_default(pad, parent, query);
-    default: return gst_pad_query_default(pad, parent, query);
+static gboolean propose_allocation(GstBaseTransform *base, G_GNUC_UNUSED GstQuery *decided, GstQuery *query) {
+  // Only downstream can allow padded rows, since it gets the same buffers. Many sinks do not answer.
+  gst_pad_peer_query(GST_BASE_TRANSFORM_SRC_PAD(base), query);
+  return allocator_offer_pool(inference_allocator(GST_TENSORD_INFER(base)->inference), query, FRAMES_HELD);
+}
+
+static gboolean answer_query(GstBaseTransform *base, GstPadDirection direction, GstQuery *query) {
+  if (direction == GST_PAD_SINK && GST_QUERY_TYPE(query) == GST_QUERY_DRAIN) {
+    // Upstream wants all its buffers back.
+    mailbox_drain(GST_TENSORD_INFER(base)->mailbox);
+    release_originals(GST_TENSORD_INFER(base));
   }
+  return PARENT_CLASS->query(base, direction, query);
 }
 
-static gboolean start(GstTensordInfer *self) {
+static gboolean start(GstBaseTransform *base) {
+  GstTensordInfer *self = GST_TENSORD_INFER(base);
   Settings settings;
   GST_OBJECT_LOCK(self);
   copy_settings(&settings, &self->settings);
@@ -251,7 +292,6 @@ static gboolean start(GstTensordInfer *self) {
   GST_OBJECT_UNLOCK(self);
   self->drop = settings.drop;
   self->broken = self->failing = self->has_caps = self->knows_source = FALSE;
-  gst_segment_init(&self->segment, GST_FORMAT_UNDEFINED);
 
   g_autoptr(GError) error = NULL;
   Inference *inference = inference_open(&settings, &error);
@@ -271,34 +311,25 @@ static gboolean start(GstTensordInfer *self) {
   return TRUE;
 }
 
-// The pads are inactive.
-static void stop(GstTensordInfer *self) {
-  if (mailbox_clear(self->mailbox)) {
-    count(self, &self->counts.dropped);
-  }
+// The streaming thread has left.
+static gboolean stop(GstBaseTransform *base) {
+  GstTensordInfer *self = GST_TENSORD_INFER(base);
+  abandon_frames(self);
   mailbox_drain(self->mailbox);
+  keep_as_latest(self, NULL);
+  release_originals(self);
   g_mutex_lock(&self->lifetime);
   g_clear_pointer(&self->mailbox, mailbox_free);
   g_clear_pointer(&self->inference, inference_close);
   g_mutex_unlock(&self->lifetime);
+  return TRUE;
 }
 
 static GstStateChangeReturn change_state(GstElement *element, GstStateChange transition) {
-  GstTensordInfer *self = GST_TENSORD_INFER(element);
-  gboolean starting = transition == GST_STATE_CHANGE_READY_TO_PAUSED;
-  gboolean stopping = transition == GST_STATE_CHANGE_PAUSED_TO_READY;
-  if (starting && !start(self)) {
-    return GST_STATE_CHANGE_FAILURE;
+  if (transition == GST_STATE_CHANGE_PAUSED_TO_READY) {
+    abandon_frames(GST_TENSORD_INFER(element));  // Deactivating the pads waits for the streaming thread.
   }
-  if (stopping) {
-    abandon_frames(self);  // Deactivating the pads waits for the streaming thread.
-  }
-  GstStateChangeReturn result =
-      GST_ELEMENT_CLASS(gst_tensord_infer_parent_class)->change_state(element, transition);
-  if (result == GST_STATE_CHANGE_FAILURE ? starting : stopping) {
-    stop(self);
-  }
-  return result;
+  return GST_ELEMENT_CLASS(gst_tensord_infer_parent_class)->change_state(element, transition);
 }
 
 static void set_property(GObject *object, guint id, const GValue *value, GParamSpec *spec) {
@@ -340,23 +371,19 @@ static void gst_tensord_infer_class_init(GstTensordInferClass *class) {
   gst_element_class_add_static_pad_template(element_class, &source_template);
   gst_element_class_set_static_metadata(element_class, "tensord inference", "Filter/Analyzer/Video",
                                         "Runs a model on video frames in the tensord daemon", "tensord");
+
+  GstBaseTransformClass *transform_class = GST_BASE_TRANSFORM_CLASS(class);
+  transform_class->start = start;
+  transform_class->stop = stop;
+  transform_class->set_caps = set_caps;
+  transform_class->sink_event = sink_event;
+  transform_class->query = answer_query;
+  transform_class->propose_allocation = propose_allocation;
+  transform_class->prepare_output_buffer = prepare_output_buffer;
+  transform_class->transform_ip = transform_ip;
 }
 
-static GstPad *add_pad(GstTensordInfer *self, GstStaticPadTemplate *template) {
-  GstPad *pad = gst_pad_new_from_static_template(template, template->name_template);
-  GST_PAD_SET_PROXY_CAPS(pad);
-  gst_element_add_pad(GST_ELEMENT(self), pad);
-  return pad;
-}
-
-static void gst_tensord_infer_init(GstTensordInfer *self) {
-  g_mutex_init(&self->lifetime);
-  self->sink = add_pad(self, &sink_template);
-  self->source = add_pad(self, &source_template);
-  gst_pad_set_chain_function(self->sink, chain);
-  gst_pad_set_event_function(self->sink, sink_event);
-  gst_pad_set_query_function(self->sink, sink_query);
-}
+static void gst_tensord_infer_init(GstTensordInfer *self) { g_mutex_init(&self->lifetime); }
 
 static gboolean plugin_init(GstPlugin *plugin) {
   GST_DEBUG_CATEGORY_INIT(tensord_debug, "tensordinfer", 0, "tensord inference");

@@ -10,17 +10,19 @@ static const tensord_pixel_format FORMATS[] = {
     [GST_VIDEO_FORMAT_GRAY8] = TENSORD_GRAY,
 };
 
+gint width_shown(const GstVideoInfo *info) {
+  tensord_pixel_format format = FORMATS[GST_VIDEO_INFO_FORMAT(info)];
+  // The daemon takes only whole pairs of pixels in these.
+  return format == TENSORD_YUYV || format == TENSORD_UYVY ? info->width & ~1 : info->width;
+}
+
 static tensord_frame describe(const GstVideoInfo *info) {
   tensord_frame layout = {
       .struct_size = sizeof layout,
       .format = FORMATS[GST_VIDEO_INFO_FORMAT(info)],
-      .width = info->width,
+      .width = width_shown(info),
       .height = info->height,
   };
-  // The daemon takes only whole pairs of pixels in these.
-  if (layout.format == TENSORD_YUYV || layout.format == TENSORD_UYVY) {
-    layout.width &= ~1u;
-  }
   if (GST_VIDEO_INFO_IS_YUV(info)) {
     // Of the two that the daemon has, BT.709 is the nearer to BT.2020 and SMPTE 240M.
     GstVideoColorMatrix matrix = info->colorimetry.matrix;

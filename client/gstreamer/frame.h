@@ -13,6 +13,9 @@ typedef struct Frame {
   gboolean live;
 } Frame;
 
+// How much of each row the daemon is shown.
+gint width_shown(const GstVideoInfo *info);
+
 // Whether the pixels lie in shared memory, and if so where.
 gboolean locate_frame(const GstVideoFrame *video, const GstVideoInfo *info, tensord_memory **memory,
                       tensord_frame *layout);

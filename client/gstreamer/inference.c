@@ -4,13 +4,9 @@
 
 #include "results.h"
 
-G_DEFINE_QUARK(tensord_error, tensord_error)
-
 struct Inference {
   Settings settings;
-  Results kind;
-  double mean[3], scale[3];
-  tensord_shape shape;
+  Reading reading;
   tensord_frame_options options;
 
   GstTensordAllocator *allocator;
@@ -20,21 +16,16 @@ struct Inference {
   gint flushing;       // Atomic.
 };
 
-static gboolean succeeded(tensord_status status, GError **error) {
-  if (status != TENSORD_OK) {
-    g_set_error_literal(error, TENSORD_ERROR, status, tensord_last_error());
-  }
-  return status == TENSORD_OK;
-}
-
-#define REFUSE(error, ...) (g_set_error(error, TENSORD_ERROR, TENSORD_INVALID_ARGUMENT, __VA_ARGS__), FALSE)
-
 static gboolean parse_numbers(const char *property, const char *text, double *numbers, size_t capacity,
                               size_t *count, GError **error) {
   g_auto(GStrv) words = g_strsplit(text ? text : "", ",", -1);
   for (*count = 0; words[*count]; ++*count) {
     char *word = g_strstrip(words[*count]), *end;
     double number = g_ascii_strtod(word, &end);
+    if (end != word && *end == '/') {
+      word = end + 1;
+      number /= g_ascii_strtod(word, &end);
+    }
     if (*count == capacity || end == word || *end) {
       return REFUSE(error, "%s must be up to %zu numbers with commas between them", property, capacity);
     }
@@ -43,42 +34,63 @@ static gboolean parse_numbers(const char *property, const char *text, double *nu
   return TRUE;
 }
 
-static gboolean parse_options(Inference *self, GError **error) {
-  const Settings *settings = &self->settings;
-  tensord_frame_options *options = &self->options;
-  *options = (tensord_frame_options){
-      .struct_size = sizeof *options,
-      .fit = settings->fit,
-      .channel_order = settings->channel_order,
-      .mean = self->mean,
-      .scale = self->scale,
-  };
+static gboolean parse_shape(const char *text, tensord_shape *shape, GError **error) {
   double sizes[4];
   size_t rank;
-  if (!parse_numbers("mean", settings->mean, self->mean, 3, &options->mean_count, error) ||
-      !parse_numbers("scale", settings->scale, self->scale, 3, &options->scale_count, error) ||
-      !parse_numbers("shape", settings->shape, sizes, G_N_ELEMENTS(sizes), &rank, error)) {
+  if (!parse_numbers("shape", text, sizes, G_N_ELEMENTS(sizes), &rank, error)) {
     return FALSE;
   }
   for (size_t axis = 0; axis < rank; axis++) {
     if (!(sizes[axis] >= 1 && sizes[axis] <= G_MAXINT32) || sizes[axis] != (int32_t)sizes[axis]) {
       return REFUSE(error, "shape must be whole numbers from 1 up");
     }
-    self->shape.sizes[self->shape.rank++] = (int32_t)sizes[axis];
+    shape->sizes[shape->rank++] = (int32_t)sizes[axis];
   }
-  options->shape = rank ? &self->shape : NULL;
   return TRUE;
 }
 
-static gboolean load_model(Inference *self, GError **error) {
+// What the properties say about the model, and room for its numbers.
+typedef struct Statement {
+  tensord_metadata metadata;
+  double mean[3], scale[3];
+} Statement;
+
+static gboolean parse_statement(const Settings *settings, Statement *statement, GError **error) {
+  static const char *const FITS[] = {
+      [TENSORD_FIT_STRETCH] = "stretch",   [TENSORD_FIT_LETTERBOX] = "letterbox",
+      [TENSORD_FIT_TOP_LEFT] = "top_left", [TENSORD_FIT_CENTER_CROP] = "center_crop",
+      [TENSORD_FIT_AUTO] = NULL,
+  };
+  static const char *const ORDERS[] = {[TENSORD_ORDER_RGB] = "rgb", [TENSORD_ORDER_BGR] = "bgr"};
+  tensord_metadata *metadata = &statement->metadata;
+  *metadata = (tensord_metadata){
+      .struct_size = sizeof *metadata,
+      .label_file = settings->labels,
+      .mean = statement->mean,
+      .scale = statement->scale,
+      .channel_order = ORDERS[settings->channel_order],
+      .fit = FITS[settings->fit],
+      .decoder = settings->decoder,
+      .pad = MAX(settings->pad, 0),
+      .has_pad = settings->pad >= 0,
+  };
+  return parse_numbers("mean", settings->mean, statement->mean, 3, &metadata->mean_count, error) &&
+         parse_numbers("scale", settings->scale, statement->scale, 3, &metadata->scale_count, error);
+}
+
+static gboolean load_model(Inference *self, const tensord_metadata *metadata, GError **error) {
   const char *model = self->settings.model, *device = self->settings.device ? self->settings.device : "auto";
   tensord_runtime *runtime = allocator_runtime(self->allocator);
   if (strchr(model, '/') || g_file_test(model, G_FILE_TEST_IS_REGULAR)) {
-    tensord_compile_options options = {.struct_size = sizeof options, .device = device};
+    tensord_compile_options options = {.struct_size = sizeof options, .device = device, .metadata = metadata};
     return succeeded(tensord_compile_file(runtime, model, &options, &self->model), error);
   }
-  if (!succeeded(tensord_open_model(runtime, model, &self->model), error)) {
-    g_prefix_error(error, "there is no such file in the working directory, and ");
+  tensord_status status = tensord_open_model_with_metadata(runtime, model, metadata, &self->model);
+  if (!succeeded(status, error)) {
+    gboolean labels_exist = !metadata->label_file || g_file_test(metadata->label_file, G_FILE_TEST_EXISTS);
+    if (status == TENSORD_NOT_FOUND && labels_exist) {
+      g_prefix_error(error, "there is no such file in the working directory, and ");
+    }
     return FALSE;
   }
   const char *served_on = inference_model(self)->device;
@@ -94,22 +106,43 @@ static gboolean start(Inference *self, GError **error) {
   if (!self->settings.model) {
     return REFUSE(error, "no model is set; give one with model=FILE");
   }
-  if (!parse_options(self, error) || !succeeded(allocator_obtain(&self->allocator), error) ||
-      !load_model(self, error)) {
+  Statement statement;
+  Reading *reading = &self->reading;
+  if (!parse_statement(&self->settings, &statement, error) ||
+      !parse_shape(self->settings.shape, &reading->input_shape, error) ||
+      !succeeded(allocator_obtain(&self->allocator), error) ||
+      !load_model(self, &statement.metadata, error)) {
     return FALSE;
   }
-  size_t inputs = inference_model(self)->signatures[0]->input_count;
-  if (inputs != 1) {
+  const tensord_model_info *model = inference_model(self);
+  size_t inputs = model->signatures[0]->input_count;
+  if (inputs != 1 && !model->takes_size) {
     return REFUSE(error, "the model has %zu inputs, and tensordinfer can fill only one", inputs);
   }
+  if (self->settings.pad >= 0 && !g_str_equal(model->fit, "letterbox") &&
+      !g_str_equal(model->fit, "top_left")) {
+    return REFUSE(error, "pad is for fit=letterbox or fit=top-left: no other fit leaves bars");
+  }
   tensord_executor_options options = {.struct_size = sizeof options, .priority = self->settings.priority};
-  return succeeded(tensord_create_executor(self->model, &options, &self->executor), error);
+  if (!succeeded(tensord_create_executor(self->model, &options, &self->executor), error)) {
+    return FALSE;
+  }
+  self->options = (tensord_frame_options){.struct_size = sizeof self->options, .fit = TENSORD_FIT_AUTO};
+  if (reading->input_shape.rank) {
+    self->options.shape = &reading->input_shape;
+  } else {
+    reading->input_shape = model->input_shape;
+  }
+  reading->executor = self->executor;
+  reading->model = model;
+  reading->settings = &self->settings;
+  reading->kind = kind_of_results(&self->settings, model);
+  return TRUE;
 }
 
 Inference *inference_open(Settings *settings, GError **error) {
   Inference *self = g_new0(Inference, 1);
   self->settings = *settings;
-  self->kind = settings->results;
   if (!start(self, error)) {
     g_clear_pointer(&self, inference_close);
   }
@@ -180,8 +213,9 @@ static gboolean bind_frame(Inference *self, const Frame *frame, gboolean *copied
   *copied = !locate_frame(&video, &frame->info, &memory, &layout);
   gboolean ready = !*copied || stage(self, &video, &frame->info, &memory, &layout, error);
   gst_video_frame_unmap(&video);
+  size_t input = self->reading.model->picture_input;
   return ready &&
-         succeeded(tensord_executor_set_input_frame(self->executor, 0, memory, &layout, &self->options),
+         succeeded(tensord_executor_set_input_frame(self->executor, input, memory, &layout, &self->options),
                    error);
 }
 
@@ -210,10 +244,5 @@ GstStructure *inference_run(Inference *self, const Frame *frame, gboolean *copie
   if (status == TENSORD_WORKER_LOST && !frame->live) {
     status = run_once(self);
   }
-  GstStructure *results = NULL;
-  if (status == TENSORD_OK) {
-    status = read_results(self->executor, &self->settings, &self->kind, frame, &results);
-  }
-  succeeded(status, error);
-  return results;
+  return succeeded(status, error) ? read_results(&self->reading, frame, error) : NULL;
 }

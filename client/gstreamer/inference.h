@@ -1,12 +1,9 @@
 // A loaded model that turns frames into results. One thread at a time runs it; any makes the other calls.
 #pragma once
 
+#include "errors.h"
 #include "frame.h"
 #include "settings.h"
-
-// The domain of errors whose code is a tensord_status.
-#define TENSORD_ERROR (tensord_error_quark())
-GQuark tensord_error_quark(void);
 
 typedef struct Inference Inference;
 

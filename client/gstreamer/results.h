@@ -4,11 +4,20 @@
 #include "frame.h"
 #include "settings.h"
 
-void register_results_meta(void);
+// What a class map holds where the model did not look.
+enum { UNSEEN = 255 };
 
-// Of the executor's latest run. RESULTS_AUTO in `kind` is replaced by the kind that fits.
-tensord_status read_results(tensord_executor *executor, const Settings *settings, Results *kind,
-                            const Frame *frame, GstStructure **results);
+// An executor that has run, and what is wanted of it.
+typedef struct Reading {
+  tensord_executor *executor;
+  const tensord_model_info *model;
+  const Settings *settings;
+  tensord_shape input_shape;
+  Results kind;  // RESULTS_AUTO is replaced by the kind that fits, once that is known.
+} Reading;
 
-// The buffer must be writable.
-void attach_results(GstBuffer *buffer, const GstStructure *results);
+// The kind that the settings ask for, or that the model is known to give, or else RESULTS_AUTO.
+Results kind_of_results(const Settings *settings, const tensord_model_info *model);
+
+// Of the executor's latest run, whose frame was `frame`.
+GstStructure *read_results(Reading *reading, const Frame *frame, GError **error);

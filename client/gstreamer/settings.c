@@ -6,7 +6,10 @@ enum {
   PRIORITY,
   DROP,
   TIMEOUT,
+  LABELS,
+  DECODER,
   FIT,
+  PAD,
   MEAN,
   SCALE,
   CHANNEL_ORDER,
@@ -34,9 +37,11 @@ static const GEnumValue DROPS[] = {
     {0},
 };
 static const GEnumValue FITS[] = {
+    {TENSORD_FIT_AUTO, "What the model says or its family expects, or else stretch", "auto"},
     {TENSORD_FIT_STRETCH, "Stretch", "stretch"},
     {TENSORD_FIT_LETTERBOX, "Keep the proportions, and add bars", "letterbox"},
     {TENSORD_FIT_CENTER_CROP, "Keep the proportions, and cut off the sides", "center-crop"},
+    {TENSORD_FIT_TOP_LEFT, "Keep the proportions, and add bars to the right and below", "top-left"},
     {0},
 };
 static const GEnumValue CHANNEL_ORDERS[] = {
@@ -46,10 +51,11 @@ static const GEnumValue CHANNEL_ORDERS[] = {
     {0},
 };
 static const GEnumValue RESULT_KINDS[] = {
-    {RESULTS_AUTO, "The first of these that fits the model", "auto"},
-    {RESULTS_DETECTIONS, "Boxes, with a class and a score each", "detections"},
+    {RESULTS_AUTO, "What the model gives, or else tensors", "auto"},
+    {RESULTS_DETECTIONS, "Boxes, with a class and a score each, and any keypoints or masks", "detections"},
     {RESULTS_CLASSES, "The best classes", "classes"},
     {RESULTS_TENSORS, "The outputs as they are", "tensors"},
+    {RESULTS_CLASS_MAP, "A class for each pixel", "class-map"},
     {0},
 };
 
@@ -78,8 +84,12 @@ void install_properties(GObjectClass *class) {
                       DROPS, DROP_AUTO),
       [TIMEOUT] = g_param_spec_uint("timeout", "timeout", "Milliseconds that a frame's run may take", 1,
                                     G_MAXINT, 30000, SETTING),
-      [FIT] =
-          choice("fit", "How a frame fills the model's input", "GstTensordFit", FITS, TENSORD_FIT_STRETCH),
+      [LABELS] = text("labels", "A file with the names of the classes. By default, the model's own", NULL),
+      [DECODER] =
+          text("decoder", "How to read the outputs, such as yolov8. By default, their shapes tell", NULL),
+      [FIT] = choice("fit", "How a frame fills the model's input", "GstTensordFit", FITS, TENSORD_FIT_AUTO),
+      [PAD] = g_param_spec_int("pad", "pad", "The gray level of the bars, or -1 for the model's", -1, 255, -1,
+                               SETTING),
       [MEAN] = text("mean", "The input gets (pixel - mean) * scale. One number, or three with commas", NULL),
       [SCALE] = text("scale", "See mean. By default, both are what the model says", NULL),
       [CHANNEL_ORDER] = choice("channel-order", "Of the model's input", "GstTensordChannelOrder",
@@ -111,6 +121,9 @@ gboolean set_setting(Settings *settings, guint id, const GValue *value) {
     case PRIORITY: settings->priority = g_value_get_enum(value); break;
     case DROP: settings->drop = g_value_get_enum(value); break;
     case TIMEOUT: settings->timeout_ms = g_value_get_uint(value); break;
+    case LABELS: replace(&settings->labels, value); break;
+    case DECODER: replace(&settings->decoder, value); break;
+    case PAD: settings->pad = g_value_get_int(value); break;
     case FIT: settings->fit = g_value_get_enum(value); break;
     case MEAN: replace(&settings->mean, value); break;
     case SCALE: replace(&settings->scale, value); break;
@@ -132,6 +145,9 @@ gboolean get_setting(const Settings *settings, const Counts *counts, guint id, G
     case PRIORITY: g_value_set_enum(value, settings->priority); break;
     case DROP: g_value_set_enum(value, settings->drop); break;
     case TIMEOUT: g_value_set_uint(value, settings->timeout_ms); break;
+    case LABELS: g_value_set_string(value, settings->labels); break;
+    case DECODER: g_value_set_string(value, settings->decoder); break;
+    case PAD: g_value_set_int(value, settings->pad); break;
     case FIT: g_value_set_enum(value, settings->fit); break;
     case MEAN: g_value_set_string(value, settings->mean); break;
     case SCALE: g_value_set_string(value, settings->scale); break;
@@ -154,6 +170,8 @@ void copy_settings(Settings *copy, const Settings *settings) {
   *copy = *settings;
   copy->model = g_strdup(settings->model);
   copy->device = g_strdup(settings->device);
+  copy->labels = g_strdup(settings->labels);
+  copy->decoder = g_strdup(settings->decoder);
   copy->mean = g_strdup(settings->mean);
   copy->scale = g_strdup(settings->scale);
   copy->shape = g_strdup(settings->shape);
@@ -162,6 +180,8 @@ void copy_settings(Settings *copy, const Settings *settings) {
 void clear_settings(Settings *settings) {
   g_clear_pointer(&settings->model, g_free);
   g_clear_pointer(&settings->device, g_free);
+  g_clear_pointer(&settings->labels, g_free);
+  g_clear_pointer(&settings->decoder, g_free);
   g_clear_pointer(&settings->mean, g_free);
   g_clear_pointer(&settings->scale, g_free);
   g_clear_pointer(&settings->shape, g_free);

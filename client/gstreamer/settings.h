@@ -5,16 +5,24 @@
 #include <tensord.h>
 
 typedef enum Drop { DROP_AUTO, DROP_NEVER, DROP_ALWAYS } Drop;
-typedef enum Results { RESULTS_AUTO, RESULTS_DETECTIONS, RESULTS_CLASSES, RESULTS_TENSORS } Results;
+typedef enum Results {
+  RESULTS_AUTO,
+  RESULTS_DETECTIONS,
+  RESULTS_CLASSES,
+  RESULTS_TENSORS,
+  RESULTS_CLASS_MAP,
+} Results;
 
 // The most detections, or classes, in one frame's results.
 enum { MAX_RESULTS = 1000 };
 
 typedef struct Settings {
   gchar *model, *device;
+  gchar *labels, *decoder;      // Or NULL.
   gchar *mean, *scale, *shape;  // Numbers with commas between them, or NULL.
   tensord_priority priority;
   tensord_fit fit;
+  gint pad;  // Or -1.
   tensord_channel_order channel_order;
   Drop drop;
   Results results;

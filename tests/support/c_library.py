@@ -51,10 +51,10 @@ class CBuild:
         return prefix
 
 
-def build(tmp_path_factory, *options, sanitize=""):
+def build(tmp_path_factory, *options, sanitize="", packages=None):
     """Build libtensord, and what CMake options such as "TENSORD_NNRT" add. A second call costs next to nothing.
 
-    `sanitize` is what -fsanitize takes.
+    `sanitize` is what -fsanitize takes. `packages` is a folder of pkg-config files that come before the system's.
     """
     for tool in ("cc", "cmake", "ninja", "pkg-config"):
         if not shutil.which(tool):
@@ -64,13 +64,16 @@ def build(tmp_path_factory, *options, sanitize=""):
     session = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         session = session.parent
-    folder = session / f"libtensord-{sanitize.replace(',', '-') or 'plain'}"
+    folder = (
+        session / f"libtensord-{sanitize.replace(',', '-') or 'plain'}{'-other-packages' * bool(packages)}"
+    )
     folder.mkdir(exist_ok=True)
     with _locked(folder):
         call(
             *("cmake", "-G", "Ninja", "-S", SOURCE, "-B", folder, "-DCMAKE_INSTALL_LIBDIR=lib"),
             *("-DTENSORD_WERROR=ON", f"-DTENSORD_SANITIZE={sanitize}", *(f"-D{name}=ON" for name in options)),
             *("-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_C_FLAGS_DEBUG=-g -Og"),
+            env=os.environ | {"PKG_CONFIG_PATH": packages} if packages else None,
         )
         call("cmake", "--build", folder, "--parallel", "2")
     return CBuild(folder, sanitize)

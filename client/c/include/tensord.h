@@ -309,6 +309,7 @@ typedef struct tensord_model_info {
    * yours to choose. */
   tensord_shape input_shape;
   size_t picture_input; /* The index of the input that takes it. */
+  bool takes_size;      /* Whether a second input takes the picture's size. Setting a frame fills that too. */
 } tensord_model_info;
 
 /* NULL if `model` is. */

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import subprocess
 from pathlib import Path
 
@@ -22,19 +23,28 @@ def daemon(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def command(tmp_path_factory):
-    build = gstreamer.build(tmp_path_factory, "address,undefined")
-    flags = call("pkg-config", "--cflags", "--libs", "gstreamer-video-1.0").split()
+def release(request):
+    """The variables that choose a GStreamer: none for the system's. A test asks for "newer" as a parameter."""
+    return gstreamer.newer_release() if getattr(request, "param", None) == "newer" else {}
+
+
+@pytest.fixture(scope="session")
+def command(tmp_path_factory, release):
+    build = gstreamer.build(tmp_path_factory, "address,undefined", release)
+    packages = ["gstreamer-video-1.0", *["gstreamer-analytics-1.0"] * bool(release)]
+    flags = call("pkg-config", "--cflags", "--libs", *packages, env=os.environ | release).split()
     program = build.compile(
-        tmp_path_factory.mktemp("play") / "play", Path(__file__).with_name("play.c"), flags=flags
+        tmp_path_factory.mktemp("play") / "play",
+        Path(__file__).with_name("play.c"),
+        flags=[*flags, *["-DHAVE_ANALYTICS"] * bool(release)],
     )
     return [program, build.folder / "gstreamer" / "libgsttensord.so"]
 
 
 @pytest.fixture
-def start(command, daemon, tmp_path_factory, tmp_path):
+def start(command, release, daemon, tmp_path_factory, tmp_path):
     """The model echoes its input, so its tensors show what the daemon made of a frame."""
-    extra = gstreamer.environment(tmp_path_factory) | {"GST_REGISTRY_UPDATE": "no"}
+    extra = gstreamer.environment(tmp_path_factory, release) | {"GST_REGISTRY_UPDATE": "no"}
     with contextlib.ExitStack() as stack:
 
         def start(source, settings="", *options, sink="fakesink", env=daemon.env, **model):

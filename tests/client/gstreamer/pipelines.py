@@ -6,9 +6,18 @@ import threading
 import numpy as np
 
 from tests.support import gstreamer
+from tests.support.pictures import photo
 
 TINY = "video/x-raw,format=RGB,width=16,height=16"
 CAMERA = f"videotestsrc is-live=true ! {TINY},framerate=100/1"
+
+
+def photo_source(folder, name):
+    """A photo of the corpus, as one frame."""
+    rgb = photo(name)
+    height, width = rgb.shape[:2]
+    (folder / f"{name}.raw").write_bytes(np.dstack([rgb, rgb[..., 0]]).tobytes())
+    return f"filesrc location={folder}/{name}.raw ! rawvideoparse format=rgbx width={width} height={height}"
 
 
 class Run:

@@ -5,6 +5,9 @@
 //   protect  The element gets frames that this process cannot read, so that any copy of them crashes.
 //   strides  Downstream takes a GstVideoMeta and a GstVideoCropMeta, as most sinks do.
 
+#ifdef HAVE_ANALYTICS
+#include <gst/analytics/analytics.h>
+#endif
 #include <gst/video/video.h>
 #include <sanitizer/lsan_interface.h>
 #include <stdio.h>
@@ -52,6 +55,63 @@ static GstPadProbeReturn entering(G_GNUC_UNUSED GstPad *pad, GstPadProbeInfo *in
   return GST_PAD_PROBE_OK;
 }
 
+// Memories are numbered as they first pass, from 1, so that a test can tell whether a pool reuses them.
+static guint64 number_of(GstMemory *memory) {
+  static gsize seen;
+  GQuark key = g_quark_from_static_string("number");
+  if (!gst_mini_object_get_qdata(GST_MINI_OBJECT(memory), key)) {
+    gst_mini_object_set_qdata(GST_MINI_OBJECT(memory), key, GSIZE_TO_POINTER(++seen), NULL);
+  }
+  return GPOINTER_TO_SIZE(gst_mini_object_get_qdata(GST_MINI_OBJECT(memory), key));
+}
+
+#define PLACE(x, y, w, h) "x", G_TYPE_INT, x, "y", G_TYPE_INT, y, "w", G_TYPE_INT, w, "h", G_TYPE_INT, h
+
+static void print_regions(GstBuffer *buffer) {
+  GType api = GST_VIDEO_REGION_OF_INTEREST_META_API_TYPE;
+  GstMeta *meta;
+  for (gpointer state = NULL; (meta = gst_buffer_iterate_meta_filtered(buffer, &state, api));) {
+    GstVideoRegionOfInterestMeta *region = (GstVideoRegionOfInterestMeta *)meta;
+    say("region", "id", G_TYPE_INT, region->id, "label", G_TYPE_STRING, g_quark_to_string(region->roi_type),
+        PLACE(region->x, region->y, region->w, region->h), NULL);
+    for (GList *each = region->params; each; each = each->next) {
+      print(each->data);
+    }
+  }
+}
+
+static void print_analytics(G_GNUC_UNUSED GstBuffer *buffer) {
+#ifdef HAVE_ANALYTICS
+  GstAnalyticsRelationMeta *meta = gst_buffer_get_analytics_relation_meta(buffer);
+  GstAnalyticsMtd each;
+  for (gpointer state = NULL;
+       meta && gst_analytics_relation_meta_iterate(meta, &state, GST_ANALYTICS_MTD_TYPE_ANY, &each);) {
+    GstAnalyticsMtdType type = gst_analytics_mtd_get_mtd_type(&each);
+    gint x, y, w, h;
+    if (type == gst_analytics_od_mtd_get_mtd_type()) {
+      gfloat score;
+      g_assert(gst_analytics_od_mtd_get_location(&each, &x, &y, &w, &h, &score));
+      say("object", "id", G_TYPE_INT, each.id, "label", G_TYPE_STRING,
+          g_quark_to_string(gst_analytics_od_mtd_get_obj_type(&each)), PLACE(x, y, w, h), "score",
+          G_TYPE_DOUBLE, score, NULL);
+    } else if (type == gst_analytics_cls_mtd_get_mtd_type()) {
+      for (gsize i = 0; i < gst_analytics_cls_mtd_get_length(&each); i++) {
+        say("class", "label", G_TYPE_STRING, g_quark_to_string(gst_analytics_cls_mtd_get_quark(&each, i)),
+            NULL);
+      }
+    } else {
+      g_autoptr(GstBuffer) pixels =
+          gst_analytics_segmentation_mtd_get_mask(&each, &x, &y, (guint *)&w, (guint *)&h);
+      gint object = (gint)each.id;
+      while (--object >= 0 && !gst_analytics_relation_meta_get_relation(meta, object, each.id)) {
+      }
+      say("segmentation", "object", G_TYPE_INT, object, PLACE(x, y, w, h), "pixels", GST_TYPE_BUFFER, pixels,
+          NULL);
+    }
+  }
+#endif
+}
+
 static GstPadProbeReturn leaving(G_GNUC_UNUSED GstPad *pad, GstPadProbeInfo *info,
                                  G_GNUC_UNUSED gpointer data) {
   GstBuffer *buffer = info->data;
@@ -63,7 +123,8 @@ static GstPadProbeReturn leaving(G_GNUC_UNUSED GstPad *pad, GstPadProbeInfo *inf
   }
   GstVideoMeta *video = gst_buffer_get_video_meta(buffer);
   say("frame", "timestamp", G_TYPE_UINT64, GST_BUFFER_PTS(buffer), "stride", G_TYPE_INT,
-      video ? video->stride[0] : 0, NULL);
+      video ? video->stride[0] : 0, "memory", G_TYPE_UINT64, number_of(gst_buffer_peek_memory(buffer, 0)),
+      NULL);
   GType api = gst_meta_get_info("GstTensordMeta")->api;
   gpointer results;
   for (gpointer state = NULL; (results = gst_buffer_iterate_meta_filtered(buffer, &state, api));) {
@@ -71,15 +132,8 @@ static GstPadProbeReturn leaving(G_GNUC_UNUSED GstPad *pad, GstPadProbeInfo *inf
     gst_structure_set_name(copy, "attached");
     print(copy);
   }
-  GstVideoRegionOfInterestMeta *region;
-  for (gint id = 0; (region = gst_buffer_get_video_region_of_interest_meta_id(buffer, id)); id++) {
-    gdouble score;
-    g_assert(gst_structure_get_double(gst_video_region_of_interest_meta_get_param(region, "detection"),
-                                      "score", &score));
-    say("region", "label", G_TYPE_STRING, g_quark_to_string(region->roi_type), "x", G_TYPE_UINT, region->x,
-        "y", G_TYPE_UINT, region->y, "w", G_TYPE_UINT, region->w, "h", G_TYPE_UINT, region->h, "score",
-        G_TYPE_DOUBLE, score, NULL);
-  }
+  print_regions(buffer);
+  print_analytics(buffer);
   return GST_PAD_PROBE_OK;
 }
 

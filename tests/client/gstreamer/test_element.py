@@ -132,10 +132,10 @@ def test_detections_are_pythons_and_become_regions_with_ids_of_their_own(start, 
     assert found["indices"] == [each.index for each in expected]
     assert found["boxes"] == [list(each.box) for each in expected]
     assert found["scores"] == pytest.approx([each.score for each in expected])
-    regions = [
-        (r["label"], [r["x"], r["y"], r["x"] + r["w"], r["y"] + r["h"]], r["score"]) for r in run["region"]
-    ]
-    assert regions == list(zip(found["labels"], found["boxes"], found["scores"], strict=True)) * 2
+    regions = [(r["label"], [r["x"], r["y"], r["x"] + r["w"], r["y"] + r["h"]]) for r in run["region"]]
+    assert regions == list(zip(found["labels"], found["boxes"], strict=True)) * 2
+    assert [each["score"] for each in run["detection"]] == found["scores"] * 2
+    assert [each["id"] for each in run["region"]] == list(range(len(regions)))
 
 
 def test_a_classifier_reports_its_best_classes(start, tmp_path):
@@ -187,6 +187,9 @@ def test_the_size_and_format_can_change_while_playing(start):
         ("", {"shape": (1, 100)}, "no image"),
         ("drop=always", {"shape": (1, 100)}, "no image"),
         ("results=detections", {}, "output"),
+        ("labels=missing.txt", {}, "missing.txt"),
+        ("decoder=yolo99", {}, "yolo99"),
+        ("pad=3", {}, "pad is for"),
         ("mean=grey", {}, "mean must be"),
         ("scale=1,2,3,4", {}, "scale must be"),
         ("mean=1,2", {}, "mean"),

@@ -1,5 +1,7 @@
 """When tensordinfer waits, drops and recovers, in real pipelines under the sanitizers."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -45,7 +47,21 @@ def test_a_live_source_goes_on_while_the_model_waits_and_the_newest_frame_wins(
     assert counts.keys() == {"done", "dropped"}
     assert set(run.times("tensordinfer")) < set(run.times("frame"))
     assert run.times("tensordinfer")[-1] == run.times("frame")[-1]
-    assert run["attached"] == []
+
+
+def test_a_live_frame_carries_the_latest_results(start):
+    run = start(CAMERA).until("attached", 5).command("stop").end()
+    for (_, frame), (name, attached) in itertools.pairwise(
+        each for each in run.events if each[0] in ("frame", "attached")
+    ):
+        if name == "attached":
+            assert attached in run["tensordinfer"] and attached["timestamp"] < frame["timestamp"]
+
+
+def test_two_live_elements_in_a_row_reuse_their_pool(start):
+    source = f"videotestsrc num-buffers=60 is-live=true ! {TINY},framerate=100/1 ! tensordinfer model=served"
+    run = start(source, delay_ms=15).end()
+    assert "copied" not in run.counts() and max(frame["memory"] for frame in run["frame"]) <= 8
 
 
 def test_drop_overrules_the_kind_of_source(start):

@@ -16,7 +16,11 @@ MANUAL = (ROOT / "docs" / "gstreamer.md").read_text()
 @pytest.fixture(scope="module")
 def env(tmp_path_factory, shared_daemon):
     prefix = gstreamer.build(tmp_path_factory, sanitize="").install(tmp_path_factory.mktemp("prefix"))
-    plugins = {"GST_PLUGIN_PATH": str(prefix / "lib" / "gstreamer-1.0")}
+    # The other tests load their own build, which a registry that lists this one would get in the way of.
+    plugins = {
+        "GST_PLUGIN_PATH": str(prefix / "lib" / "gstreamer-1.0"),
+        "GST_REGISTRY": str(prefix / "registry"),
+    }
     return shared_daemon.env | gstreamer.environment(tmp_path_factory) | plugins
 
 
@@ -38,6 +42,6 @@ def test_the_line_in_the_manual_reports_the_clips_people(env, tmp_path):
 
 def test_the_manual_lists_the_properties(env):
     inspected = call(program("gst-inspect-1.0"), "tensordinfer", env=env).partition("Element Properties")[2]
-    properties = set(re.findall(r"^  ([\w-]+) +:", inspected, re.M)) - {"name", "parent"}
+    properties = set(re.findall(r"^  ([\w-]+) +:", inspected, re.M)) - {"name", "parent", "qos"}
     table = MANUAL.partition("## Properties")[2].partition("\n## ")[0]
     assert properties == set(re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\|[^|]*", table, re.M))))

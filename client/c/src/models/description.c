@@ -146,6 +146,7 @@ static bool read_meaning(Description *description, const json_t *metadata, const
   info->decoder = string_at(metadata, "decoder", "");
   info->fit = string_at(metadata, "fit", "");
   info->pad = count_at(metadata, "pad");
+  info->takes_size = description->head.takes_size;
   info->picture_input = description->head.takes_size && !count_at(head, "size_input");
   const json_t *shape = json_object_get(metadata, "input_shape");
   if (json_is_array(shape) && !shape_from_json(shape, &info->input_shape)) return false;
