@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
   const RowKernels *kernels;
   const Record *record;
+  const uint8_t *frame_end;
   size_t channels, element_size;
   size_t planes;      // Of the tensor.
   size_t pixel_size;  // Bytes, in one plane of the tensor.
@@ -41,7 +42,7 @@ typedef struct {
   // Scratch: the taps of one output, then a row for each step in rows.h.
   int16_t *weights;
   uint8_t *bytes;
-  int16_t *samples[3];
+  int16_t *samples[3], *lower_samples[3];
   int16_t *levels;
   uint8_t *elements[3];
   uint8_t *pixels;
@@ -54,10 +55,11 @@ static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 static Resizer plan_resizer(const Record *record, const Grid *grid, const uint8_t *source) {
   Box crop = record->crop, box = record->box;
   size_t first = crop.x0 >> grid->x_shift, last = (crop.x1 - 1) >> grid->x_shift;
+  bool area = record->filter == AREA, as_opencv = !area && FORMATS[record->format].color_model != MODEL_YUV;
   Resizer resizer = {
       .grid = grid,
-      .x = {crop.x0, crop.x1 - crop.x0, box.x1 - box.x0, grid->x_shift, record->filter == AREA},
-      .y = {crop.y0, crop.y1 - crop.y0, box.y1 - box.y0, grid->y_shift, record->filter == AREA},
+      .x = {crop.x0, crop.x1 - crop.x0, box.x1 - box.x0, grid->x_shift, area, as_opencv},
+      .y = {crop.y0, crop.y1 - crop.y0, box.y1 - box.y0, grid->y_shift, area, as_opencv},
       .origin = source + record->offsets[grid->plane] + first * grid->step,
       .stride = record->strides[grid->plane],
       .size = (last - first + 1) * grid->step,
@@ -98,6 +100,11 @@ static void *take(Arena *arena, size_t size) {
   return block;
 }
 
+// Of one row. The taps that fill up the last outputs lie past the crop, and each is loaded as four bytes.
+static size_t bytes_loaded(const Resizer *resizer) {
+  return resizer->size + 2 * resizer->columns.pairs * resizer->grid->step + 4;
+}
+
 // Points the plan into `memory`, and returns the bytes that this takes.
 static size_t lay_out_scratch(Plan *plan, uint8_t *memory) {
   Arena arena = {memory, 0};
@@ -107,14 +114,14 @@ static size_t lay_out_scratch(Plan *plan, uint8_t *memory) {
     resizer->columns.offsets = take(&arena, plan->count * sizeof(uint32_t));
     resizer->columns.weights = take(&arena, plan->count * column_taps * sizeof(int16_t));
     taps = larger(taps, larger(column_taps, axis_max_taps(&resizer->y)));
-    // The taps that fill up the last outputs lie past the crop, and each is loaded as four bytes.
-    bytes = larger(bytes, resizer->size + column_taps * resizer->grid->step + 4);
+    bytes = larger(bytes, bytes_loaded(resizer));
   }
   plan->weights = take(&arena, taps * sizeof(int16_t));
   plan->bytes = take(&arena, bytes);
   plan->levels = take(&arena, plan->count * sizeof(int16_t));
   for (size_t i = 0; i < 3; i++) {
     plan->samples[i] = take(&arena, plan->count * sizeof(int16_t));
+    plan->lower_samples[i] = take(&arena, plan->count * sizeof(int16_t));
     plan->elements[i] = take(&arena, plan->count * plan->element_size);
   }
   plan->pixels = take(&arena, plan->count * plan->pixel_size);
@@ -172,6 +179,35 @@ static void blend_rows(const Plan *plan, const Resizer *resizer, uint32_t output
   plan->kernels->blend_two(rows, next, rows.a == rows.b ? BLEND_ONE / 2 : weight, resizer->size, plan->bytes);
 }
 
+// Straight from the frame, but for a row so near its end that the loads would pass it.
+static void resample_row(const Plan *plan, const Resizer *resizer, uint32_t row, int16_t *const *samples) {
+  const uint8_t *bytes = resizer->origin + row * resizer->stride;
+  if ((size_t)(plan->frame_end - bytes) < bytes_loaded(resizer))
+    bytes = memcpy(plan->bytes, bytes, resizer->size);
+  plan->kernels->resample(bytes, resizer->grid, &resizer->columns, plan->count, samples);
+}
+
+static void blend_samples(int16_t *restrict upper, const int16_t *restrict lower, Pair rows, size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    int16_t above = (int16_t)(upper[i] * rows.first_weight >> 16);
+    int16_t below = (int16_t)(lower[i] * rows.second_weight >> 16);
+    upper[i] = (int16_t)((int16_t)(above + below + 2) >> 2 << SAMPLE_BITS);
+  }
+}
+
+// From the frame to plan->samples, with the very bytes that OpenCV's bilinear resize gives: columns first,
+// and rounded as it rounds. Most models are published with that resize, and in a small quantized one a
+// difference of one level can move a keypoint by 3% of the picture. YUV cannot match, since its colour is
+// converted last.
+static void resize_as_opencv(const Plan *plan, const Resizer *resizer, uint32_t output) {
+  Pair rows = opencv_pair(&resizer->y, output);
+  resample_row(plan, resizer, rows.first, plan->samples);
+  if (rows.second_weight) resample_row(plan, resizer, rows.second, plan->lower_samples);
+  for (size_t component = 0; component < resizer->grid->components; component++) {
+    blend_samples(plan->samples[component], plan->lower_samples[component], rows, plan->count);
+  }
+}
+
 // From plan->levels to plan->elements.
 static void encode(const Plan *plan, size_t channel, size_t count) {
   const Record *record = plan->record;
@@ -199,8 +235,12 @@ static uint8_t *const *arrange(const Plan *plan, size_t count) {
 static uint8_t *const *make_row(const Plan *plan, uint32_t row) {
   int16_t *const *samples = plan->samples;
   for (const Resizer *resizer = plan->resizers; resizer < plan->resizers + plan->resizer_count; resizer++) {
-    blend_rows(plan, resizer, row);
-    plan->kernels->resample(plan->bytes, resizer->grid, &resizer->columns, plan->count, samples);
+    if (resizer->y.as_opencv) {
+      resize_as_opencv(plan, resizer, row);
+    } else {
+      blend_rows(plan, resizer, row);
+      plan->kernels->resample(plan->bytes, resizer->grid, &resizer->columns, plan->count, samples);
+    }
     samples += resizer->grid->components;
   }
   for (size_t channel = 0; channel < plan->channels; channel++) {
@@ -248,6 +288,7 @@ const char *tensord_converter_run(tensord_converter *converter, const void *reco
   }
 
   Plan plan = plan_conversion(converter->kernels, &record, (const uint8_t *)source);
+  plan.frame_end = (const uint8_t *)source + source_size;
   if (!reserve_scratch(converter, lay_out_scratch(&plan, NULL))) return "there is no memory for scratch rows";
   lay_out_scratch(&plan, converter->scratch);
   for (size_t i = 0; i < plan.resizer_count; i++) plan_columns(&plan, &plan.resizers[i]);

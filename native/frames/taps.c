@@ -1,5 +1,7 @@
 #include "taps.h"
 
+#include <math.h>
+
 #include "rows/rows.h"
 
 static bool averages(const Axis *axis) { return axis->area && axis->length > axis->outputs; }
@@ -46,6 +48,27 @@ static Taps average(const Axis *axis, uint32_t output, int16_t *weights) {
   return taps;
 }
 
+Pair opencv_pair(const Axis *axis, uint32_t output) {
+  float position = (float)((output + 0.5) * (1 / ((double)axis->outputs / axis->length)) - 0.5);
+  int32_t whole = position < 0 ? -1 : (int32_t)position, last = (int32_t)axis->length - 1;
+  int16_t weight = (int16_t)lrintf((position - (float)whole) * (1 << OPENCV_WEIGHT_BITS));
+  return (Pair){axis->start + (uint32_t)(whole < 0 ? 0 : whole),
+                axis->start + (uint32_t)(whole < last ? whole + 1 : last),
+                (int16_t)((1 << OPENCV_WEIGHT_BITS) - weight), weight};
+}
+
+static Taps interpolate_as_opencv(const Axis *axis, uint32_t output, int16_t *weights) {
+  Pair pair = opencv_pair(axis, output);
+  if (pair.first == pair.second || !pair.second_weight) {
+    weights[0] = WEIGHT_ONE;
+    return (Taps){pair.first, 1};
+  }
+  weights[0] = (int16_t)(pair.first_weight << (WEIGHT_BITS - OPENCV_WEIGHT_BITS));
+  weights[1] = (int16_t)(WEIGHT_ONE - weights[0]);
+  return (Taps){pair.first, 2};
+}
+
 Taps axis_taps(const Axis *axis, uint32_t output, int16_t *weights) {
+  if (axis->as_opencv) return interpolate_as_opencv(axis, output, weights);
   return averages(axis) ? average(axis, output, weights) : interpolate(axis, output, weights);
 }

@@ -12,6 +12,7 @@ typedef struct {
   // repeating it for each, as OpenCV and libyuv do with chroma.
   uint32_t shift;
   bool area;  // Average all that an output covers. An axis that is enlarged is interpolated all the same.
+  bool as_opencv;  // Interpolate with the weights of opencv_pair.
 } Axis;
 
 // Consecutive samples.
@@ -24,5 +25,15 @@ uint32_t axis_max_taps(const Axis *axis);
 
 // Writes one weight per tap. None is negative, and together they are exactly WEIGHT_ONE.
 Taps axis_taps(const Axis *axis, uint32_t output, int16_t *weights);
+
+enum { OPENCV_WEIGHT_BITS = 11 };
+
+// Two pixels, which at an edge are the same, and their weights as OpenCV's bilinear resize rounds them.
+typedef struct {
+  uint32_t first, second;
+  int16_t first_weight, second_weight;
+} Pair;
+
+Pair opencv_pair(const Axis *axis, uint32_t output);
 
 #endif

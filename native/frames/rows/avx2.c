@@ -118,8 +118,8 @@ INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *c
       }
     }
     for (size_t k = 0; k < components; k++) {
-      __m256i rounded = round_shift32(sums[k], WEIGHT_BITS - SAMPLE_BITS);
-      __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
+      __m256i shifted = _mm256_srai_epi32(sums[k], WEIGHT_BITS - SAMPLE_BITS);
+      __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
       _mm_storeu_si128((void *)(rows[k] + i), packed);
     }
   }

@@ -100,7 +100,7 @@ INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *c
       }
     }
     for (size_t k = 0; k < components; k++) {
-      vst1_s16(rows[k] + i, vrshrn_n_s32(vpaddq_s32(low[k], high[k]), WEIGHT_BITS - SAMPLE_BITS));
+      vst1_s16(rows[k] + i, vshrn_n_s32(vpaddq_s32(low[k], high[k]), WEIGHT_BITS - SAMPLE_BITS));
     }
   }
 }

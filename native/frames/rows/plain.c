@@ -33,7 +33,7 @@ static void resample(const uint8_t *bytes, const Grid *grid, const Columns *colu
         const int16_t *weights = columns->weights + 2 * (pair * count + i);
         sum += taps[2 * pair * step] * weights[0] + taps[(2 * pair + 1) * step] * weights[1];
       }
-      samples[component][i] = (int16_t)round_shift(sum, WEIGHT_BITS - SAMPLE_BITS);
+      samples[component][i] = (int16_t)(sum >> (WEIGHT_BITS - SAMPLE_BITS));
     }
   }
 }

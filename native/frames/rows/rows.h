@@ -3,7 +3,8 @@
 //
 //   frame rows --blend--> bytes --resample--> samples --mix--> levels --encode--> elements --interleave-->
 //
-// Only the blends touch the frame, and they read exactly the bytes asked for. The other steps work on scratch
+// The blends read exactly the bytes asked for. Where convert.c resamples the frame's rows first and blends
+// afterwards, it keeps `resample` within the frame's memory itself. The other steps work on scratch
 // rows, whose `count` is a multiple of ROW_BLOCK, so none of them has a tail. In the formulas, round() takes
 // ties up and even() takes them to the even neighbour.
 #ifndef TENSORD_FRAMES_ROWS_H
@@ -67,7 +68,7 @@ typedef struct {
   void (*blend_many)(const uint8_t *first, size_t stride, const int16_t *weights, size_t rows, size_t size,
                      uint8_t *bytes);
 
-  // round(sum(byte * weight) / 2^(WEIGHT_BITS - SAMPLE_BITS)) for each component of the grid.
+  // floor(sum(byte * weight) / 2^(WEIGHT_BITS - SAMPLE_BITS)) for each component of the grid.
   // May load four bytes at any tap, including those that only fill up.
   void (*resample)(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
                    int16_t *const *samples);

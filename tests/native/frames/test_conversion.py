@@ -59,6 +59,21 @@ def test_photos_are_within_a_level_and_a_half_of_opencv(name, format):
         assert np.abs(tensor.astype(int) - expected).mean() < 1.5
 
 
+@pytest.mark.parametrize("format", ["rgb", "bgra"])
+def test_bilinear_gives_opencvs_very_bytes_for_rgb(format):
+    cv2 = pytest.importorskip("cv2")
+    chance = np.random.default_rng(0)
+    for height, width, *size in [
+        (64, 64, 32, 32),
+        (40, 50, 50, 40),
+        *chance.integers(2, 300, (40, 4)).tolist(),
+    ]:
+        rgb = chance.integers(0, 256, (height, width, 3), np.uint8)
+        layout = padded_layout(rgb, format)
+        tensor = convert(frame_bytes(rgb, layout), layout, port((1, *size[::-1], 3)))
+        assert np.array_equal(tensor.reshape(*size[::-1], 3), cv2.resize(rgb, size)), (width, height, size)
+
+
 @pytest.mark.parametrize("full_range", [False, True])
 @pytest.mark.parametrize("matrix", LUMA_SHARES)
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "gray"])
