@@ -80,6 +80,8 @@ def main(arguments: argparse.Namespace) -> int:
 def _obstacle(runtime: tensord.Runtime, path: Path, device: tensord.Device) -> str | None:
     try:
         found = list_operations(runtime, path, device.name)
+        if not any(found.supported):  # The cause is then the whole model, and the refusal names it.
+            runtime.compile(path, device=device.name).close()
     except tensord.Error as error:
         return str(error)
     missing = {name for name, supported in zip(found.names, found.supported, strict=True) if not supported}

@@ -76,7 +76,7 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         ), ()
 
     exported = second if isinstance(command, worker_protocol.CheckMerging) else None
-    with contextlib.closing(driver.compile(source, recipe.options, exported)) as program:
+    with contextlib.closing(_compile(driver, source, recipe, exported)) as program:
         _check_ports(program)
         match command:
             case worker_protocol.TryModel():
@@ -89,6 +89,20 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
                 return worker_protocol.Merging(obstacle=next(filter(None, obstacles), "")), ()
             case worker_protocol.TimeModel():
                 return _time(program, second)
+
+
+def _compile(
+    driver: Driver, source: ModelSource, recipe: worker_protocol.Recipe, exported: ModelSource | None
+) -> Program:
+    try:
+        return driver.compile(source, recipe.options, exported)
+    except UnsupportedModelError as refusal:
+        from tensord_drivers.formats.tflite.foreign_operators import what_it_needs
+
+        # A runtime on the CPU only knows that it lacks an operator, and may advise another that lacks it too.
+        if recipe.device.settings.target is None and (need := what_it_needs(source.data)):
+            raise UnsupportedModelError(need) from refusal
+        raise
 
 
 def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
