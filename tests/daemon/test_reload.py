@@ -61,6 +61,15 @@ def test_versions_are_swapped_under_traffic_without_one_failed_run(serve, extra)
     wait_until(lambda: served.daemon.used("models") == 1)
 
 
+def test_a_handle_with_keywords_of_its_own_moves_too_and_keeps_them(serve):
+    served = serve(fake.model(add=0), "export = true")
+    model = served.runtime.open("echo", fit="top_left")
+    executor = model.create_executor()
+    served.swap(fake.model(add=100))
+    wait_until(lambda: fake.run(executor, 0) == 100)
+    assert served.runtime.import_model(model.export()).metadata.fit == "top_left"
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [({}, {"shape": (8,)}), ({"stateful": True}, {"stateful": True})],

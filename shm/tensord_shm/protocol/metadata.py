@@ -130,6 +130,11 @@ class Settled(msgspec.Struct, frozen=True, kw_only=True):
     statement: Statement = Statement()
     """What was said from outside the model's file. Saying it again gives the same metadata."""
 
+    def means_the_same(self, other: "Settled") -> bool:
+        """Whether a client that goes by this feeds and reads the other's model rightly."""
+        head = msgspec.structs.replace(other.head, score_step=self.head.score_step)
+        return (self.metadata, self.head) == (other.metadata, head)
+
 
 def read_sidecar(model: str | os.PathLike[str]) -> str | None:
     """A file of this name may belong to anything, so one that cannot be read is not the model's."""

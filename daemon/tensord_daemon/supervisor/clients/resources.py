@@ -6,6 +6,7 @@ about it go out, and releasing it first waits for the answers to those.
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import socket
 from dataclasses import dataclass, field
@@ -183,7 +184,8 @@ class ClientResources:
         handles.update(record for record in self.records.values() if isinstance(record, ModelRecord))
         for handle in handles:
             if handle.served_as == name and _interchangeable(handle.version, new):
-                old, handle.version = handle.version, new
+                old = handle.version
+                handle.version = dataclasses.replace(new, overruled=old.overruled)
                 if handle in self.records.values():
                     self._models.hold(new.model)
                     self._models.release(old.model)
@@ -313,7 +315,7 @@ def _interchangeable(old: Version, new: Version) -> bool:
     return (
         not (old.model.report.stateful or new.model.report.stateful)
         and old.model.worker is new.model.worker
-        and (old.settled.metadata, old.settled.head) == (new.settled.metadata, new.settled.head)
+        and old.settled.means_the_same(new.settled)
         and same_ports(old.model.report.signatures, new.model.report.signatures)
     )
 

@@ -283,10 +283,10 @@ class Session:
         self._services.models.hold(version.model)
         if request.statement.said():
             settled = await self._settle(version.model, request.statement, version.settled.statement)
-            version = dataclasses.replace(version, settled=settled)
+            version = dataclasses.replace(version, overruled=settled)
         self.resources.add_model(request.model, version, request.name)
         # After a restart the configuration speaks for itself again.
-        return msgspec.structs.replace(version.model.describe(version.settled), statement=request.statement)
+        return msgspec.structs.replace(version.model.describe(version.in_force), statement=request.statement)
 
     async def _settle(self, model: Model, caller: Statement, configuration: Statement) -> Settled:
         """The model is held for a handle that does not exist yet, so a failure releases it."""
@@ -301,7 +301,7 @@ class Session:
         version = record.version
         if record.served_as:
             self._services.served.check_exportable(record.served_as, version)
-        return await self._hand_over(lambda: self._services.exports.export(version.model, version.settled))
+        return await self._hand_over(lambda: self._services.exports.export(version.model, version.in_force))
 
     async def _hand_over(self, make: Callable[[], Awaitable[Descriptor]]) -> Descriptor:
         """A file that the daemon makes for the client counts against its budget until the client closes it.

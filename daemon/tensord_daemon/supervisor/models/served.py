@@ -44,6 +44,12 @@ class Version:
     model: Model
     settled: Settled
     exportable: bool = True
+    overruled: Settled | None = None
+    """For a handle whose caller has said more about a served model, what it goes by instead."""
+
+    @property
+    def in_force(self) -> Settled:
+        return self.overruled or self.settled
 
 
 OnSwap = Callable[[str, Version], Awaitable[None]]
