@@ -18,6 +18,10 @@ static bool is_quantized(const vision_tensor *tensor) { return tensor->scale_cou
 
 bool is_integer(const vision_tensor *tensor) { return !tensor->scale_count && !is_float(tensor); }
 
+bool is_quantized_bytes(const vision_tensor *tensor) {
+  return (tensor->dtype == VISION_INT8 || tensor->dtype == VISION_UINT8) && tensor->scale_count == 1;
+}
+
 static int64_t quantized_axis(const vision_tensor *tensor) {
   return (int64_t)tensor->axis + (tensor->axis < 0 ? tensor->rank : 0);
 }
@@ -117,7 +121,24 @@ Map map_of(const vision_tensor *tensor, const vision_image *image) {
   return (Map){{tensor, width * height, channels, 0, channels, 1}, width, height};
 }
 
+// Stored bytes keep the order of the reals, so only the best is dequantized.
+static uint32_t best_of_bytes(const Table *table, size_t row) {
+  const uint8_t *bytes = (const uint8_t *)table->tensor->data + table->start + row * table->row_step;
+  uint8_t flip = table->tensor->dtype == VISION_INT8 ? 0x80 : 0, best = 0;
+  uint32_t column = 0;
+  for (uint32_t each = 0; each < table->columns; each++) {
+    uint8_t level = bytes[each * table->column_step] ^ flip;
+    if (level > best) {
+      best = level;
+      column = each;
+    }
+  }
+  return column;
+}
+
 float best_in_row(const Table *table, size_t row, uint32_t *column) {
+  if (is_quantized_bytes(table->tensor) && table->columns)
+    return cell(table, row, *column = best_of_bytes(table, row));
   float best = -INFINITY;
   *column = 0;
   for (uint32_t each = 0; each < table->columns; each++) {

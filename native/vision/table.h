@@ -15,6 +15,9 @@ bool is_float(const vision_tensor *tensor);
 // Whether it holds plain whole numbers, which can be classes or a count but no scores.
 bool is_integer(const vision_tensor *tensor);
 
+// Whether it is quantized to 8 bits as a whole, so that its bytes can be compared as they are.
+bool is_quantized_bytes(const vision_tensor *tensor);
+
 // The largest distance between neighbouring values that it can hold, or 0 for a true float.
 double step_of(const vision_tensor *tensor);
 

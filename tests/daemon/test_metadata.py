@@ -8,8 +8,8 @@ import pytest
 import tensord
 from tensord_drivers.formats.metadata.files import with_metadata
 from tests.support import heads, subjects
-from tests.support.heads import HEIGHT, LABELS, PREDICTIONS, SCENE, WIDTH, assert_scene
 from tests.support.constant_models import constant_onnx
+from tests.support.heads import HEIGHT, LABELS, PREDICTIONS, SCENE, WIDTH, assert_scene
 
 SIDECAR = f"task: detect\nstride: 32\nimgsz: [{HEIGHT}, {WIDTH}]\nnames:\n  0: ant\n  1: bee\n  2: wasp\n"
 

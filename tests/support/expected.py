@@ -40,8 +40,7 @@ def assert_matches(found, expected, photo):
         if "keypoints" in wanted:
             points, true_points = np.array(match["keypoints"]), np.array(wanted["keypoints"])
             errors = np.abs(points - true_points)[true_points[:, 2] >= THRESHOLD, :2]
-            limit = 0.02 * max(Image.open(photo).size) + 0.5  # The table is rounded to whole pixels.
-            assert errors.max() <= limit, f"{photo.name}: {errors}"
+            assert errors.max() <= 0.02 * max(Image.open(photo).size), f"{photo.name}: {errors}"
         if "mask_pixels" in wanted:
             assert abs(match["mask_pixels"] / wanted["mask_pixels"] - 1) <= 0.15, f"{photo.name}: {match}"
     assert all(each["score"] < THRESHOLD + NEAR_THRESHOLD for each in left), f"{photo.name}: also {left}"

@@ -87,6 +87,7 @@ def convention(head: Head, shapes: Shapes) -> Statement:
     fit = FIT_NAMES[wishes.fit]
     custom = {
         "fit": fit,
+        "size": (wishes.side, wishes.side) if wishes.side else None,
         "pad": None if fit == "stretch" else wishes.pad,
         "channel_order": ("bgr" if wishes.bgr else "rgb") if wishes.scale_count else None,
         "mean": [wishes.mean[channel] for channel in range(wishes.mean_count)] or None,

@@ -41,16 +41,11 @@ static bool ends_in_angle(const Table *scores) {
   return mean_magnitude(&last) > fmaxf(0.1f, 20 * mean_magnitude(&classes));
 }
 
-static vision_decoder yolov8_unless_rotated(const vision_head *head, const vision_run *run) {
-  Layout layout;
-  if (!takes(lay_out_yolov8, head, run, &layout)) return VISION_NO_DECODER;
-  return !head->task && ends_in_angle(&layout.parts[0].scores) ? VISION_ROTATED : VISION_YOLOV8;
-}
-
 // How the fifth field of a row behaves beside the later ones.
 typedef struct {
   size_t certain;    // Rows in which it is 1, as YOLOv6 has it throughout.
   size_t overruled;  // Rows in which it is low although a later one is not.
+  size_t high;       // Rows in which it or a later one is high.
   size_t agreeing;   // Rows in which it and a later one are both high.
 } Tally;
 
@@ -62,53 +57,72 @@ static Tally tally_of(const Table *table) {
     float fifth = cell(table, row, 4), best = best_in_row(&later, row, &column);
     tally.certain += fifth > 0.98f;
     tally.overruled += best > 0.02f && fifth < best / 20;
+    tally.high += fifth > 0.25f || best > 0.25f;
     tally.agreeing += fifth > 0.25f && best > 0.25f;
   }
   return tally;
 }
 
-// A row for each cell is YOLOX's shape. But NanoDet, YOLOv6 and a transposed YOLOv8 have it too.
-static bool choose_among_cell_rows(vision_head *head, const vision_run *run, const Table *table,
-                                   vision_error *error) {
+static bool is_joined_nanodet(const vision_head *head, const vision_run *run) {
   Layout layout;
-  if (takes(lay_out_nanodet, head, run, &layout)) {
-    const Part *part = layout.parts;
-    bool seen = has_values(table) && !holds_probabilities(&part->boxes) && holds_probabilities(&part->scores);
-    if (seen || part->scores.columns == (head->label_count ? head->label_count : COCO_CLASSES)) {
-      head->decoder = VISION_NANODET;
-      return true;
-    }
-  }
-  bool decoded = has_values(table) && yolox_is_decoded(table, &run->image);
-  bool has_label_for_each = head->label_count && head->label_count == table->columns - 4;
-  bool must_be_yolov8 = table->columns == 5 || run->count > 1 || head->task == VISION_POSE;
-  head->decoder = VISION_YOLOV8;
-  if (must_be_yolov8 || (has_label_for_each && (decoded || head->task || !has_values(table)))) return true;
-  if (!decoded) {
-    head->decoder = VISION_YOLOX;
-    head->decoded = VISION_NO;
-    return true;
-  }
+  if (!takes(lay_out_nanodet, head, run, &layout)) return false;
+  const Part *part = layout.parts;
+  if (part->scores.columns == (head->label_count ? head->label_count : COCO_CLASSES)) return true;
+  return has_values(&part->boxes) && !holds_probabilities(&part->boxes) && holds_probabilities(&part->scores);
+}
 
-  vision_head posed = *head;
-  find_keypoints(&posed, table);
-  if (posed.keypoint_count) return true;
-  // A head with objectness learns its classes only where there is an object, so they stay high elsewhere.
+// Whether the values of a table with a row for each cell show objectness in its fifth column. `custom` is the
+// answer if they show nothing.
+static bool choose_by_values(vision_head *head, const vision_run *run, const Table *table,
+                             vision_decoder custom, vision_error *error) {
+  Table boxes = some_columns(*table, 0, 4);
   Tally tally = tally_of(table);
-  bool has_spare_field = head->label_count && head->label_count == table->columns - 5;
-  if (tally.certain == table->rows) {
+  bool decoded = yolox_is_decoded(table, &run->image);
+  head->decoder = custom;
+  if (tally.certain == table->rows && decoded) {
     head->decoder = VISION_YOLOV5;
-  } else if (2 * tally.overruled > table->rows) {
+  } else if (2 * tally.overruled > table->rows && (custom == VISION_YOLOX || !decoded)) {
+    // A head with objectness learns its classes only where there is an object, so they stay high elsewhere.
     head->decoder = VISION_YOLOX;
-    head->decoded = VISION_YES;
-  } else if (tally.agreeing || has_spare_field) {
-    head->decoder = VISION_NO_DECODER;
-    return UNSUPPORTED(
-        error,
-        "output '%.80s' has the shape of a YOLOX head, but its boxes are already decoded; choose "
-        "the decoder 'yolox' or 'yolov5' if its fifth value is objectness, or 'yolov8' if that is "
-        "the first class",
-        table->tensor->name);
+  } else if (custom == VISION_YOLOX && decoded) {
+    if (tally.agreeing || (head->label_count && head->label_count == table->columns - 5)) {
+      head->decoder = VISION_NO_DECODER;
+      return UNSUPPORTED(
+          error,
+          "output '%.80s' has the shape of a YOLOX head, but its boxes are already decoded; "
+          "choose the decoder 'yolox' or 'yolov5' if its fifth value is objectness, or 'yolov8' "
+          "if that is the first class",
+          table->tensor->name);
+    }
+    head->decoder = VISION_YOLOV8;
+  } else if (tally.high && !tally.agreeing && holds_probabilities(&boxes)) {
+    head->decoder = VISION_YOLOV8;
+  }
+  if (head->decoder == VISION_YOLOX) head->decoded = answer_of(decoded);
+  return true;
+}
+
+// A prediction for each cell. By `custom`, YOLOv8 stores one in each column and YOLOX in each row. But either
+// may be transposed, and YOLOv6 has these shapes too.
+static bool choose_among_cells(vision_head *head, const vision_run *run, const Table *table,
+                               vision_decoder custom, vision_error *error) {
+  Layout layout = {0};
+  vision_head as_yolov8 = *head;
+  if (!lay_out_yolov8(&as_yolov8, run, &layout)) return true;
+  const Part *part = layout.parts;
+  bool is_offsets =
+      has_values(table) && !yolox_is_decoded(table, &run->image) && !holds_probabilities(&part->boxes);
+  bool is_named = head->label_count == part->scores.columns && (head->task || !is_offsets);
+  bool has_extras = part->coefficients.tensor || (part->keypoints.tensor && !is_offsets);
+  if (!head->task && !is_named && !is_offsets && ends_in_angle(&part->scores)) {
+    head->decoder = VISION_ROTATED;
+  } else if (is_named || has_extras || table->columns == 5) {
+    head->decoder = VISION_YOLOV8;
+  } else if (has_values(table)) {
+    return choose_by_values(head, run, table, custom, error);
+  } else {
+    head->decoder = custom;
+    head->decoded = custom == VISION_YOLOX ? VISION_NO : VISION_OPEN;
   }
   return true;
 }
@@ -138,9 +152,12 @@ static bool choose_among_single_tables(vision_head *head, const vision_run *run,
   }
   size_t longer = table->rows > table->columns ? table->rows : table->columns;
   if (columns_are_cells && table->rows > 4 && (longer == table->columns || !rows_are_cells)) {
-    head->decoder = yolov8_unless_rotated(head, run);
+    Table rows = transposed(*table);
+    return choose_among_cells(head, run, &rows, VISION_YOLOV8, error);
+  } else if (rows_are_cells && is_joined_nanodet(head, run)) {
+    head->decoder = VISION_NANODET;
   } else if (rows_are_cells && table->columns > 4) {
-    return choose_among_cell_rows(head, run, table, error);
+    return choose_among_cells(head, run, table, VISION_YOLOX, error);
   } else if (longer % ANCHORS_PER_CELL == 0 && grid_with(longer / ANCHORS_PER_CELL, image).level_count) {
     head->decoder = VISION_YOLOV5;
   }

@@ -74,9 +74,6 @@ Table yolo_table(const vision_run *run);
 bool centres_cross_the_picture(const Table *table, const vision_image *image);
 bool yolox_is_decoded(const Table *table, const vision_image *image);
 
-// Settles the head's keypoints, if the columns after a box and its scores look like some.
-void find_keypoints(vision_head *head, const Table *table);
-
 // The only output, if it is one row of class scores. Zeroed otherwise.
 Table class_scores(const vision_run *run);
 

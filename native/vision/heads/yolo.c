@@ -8,7 +8,7 @@ enum { COCO_KEYPOINTS = 17 };
 enum { LARGEST_OFFSET = 20 };  // Of a centre from its cell, in strides.
 
 const vision_wishes YOLO_CONVENTION = {
-    .fit = VISION_LETTERBOX, .pad = 114, .scale_count = 1, .scale = (const double[]){1.0 / 255}};
+    .fit = VISION_LETTERBOX, .pad = 114, .scale_count = 1, .scale = (const double[]){1.0 / 255}, .side = 640};
 static const vision_wishes YOLOX_CONVENTION = {
     .fit = VISION_TOP_LEFT, .pad = 114, .bgr = true, .scale_count = 1, .scale = (const double[]){1}};
 
@@ -141,7 +141,8 @@ static bool is_sparse(const Table *table) {
   return fullest && fullest < COCO_KEYPOINTS / 2;
 }
 
-void find_keypoints(vision_head *head, const Table *table) {
+// Settles the head's keypoints, if the columns after a box and its scores look like some.
+static void find_keypoints(vision_head *head, const Table *table) {
   for (uint32_t fields = 3; has_values(table) && fields >= 2; fields--) {
     uint32_t count = count_keypoints(table, fields);
     if (count >= 3 && count * fields > head->keypoint_count * head->keypoint_fields) {

@@ -91,6 +91,7 @@ typedef struct {
   bool bgr;
   size_t mean_count, scale_count;
   const double *mean, *scale;
+  int32_t side;  // Of the picture, for an input of any size. Only a convention says it.
 } vision_wishes;
 
 // Which part of a frame went where in the input.

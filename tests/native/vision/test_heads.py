@@ -148,6 +148,24 @@ def test_a_list_with_one_row_is_no_classifiers_output():
             model.reader.top_k(model.run(one), 1)
 
 
+def test_yolox_may_be_transposed():
+    outputs, blank = (heads.yolox(objects)["output"] for objects in (PREDICTIONS, []))
+    blank[..., 5:] = 0.2
+    model = Model({"output": outputs.transpose(0, 2, 1)}, {"output": blank.transpose(0, 2, 1)})
+    assert_scene(model.detect({"output": outputs.transpose(0, 2, 1)}))
+
+
+def test_a_transposed_table_that_is_zero_but_for_its_objects_is_yolov8s():
+    rows = heads.yolo_rows(PREDICTIONS, unit=SIZE * 2)
+    rows[~rows[:, 4:].any(1)] = 0
+    assert_scene(detect({"output": rows[None]}))
+
+
+def test_yolo_of_any_size_gets_640_pixels():
+    outputs = {"output": np.zeros((1, 84, 1344))}  # For the 256 pixels of the blank picture.
+    assert Model(outputs, outputs, shape=(1, 3, -1, -1)).metadata.input_shape == (1, 3, 640, 640)
+
+
 def test_a_decoded_head_that_may_have_objectness_needs_its_decoder_named():
     outputs = {"output": heads.yolo_rows(PREDICTIONS, objectness=True)[None]}
     with pytest.raises(UnsupportedModelError, match="already decoded"):
@@ -203,6 +221,7 @@ def with_angles():
         ({"y": np.zeros((1, 1001))}, UnsupportedModelError, r"\(1, 1001\); use top_k"),
         ({"y": np.zeros((1, 85, 16, 20))}, UnsupportedModelError, "no decoder recognises"),
         (heads.yolov7_grids(SCENE), UnsupportedModelError, "name that decoder"),  # Its anchors are unknown.
+        ({"y": with_angles()["output"].transpose(0, 2, 1)}, UnsupportedModelError, "rotated boxes"),
         (with_angles(), UnsupportedModelError, "rotated boxes"),
         (spoiled(heads.yolov8(SCENE), (0, 5, 5), np.nan), RunFailedError, "NaN"),
         (spoiled(heads.yolov8(SCENE), (0, 2, 137), np.inf), RunFailedError, "NaN or infinity"),
