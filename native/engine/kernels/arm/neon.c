@@ -93,10 +93,10 @@ TD_INLINE void widen_products(int32x4_t sums[4], const int16x8_t products[4], co
 TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int vectors,
                         const bool full_range) {
     int8x16_t four = load_four(tile->patches[0] + k), weights[2][2];
-    TD_UNROLL for (int pair = 0; pair < 2; pair++) {
-        TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) {
-            weights[pair][panel] = load_now(tile->weights[panel] + 16 * pair);
-        }
+    TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) {
+        int8x16_t both[2];
+        load_next_two(both, &tile->weights[panel]);
+        weights[0][panel] = both[0], weights[1][panel] = both[1];
     }
     int8x16_t first = spread_pair(four, false);
     int16x8_t products[MAX_ROWS][4];
@@ -116,7 +116,6 @@ TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int v
         }
     }
     widen_products(tile->sums[rows - 1], products[rows - 1], vectors);
-    TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) tile->weights[panel] += 32;
 }
 
 TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const int rows,

@@ -39,9 +39,16 @@ TD_INLINE int32x4_t scale(int32x4_t sum, const struct scales *scales, int index,
     return vrshlq_s32(sum, right);
 }
 
+/* With the intrinsics, GCC copies the lower half to another register before it adds the upper. */
+TD_INLINE int16x8_t shifted_words(int32x4_t lower, int32x4_t upper, int16x8_t zero_point) {
+    int16x8_t words;
+    __asm__("sqxtn %0.4h, %1.4s\n\tsqxtn2 %0.8h, %2.4s" : "=&w"(words) : "w"(lower), "w"(upper));
+    return vqaddq_s16(words, zero_point);
+}
+
 TD_INLINE uint8x16_t narrow(const int32x4_t v[4], const struct limits *limits) {
-    int16x8_t low = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(v[0]), v[1]), limits->zero_point);
-    int16x8_t high = vqaddq_s16(vqmovn_high_s32(vqmovn_s32(v[2]), v[3]), limits->zero_point);
+    const int16x8_t low = shifted_words(v[0], v[1], limits->zero_point),
+                    high = shifted_words(v[2], v[3], limits->zero_point);
     uint8x16_t bytes = vqmovun_high_s16(vqmovun_s16(low), high);
     return veorq_u8(vminq_u8(vmaxq_u8(bytes, limits->low), limits->high), limits->flip);
 }
@@ -73,6 +80,15 @@ TD_INLINE void scale_rows(int32x4_t sums[][4], const struct scales *scales, cons
 TD_INLINE void store_rows(int32x4_t sums[][4], const struct scales *scales, struct td_narrowing narrowing,
                           uint8_t *output, size_t stride, size_t count, const int rows, const int vectors) {
     TD_WITH_MODE(narrowing.mode, scale_rows, sums, scales, rows, vectors);
+    if (vectors == 4 && count >= 16 && narrowing.low == 0 && narrowing.high == 255 && narrowing.flip) {
+        /* The usual case: signed bytes, which saturation alone clamps. */
+        const int16x8_t zero_point = vdupq_n_s16(narrowing.zero_point - 128);
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            const int8x8_t low = vqmovn_s16(shifted_words(sums[row][0], sums[row][1], zero_point));
+            vst1q_s8((int8_t *)output + row * stride, vqmovn_high_s16(low, shifted_words(sums[row][2], sums[row][3], zero_point)));
+        }
+        return;
+    }
     const struct limits limits = spread(narrowing);
     uint8x16_t bytes[MAX_ROWS];
     TD_UNROLL for (int row = 0; row < rows; row++) {
@@ -96,6 +112,17 @@ TD_INLINE int8x16_t load_now(const int8_t *address) {
     int8x16_t bytes;
     __asm__ volatile("ldr %q0, %1" : "=w"(bytes) : "m"(*(const int8_t (*)[16])address));
     return bytes;
+}
+
+/* These two also move the address on. They do not tell the compiler what they read, since no kernel writes it. */
+TD_INLINE int8x16_t load_next(const uint8_t **address) {
+    int8x16_t bytes;
+    __asm__ volatile("ldr %q0, [%1], #16" : "=w"(bytes), "+r"(*address));
+    return bytes;
+}
+
+TD_INLINE void load_next_two(int8x16_t vectors[2], const int8_t **address) {
+    __asm__ volatile("ldp %q0, %q1, [%2], #32" : "=w"(vectors[0]), "=w"(vectors[1]), "+r"(*address));
 }
 
 /* While the tiles of some panels are computed, fetch the next `panels`, a share before each tile. Otherwise
@@ -129,7 +156,7 @@ TD_INLINE void begin_tile(struct tile *tile, const struct td_product *p, size_t 
     load_biases(tile->sums, (const struct scales *)p->scales + channel / LANES, rows, vectors);
     tile->weights[0] = (const int8_t *)p->weights + channel / LANES * p->panel_bytes;
     tile->weights[1] = tile->weights[0] + p->panel_bytes;
-    if (!p->terms) return;
+    if (__builtin_expect(!p->terms, 1)) return;
     TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
         int32x4_t *sum = &tile->sums[i / vectors][i % vectors];
         *sum = vreinterpretq_s32_u32(
@@ -139,14 +166,16 @@ TD_INLINE void begin_tile(struct tile *tile, const struct td_product *p, size_t 
 
 TD_INLINE void begin_segment(struct tile *tile, const struct td_product *p, size_t pixel, size_t segment,
                              const int rows) {
-    TD_UNROLL for (int row = 0; row < rows; row++) {
-        tile->patches[row] = p->input + p->pixels[pixel + row] + p->segments[segment];
-    }
+    const uint8_t *start = p->input + p->segments[segment];
+    const uint32_t *pixels = p->pixels + pixel;
+    __asm__("" : "+r"(start), "+r"(pixels)); /* Or GCC works out more ahead of the loop than its registers hold. */
+    TD_UNROLL for (int row = 0; row < rows; row++) tile->patches[row] = start + pixels[row];
 }
 
 TD_INLINE void end_tile(struct tile *tile, const struct td_product *p, size_t pixel, size_t channel,
                         const int rows, const int vectors) {
     uint8_t *output = p->output + pixel * p->output_stride;
+    __asm__("" : "+r"(output)); /* Or GCC keeps a running address for each store, on the stack. */
     const size_t count = p->channels - channel;
     if (p->narrowing.mode != TD_RAW) {
         const struct scales *scales = (const struct scales *)p->scales + channel / LANES;

@@ -20,31 +20,28 @@ TD_INLINE int32x4_t dot_lane(int32x4_t sum, int8x16_t weights, int8x16_t operand
     return sum;
 }
 
-/* The next 4 * `lanes` elements of each patch. Weights are loaded two vectors before they are due. */
+/* The next 4 * `lanes` elements of each patch. Each two vectors of weights are loaded while the two before are in use. */
 TD_INLINE void add_lanes(struct tile *tile, const int lanes, const int rows, const int vectors) {
     int8x16_t operands[MAX_ROWS], weights[16];
-    TD_UNROLL for (int i = 0; i < 2; i++) weights[i] = load_now(tile->weights[0] + 16 * i);
+    load_next_two(weights, &tile->weights[0]);
     TD_UNROLL for (int row = 0; row < rows; row++) {
+        if (lanes == 4) {
+            operands[row] = load_next(&tile->patches[row]);
+            continue;
+        }
         const int8_t *patch = (const int8_t *)tile->patches[row];
         int32_t four;
         memcpy(&four, patch, sizeof four);
-        operands[row] = lanes == 4   ? load_now(patch)
-                        : lanes == 2 ? vcombine_s8(vld1_s8(patch), vdup_n_s8(0))
-                                     : vreinterpretq_s8_s32(vdupq_n_s32(four));
+        operands[row] = lanes == 2 ? vcombine_s8(vld1_s8(patch), vdup_n_s8(0)) : vreinterpretq_s8_s32(vdupq_n_s32(four));
         tile->patches[row] += 4 * lanes;
     }
     TD_UNROLL for (int i = 0; i < lanes * vectors; i++) {
         const int ahead = i + 2;
-        if (ahead < lanes * vectors) {
-            weights[ahead] =
-                load_now(tile->weights[ahead % vectors / 2] + 32 * (ahead / vectors) + 16 * (ahead % 2));
-        }
+        if (i % 2 == 0 && ahead < lanes * vectors) load_next_two(weights + ahead, &tile->weights[ahead % vectors / 2]);
         TD_UNROLL for (int row = 0; row < rows; row++) {
-            tile->sums[row][i % vectors] =
-                dot_lane(tile->sums[row][i % vectors], weights[i], operands[row], i / vectors);
+            tile->sums[row][i % vectors] = dot_lane(tile->sums[row][i % vectors], weights[i], operands[row], i / vectors);
         }
     }
-    TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) tile->weights[panel] += 32 * lanes;
 }
 
 TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const int rows,

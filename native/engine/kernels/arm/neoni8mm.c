@@ -22,29 +22,29 @@ TD_INLINE void swap_halves(struct tile *tile, const int pairs, const int vectors
     }
 }
 
-/* The next 8 * `steps` elements of each patch. A lone pixel is paired with itself. */
+/* The next 8 * `steps` elements of each patch. A single step ends a segment. A lone pixel is paired
+ * with itself. */
 TD_INLINE void add_steps(struct tile *tile, const int steps, const int rows, const int vectors) {
     int32x4_t patches[MAX_ROWS];
     TD_UNROLL for (int row = 0; row < rows; row++) {
-        const int8_t *patch = (const int8_t *)tile->patches[row];
-        patches[row] = vreinterpretq_s32_s8(steps == 2 ? load_now(patch) : vcombine_s8(vld1_s8(patch), vdup_n_s8(0)));
-        tile->patches[row] += 8 * steps;
+        const uint8_t **patch = &tile->patches[row];
+        patches[row] = steps == 2 ? vreinterpretq_s32_s8(load_next(patch)) : vreinterpretq_s32_u8(vcombine_u8(vld1_u8(*patch), vdup_n_u8(0)));
     }
     TD_UNROLL for (int step = 0; step < steps; step++) {
         int32x4_t operands[MAX_ROWS];
         TD_UNROLL for (int row = 0; row < rows; row += 2) {
             operands[row] = halves(patches[row], patches[row + 1 < rows ? row + 1 : row], step);
         }
+        int8x16_t weights[2];
         TD_UNROLL for (int i = 0; i < 2 * vectors; i++) {
-            const int8x16_t weights = load_now(tile->weights[i / 4] + 64 * step + 16 * (i % 4));
+            if (i % 2 == 0) load_next_two(weights, &tile->weights[i / 4]);
             TD_UNROLL for (int row = 0; row < rows; row += 2) {
                 __asm__ volatile("smmla %0.4s, %1.16b, %2.16b"
                                  : "+w"(tile->sums[row + i % 2][i / 2])
-                                 : "w"(operands[row]), "w"(weights));
+                                 : "w"(operands[row]), "w"(weights[i % 2]));
             }
         }
     }
-    TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) tile->weights[panel] += 64 * steps;
 }
 
 TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t channel, const int rows,
