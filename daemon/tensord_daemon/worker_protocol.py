@@ -248,6 +248,7 @@ class TrialReport(Message, frozen=True):
     copies_weights: bool
     weight_bytes: int
     warnings: tuple[str, ...]
+    may_be_slower: bool = False
 
 
 class MetadataSettled(Message, frozen=True):

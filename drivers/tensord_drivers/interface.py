@@ -91,6 +91,8 @@ class Program(ABC):
     """
     on_fallback: bool = False
     """Whether the CPU stands in for the configured target."""
+    may_be_slower: bool = False
+    """Makes `auto` time this model here and on the next device that runs it, and take the faster."""
     metadata: Metadata = Metadata()
     warnings: Sequence[str] = ()
     """Shown to the caller: options that the device could not honour, for instance."""

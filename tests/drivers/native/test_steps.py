@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from tensord_drivers.runtimes.native import standing
 from tensord_drivers.runtimes.native.steps import tiling
 from tensord_drivers.runtimes.native.steps.records import Convolution, WeightedStep
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
@@ -14,6 +15,7 @@ from tensord_shm.specs import QuantParams
 from tests.support.drivers import Bound, assert_same, compile_model
 from tests.support.engine.case import Case, reference, shrink_thresholds
 from tests.support.engine.makers import make_case
+from tests.support.engine.models import model_bytes
 from tests.support.engine.rounding import even_layer
 
 
@@ -86,3 +88,15 @@ def test_tiles_are_used_only_where_no_input_can_overflow_them(
     [step] = [step for step in bound.binding.plan.steps if isinstance(step, WeightedStep)]
     exact = stride == 2 or (channels < 128 and weight_zero == 0)
     assert isinstance(step, Convolution) != bool(exact and step.instruction_set.winograd.cost)
+
+
+def test_a_model_may_be_slower_unless_its_time_goes_into_convolutions_that_were_timed(
+    each_driver, monkeypatch
+):
+    monkeypatch.setattr(standing, "_has_matrix_unit", lambda: False)
+    timed = engine.all_instruction_sets()[each_driver.instruction_set].timed
+    assert compile_model(each_driver, model_bytes("mobilenet_v1_0.5_160_uint8")).may_be_slower != timed
+    assert not compile_model(each_driver, model_bytes("hello_world_sine_int8")).may_be_slower
+    case = Case(0)
+    case.apply("RELU", [case.input("int8", (2000, 2000))])
+    assert compile_model(each_driver, case.model).may_be_slower

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import tensord
+from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same
+from tests.support.engine.case import Case
 from tests.support.engine.models import WAKE_WORD, example, model_bytes
 from tests.support.engine.variables import Stateful
 
@@ -49,6 +51,18 @@ def test_auto_moves_on_from_a_model_that_it_refuses(runtime):
         runtime.compile(model_bytes("lstm_mnist_int8"), device="native")
     with runtime.compile(model_bytes("lstm_mnist_int8")) as model:
         assert model.device == "litert"
+
+
+def test_auto_times_it_where_it_may_be_slower_and_takes_the_faster(runtime):
+    """The engine looks up each of these sums by itself, which takes several times as long as XNNPACK's vectors."""
+    pytest.importorskip("ai_edge_litert")
+    case, unit = Case(0), QuantParams((1.0,), (0,))
+    operands = [case.tensor("int8", shape, unit) for shape in ((256, 4096), (256, 1))]
+    case.graph.inputs = tuple(operands)
+    total = case.apply("ADD", operands, final=False)
+    case.graph.tensors[total].shape, case.graph.outputs = (256, 4096), (total,)
+    assert runtime.compile(case.model, device="native").device == "native"
+    assert runtime.compile(case.model).device == "litert"
 
 
 def test_a_configured_device_can_force_the_instruction_set(start_daemon):

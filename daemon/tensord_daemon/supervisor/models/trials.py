@@ -215,13 +215,16 @@ class Trials:
     async def _find_able(
         self, trial: TrialProcess, source: Source, options: CompileOptions, refusals: dict[str, Error]
     ) -> list[Tried]:
-        """The first device that runs the model, or for `max_autotune` all that do. Adds to `refusals`."""
+        """The first device that runs the model, and the next if it may be slower than that.
+
+        For `max_autotune`, all that run it. Adds to `refusals`.
+        """
         autotune = options.compile_mode == "max_autotune"
         candidates = await self._devices.in_auto_order(trial)
         if autotune:
             candidates += [device for device in self._devices.known.values() if device not in candidates]
         able: list[Tried] = []
-        while candidates and (autotune or not able):
+        while candidates and (autotune or all(tried.report.may_be_slower for tried in able)):
             device = candidates.pop(0)
             try:
                 able.append(await self._try(trial, source, device, _for_one_device(options)))

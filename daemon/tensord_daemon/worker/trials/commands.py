@@ -158,6 +158,7 @@ def _try(driver: Driver, program: Program, source: ModelSource) -> Response:
         backend=program.backend,
         on_fallback=program.on_fallback,
         copies_weights=program.copies_weights,
+        may_be_slower=program.may_be_slower,
         weight_bytes=program.weight_bytes,
         warnings=tuple(program.warnings),
     )

@@ -11,6 +11,7 @@ from tensord_drivers.model.ports import signature_of
 from tensord_drivers.runtimes.native import reading
 from tensord_drivers.runtimes.native.instance import NativeInstance, state_bytes
 from tensord_drivers.runtimes.native.planner import Planner
+from tensord_drivers.runtimes.native.standing import may_be_slower
 from tensord_native import engine
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape, Signature
@@ -77,6 +78,9 @@ class NativeProgram(Program):
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = self.planner.constants.nbytes
         self.stateful = bool(planner.variables)
+        default_plan = planner.lower(planner.model.entry_points[0].subgraph).plan
+        assert default_plan is not None
+        self.may_be_slower = may_be_slower(default_plan)
         self.warnings = _warnings(options)
 
     @property

@@ -38,7 +38,4 @@ def _fills_tiles(step: Step) -> bool:
 
 def _has_matrix_unit() -> bool:
     """Intel's AMX, which other runtimes use and the engine does not."""
-    try:
-        return b"amx_int8" in Path("/proc/cpuinfo").read_bytes()
-    except OSError:  # The service's sandbox may hide it.
-        return True
+    return b"amx_int8" in Path("/proc/cpuinfo").read_bytes()
