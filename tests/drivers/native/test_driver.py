@@ -112,7 +112,7 @@ def test_no_step_reads_an_output_back_or_writes_an_input(driver):
     case.apply("ADD", [first, first])
     case.graph.outputs += (first, case.graph.inputs[0], case.constant(np.arange(3, dtype=np.int8)))
     program = compile_model(driver, case.model)
-    plan = program.planner.lower(0).plan
+    plan = program.planner.attempt(0).plan
     assert not any(y.buffer in step.reads for y in plan.outputs for step in plan.steps)
     assert not any(x.buffer in step.writes for x in plan.inputs for step in plan.steps)
     assert_same(run_once(program, *case.inputs), reference(case.model, case.inputs))

@@ -1,5 +1,7 @@
 """Whole quantized ONNX models, beside ONNX Runtime."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -82,6 +84,13 @@ def test_a_model_with_dynamic_sizes_is_planned_for_each(driver):
     for shape in ((1, 3, 8, 8), (2, 3, 5, 12)):
         x = case.elements(case.dtype, shape)
         np.testing.assert_allclose(np.float32(run_once(program, x)), oracle(case.model, [x]), atol=1)
+
+
+@pytest.mark.system
+def test_inspect_says_that_a_model_is_float_and_how_to_quantize_it(shared_daemon):
+    pytest.importorskip("onnxruntime")
+    report = json.loads(shared_daemon.cli("inspect", corpus("onnx/mnist_float.onnx"), "--json").stdout)
+    assert "it is float" in report["devices"]["native"] and "tensord quantize" in report["devices"]["native"]
 
 
 @pytest.mark.system

@@ -87,7 +87,7 @@ def check_models(replayer, instruction_set, names, threads=1):
         assert_same(replayer.run(model_bytes(name), inputs, instruction_set, threads), expected)
     for layer in SEANET_LAYERS:
         model, inputs, golden = seanet_example(layer)
-        plan = Planner(memoryview(model), instruction_set, threads).lower(0).plan
+        plan = Planner(memoryview(model), instruction_set, threads).attempt(0).plan
         assert_same([replayer.run_plan(plan, inputs)[0].ravel()], [golden])
 
 

@@ -104,7 +104,7 @@ def plan_or_refusal(model, instruction_set, threads=1):
         planner.check()
     except (InvalidModelError, UnsupportedModelError):
         return None
-    return planner.lower(min(planner.subgraphs)).plan
+    return planner.attempt(min(planner.subgraphs)).plan
 
 
 def is_quick(plan):

@@ -38,7 +38,7 @@ _PASSES = (drop_idle_bounds, merge_transposes, fold_pads, merge_split_convolutio
 
 
 @dataclass(frozen=True)
-class Lowered:
+class Attempt:
     plan: Plan | None
     """None if anything was refused."""
     refusals: Mapping[Origin | None, RefusalError]
@@ -75,7 +75,9 @@ def size_inputs(graph: Subgraph) -> dict[int, Shape]:
     }
 
 
-def lower(graph: Subgraph, shapes: Sequence[Shape], sizes: Mapping[int, Shape], builder: Builder) -> Lowered:
+def plan_subgraph(
+    graph: Subgraph, shapes: Sequence[Shape], sizes: Mapping[int, Shape], builder: Builder
+) -> Attempt:
     """Plan a prepared subgraph for inputs of these shapes, and go on after a refusal so as to name them all."""
     scope = Scope(graph, builder, _leaving(graph))
     refusals: dict[Origin | None, RefusalError] = {}
@@ -100,7 +102,7 @@ def lower(graph: Subgraph, shapes: Sequence[Shape], sizes: Mapping[int, Shape], 
                 plan = _finish(scope, inputs)
         except RefusalError as refusal:
             refusals[None] = type(refusal)(*refusal.args)
-    return Lowered(plan, refusals)
+    return Attempt(plan, refusals)
 
 
 def _leaving(graph: Subgraph) -> set[int]:

@@ -56,7 +56,7 @@ class NativeDriver(Driver):
             return [(origin.kind, False) for origin in reading.origins(source)]
         verdicts = []
         for index, graph in planner.subgraphs.items():
-            refusals = planner.lower(index).refusals
+            refusals = planner.attempt(index).refusals
             verdicts += [
                 (origin.kind, refusals.keys().isdisjoint((origin, None))) for origin in graph.origins
             ]
@@ -78,7 +78,7 @@ class NativeProgram(Program):
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = self.planner.constants.nbytes
         self.stateful = bool(planner.variables)
-        default_plan = planner.lower(planner.model.entry_points[0].subgraph).plan
+        default_plan = planner.attempt(planner.model.entry_points[0].subgraph).plan
         assert default_plan is not None
         self.may_be_slower = may_be_slower(default_plan)
         self.warnings = _warnings(options)
@@ -103,7 +103,7 @@ class NativeProgram(Program):
 
 
 def _signature(planner: Planner, entry: EntryPoint) -> Signature:
-    plan = planner.lower(entry.subgraph).plan
+    plan = planner.attempt(entry.subgraph).plan
     assert plan is not None
     inputs = [value.shape for value in plan.inputs[: len(entry.input_names)]]
     outputs = [value.shape for value in plan.outputs[: len(entry.output_names)]]

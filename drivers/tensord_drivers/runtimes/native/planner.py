@@ -8,7 +8,7 @@ from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.description import Origin
 from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError
 from tensord_drivers.passes.variables import initializers, thread_variables, variables_of
-from tensord_drivers.runtimes.native.compiler import Lowered, is_float, lower, prepare
+from tensord_drivers.runtimes.native.compiler import Attempt, is_float, plan_subgraph, prepare
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import Plan
@@ -51,11 +51,11 @@ class Planner:
         self._instruction_set = engine.all_instruction_sets()[instruction_set]
         self._threads = min(threads, engine.MAX_THREADS)
         self._lock = threading.Lock()
-        self._recent: OrderedDict[object, Lowered] = OrderedDict()
+        self._recent: OrderedDict[object, Attempt] = OrderedDict()
 
-    def lower(
+    def attempt(
         self, subgraph: int, shapes: Sequence[Shape] | None = None, sizes: Mapping[int, Shape] | None = None
-    ) -> Lowered:
+    ) -> Attempt:
         graph = self.subgraphs[subgraph]
         if shapes is None:
             shapes = [graph.tensors[index].usual_shape for index in self.model.subgraphs[subgraph].inputs]
@@ -64,24 +64,28 @@ class Planner:
             if key not in self._recent:
                 builder = Builder(self._instruction_set, self._threads, self.constants, subgraph)
                 with_state = [*shapes, *(variable.shape for variable in self.variables)]
-                self._recent[key] = self._keeping_state(lower(graph, with_state, sizes or {}, builder))
+                self._recent[key] = self._keeping_state(
+                    plan_subgraph(graph, with_state, sizes or {}, builder)
+                )
                 if len(self._recent) > _CACHED_PLANS:
                     self._recent.popitem(last=False)
             self._recent.move_to_end(key)
             return self._recent[key]
 
-    def _keeping_state(self, lowered: Lowered) -> Lowered:
+    def _keeping_state(self, attempt: Attempt) -> Attempt:
         """The same, unless a run would leave a variable with another shape or type."""
-        results = reversed(lowered.plan.outputs if lowered.plan else ())
+        results = reversed(attempt.plan.outputs if attempt.plan else ())
         for before, after in zip(reversed(self.variables), results, strict=False):
             if (before.dtype, before.shape) != (after.dtype, after.shape):
                 change = f"a variable of {before.dtype} {before.shape} becomes {after.dtype} {after.shape}"
-                return Lowered(None, {None: UnsupportedError(change)})
-        return lowered
+                return Attempt(None, {None: UnsupportedError(change)})
+        return attempt
 
     def check(self) -> None:
         """Raise unless every signature runs at its default shapes."""
-        refused = [(index, *each) for index in self.subgraphs for each in self.lower(index).refusals.items()]
+        refused = [
+            (index, *each) for index in self.subgraphs for each in self.attempt(index).refusals.items()
+        ]
         if not refused:
             return
         subgraph, origin, refusal = refused[0]
@@ -100,10 +104,10 @@ class Planner:
 
     def plan(self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape] | None = None) -> Plan:
         """For a subgraph that is known to run at its default shapes."""
-        lowered = self.lower(subgraph, shapes, sizes)
-        if lowered.plan is not None:
-            return lowered.plan
-        cause = _describe(*next(iter(lowered.refusals.items())))
+        attempt = self.attempt(subgraph, shapes, sizes)
+        if attempt.plan is not None:
+            return attempt.plan
+        cause = _describe(*next(iter(attempt.refusals.items())))
         if sizes:
             raise RunFailedError(f"the model cannot give the shapes {list(sizes.values())}: {cause}")
         raise InvalidArgumentError(f"native cannot run the model on inputs of shapes {list(shapes)}: {cause}")

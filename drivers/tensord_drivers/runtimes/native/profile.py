@@ -46,7 +46,7 @@ def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[L
     planner.check()
     entry = planner.model.entry_points[0]
     subgraph = entry.subgraph
-    graph, plan = planner.subgraphs[subgraph], planner.lower(subgraph).plan
+    graph, plan = planner.subgraphs[subgraph], planner.attempt(subgraph).plan
     assert plan is not None
 
     random = np.random.default_rng(0)
