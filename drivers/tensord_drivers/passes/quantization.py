@@ -124,13 +124,15 @@ class _Folder:
         (output,), tensors = operation.outputs, self._draft.tensors
         if len(sources) == 1 and len(tensors[min(sources)].shape) == len(tensors[output].shape):
             bounds = getattr(operation.operator, "bounds", ops.UNBOUNDED)
-            self._functions[output] = min(sources), real(*operands).clip(*bounds)
+            # A double, once rounded, is the same float on every CPU, which single-precision libraries do not give.
+            doubles = real(*(operand.astype(np.float64) for operand in operands))
+            self._functions[output] = min(sources), doubles.clip(*bounds).astype(np.float32)
 
     def _function(self, index: int) -> tuple[int, Array] | None:
         if (source := _stored_bytes(self._draft, index)) is None:
             return self._functions.get(index)
         scaling = _scaling(self._draft.tensors[source])
-        return source, scaling.every_value() * float(scaling.scale)
+        return source, scaling.every_value().astype(np.float32) * scaling.scale
 
     def _constant(self, index: int, most: float = math.inf) -> Array | None:
         """The reals that a float tensor holds, if they are known and no more than `most`."""
@@ -139,7 +141,7 @@ class _Folder:
         if tensor.data is None or math.prod(tensor.shape) > most:
             return None
         q = tensor.quantization
-        return (tensor.array if q is None else q.dequantize(tensor.array)).astype(np.float64)
+        return (tensor.array if q is None else q.dequantize(tensor.array)).astype(np.float32)
 
     def _quantized(
         self, quantize: Operation, index: int, like: Tensor, bounds: ops.Bounds, depth: int
@@ -169,9 +171,9 @@ class _Folder:
         producer = draft.producers.get(index)
 
         def rounded(reals: Array) -> Array:
-            steps = np.rint(
-                np.fmax(reals, bounds[0]).clip(max=bounds[1]) / float(scaling.scale)
-            )  # NaN is least.
+            """In single precision, as the standard has it, since that decides near ties. NaN counts as least."""
+            low, high = np.array(bounds, np.float32)
+            steps = np.rint(np.fmax(reals, low).clip(max=high) / scaling.scale)
             return np.asarray((steps + scaling.zero_point).clip(*RANGES[y.dtype]), y.dtype)
 
         def earlier(indices: Sequence[int], bounds: ops.Bounds = bounds) -> list[int]:

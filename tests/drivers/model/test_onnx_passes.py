@@ -64,7 +64,10 @@ def test_a_function_of_one_tensor_becomes_a_table_and_a_pair_that_cancels_nothin
     graph = applied(fold_quantize_pairs, d.settled(d.quantized(swish), d.quantized(x, HALVES)))
     assert kinds(graph) == ["Lookup", "Identity", "Identity"]
     reals = (np.arange(-128, 128) - 3) / 2
-    assert graph.operations[0].operator.table == np.int8(np.rint(reals / (1 + np.exp(-reals)))).tobytes()
+    assert (
+        graph.operations[0].operator.table
+        == np.int8(np.rint(np.float32(reals * np.float32(1 / (1 + np.exp(-reals)))))).tobytes()
+    )
 
 
 def test_what_has_no_quantized_form_stays_float_and_gets_float_weights():
