@@ -219,20 +219,23 @@ static bool gives_way(const vision_detection *found, const vision_detection *bet
   return false;
 }
 
+bool vision_check_selection(const vision_selection *selection, vision_error *error) {
+  double threshold = selection->threshold, iou = selection->iou;
+  if (threshold >= 0 && threshold <= 1 && iou >= 0 && iou <= 1) return true;
+  return INVALID(error, "threshold and iou must be from 0 to 1, not %g and %g", threshold, iou);
+}
+
 bool vision_detect(vision_head *head, const vision_run *run, const vision_placement *placement,
                    const vision_selection *selection, void *scratch, vision_detection *detections,
                    size_t capacity, size_t *count, vision_error *error) {
   *count = 0;
-  if (!(selection->threshold >= 0 && selection->threshold <= 1 && selection->iou >= 0 &&
-        selection->iou <= 1)) {
-    return INVALID(error, "threshold and iou must be from 0 to 1, not %g and %g", selection->threshold,
-                   selection->iou);
-  }
+  if (!vision_check_selection(selection, error)) return false;
   Reader reader = {.head = head, .image = &run->image, .error = error};
   const Layout *layout = &reader.layout;
   if (!recognize_layout(head, run, &reader.layout, error)) return false;
   if (!layout->part_count) {
-    refuse(error, "unsupported_model", "no decoder recognises boxes in the outputs ");
+    refuse(error, "unsupported_model",
+           "no decoder recognises a detector, such as SSD or YOLO, in the outputs ");
     append_outputs(error, run);
     append_text(error, "; use %s",
                 head->decoder ? "class_map for a semantic segmenter" : "top_k for a classifier");

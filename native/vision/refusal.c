@@ -27,7 +27,7 @@ void append_shape(vision_error *error, const vision_tensor *tensor) {
   for (uint32_t axis = 0; axis < tensor->rank; axis++) {
     append_text(error, "%s%d", axis ? ", " : "", tensor->sizes[axis]);
   }
-  append_text(error, tensor->rank == 1 ? ",)" : ")");
+  append_text(error, ")");
 }
 
 void append_outputs(vision_error *error, const vision_run *run) {

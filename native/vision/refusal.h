@@ -16,6 +16,9 @@
              "scale",                                                                                       \
              (tensor)->name)
 
+#define TAKES_NO_PICTURE(error) \
+  UNSUPPORTED(error, "the model takes no picture, so it is no detector such as SSD or YOLO")
+
 void refuse(vision_error *error, const char *code, const char *format, ...)
     __attribute__((format(printf, 3, 4), cold));
 

@@ -92,13 +92,20 @@ def test_the_first_that_speaks_wins_and_inspect_says_who(start_daemon, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "text",
-    [SIDECAR.replace(str(WIDTH), "640"), "names: [a, b]\n", "task: [", "\udcff"],
-    ids=["another size", "a dataset's", "malformed", "not UTF-8"],
+    ("text", "cause"),
+    [
+        (SIDECAR.replace(str(WIDTH), "640"), "imgsz does not suit"),
+        (SIDECAR.replace("  0", "\t0"), "malformed at line 5"),
+        ("names: [a, b]\n", None),
+        ("\udcff", None),
+    ],
+    ids=["another size", "malformed", "a dataset's", "not text"],
 )
-def test_a_metadata_yaml_that_is_not_the_models_is_passed_over(runtime, yolo, text):
+def test_a_metadata_yaml_that_is_not_the_models_is_passed_over(runtime, yolo, text, cause, recwarn):
     yolo.with_name("metadata.yaml").write_text(text, errors="surrogateescape")
     assert runtime.compile(yolo).metadata.labels == ()
+    said = [str(each.message) for each in recwarn if each.category is RuntimeWarning]
+    assert [cause in message for message in said] == [True] * bool(cause)
 
 
 def test_a_named_decoder_brings_its_convention(runtime):
@@ -124,6 +131,7 @@ def test_one_call_may_overrule_decoder_and_labels(runtime):
     [
         ({"labels": ["cat", "dog"]}, "3 classes, but there are 2 labels"),
         ({"labels": []}, "empty"),
+        ({"labels": ["x" * 2**20]}, "one request carries"),
         ({"labels": 3}, "a list of names or the path"),
         ({"mean": (1, 2)}, "one per channel"),
         ({"scale": float("inf")}, "finite"),

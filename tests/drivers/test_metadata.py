@@ -164,8 +164,8 @@ def test_what_ultralytics_tasks_imply(facts, expected):
     )
 )
 def test_any_dictionary_is_read_or_passed_over(facts):
-    for said in (ultralytics.from_text(str(facts)), ultralytics.from_sidecar(json.dumps(facts))):
-        assert said == said.checked()
+    said = ultralytics.from_text(str(facts))
+    assert said == said.checked()
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,11 @@ def yolov8_transposed(objects, **options):
     return {"output0": yolo_rows(objects, **options)[None]}
 
 
+def yolov8_apart(objects, **options):
+    boxes, scores = np.split(yolo_rows(objects, **options).T[None], [4], axis=1)
+    return {"scores": scores, "boxes": boxes}
+
+
 def yolov10(objects, unit=1, **_):
     boxes, classes, scores = columns(objects)
     return {"output0": padded(np.column_stack([boxes / unit, scores, classes]), 300)}

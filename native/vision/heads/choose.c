@@ -177,6 +177,11 @@ static vision_decoder choose_among_lists(const vision_head *head, const vision_r
   if (takes(lay_out_yolov9_split, head, run, &layout) && part->scores.columns != 4)
     return VISION_YOLOV9_SPLIT;
   if (run->count > 1 && takes(lay_out_nanodet, head, run, &layout)) return VISION_NANODET;
+  if (takes(lay_out_yolov8, head, run, &layout)) {
+    // YOLO-NAS has these shapes with corners, but never with a column for each cell.
+    bool has_columns = part->boxes.row_step == 1;
+    if (has_values(&part->boxes) ? has_reversed_boxes(&part->boxes) : has_columns) return VISION_YOLOV8;
+  }
   if (!takes(lay_out_boxes, head, run, &layout)) return VISION_NO_DECODER;
   if (run->count == 3) return run->takes_size ? VISION_RTDETR : VISION_BOXES;
   if (has_output_named(run, "dets") && has_output_named(run, "labels")) return VISION_RFDETR;
@@ -209,7 +214,7 @@ bool choose_decoder(vision_head *head, const vision_run *run, vision_error *erro
     head->task = VISION_CLASSIFY;
     return true;
   }
-  if (!run->image.width) return UNSUPPORTED(error, "the model takes no picture, so it is no detector");
+  if (!run->image.width) return TAKES_NO_PICTURE(error);
   Layout layout;
   Table table = yolo_table(run);
   if (takes(lay_out_movenet, head, run, &layout)) {

@@ -66,9 +66,8 @@ bool lay_out_yolov9_split(vision_head *head, const vision_run *run, Layout *layo
   if (run->count < 2 || run->count > 3) return false;
   Part *part = layout->parts;
   for (const vision_tensor *output = run->outputs; output < run->outputs + run->count; output++) {
-    Table table = table_of(output);
-    if (!grid_with(table.rows, &run->image).level_count) table = transposed(table);
-    if (output->rank != 3 || !grid_with(table.rows, &run->image).level_count) return false;
+    Table table = table_of_cells(output, &run->image);
+    if (!table.tensor) return false;
     if (table.columns == YOLO_COLUMNS) {
       if (part->boxes.tensor) return false;  // With 64 classes, nothing tells the two apart.
       part->boxes = table;

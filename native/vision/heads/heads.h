@@ -69,6 +69,10 @@ extern const vision_wishes YOLO_CONVENTION;
 // The one table of a YOLO head, as it is stored. Zeroed if the outputs are no such head.
 Table yolo_table(const vision_run *run);
 
+// An output with a row, or a column, for each cell of a grid, turned so that it has rows. Zeroed for any
+// other.
+Table table_of_cells(const vision_tensor *output, const vision_image *image);
+
 // For a table with a row for each cell of a grid: whether its boxes are finished, and not offsets from their
 // cells. The first is a quick look at whether the centres grow from left to right, as offsets do not.
 bool centres_cross_the_picture(const Table *table, const vision_image *image);

@@ -81,7 +81,7 @@ bool lay_out(vision_head *head, const vision_run *run, Layout *layout, vision_er
                        "directly");
   }
   if (!head->decoder || !vision_decoder_name(head->decoder)) return INVALID(error, "the head has no decoder");
-  if (!run->image.width) return UNSUPPORTED(error, "the model takes no picture, so it is no detector");
+  if (!run->image.width) return TAKES_NO_PICTURE(error);
   *layout = (Layout){0};
   vision_head found = *head;
   if (!has_sound_keypoints(head) || !DECODERS[head->decoder].lay_out(&found, run, layout) ||

@@ -25,6 +25,12 @@ Table yolo_table(const vision_run *run) {
   return tables == 1 && maps <= 1 && tables + maps + raw_grids == run->count ? table : (Table){0};
 }
 
+Table table_of_cells(const vision_tensor *output, const vision_image *image) {
+  Table table = output->rank == 3 ? table_of(output) : (Table){0};
+  if (!grid_with(table.rows, image).level_count) table = transposed(table);
+  return grid_with(table.rows, image).level_count ? table : (Table){0};
+}
+
 static bool fills_grid(size_t count, const vision_image *image) {
   return grid_with(count, image).level_count ||
          (count % ANCHORS_PER_CELL == 0 && grid_with(count / ANCHORS_PER_CELL, image).level_count);
@@ -165,10 +171,23 @@ static void find_keypoints(vision_head *head, const Table *table) {
   }
 }
 
+// Exports that are meant to be quantized give boxes and scores apart, so that each has a scale of its own.
+static bool lay_out_apart(vision_head *head, const vision_run *run, Layout *layout) {
+  Table first = table_of_cells(&run->outputs[0], &run->image),
+        second = table_of_cells(&run->outputs[1], &run->image);
+  bool boxes_first = first.columns == 4 && (second.columns != 4 || !name_contains(second.tensor, "box"));
+  Part *part = layout->parts;
+  *part = (Part){.boxes = boxes_first ? first : second, .scores = boxes_first ? second : first};
+  layout->part_count = 1;
+  head->class_count = (uint32_t)part->scores.columns;
+  return part->boxes.columns == 4 && part->scores.columns && first.rows == second.rows;
+}
+
 bool lay_out_yolov8(vision_head *head, const vision_run *run, Layout *layout) {
   Table whole = predictions(run), table = whole;
   layout->form = CENTRE_AND_SIZE;
   layout->convention = &YOLO_CONVENTION;
+  if (!table.tensor && run->count == 2) return lay_out_apart(head, run, layout);
   if (!take_boxes_and_masks(run, layout, &table)) return false;
   bool is_open = !head->task && !head->keypoint_count && !layout->prototypes.pixels.tensor;
   if (is_open && head->label_count != table.columns) find_keypoints(head, &whole);

@@ -201,6 +201,8 @@ typedef struct {
   bool across_classes;  // Whether a box also gives way to a better one of another class.
 } vision_selection;
 
+bool vision_check_selection(const vision_selection *selection, vision_error *error);
+
 typedef struct {
   uint32_t index;
   float score;

@@ -28,7 +28,7 @@ def read_labels(path: str | os.PathLike[str]) -> Labels:
         raise PermissionDeniedError(f"no permission to read the label file {path}") from None
     except OSError as error:
         raise InvalidArgumentError(f"cannot read the label file {path}: {error.strerror}") from None
-    return parse_labels(data, os.fspath(path))
+    return parse_labels(data, os.fsencode(path).decode(errors="replace"))
 
 
 def parse_labels(data: bytes, name: str) -> Labels:

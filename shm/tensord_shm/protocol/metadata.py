@@ -129,6 +129,7 @@ class Settled(msgspec.Struct, frozen=True, kw_only=True):
     head: Head = Head()
     statement: Statement = Statement()
     """What was said from outside the model's file. Saying it again gives the same metadata."""
+    warnings: tuple[str, ...] = ()
 
     def means_the_same(self, other: "Settled") -> bool:
         """Whether a client that goes by this feeds and reads the other's model rightly."""

@@ -59,7 +59,7 @@ static void draw_shapes(Case *made) {
     case 2: ADD(1, rows, 4), ADD(1, rows, classes); return;
     case 3: ADD(1, rows), ADD(1, rows, 4), ADD(1, rows); return;
     case 4: below(2) ? ADD(rows, 7) : ADD(1, classes); return;
-    case 5: ADD(1, cells, 64), ADD(1, cells, classes); return;
+    case 5: ADD(1, cells, PICK(64, 64, 4)), ADD(1, cells, classes); return;
     case 6:
       for (int index = 0; index < 3; index++) ADD(level[index], classes), ADD(level[index], 32);
       return;

@@ -28,6 +28,7 @@ FAMILIES = {
     heads.yolov6: ("yolov5", *YOLO),
     heads.yolov8: ("yolov8", *YOLO),
     heads.yolov8_transposed: ("yolov8", *YOLO),
+    heads.yolov8_apart: ("yolov8", *YOLO),
     heads.yolov9_split: ("yolov9_split", *YOLO),
     heads.yolov10: ("yolov10", *YOLO),
     heads.yolox: ("yolox", "top_left", 114, "bgr", 1),

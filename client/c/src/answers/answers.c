@@ -103,6 +103,9 @@ tensord_status tensord_executor_detections(tensord_executor *executor, double th
   REQUIRE(count);
   *count = 0;
   REQUIRE(detections);
+  vision_selection selection = {threshold, iou, .across_classes = false};
+  vision_error error;
+  if (!vision_check_selection(&selection, &error)) return vision_failure(&error);
   ENTER(executor);
   executor->picture.detection_count = 0;
   TRY(begin_reading(executor));
@@ -114,10 +117,8 @@ tensord_status tensord_executor_detections(tensord_executor *executor, double th
       !(answers->detections = calloc(VISION_MAX_DETECTIONS, sizeof *answers->detections))) {
     return FAIL_NO_MEMORY();
   }
-  vision_error error;
-  if (!vision_detect(&answers->head, &answers->run, placement_of(executor),
-                     &(vision_selection){threshold, iou, false}, answers->scratch, answers->detections,
-                     capacity, count, &error)) {
+  if (!vision_detect(&answers->head, &answers->run, placement_of(executor), &selection, answers->scratch,
+                     answers->detections, capacity, count, &error)) {
     return vision_failure(&error);
   }
   for (size_t nth = 0; nth < *count; nth++) {

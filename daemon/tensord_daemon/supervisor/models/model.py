@@ -73,7 +73,7 @@ class Model:
 
     def describe(self, settled: Settled) -> Compiled:
         report = self.report
-        warnings = list(report.warnings)
+        warnings = [*report.warnings, *settled.warnings]
         if self.merging_obstacle:
             warnings.append(f"batch_size has no effect: {self.merging_obstacle}")
         if self.num_workers > self.worker.max_lanes:

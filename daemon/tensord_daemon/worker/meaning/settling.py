@@ -49,7 +49,11 @@ def settle(facts: ModelFacts, caller: Statement, configuration: Statement) -> Se
     """Raises for a fault in what the caller says. A fault of others is kept for whoever asks for answers."""
     users = [(CALLER, _parsed(caller)), (CONFIGURATION, _parsed(configuration))]
     stated = Statements(users).merged()
-    sidecar = _sidecar(stated.sidecar, facts)
+    sidecar, warnings = Statement(), []
+    try:
+        sidecar = _sidecar(stated.sidecar, facts)
+    except ValueError as fault:
+        warnings.append(f"the {SIDECAR} beside the model is not used: {fault}")
     files = [
         (origin, _suited(each, facts.picture)) for origin, each in (*facts.statements, (SIDECAR, sidecar))
     ]
@@ -78,7 +82,9 @@ def settle(facts: ModelFacts, caller: Statement, configuration: Statement) -> Se
     # Labels that do not fit are refused when a caller says them, as it would on its return after a restart.
     statement = replace(stated, labels=None) if head.label_fault else stated
     origins = _origins(metadata, everyone.origins(), said, facts.picture)
-    return Settled(metadata=metadata, origins=origins, head=head, statement=statement)
+    return Settled(
+        metadata=metadata, origins=origins, head=head, statement=statement, warnings=tuple(warnings)
+    )
 
 
 def recognize_as_said(
@@ -112,7 +118,9 @@ def _sidecar(text: str | None, facts: ModelFacts) -> Statement:
         return Statement()
     statement = ultralytics.from_sidecar(text)
     sides = zip(image_sides(facts.picture.shape), statement.size or (), strict=False)
-    return statement if all(side in (DYNAMIC, stated) for side, stated in sides) else Statement()
+    if any(side not in (DYNAMIC, stated) for side, stated in sides):
+        raise ValueError(f"its imgsz does not suit the input's shape {facts.picture.shape}")
+    return statement
 
 
 def _suited(statement: Statement, picture: Picture | None) -> Statement:

@@ -1,7 +1,6 @@
 """What Ultralytics' exporters write: one dictionary, in a TFLite archive, ONNX's metadata or a metadata.yaml."""
 
 import ast
-import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -64,11 +63,10 @@ def from_properties(properties: Mapping[str, str]) -> Statement:
 
 
 def from_sidecar(text: str) -> Statement:
-    """Nothing, unless the file is Ultralytics'."""
-    with contextlib.suppress(ValueError):
-        document = documents.load(text, ".yaml")
-        if isinstance(document, dict) and any(key in document for key in (*_MARKS, "task")):
-            return _statement(document, SIDECAR)
+    """Nothing if the file is not Ultralytics'. People edit this one, so a fault in it raises ValueError."""
+    document = documents.load(text, ".yaml")
+    if isinstance(document, dict) and any(key in document for key in (*_MARKS, "task")):
+        return _read(document, SIDECAR)
     return Statement()
 
 
@@ -79,23 +77,30 @@ def _literal(text: str) -> object:
         return None
 
 
-def _statement(document: object, source: str = ORIGIN) -> Statement:
-    if not isinstance(document, dict):
-        return Statement()
+def _statement(document: object) -> Statement:
+    """A model runs without its metadata, so a fault in that is only logged."""
     try:
-        given = {key: value for key, value in document.items() if isinstance(key, str) and value is not None}
+        return _read(document, ORIGIN) if isinstance(document, dict) else Statement()
+    except ValueError as error:
+        _log.warning("ignoring %s: %r", ORIGIN, str(error)[:300])
+        return Statement()
+
+
+def _read(document: dict[Any, Any], source: str) -> Statement:
+    given = {key: value for key, value in document.items() if isinstance(key, str) and value is not None}
+    try:
         facts = msgspec.convert(given, _Facts, strict=False)
-        fields = _BY_TASK.get(facts.task, {}) | _sizes(facts)
+        task = facts.task.lower()
+        fields = _BY_TASK.get(task, {}) | _sizes(facts)
         if facts.names:
             fields["labels"] = labels = labels_from(facts.names, source)
             fields["class_count"] = len(labels.readings[0])
         # YOLOv5's exporter names no task, and normalises its classifiers otherwise.
-        if facts.task and any(key in document for key in _MARKS):
-            fields |= {"scale": (1 / 255,), "channel_order": "rgb"} | _FITS.get(facts.task, {})
+        if task and any(key in document for key in _MARKS):
+            fields |= {"scale": (1 / 255,), "channel_order": "rgb"} | _FITS.get(task, {})
         return Statement(**{"decoder": _decoder(facts), **fields}).checked()
     except (msgspec.ValidationError, InvalidArgumentError) as error:
-        _log.warning("ignoring %s: %r", source, str(error)[:300])
-        return Statement()
+        raise ValueError(str(error)) from None
 
 
 def _decoder(facts: _Facts) -> Any:
