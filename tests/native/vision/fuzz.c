@@ -42,8 +42,14 @@ static void add(Case *made, const int32_t *sizes, size_t rank) {
   memcpy(output->sizes, sizes, rank * sizeof *sizes);
 }
 
+// A decoder for each form of draw_shapes.
+static const vision_decoder FORMS[] = {
+    VISION_SSD,          VISION_COUNT_FIRST, VISION_RFDETR,       VISION_BOXES,   VISION_FLAT_LIST,
+    VISION_YOLOV9_SPLIT, VISION_NANODET,     VISION_YOLOV7_GRIDS, VISION_MOVENET, VISION_CLASS_MAP,
+    VISION_YOLOV8,       VISION_YOLOV5,      VISION_YOLOV10};
+
 // Shapes that are some family's, or nearly.
-static void draw_shapes(Case *made) {
+static void draw_shapes(Case *made, size_t form) {
   int32_t width = made->run.image.width, height = made->run.image.height, across[4], down[4], level[4];
   for (int index = 0; index < 4; index++) {
     across[index] = (width + (8 << index) - 1) / (8 << index);
@@ -53,7 +59,7 @@ static void draw_shapes(Case *made) {
   int32_t cells = level[0] + level[1] + level[2], classes = PICK(1, 1, 2, 3, 4, 20, 32),
           rows = PICK(0, 1, 4, 6, 100);
   int32_t masks = PICK(0, 0, 0, 4), fields = 4 + PICK(0, 1) + classes + PICK(0, 0, 0, 12, 51) + masks;
-  switch (below(13)) {
+  switch (form) {
     case 0: ADD(1, rows, 4), ADD(1, rows), ADD(1, rows), ADD(1); return;
     case 1: ADD(1, 1), ADD(1, rows, 4), ADD(1, rows), ADD(1, rows); return;
     case 2: ADD(1, rows, 4), ADD(1, rows, classes); return;
@@ -222,10 +228,12 @@ int main(int count, char **arguments) {
     int64_t zero_point = (const int64_t[]){-128, 0, 0, 300, INT64_MIN}[below(5)];
     for (size_t index = 0; index < MAX_SCALES; index++)
       made.scales[index] = scale, made.zero_points[index] = zero_point;
-    draw_shapes(&made);
+    size_t form = below(COUNT_OF(FORMS));
+    draw_shapes(&made, form);
     if (!below(4)) damage_shapes(&made);
 
     vision_head settled = draw_head();
+    if (!below(3)) settled.decoder = FORMS[form];
     vision_error error;
     if (below(2)) vision_recognize(&settled, &made.run, &error);  // By the shapes alone.
     vision_convention(&settled, &made.run);

@@ -30,7 +30,7 @@ def fuzz(*command, rounds):
 
 def test_no_outputs_make_a_decoder_leave_its_memory_or_break_its_promises(tmp_path):
     answers = fuzz(build(tmp_path, "cc", SANITIZE), rounds=60_000)
-    assert min(answers) >= 10, f"some decoder was hardly reached: {answers}"
+    assert min(answers) >= 30, f"some decoder was hardly reached: {answers}"
 
 
 def test_the_same_holds_when_it_is_vectorised_for_arm(tmp_path):
