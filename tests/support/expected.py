@@ -12,6 +12,9 @@ TABLE = "detectors/EXPECTED.tsv"
 THRESHOLD = 0.5
 NEAR_THRESHOLD = 0.15
 """The scores of a quantized model move by about this much with the way that the photo is resized."""
+ROUNDING_SHOWS = {"yolov8n_pose_256_int8.tflite": "litert", "yolo26n_pose_256_qdq.onnx": "onnxruntime"}
+"""In one photo, `native` puts a keypoint of these just over 2% of the picture from where the runtime that made the
+table does, since the two round differently. That photo's keypoints are checked on that runtime."""
 
 
 def models():

@@ -17,9 +17,6 @@ QUICK = ("yolov8n_pose_256_int8.tflite", "yolov8n_seg_256_int8.tflite")
 DETECTORS = [
     pytest.param(name, marks=() if name in QUICK else pytest.mark.system) for name in expected.models()
 ]
-ROUNDING_SHOWS = {"yolov8n_pose_256_int8.tflite": "litert", "yolo26n_pose_256_qdq.onnx": "onnxruntime"}
-"""In one photo, `native` puts a keypoint of these just over 2% of the picture from where the runtime that made the
-table does, since the two round differently. That photo's keypoints are checked on that runtime."""
 
 
 class Both:
@@ -94,8 +91,14 @@ def assert_finds(pair, photo, objects):
 def test_a_published_detector_needs_no_options(both, name):
     pair = both(corpus(f"detectors/{name}"))
     for photo, objects in expected.rows_of(name).items():
-        if name in ROUNDING_SHOWS and photo.name == "grace_hopper.bmp" and pair.model.device == "native":
-            assert_finds(both(corpus(f"detectors/{name}"), device=ROUNDING_SHOWS[name]), photo, objects)
+        if (
+            name in expected.ROUNDING_SHOWS
+            and photo.name == "grace_hopper.bmp"
+            and pair.model.device == "native"
+        ):
+            assert_finds(
+                both(corpus(f"detectors/{name}"), device=expected.ROUNDING_SHOWS[name]), photo, objects
+            )
             objects = [{key: value for key, value in each.items() if key != "keypoints"} for each in objects]
         assert_finds(pair, photo, objects)
 

@@ -52,7 +52,8 @@ def objects_by_frame(run):
 @pytest.mark.parametrize("model", expected.models())
 def test_each_detector_finds_what_its_publishers_code_finds(show, model):
     rows = expected.rows_of(model)
-    run = show(f"detectors/{model}", *(photo.name for photo in rows))
+    device = expected.ROUNDING_SHOWS.get(model, "auto")
+    run = show(f"detectors/{model}", *(photo.name for photo in rows), settings=f"device={device}")
     assert run["error"] == []
     for found, (photo, objects) in zip(objects_by_frame(run), rows.items(), strict=True):
         expected.assert_matches(found, objects, photo)

@@ -35,7 +35,8 @@ def runtimes():
 @pytest.mark.parametrize("model", expected.models())
 def test_each_detector_finds_what_its_publishers_code_finds(run, runtimes, model):
     rows = expected.rows_of(model)
-    outcome = run(corpus(f"detectors/{model}"), *rows, "--json")
+    device = expected.ROUNDING_SHOWS.get(model, "auto")
+    outcome = run(corpus(f"detectors/{model}"), *rows, "--json", "--device", device)
     assert outcome.status == 0, outcome.err
     for line, (photo, objects) in zip(outcome.lines, rows.items(), strict=True):
         found = [each | {"mask_pixels": each.get("mask", {}).get("area")} for each in line["detections"]]
