@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 import tensord
 from tensord_daemon.cameras.address import is_url
 from tensord_daemon.cli.common import connect_or_launch, open_served
+from tensord_daemon.cli.model_options import METADATA, given
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.jobs import Jobs
 from tensord_daemon.cli.run.options import add_arguments
@@ -31,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with connect_or_launch(arguments) as runtime, Report(as_json=arguments.json) as report:
-            stated = options.given(arguments, options.METADATA)
+            stated = given(arguments, METADATA)
             model = open_served(runtime, arguments, **stated) or runtime.compile(
                 arguments.model, device=arguments.device or "auto", **stated
             )

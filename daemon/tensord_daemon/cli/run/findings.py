@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensord
+from tensord_daemon.cli.model_options import given
 from tensord_daemon.cli.run import options
 
 
@@ -45,7 +46,7 @@ def find(executor: tensord.Executor, metadata: tensord.Metadata, arguments: argp
             classes = [best, *(each for each in others if each.score > 0)]
             return Findings("classes", [each for each in classes if each.score >= (arguments.threshold or 0)])
     try:
-        found = executor.detections(**options.given(arguments, options.DETECTION))
+        found = executor.detections(**given(arguments, options.DETECTION))
     except tensord.UnsupportedModelError as error:
         raise tensord.UnsupportedModelError(
             f"{error}\n  --output FILE.npz writes a photo's raw outputs"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,18 +11,15 @@ from typing import Any
 import numpy as np
 
 import tensord
+from tensord_daemon.cli.model_options import given
 from tensord_daemon.cli.run import options
-from tensord_daemon.cli.run.arrays import read_array, write_arrays
 from tensord_daemon.cli.run.drawing import draw_findings
 from tensord_daemon.cli.run.findings import Findings, enlarged, find
-from tensord_daemon.cli.run.photos import read_photo, write_photo
 from tensord_daemon.cli.run.report import Report
 from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Kind, Source, readable_path
-from tensord_shm.protocol.frames import MAX_SIDE
+from tensord_daemon.media.arrays import read_array, write_arrays
+from tensord_daemon.media.photos import read_photo, shrink_factor, usual_filter, write_photo
 from tensord_shm.specs import DYNAMIC, image_sides, sized_shape
-
-_MAX_PHOTO_PIXELS = 16_000_000
-"""A larger photo is shrunk first, so that it fits a small board's budget of shared memory."""
 
 
 class Jobs:
@@ -43,9 +39,7 @@ class Jobs:
         self._arguments = arguments
         self._report = report
         self._executor = self._new_executor()
-        # Detectors are published with the bilinear filter, and their boxes and keypoints move with any other.
-        locates = model.metadata.task in ("detect", "pose", "segment")
-        self._conversion: dict[str, Any] = {"filter": arguments.filter or ("bilinear" if locates else "area")}
+        self._conversion: dict[str, Any] = {"filter": arguments.filter or usual_filter(model.metadata.task)}
 
     def check_takes_images(self) -> None:
         """Call it before `photo` or `video`."""
@@ -70,8 +64,7 @@ class Jobs:
 
     def photo(self, source: Source) -> None:
         picture = read_photo(readable_path(source))
-        excess = max(math.sqrt(math.prod(picture.size) / _MAX_PHOTO_PIXELS), max(picture.size) / MAX_SIDE)
-        shrink = math.ceil(excess)
+        shrink = shrink_factor(picture)
         sent = picture.reduce(shrink) if shrink > 1 else picture
         with self._runtime.allocate_frame(*sent.size, "rgb") as frame:
             frame.array[...] = np.asarray(sent)
@@ -151,7 +144,7 @@ class Jobs:
         outputs = {port.name: self._executor.get_output(port.index) for port in self._executor.outputs}
         if source.output:
             write_arrays(source.output, outputs)
-        if options.given(self._arguments, options.ANSWERS):
+        if given(self._arguments, options.ANSWERS):
             return False
         self._report.tensors(source.name, outputs)
         return True

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensord_daemon.cameras.address import Address, Medium, is_url
-from tensord_daemon.cli.run.photos import is_photo
+from tensord_daemon.media.photos import is_photo
 from tensord_shm.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 
 TENSOR_SUFFIXES = (".npy", ".npz")

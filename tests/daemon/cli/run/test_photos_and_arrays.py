@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
-from tensord_daemon.cli.run.photos import read_photo
+from tensord_daemon.media.photos import read_photo
 from tests.support import fake
 from tests.support.findings import best, boxes, digit_pictures
 from tests.support.needs import corpus

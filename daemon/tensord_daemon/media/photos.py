@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import io
+import math
 import struct
 import warnings
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tensord_shm.errors import InvalidArgumentError
+from tensord_shm.protocol.frames import MAX_SIDE
+from tensord_shm.specs import Task
 
+_MAX_PHOTO_PIXELS = 16_000_000
+"""A larger photo is shrunk first, so that it fits a small board's budget of shared memory."""
 # FFmpeg would open these, and decode only their first tile.
 _TILED_SUFFIXES = (".heic", ".heif", ".avif")
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP")
@@ -59,6 +65,18 @@ def read_photo(path: Path) -> Image.Image:
         raise InvalidArgumentError("it is no photo that Pillow can read; convert it to JPEG or PNG") from None
     except _UNREADABLE as error:
         raise InvalidArgumentError(f"cannot read the photo: {error}") from None
+
+
+def shrink_factor(picture: Image.Image) -> int:
+    """By how much to reduce a photo before it becomes a frame. For all but the largest it is 1."""
+    return math.ceil(
+        max(math.sqrt(math.prod(picture.size) / _MAX_PHOTO_PIXELS), max(picture.size) / MAX_SIDE)
+    )
+
+
+def usual_filter(task: Task | None) -> Literal["bilinear", "area"]:
+    """Detectors are published with the bilinear filter, and their boxes and keypoints move with any other."""
+    return "bilinear" if task in ("detect", "pose", "segment") else "area"
 
 
 def write_photo(path: Path, picture: Image.Image) -> None:

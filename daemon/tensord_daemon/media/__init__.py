@@ -1,0 +1,1 @@
+"""Photos and arrays in files, for the commands that feed them to a model. Clips are in `cameras.sources`."""
