@@ -364,7 +364,8 @@ enum td_function {
 };
 /* clang-format on */
 
-/* A function of one or two floats, clamped. A comparison gives 0 or 1. The innermost strides are 0 or one element. */
+/* A function of one or two floats. Those of two, and the identity, are clamped. A comparison gives 0 or 1.
+ * The innermost strides are 0 or one element. */
 struct td_float_map {
     struct td_address first, second, output;
     struct td_loops loops;
@@ -410,7 +411,7 @@ struct td_float_product {
     struct td_loops loops;
     struct td_taps taps;
     int32_t depth, columns;
-    int32_t weight_columns; /* Also those of the bias: `columns`, or TD_MAX_FLOAT_LANES if that is more. */
+    int32_t weight_columns; /* At least `columns` and TD_MAX_FLOAT_LANES, as is the bias's length. */
     float low, high;
 };
 

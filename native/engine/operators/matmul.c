@@ -38,8 +38,10 @@ static void pack(const struct td_matmul *s, const struct td_kernels *kernels, co
             memcpy(place, row, s->row_bytes);
         } else if (group_bytes == 4) {
             scatter(place, row, s->row_bytes, width, 4);
+        } else if (group_bytes == 2) {
+            scatter(place, row, s->row_bytes, width, 2);
         } else {
-            group_bytes == 2 ? scatter(place, row, s->row_bytes, width, 2) : scatter(place, row, s->row_bytes, width, 8);
+            scatter(place, row, s->row_bytes, width, 8);
         }
         if (++lane == width) lane = 0, weights += panel_bytes, scales += kernels->panel_scale_bytes;
     }

@@ -7,4 +7,10 @@ enum { LANES = 4, TILE_VECTORS = 2 };
 
 #include "body.h"
 
+TD_INLINE vector load_quads(const uint8_t *const rows[], ptrdiff_t offset) { return load(rows[0] + offset); }
+
+TD_INLINE void store_quads(uint8_t *const rows[], ptrdiff_t offset, vector quads) {
+    memcpy(rows[0] + offset, &quads, sizeof quads);
+}
+
 const struct td_float_kernels td_baseline_floats = {map, fold, multiply, softmax};

@@ -1,12 +1,10 @@
 /* The kernels that floats.h declares. The file that includes this has defined LANES, the floats in a vector,
- * and TILE_VECTORS, the width of a tile of the matrix product. */
+ * and TILE_VECTORS, the width of a tile of the matrix product. It also defines what is declared here without a body. */
 #include "floats.h"
 #include "functions.h"
 
 typedef float vector __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
-
-#define EACH_LANE TD_VECTOR_LOOP for (int lane = 0; lane < LANES; lane++)
 
 TD_INLINE ptrdiff_t at_most(ptrdiff_t limit, ptrdiff_t count) { return count < limit ? count : limit; }
 
@@ -18,21 +16,31 @@ TD_INLINE vector load(const void *address) {
 
 TD_INLINE float load_one(const uint8_t *address) { return *(const float *)address; }
 
+TD_INLINE vector spread(float x) { return x - (vector){0}; }
+
+TD_INLINE vector where(integers mask, vector chosen, vector other) {
+    return (vector)((mask & (integers)chosen) | (~mask & (integers)other));
+}
+
+/* A NaN in `x` leaves `kept` as it is, and one in `kept` stays. */
+TD_INLINE vector larger(vector kept, vector x) { return where(x > kept, x, kept); }
+TD_INLINE vector smaller(vector kept, vector x) { return where(x < kept, x, kept); }
+
 /* Functions of single elements */
 
 static void map(const struct td_float_map *step, const float *first, const float *second, float *output,
                 size_t count) {
     const float low = step->low, high = step->high;
-#define MAP(function, expression)                                \
-    case TD_OP_##function:                                       \
-        for (size_t i = 0; i < count; i++) {                     \
-            const float a = first[i], b = second[i];             \
-            (void)b;                                             \
-            output[i] = one_nan(bounded(expression, low, high)); \
-        }                                                        \
+#define MAP(function, expression)                            \
+    case TD_OP_##function:                                   \
+        TD_UNROLL_BY(2) for (size_t i = 0; i < count; i++) { \
+            const float a = first[i];                        \
+            output[i] = one_nan(expression);                 \
+        }                                                    \
         break
+#define MAP_PAIR(function, expression) MAP(function, ({ const float b = second[i]; bounded(expression, low, high); }))
     switch (step->function) {
-        MAP(IDENTITY, a);
+        MAP(IDENTITY, bounded(a, low, high));
         MAP(ABS, fabsf(a));
         MAP(NEG, -a);
         MAP(SIGN, a > 0 ? 1.f : a < 0 ? -1.f : 0);
@@ -53,210 +61,211 @@ static void map(const struct td_float_map *step, const float *first, const float
         MAP(GELU, gelu(a));
         MAP(APPROXIMATE_GELU, approximate_gelu(a));
         MAP(HARD_SWISH, a * bounded(a + 3, 0, 6) / 6);
-        MAP(ADD, a + b);
-        MAP(SUB, a - b);
-        MAP(MUL, a * b);
-        MAP(DIV, a / b);
-        MAP(FLOOR_DIV, (float)floor((double)a / (double)b));
-        MAP(FLOOR_MOD, floor_remainder(a, b));
-        MAP(POW, power(a, b));
-        MAP(MAXIMUM, a > b ? a : b);
-        MAP(MINIMUM, a < b ? a : b);
-        MAP(PRELU, a * (a >= 0 ? 1 : b));
-        MAP(SQUARED_DIFFERENCE, (a - b) * (a - b));
-        MAP(EQUAL, a == b ? 1.f : 0);
-        MAP(NOT_EQUAL, a != b ? 1.f : 0);
-        MAP(LESS, a < b ? 1.f : 0);
-        MAP(LESS_EQUAL, a <= b ? 1.f : 0);
-        MAP(GREATER, a > b ? 1.f : 0);
-        MAP(GREATER_EQUAL, a >= b ? 1.f : 0);
+        MAP_PAIR(ADD, a + b);
+        MAP_PAIR(SUB, a - b);
+        MAP_PAIR(MUL, a * b);
+        MAP_PAIR(DIV, a / b);
+        MAP_PAIR(FLOOR_DIV, (float)floor((double)a / (double)b));
+        MAP_PAIR(FLOOR_MOD, floor_remainder(a, b));
+        MAP_PAIR(POW, power(a, b));
+        MAP_PAIR(MAXIMUM, a > b ? a : b);
+        MAP_PAIR(MINIMUM, a < b ? a : b);
+        MAP_PAIR(PRELU, a * (a >= 0 ? 1 : b));
+        MAP_PAIR(SQUARED_DIFFERENCE, (a - b) * (a - b));
+        MAP_PAIR(EQUAL, a == b ? 1.f : 0);
+        MAP_PAIR(NOT_EQUAL, a != b ? 1.f : 0);
+        MAP_PAIR(LESS, a < b ? 1.f : 0);
+        MAP_PAIR(LESS_EQUAL, a <= b ? 1.f : 0);
+        MAP_PAIR(GREATER, a > b ? 1.f : 0);
+        MAP_PAIR(GREATER_EQUAL, a >= b ? 1.f : 0);
     }
+#undef MAP_PAIR
 #undef MAP
 }
 
 /* Rows side by side, one in each lane, so that a sum along a row keeps its order */
 
-/* Up to LANES rows of as many elements. Strides are in bytes. */
-struct block {
-    ptrdiff_t rows, columns, row_stride, column_stride;
-};
+/* Four floats from each of rows 0, 4, 8 and so on, `offset` bytes into them. */
+TD_INLINE vector load_quads(const uint8_t *const rows[], ptrdiff_t offset);
+TD_INLINE void store_quads(uint8_t *const rows[], ptrdiff_t offset, vector quads);
 
-/* log2(LANES) perfect shuffles of the rows transpose them. */
-TD_INLINE void transpose(vector v[LANES]) {
-    integers lower, upper;
-    TD_UNROLL for (int lane = 0; lane < LANES; lane++) lower[lane] = lane / 2 + lane % 2 * LANES;
-    upper = lower + LANES / 2;
-    TD_UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        vector next[LANES];
-        TD_UNROLL for (int i = 0; i < LANES / 2; i++) {
-            next[2 * i] = __builtin_shuffle(v[i], v[i + LANES / 2], lower);
-            next[2 * i + 1] = __builtin_shuffle(v[i], v[i + LANES / 2], upper);
-        }
-        TD_UNROLL for (int i = 0; i < LANES; i++) v[i] = next[i];
+/* Where each lane's row starts. Lanes for which there is none repeat the last. */
+TD_INLINE void find_rows(const uint8_t *rows[LANES], const uint8_t *first, ptrdiff_t count, ptrdiff_t stride) {
+    TD_UNROLL for (int i = 0; i < LANES; i++) rows[i] = first + at_most(count - 1, i) * stride;
+}
+
+/* Two perfect shuffles transpose the square in each 128 bits of four vectors. */
+TD_INLINE void transpose_quads(vector v[4]) {
+    integers lower;
+    TD_UNROLL for (int lane = 0; lane < LANES; lane++) lower[lane] = lane / 4 * 4 + lane % 4 / 2 + lane % 2 * LANES;
+    TD_UNROLL for (int round = 0; round < 2; round++) {
+        const vector a = v[0], b = v[1], c = v[2], d = v[3];
+        v[0] = __builtin_shuffle(a, c, lower), v[1] = __builtin_shuffle(a, c, lower + 2);
+        v[2] = __builtin_shuffle(b, d, lower), v[3] = __builtin_shuffle(b, d, lower + 2);
     }
 }
 
-/* Column i goes to columns[i]. Lanes for which there is no row repeat the last. */
-static void load_columns(vector *columns, const uint8_t *input, struct block b) {
-    if (b.columns < LANES || b.column_stride != sizeof(float)) {
-        for (ptrdiff_t i = 0; i < b.columns; i++, input += b.column_stride) {
-            vector column;
-            TD_UNROLL for (int row = 0; row < LANES; row++) {
-                column[row] = load_one(input + at_most(b.rows - 1, row) * b.row_stride);
-            }
-            columns[i] = column;
-        }
-        return;
-    }
-    for (ptrdiff_t next = 0; next < b.columns; next += LANES) {
-        const ptrdiff_t first = at_most(b.columns - LANES, next); /* The last square overlaps. */
-        const uint8_t *row = input + first * sizeof(float);
-        vector v[LANES];
-        TD_UNROLL for (int i = 0; i < LANES; i++) {
-            v[i] = load(row);
-            row += i + 1 < b.rows ? b.row_stride : 0;
-        }
-        transpose(v);
-        TD_UNROLL for (int i = 0; i < LANES; i++) columns[first + i] = v[i];
-    }
+TD_INLINE void load_four_columns(vector columns[4], const uint8_t *const rows[LANES], ptrdiff_t offset) {
+    TD_UNROLL for (int i = 0; i < 4; i++) columns[i] = load_quads(rows + i, offset);
+    transpose_quads(columns);
 }
 
-/* Into contiguous rows. */
-static void store_columns(const vector *columns, float *output, struct block b) {
-    if (b.columns < LANES) {
-        for (ptrdiff_t row = 0; row < b.rows; row++) {
-            for (ptrdiff_t i = 0; i < b.columns; i++) *output++ = columns[i][row];
-        }
-        return;
-    }
-    for (ptrdiff_t next = 0; next < b.columns; next += LANES) {
-        const ptrdiff_t first = at_most(b.columns - LANES, next);
-        vector v[LANES];
-        TD_UNROLL for (int i = 0; i < LANES; i++) v[i] = columns[first + i];
-        transpose(v);
-        TD_UNROLL for (int row = 0; row < LANES; row++) {
-            if (row < b.rows) memcpy(output + row * b.columns + first, &v[row], sizeof(vector));
-        }
-    }
+TD_INLINE vector load_column(const uint8_t *const rows[LANES], ptrdiff_t offset) {
+    vector column = {0};
+    TD_UNROLL for (int i = 0; i < LANES; i++) column[i] = load_one(rows[i] + offset);
+    return column;
 }
 
-static void softmax(const struct td_float_softmax *step, const float *input, float *output, size_t rows,
+static void softmax(const struct td_float_softmax *step, const float *input, float *output, size_t count,
                     void *scratch) {
-    const ptrdiff_t size = step->size;
+    const ptrdiff_t size = step->size, whole = size / 4 * 4;
     const float beta = step->beta;
-    float(*columns)[LANES] = scratch;
-    for (size_t row = 0; row < rows; row += LANES) {
-        const struct block b = {at_most(LANES, (ptrdiff_t)(rows - row)), size, size * 4, 4};
-        load_columns(scratch, (const uint8_t *)(input + row * size), b);
-        float largest[LANES], sum[LANES] = {0};
-        EACH_LANE largest[lane] = -INFINITY;
-        for (ptrdiff_t i = 0; i < size; i++) {
-            EACH_LANE largest[lane] = columns[i][lane] > largest[lane] ? columns[i][lane] : largest[lane];
+    vector *columns = scratch;
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)count; row += LANES) {
+        const uint8_t *rows[LANES];
+        find_rows(rows, (const uint8_t *)(input + row * size), count - row, 4 * size);
+        vector largest = spread(-INFINITY), sum = {0};
+        for (ptrdiff_t i = 0; i < whole; i += 4) {
+            vector v[4];
+            load_four_columns(v, rows, 4 * i);
+            TD_UNROLL for (int j = 0; j < 4; j++) columns[i + j] = v[j];
+            largest = larger(largest, larger(larger(v[0], v[1]), larger(v[2], v[3])));
         }
-        for (ptrdiff_t i = 0; i < size; i++) {
-            EACH_LANE {
-                const float x = (columns[i][lane] - largest[lane]) * beta, y = finite_exp(x);
-                sum[lane] += columns[i][lane] = x <= 0 ? y : NAN;
-            }
+        for (ptrdiff_t i = whole; i < size; i++) largest = larger(largest, columns[i] = load_column(rows, 4 * i));
+
+        for (ptrdiff_t i = 0; i < size; i++) columns[i] = (columns[i] - largest) * beta;
+        float *all = scratch;
+        TD_UNROLL_BY(2) for (ptrdiff_t i = 0; i < size * LANES; i++) {
+            const float x = all[i], y = finite_exp(x);
+            all[i] = x <= 0 ? y : NAN;
         }
-        EACH_LANE sum[lane] = 1 / sum[lane];
-        for (ptrdiff_t i = 0; i < size; i++) EACH_LANE columns[i][lane] = one_nan(columns[i][lane] * sum[lane]);
-        store_columns(scratch, output + row * size, b);
+        for (ptrdiff_t i = 0; i < size; i++) sum += columns[i];
+
+        /* One NaN among the exponentials makes all of a row's results NaN. */
+        const vector factor = 1 / sum, nan = spread(NAN);
+        find_rows(rows, (const uint8_t *)(output + row * size), count - row, 4 * size);
+        uint8_t *const *targets = (uint8_t *const *)rows;
+        for (ptrdiff_t i = 0; i < whole; i += 4) {
+            vector v[4];
+            TD_UNROLL for (int j = 0; j < 4; j++) v[j] = where(sum == sum, columns[i + j] * factor, nan);
+            transpose_quads(v);
+            TD_UNROLL for (int j = 0; j < 4; j++) store_quads(targets + j, 4 * i, v[j]);
+        }
+        for (ptrdiff_t i = whole; i < size; i++) {
+            const vector column = where(sum == sum, columns[i] * factor, nan);
+            TD_UNROLL for (int lane = 0; lane < LANES; lane++) ((float *)targets[lane])[i] = column[lane];
+        }
     }
 }
 
 /* Folds */
 
-enum { FOLDED = 64, DOT = -1 }; /* Results under way at once, and the sum that has weights. */
+enum { FOLDED_VECTORS = 4, DOT = -1 /* The function of a sum that has weights. */ };
 
 struct folding {
-    float value[FOLDED];
-    int32_t index[FOLDED];
+    vector value;
+    integers index;
 };
 
-TD_INLINE void fold_in(struct folding *restrict f, ptrdiff_t i, float x, int32_t tap, const int function) {
-    const float old = f->value[i];
-    const bool better = function == TD_OP_MAXIMUM || function == TD_OP_ARG_MAX ? x > old : x < old;
-    f->value[i] = function == TD_OP_ADD || function == DOT ? old + x
-                  : function == TD_OP_MUL                  ? old * x
-                  : better                                 ? x
-                                                           : old;
-    if (function == TD_OP_ARG_MAX || function == TD_OP_ARG_MIN) f->index[i] = better ? tap : f->index[i];
+TD_INLINE struct folding begin_folding(const int function) {
+    const bool upwards = function == TD_OP_MAXIMUM || function == TD_OP_ARG_MAX;
+    const bool downwards = function == TD_OP_MINIMUM || function == TD_OP_ARG_MIN;
+    return (struct folding){.value = spread(upwards ? -INFINITY : downwards ? INFINITY : function == TD_OP_MUL)};
 }
 
-/* Neighbouring results read neighbouring elements. */
-TD_INLINE void fold_across(struct folding *f, struct td_taps taps, ptrdiff_t weight_step,
-                           struct td_float_run r, const int function) {
-    for (int32_t y = 0, tap = 0; y < taps.rows; y++) {
-        for (int32_t x = 0; x < taps.columns; x++, tap++) {
-            const float *input = (const float *)(r.input + y * taps.row_stride + x * taps.column_stride);
-            const float *weights = function == DOT ? (const float *)(r.weights + tap * weight_step) : input;
-            for (ptrdiff_t i = 0; i < r.count; i++) {
-                fold_in(f, i, function == DOT ? input[i] * weights[i] : input[i], tap, function);
-            }
-        }
+TD_INLINE void fold_in(struct folding *f, vector x, int32_t tap, const int function) {
+    if (function == TD_OP_ARG_MAX || function == TD_OP_ARG_MIN) {
+        const integers better = function == TD_OP_ARG_MAX ? x > f->value : x < f->value;
+        f->index = (better & tap) | (~better & f->index);
     }
+    if (function == TD_OP_MAXIMUM || function == TD_OP_ARG_MAX) f->value = larger(f->value, x);
+    if (function == TD_OP_MINIMUM || function == TD_OP_ARG_MIN) f->value = smaller(f->value, x);
+    if (function == TD_OP_ADD || function == DOT) f->value += x;
+    if (function == TD_OP_MUL) f->value *= x;
 }
 
-/* Up to LANES results with the same weights, whose elements lie anywhere. */
-TD_INLINE void fold_along(struct folding *f, struct td_taps taps, ptrdiff_t weight_step, struct td_float_run r,
-                          const int function) {
-    vector columns[FOLDED];
-    for (int32_t y = 0, tap = 0; y < taps.rows; y++) {
-        for (int32_t x = 0; x < taps.columns; x += FOLDED) {
-            const struct block b = {r.count, at_most(FOLDED, taps.columns - x), r.input_stride,
-                                    taps.column_stride};
-            load_columns(columns, r.input + y * taps.row_stride + x * taps.column_stride, b);
-            for (ptrdiff_t i = 0; i < b.columns; i++, tap++) {
-                if (function == DOT) columns[i] *= load_one(r.weights + tap * weight_step);
-                EACH_LANE fold_in(f, lane, ((const float *)&columns[i])[lane], tap, function);
-            }
-        }
-    }
-}
-
-TD_INLINE void fold_run(const struct td_fold *step, struct td_float_run run, const float start,
-                        const int function) {
-    const bool across = run.input_stride == 4 && (function != DOT || run.weight_stride == 4);
+TD_INLINE void end_folding(struct folding f, uint8_t *output, ptrdiff_t count, const int function) {
     const bool finds = function == TD_OP_ARG_MAX || function == TD_OP_ARG_MIN;
-    for (ptrdiff_t done = 0; done < run.count; done += across ? FOLDED : LANES) {
-        struct td_float_run r = run;
-        r.count = at_most(across ? FOLDED : LANES, run.count - done);
-        r.input += done * run.input_stride;
-        if (function == DOT) r.weights += done * run.weight_stride;
-        struct folding f;
-        for (int i = 0; i < FOLDED; i++) f.value[i] = start, f.index[i] = 0;
-        if (across) {
-            fold_across(&f, step->taps, step->weight_step, r, function);
-        } else {
-            fold_along(&f, step->taps, step->weight_step, r, function);
-        }
-        float *output = (float *)run.output + done;
-        for (ptrdiff_t i = 0; i < r.count; i++) {
-            finds ? (void)(((int32_t *)output)[i] = f.index[i]) : (void)(output[i] = one_nan(f.value[i]));
+    const vector result = finds ? (vector)f.index : where(f.value == f.value, f.value, spread(NAN));
+    memcpy(output, &result, count * sizeof(float));
+}
+
+/* Vectors of results from number `first` on, of which neighbours read neighbouring elements and weights. */
+TD_INLINE void fold_across(const struct td_fold *s, const struct td_float_run *r, ptrdiff_t first,
+                           const int vectors, const int function) {
+    struct folding f[FOLDED_VECTORS];
+    TD_UNROLL for (int i = 0; i < vectors; i++) f[i] = begin_folding(function);
+    for (ptrdiff_t y = 0, tap = 0; y < s->taps.rows; y++) {
+        for (ptrdiff_t x = 0; x < s->taps.columns; x++, tap++) {
+            const uint8_t *input = r->input + y * s->taps.row_stride + x * s->taps.column_stride;
+            TD_UNROLL for (int i = 0; i < vectors; i++) {
+                const ptrdiff_t offset = 4 * (first + i * LANES);
+                vector v = load(input + offset);
+                if (function == DOT) v *= load(r->weights + tap * s->weight_step + offset);
+                fold_in(&f[i], v, (int32_t)tap, function);
+            }
         }
     }
+    TD_UNROLL for (int i = 0; i < vectors; i++) end_folding(f[i], r->output + 4 * (first + i * LANES), LANES, function);
+}
+
+/* Up to LANES results from number `first` on, whose elements and weights lie anywhere. */
+TD_INLINE void fold_along(const struct td_fold *s, const struct td_float_run *r, ptrdiff_t first, const int function) {
+    const ptrdiff_t count = at_most(LANES, r->count - first);
+    const ptrdiff_t in_fours = s->taps.column_stride == 4 && !r->weight_stride ? s->taps.columns / 4 * 4 : 0;
+    const uint8_t *rows[LANES];
+    find_rows(rows, r->input + first * r->input_stride, count, r->input_stride);
+    struct folding f = begin_folding(function);
+    for (ptrdiff_t y = 0, tap = 0; y < s->taps.rows; y++) {
+        for (ptrdiff_t x = 0; x < in_fours; x += 4) {
+            vector v[4];
+            load_four_columns(v, rows, y * s->taps.row_stride + 4 * x);
+            TD_UNROLL for (int i = 0; i < 4; i++, tap++) {
+                if (function == DOT) v[i] *= load_one(r->weights + tap * s->weight_step);
+                fold_in(&f, v[i], (int32_t)tap, function);
+            }
+        }
+        for (ptrdiff_t x = in_fours; x < s->taps.columns; x++, tap++) {
+            vector v = load_column(rows, y * s->taps.row_stride + x * s->taps.column_stride);
+            if (function == DOT) {
+                const uint8_t *weights[LANES];
+                find_rows(weights, r->weights + first * r->weight_stride, count, r->weight_stride);
+                v *= load_column(weights, tap * s->weight_step);
+            }
+            fold_in(&f, v, (int32_t)tap, function);
+        }
+    }
+    uint8_t *output = r->output + 4 * first;
+    count == LANES ? end_folding(f, output, LANES, function) : end_folding(f, output, count, function);
+}
+
+TD_INLINE void fold_run(const struct td_fold *s, const struct td_float_run *r, const int function) {
+    ptrdiff_t done = 0;
+    if (r->count < LANES || r->input_stride != 4 || (function == DOT && r->weight_stride != 4)) {
+        for (; done < r->count; done += LANES) fold_along(s, r, done, function);
+        return;
+    }
+    for (const ptrdiff_t wide = FOLDED_VECTORS * LANES; done + wide <= r->count; done += wide) {
+        fold_across(s, r, done, FOLDED_VECTORS, function);
+    }
+    for (; done < r->count; done += LANES) fold_across(s, r, at_most(r->count - LANES, done), 1, function);
 }
 
 static void fold(const struct td_fold *step, const struct td_float_run *run) {
     switch (run->weights ? DOT : step->function) {
-    case DOT: fold_run(step, *run, 0, DOT); break;
-    case TD_OP_ADD: fold_run(step, *run, 0, TD_OP_ADD); break;
-    case TD_OP_MUL: fold_run(step, *run, 1, TD_OP_MUL); break;
-    case TD_OP_MAXIMUM: fold_run(step, *run, -INFINITY, TD_OP_MAXIMUM); break;
-    case TD_OP_MINIMUM: fold_run(step, *run, INFINITY, TD_OP_MINIMUM); break;
-    case TD_OP_ARG_MAX: fold_run(step, *run, -INFINITY, TD_OP_ARG_MAX); break;
-    case TD_OP_ARG_MIN: fold_run(step, *run, INFINITY, TD_OP_ARG_MIN); break;
+    case DOT: fold_run(step, run, DOT); break;
+    case TD_OP_ADD: fold_run(step, run, TD_OP_ADD); break;
+    case TD_OP_MUL: fold_run(step, run, TD_OP_MUL); break;
+    case TD_OP_MAXIMUM: fold_run(step, run, TD_OP_MAXIMUM); break;
+    case TD_OP_MINIMUM: fold_run(step, run, TD_OP_MINIMUM); break;
+    case TD_OP_ARG_MAX: fold_run(step, run, TD_OP_ARG_MAX); break;
+    case TD_OP_ARG_MIN: fold_run(step, run, TD_OP_ARG_MIN); break;
     }
 }
 
 /* The matrix product */
 
-enum { TILE_ROWS = 6 };
-
-TD_INLINE vector where(integers mask, vector chosen, vector other) {
-    return (vector)((mask & (integers)chosen) | (~mask & (integers)other));
-}
+enum { TILE_ROWS = 6, FEWER_ROWS = 4 };
 
 TD_INLINE void multiply_tile(const struct td_float_product *s, const float *bias, const struct td_float_run *r,
                              ptrdiff_t first_row, ptrdiff_t column, const int rows, const int vectors) {
@@ -277,12 +286,11 @@ TD_INLINE void multiply_tile(const struct td_float_product *s, const float *bias
             }
         }
     }
-    const vector low = s->low - (vector){0}, high = s->high - (vector){0}, nan = NAN - (vector){0};
     TD_UNROLL for (int i = 0; i < rows; i++) {
         float *output = (float *)(r->output + (first_row + i) * r->output_stride) + column;
         TD_UNROLL for (int j = 0; j < vectors; j++) {
             vector y = sums[i][j] + load(bias + column + j * LANES);
-            y = where(y == y, where(high < y, high, where(low > y, low, y)), nan);
+            y = where(y == y, smaller(larger(y, spread(s->low)), spread(s->high)), spread(NAN));
             if (vectors > 1 || s->columns >= LANES) {
                 memcpy(output + j * LANES, &y, sizeof y);
             } else {
@@ -298,9 +306,11 @@ TD_INLINE void multiply_columns(const struct td_float_product *s, const float *b
         for (ptrdiff_t row = 0; row < r->count; row++) multiply_tile(s, bias, r, row, column, 1, vectors);
         return;
     }
-    for (ptrdiff_t row = 0; row < r->count; row += TILE_ROWS) {
+    ptrdiff_t row = 0;
+    for (; r->count - row > FEWER_ROWS; row += TILE_ROWS) {
         multiply_tile(s, bias, r, at_most(r->count - TILE_ROWS, row), column, TILE_ROWS, vectors);
     }
+    if (row < r->count) multiply_tile(s, bias, r, r->count - FEWER_ROWS, column, FEWER_ROWS, vectors);
 }
 
 /* The last tile in either direction overlaps the one before it. */

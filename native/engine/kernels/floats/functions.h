@@ -35,9 +35,9 @@ static const float LN2_HIGH = 0x1.63p-1f, LN2_LOW = (float)(M_LN2 - 0x1.63p-1);
  * The polynomial is a minimax fit, and the error is below 2 units in the last place. */
 TD_INLINE float finite_exp(float x) {
     const float shifted = x * (float)M_LOG2E + ROUNDER, n = shifted - ROUNDER;
-    const float r = (x - n * LN2_HIGH) - n * LN2_LOW;
-    const float higher = 0.49999994f + r * (0.16666521f + r * (0.04166839f + r * (0.008368717f + r * 0.0013814599f)));
-    const float p = 1 + (r + r * r * higher);
+    const float r = (x - n * LN2_HIGH) - n * LN2_LOW, s = r * r;
+    const float higher = (0.49999994f + r * 0.16666521f) + s * ((0.04166839f + r * 0.008368717f) + s * 0.0013814599f);
+    const float p = 1 + (r + s * higher);
     return x > -87.33f ? from_bits(bits_of(p) + (bits_of(shifted) << 23)) : 0;
 }
 
@@ -72,10 +72,11 @@ TD_INLINE float logarithm(float x) {
 
 TD_INLINE float power(float x, float y) {
     const float size = exponential(y * logarithm(fabsf(x)));
-    const bool whole = floorf(y) == y, odd = whole & (floorf(y / 2) != y / 2);
-    float result = odd ? copysignf(size, x) : size;
-    result = (x < 0) & !whole ? NAN : result;
-    return (y == 0) | (x == 1) ? 1 : result;
+    const int32_t whole = (int32_t)(fabsf(y) < 0x1p24f ? y : 0); /* Larger floats are even numbers. */
+    const float signed_size = from_bits(bits_of(size) | (bits_of(x) & (uint32_t)whole << 31));
+    const float fractional = x < 0 ? NAN : size;
+    const float result = (float)whole == y ? signed_size : fabsf(y) < 0x1p24f ? fractional : size;
+    return y == 0 ? 1 : x == 1 ? 1 : result;
 }
 
 /* 1 - erf |x|, to within 3e-7: formula 7.1.26 of Abramowitz and Stegun. */

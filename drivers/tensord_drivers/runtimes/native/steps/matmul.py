@@ -78,6 +78,8 @@ def multiply(builder: Builder, a: Value, b: Value, scaled: Scaled, output: Value
     even = scaled.rounding == "round_even"
     multipliers, shifts = (factors.astype(np.float32), 0 * scaled.bias) if even else split_scale(factors)
     narrowing = Narrowing.of(output, scaled.limits, scaled.rounding)
+    if -30 <= shifts[0] < 0 and np.abs(scaled.bias).max() + 255**2 * a.shape[-1] < 1 << 29:
+        narrowing = narrowing._replace(mode="small")
     finish = Finish(key=None, bias=scaled.bias, multipliers=multipliers, shifts=shifts, narrowing=narrowing)
     _emit(builder, a, b, finish, output)
 
@@ -100,7 +102,9 @@ def _emit(builder: Builder, a: Value, b: Value, finish: Finish, output: Value) -
     slices = -(-columns // slice_columns)
     band_rows = -(-rows // max(parts // slices, -(-rows * row_bytes // BAND_BYTES)))
 
-    scales = pack_scales(instruction_set, finish.bias, finish.multipliers, finish.shifts)
+    scales = pack_scales(
+        instruction_set, finish.bias, finish.multipliers, finish.shifts, mode=finish.narrowing.mode
+    )
     sizes = [band_rows * row_bytes + SLACK, 4 * round_up(band_rows, 4), packed * row_bytes]
     sizes += [scales[0].nbytes * packed // layout.width, row_bytes]
     terms, weights, scales_offset, row, end = np.cumsum(

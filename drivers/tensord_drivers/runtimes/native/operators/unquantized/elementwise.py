@@ -122,7 +122,7 @@ def float_unary(node: Node, operator: ops.Unary | ops.Gelu | ops.LeakyRelu | ops
 def float_binary(node: Node, operator: ops.Binary) -> None:
     builder, a, b = node.builder, node.input(0, FLOAT), node.input(1, FLOAT)
     if operator.function == "POW" and node.declared(1).data == np.float32(2).tobytes():
-        y = map_floats(builder, "SQUARE", a, bounds=operator.bounds)
+        y = map_floats(builder, "MUL", a, a, operator.bounds)
     else:
         y = map_floats(builder, operator.function, a, b, operator.bounds)
     node.alias(converted(builder, y, "bool") if operator.function in COMPARISONS else y)

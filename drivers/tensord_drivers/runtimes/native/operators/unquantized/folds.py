@@ -95,12 +95,14 @@ def patches(builder: Builder, x: Value, window: Window, filling: float = 0) -> t
     down, across = window.y, window.x
     if down.padded or across.padded:
         padded = x.like((window.batch, down.span(down.output), across.span(across.output), window.channels))
-        builder.copy(scalar(builder, filling).view().broadcast(padded.shape), padded.view())
-        source, target = x.view(), padded.view()
+        source, target, filler = x.view(), padded.view(), scalar(builder, filling).view()
         for at, axis in ((1, down), (2, across)):
-            inside = range(max(-axis.before, 0), min(axis.size, padded.shape[at] - axis.before))
-            source = source.select(at, inside)
-            target = target.select(at, range(inside.start + axis.before, inside.stop + axis.before))
+            whole = range(padded.shape[at])
+            inside = whole[max(axis.before, 0) : max(axis.before + axis.size, 0)]
+            for margin in (whole[: inside.start], whole[inside.stop :]):
+                builder.copy(filler.broadcast(target.select(at, margin).shape), target.select(at, margin))
+            source = source.select(at, range(inside.start - axis.before, inside.stop - axis.before))
+            target = target.select(at, inside)
         builder.copy(source, target)
         x = padded
     view = x.view()

@@ -56,8 +56,10 @@ def _room(columns: int) -> int:
 
 def _widened(builder: Builder, array: Array) -> Array:
     *outer, columns = array.shape
-    builder.reserve(4 * math.prod(outer) * _room(columns))
-    return np.pad(array, [*[(0, 0)] * len(outer), (0, _room(columns) - columns)])
+    # Rows that lie a large power of two apart would all compete for a few sets of the cache.
+    width = _room(columns) if columns % 128 else columns + 16
+    builder.reserve(4 * math.prod(outer) * width)
+    return np.pad(array, [*[(0, 0)] * len(outer), (0, width - columns)])
 
 
 def _multiply(
