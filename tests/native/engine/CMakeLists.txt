@@ -16,9 +16,7 @@ if(EMULATE_X86)
     ${engine}/kernels/floats/avx512.c
     TARGET_DIRECTORY tensord_engine
     PROPERTIES COMPILE_OPTIONS "-Og;-mavx2;-w;-Wno-psabi;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulated_x86.h")
-  # Generic vectors need no emulation. The wide ones must still be chosen, though the file is built for AVX2.
-  set_source_files_properties(${engine}/kernels/floats/avx512.c TARGET_DIRECTORY tensord_engine
-    PROPERTIES COMPILE_OPTIONS "-mavx2;-Wno-psabi")
+  # The wide kernels for floats must still be chosen, though the file is built for AVX2.
   set_source_files_properties(${engine}/kernels/x86/avx512.c TARGET_DIRECTORY tensord_engine
     PROPERTIES COMPILE_DEFINITIONS td_avx2_floats=td_avx512_floats)
 endif()

@@ -1,6 +1,7 @@
 """Operators with weights. All come down to the two kernels of banding.py."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -149,14 +150,18 @@ def _phase(forward: Axis, phase: int) -> tuple[range, range, Axis]:
     return outputs, taps, Axis(forward.output, len(outputs), count, before=before)
 
 
+def phases(forward: Window) -> Iterator[tuple[tuple[range, range, Axis], ...]]:
+    """Each pair of a phase down the image and one across it that reaches any output."""
+    every = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))
+    return itertools.product(*([phase for phase in axis if phase[0]] for axis in every))
+
+
 def transposed(node: Node, operator: ops.TransposedConvolution) -> None:
     builder, x = node.builder, node.input(2, QUANTIZED)
     weights, output, shape = _read_weights(node, operator, x), node.result((x.dtype,)), node.shapes[0]
     forward = slide(operator, shape, weights.shape[1:3])
     layer = _read_layer(node, operator, x, weights, output, bias_at=3)
-    phases = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))
-    reached = ([phase for phase in axis if phase[0]] for axis in phases)
-    for (rows, row_taps, down), (columns, column_taps, across) in itertools.product(*reached):
+    for (rows, row_taps, down), (columns, column_taps, across) in phases(forward):
         part_filter = replace(layer.filter, part=(row_taps, column_taps))
         if row_taps and column_taps:
             part_filter = replace(part_filter, weights=part_filter.weights[:, row_taps][:, :, column_taps])

@@ -129,8 +129,6 @@ def one_hot(node: Node, operator: ops.OneHot) -> None:
     axis = operator.axis % len(shape)
     builder.reserve(8 * shape[axis])
     places = np.arange(shape[axis], dtype=indices.dtype).reshape(-1, *[1] * (len(shape) - 1 - axis))
-    if not places.size:
-        raise UnsupportedError("its depth is 0")
     indices = indices.reshaped(*inserted(indices.shape, axis, 1))
     hot = map_integers(builder, "EQUAL", indices, builder.constant(places), "bool")
     node.alias(_selected(builder, hot, on.reshaped(), off.reshaped()))

@@ -1,6 +1,5 @@
 """Convolutions and matrix products of floats. Each sum runs in the order of the weights, and the bias comes last."""
 
-import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node, slide
-from tensord_drivers.runtimes.native.operators.convolution import _phase
+from tensord_drivers.runtimes.native.operators.convolution import phases
 from tensord_drivers.runtimes.native.operators.matmul import matrices
 from tensord_drivers.runtimes.native.operators.unquantized.elementwise import FLOAT, map_floats, scalar
 from tensord_drivers.runtimes.native.operators.unquantized.folds import fold, patches
@@ -161,9 +160,7 @@ def transposed(node: Node, operator: ops.TransposedConvolution) -> None:
         slide(operator, y.shape, weights.shape[1:3]),
         _finish_of(node, operator.bounds, y.shape[3], 3),
     )
-    phases = ([_phase(axis, phase) for phase in range(axis.stride)] for axis in (forward.y, forward.x))
-    reached = ([phase for phase in axis if phase[0]] for axis in phases)
-    for (rows, row_taps, down), (columns, column_taps, across) in itertools.product(*reached):
+    for (rows, row_taps, down), (columns, column_taps, across) in phases(forward):
         if row_taps and column_taps:
             part = weights[:, row_taps][:, :, column_taps]
         else:
