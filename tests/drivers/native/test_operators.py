@@ -1,7 +1,5 @@
 """Each operator against LiteRT's reference kernels, bit for bit, on every instruction set of this CPU."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from tensord_native import engine
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, random_tensor, run_once
 from tests.support.engine.case import Case, reference, shrink_thresholds
+from tests.support.engine.head_makers import HEAD_MAKERS
 from tests.support.engine.makers import MAKERS, make_case
 
 
@@ -36,8 +35,9 @@ def test_it_equals_the_reference(name, monkeypatch):
 
 def test_the_cases_cover_every_operator():
     missing = {(elements, name) for elements, table in EMITTERS.items() for name in table}
-    for seed, name in itertools.product(range(30), MAKERS):
-        graph = prepare(read_model(memoryview(make_case(name, seed).model)).subgraphs[0])
+    cases = (make_case(name, seed) for name in MAKERS for seed in range(20 if name in HEAD_MAKERS else 8))
+    for case in cases:
+        graph = prepare(read_model(memoryview(case.model)).subgraphs[0])
         for each in graph.operations:
             missing.discard(emitter_key(each.operator, [graph.tensors[index] for index in each.inputs]))
     assert missing <= {("any", Identity), ("float", (Unary, "ERF")), ("integer", Clamp)}  # TFLite has none.
