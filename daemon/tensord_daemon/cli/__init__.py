@@ -26,6 +26,7 @@ COMMANDS = {
     "run": "run a model on photos, videos, cameras or .npy arrays",
     "inspect": "show a model's ports, operators and cost, and which devices can run it",
     "bench": "time a model on every device that can run it",
+    "quantize": "make a fast int8 model of a float one, and check that it gives the same answers",
     "devices": "list the devices, and say why any is unavailable",
     "status": "show the running daemon's workers, models and clients",
     "top": "show the status, live",

@@ -1,0 +1,25 @@
+"""What quantizing needs of a format."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from tensord_daemon.quantize.layers import Node, Range, TensorKey
+
+Arrays = Sequence[NDArray[Any]]
+
+ALREADY_QUANTIZED = "the model is already quantized, so there is nothing to do; `tensord bench` times it"
+
+
+class FloatModel(Protocol):
+    """A model in plain float32, whatever its weights were stored in."""
+
+    nodes: list[Node]
+    outputs: Collection[TensorKey]
+
+    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
+        """A function from the model's inputs to the least and the greatest value of each of these tensors."""
+
+    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, Range]) -> bytes:
+        """A file with the same ports, in which these nodes compute on 8-bit integers."""

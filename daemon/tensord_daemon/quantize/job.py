@@ -1,0 +1,240 @@
+"""The steps from a float model's file to an int8 one's."""
+
+import contextlib
+import math
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from tensord._preprocess import Filter
+from tensord_daemon.quantize.agreement import Agreement, Answer, tally_for
+from tensord_daemon.quantize.feeding import Feeder
+from tensord_daemon.quantize.formats.interface import Arrays
+from tensord_daemon.quantize.formats.opening import Original, open_model
+from tensord_daemon.quantize.layers import Layers
+from tensord_daemon.quantize.running import Runner
+from tensord_daemon.quantize.samples import Sample
+from tensord_daemon.quantize.search import Progress, Search, Split
+from tensord_daemon.quantize.sources import Source, find_sources, has_pictures, pick
+from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
+from tensord_shm.protocol.metadata import Statement
+from tensord_shm.specs import DYNAMIC, Metadata
+
+FEWEST_SAMPLES = 8
+_USUAL_MOST_SAMPLES = (32, 1000)
+_USUAL_SAMPLE_BYTES = 512 << 20
+"""Unless the user says how many, as many samples are used as take this much on disk, within those two bounds."""
+_CONVINCING_COUNT = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: Path
+    samples: Sequence[Path]
+    output: Path
+    statement: Statement
+    """What the user says about the model."""
+    agreement: float
+    """The least, from 0 to 1."""
+    threshold: float | None = None
+    max_samples: int | None = None
+    filter: Filter | None = None
+    size: tuple[int, int] | None = None
+
+
+class Version(msgspec.Struct):
+    """The model before or after."""
+
+    path: str
+    bytes: int
+    device: str
+    median_ms: float
+
+
+class Report(msgspec.Struct, kw_only=True):
+    before: Version
+    after: Version
+    speed_up: float
+    calibration_samples: int
+    held_out: Agreement
+    """On `native`, with the samples that were not calibrated on."""
+    on_stock_runtime: Agreement
+    """On the float model's device, with all the samples."""
+    layers: int
+    float_layers: list[str]
+    """Those that had to stay in float for the agreement."""
+    float_operators: list[str]
+    """The kinds of operator between the layers that have no integer form."""
+    metadata: Metadata
+
+
+def quantize(request: Request, progress: Progress) -> Report:
+    """Writes the output, or raises and leaves whatever is there untouched."""
+    original = open_model(request.model)
+    output = _checked_output(request, original)
+    layers = Layers(original.model.nodes)
+    with contextlib.ExitStack() as stack:
+        reference = stack.enter_context(contextlib.closing(original.runner(request.statement)))
+        _check_quantizable(layers, reference)
+        feeder = Feeder(reference, request.filter, request.size)
+        threshold = _threshold(request, reference)
+        stack.enter_context(_writing(request.output))
+        scratch = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix=".tensord-", dir=output.parent))
+        )
+        sources = find_sources(request.samples, feeder, scratch)
+        _check_sources(request, sources, output)
+        picked = pick(sources, request.max_samples or _usual_limit(reference, feeder.metadata))
+        split = _split(_findings(picked, reference, threshold, scratch, progress), reference)
+        search = Search(original, layers, reference, feeder.metadata, split, threshold, progress)
+        result = search.first_that_agrees(request.agreement)
+        _replace(output, result.data, scratch)
+
+    if result.held_out.measure == "objects":
+        count, things = (result.held_out.kept or 0) + (result.held_out.lost or 0), "objects"
+    else:
+        count, things = result.held_out.samples, "samples"
+    if count < _CONVINCING_COUNT:
+        warnings.warn(
+            f"the agreement rests on only {count} {things}; more samples would make it surer", stacklevel=1
+        )
+    if result.float_ms < result.integer_ms:
+        warnings.warn("on this machine the float model is the faster one", stacklevel=1)
+    return Report(
+        before=Version(str(request.model), original.nbytes, original.device, result.float_ms),
+        after=Version(str(request.output), len(result.data), "native", result.integer_ms),
+        speed_up=result.float_ms / result.integer_ms,
+        calibration_samples=len(split.calibration),
+        held_out=result.held_out,
+        on_stock_runtime=result.on_stock_runtime,
+        layers=len(layers.all),
+        float_layers=[layers.nodes[index].name for index in sorted(result.float_layers)],
+        float_operators=layers.float_only_kinds(),
+        metadata=feeder.metadata,
+    )
+
+
+def _checked_output(request: Request, original: Original) -> Path:
+    output = Path(os.path.realpath(request.output))
+    if os.path.lexists(output):
+        if not output.is_file():
+            raise InvalidArgumentError(f"--output {request.output} is no file; name the file to write")
+        if any(output.samefile(path) for path in original.paths):
+            raise InvalidArgumentError(f"--output {request.output} is the model itself; choose another name")
+    if request.output.suffix.lower() in {".onnx", ".tflite"} - {original.suffix}:
+        raise InvalidArgumentError(
+            f"the result has the model's format, so --output should end in {original.suffix}"
+        )
+    return output
+
+
+def _check_quantizable(layers: Layers, reference: Runner) -> None:
+    if reference.stateful:
+        raise UnsupportedModelError(
+            f"the model keeps state from run to run, which cannot be quantized; it has the operators "
+            f"{', '.join(sorted({node.kind for node in layers.nodes}))}"
+        )
+    if not layers.all:
+        raise UnsupportedModelError(
+            "the model has no convolution or matrix product with weights, so there is nothing to quantize; it has "
+            f"the operators {', '.join(sorted({node.kind for node in layers.nodes}))}"
+        )
+
+
+def _threshold(request: Request, reference: Runner) -> float:
+    finds_objects = (
+        reference.metadata.task not in (None, "classify") and reference.metadata.decoder != "class_map"
+    )
+    if request.threshold is not None and not finds_objects:
+        raise InvalidArgumentError("--threshold is for a model that finds objects")
+    return 0.5 if request.threshold is None else request.threshold
+
+
+def _check_sources(request: Request, sources: Sequence[Source], output: Path) -> None:
+    if output.exists() and any(output.samefile(source.path) for source in sources):
+        raise InvalidArgumentError(f"--output {request.output} is one of the samples; choose another name")
+    if request.filter and not has_pictures(sources):
+        raise InvalidArgumentError("--filter is for pictures, and there is none among the samples")
+
+
+def _usual_limit(reference: Runner, metadata: Metadata) -> int:
+    ports = (*reference.signature.inputs, *reference.signature.outputs)
+    nbytes = sum(port.nbytes(port.default_shape) for port in ports)
+    if metadata.input_shape and DYNAMIC not in metadata.input_shape:
+        nbytes = max(nbytes, 4 * math.prod(metadata.input_shape))
+    fewest, most = _USUAL_MOST_SAMPLES
+    return min(max(_USUAL_SAMPLE_BYTES // (nbytes or 1), fewest), most)
+
+
+def _findings(
+    picked: Sequence[tuple[Source, list[int]]],
+    reference: Runner,
+    threshold: float,
+    folder: Path,
+    progress: Progress,
+) -> dict[Sample, int]:
+    """Runs the float model on each sample, and stores both."""
+    tally, findings = tally_for(reference.metadata, reference.head, threshold), {}
+    for inputs in progress(
+        _read(picked), "running the float model", sum(len(indices) for _, indices in picked)
+    ):
+        if (sample := Sample.place_for(inputs, folder)) not in findings:
+            outputs = reference.outputs(inputs)
+            sample.save(inputs, outputs)
+            findings[sample] = tally.finding(Answer(reference.reader, reference.as_run(inputs, outputs)))
+    return findings
+
+
+def _read(picked: Iterable[tuple[Source, list[int]]]) -> Iterator[Arrays]:
+    for source, indices in picked:
+        with source.blamed():
+            yield from source.read(indices)
+
+
+def _split(findings: dict[Sample, int], reference: Runner) -> Split:
+    """Deals the samples out in the order of what is found in them, so that both halves get some of everything."""
+    if len(findings) < FEWEST_SAMPLES:
+        raise InvalidArgumentError(
+            f"too few samples: there are {len(findings)} different ones, and it takes {FEWEST_SAMPLES}, half to "
+            "calibrate on and half to check with. A hundred from where the model will work are better"
+        )
+    if sum(map(bool, findings.values())) < 2:
+        raise InvalidArgumentError(
+            f"the float model finds nothing in {'any' if not any(findings.values()) else 'all but one'} of the "
+            f"{len(findings)} samples, so they prove nothing about a quantized one. Give samples that show what it "
+            "is meant to find, lower --threshold, or check with `tensord inspect` how it is fed"
+        )
+    if reference.metadata.task == "classify" and len(set(findings.values())) == 1:
+        warnings.warn(
+            "the float model puts all the samples in one class, so they prove nothing about the others",
+            stacklevel=1,
+        )
+    ordered = sorted(findings, key=findings.__getitem__, reverse=True)
+    return Split(calibration=ordered[1::2], held_out=ordered[::2])
+
+
+@contextlib.contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot write to the folder of {output}: {error.strerror or error}"
+        ) from None
+
+
+def _replace(output: Path, data: bytes, scratch: Path) -> None:
+    finished = scratch / "finished"
+    with finished.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if output.exists():
+        shutil.copymode(output, finished)
+    finished.replace(output)

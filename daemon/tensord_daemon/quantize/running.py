@@ -1,0 +1,80 @@
+"""Runs a model in this process, through the drivers and the vision library, exactly as the daemon would."""
+
+import functools
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensord._answers import Run, fitting
+from tensord._answers.reader import Reader
+from tensord_daemon.quantize.formats.interface import Arrays
+from tensord_daemon.worker.buffers import RunBuffers, private_buffers
+from tensord_daemon.worker.instances import ManagedInstance
+from tensord_daemon.worker.meaning.settling import settle
+from tensord_daemon.worker.meaning.studying import study
+from tensord_daemon.worker.trials.samples import answer
+from tensord_drivers import Driver, ModelSource
+from tensord_shm.protocol.metadata import Statement
+from tensord_shm.specs import CompileOptions
+
+_TIMING_SECONDS = 1.0
+_FEWEST_ROUNDS = 5
+
+
+class Runner:
+    """A model's first signature, on one thread."""
+
+    def __init__(self, driver: Driver, source: ModelSource, statement: Statement) -> None:
+        self._source = source  # The program reads it for as long as it lives.
+        self._program = driver.compile(source, CompileOptions(), None)
+        self._instance = ManagedInstance(self._program, 0, shared=False)
+        self._buffers: RunBuffers | None = None
+        self.signature = self._program.signatures[0]
+        self.stateful = self._program.stateful
+        facts = study(self._program, source, functools.partial(answer, self._instance))
+        settled = settle(facts, statement, Statement())
+        self.metadata, self.head, self.picture = settled.metadata, settled.head, facts.picture
+        self.reader = Reader(self.signature.outputs, self.head, ())
+
+    def outputs(self, inputs: Arrays) -> list[NDArray[Any]]:
+        with self._instance.results(self._holding(inputs)) as results:
+            return [np.array(result) for result in results]
+
+    def as_run(self, inputs: Arrays, outputs: Arrays) -> Run:
+        """For the reader. Its answers are in the input's pixels."""
+        if self.picture is None:
+            return Run(outputs, None)
+        shape = inputs[self.signature.inputs.index(self.picture.port)].shape
+        return Run(outputs, fitting.image_of(self.picture.port, shape))
+
+    def seconds(self, inputs: Arrays) -> float:
+        buffers = self._holding(inputs)
+        start = time.thread_time()  # Unlike the clock on the wall, it leaves out what other programs take.
+        self._instance.run(buffers)
+        return time.thread_time() - start
+
+    def close(self) -> None:
+        self._instance.close()
+        self._program.close()
+
+    def _holding(self, inputs: Arrays) -> RunBuffers:
+        shapes = [array.shape for array in inputs]
+        if self._buffers is None or shapes != [array.shape for array in self._buffers.inputs]:
+            self._instance.retire([self._buffers] if self._buffers else [])
+            self._buffers = private_buffers(self.signature, shapes)
+        for target, array in zip(self._buffers.inputs, inputs, strict=True):
+            target[...] = array
+        return self._buffers
+
+
+def median_milliseconds(runners: Sequence[Runner], inputs: Arrays) -> list[float]:
+    """The runners take turns, so that a board that heats up slows them all."""
+    rounds: list[list[float]] = []
+    end = time.monotonic() + _TIMING_SECONDS
+    while len(rounds) < _FEWEST_ROUNDS or time.monotonic() < end:
+        rounds.append([runner.seconds(inputs) for runner in runners])
+    return [1e3 * statistics.median(laps) for laps in zip(*rounds, strict=True)]
