@@ -19,6 +19,8 @@ _OLDEST_OPSET = 13
 """The first with a scale for each channel."""
 _OLDEST_IR_VERSION = 7
 _STANDARD = ("", "ai.onnx")
+_SIMPLIFYING = {"optimization.disable_specified_optimizers": "SliceConcatToSpaceToDepthFusion"}
+"""That one would turn the slices with which YOLOX begins into an operator that `native` does not read."""
 _FLOAT_FORMS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 
 
@@ -156,7 +158,7 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     """The runtime's basic level folds constants, and biases and batch norms into weights, in standard operators."""
     saved = MemoryFile("onnx")
-    open_session(model.SerializeToString(), level=1, save_to=saved.path)
+    open_session(model.SerializeToString(), level=1, entries=_SIMPLIFYING, save_to=saved.path)
     model = onnx.ModelProto.FromString(saved.read())
     domains = {*_STANDARD, *(node.domain for node in model.graph.node)}
     _keep(model.opset_import, [each for each in model.opset_import if each.domain in domains])
