@@ -159,7 +159,7 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     """The runtime's basic level folds constants, and biases and batch norms into weights, in standard operators."""
     saved = MemoryFile("onnx")
     open_session(model.SerializeToString(), level=1, entries=_SIMPLIFYING, save_to=saved.path)
-    model = onnx.ModelProto.FromString(saved.read())
+    model = onnx.load_model_from_string(saved.read())
     domains = {*_STANDARD, *(node.domain for node in model.graph.node)}
     _keep(model.opset_import, [each for each in model.opset_import if each.domain in domains])
     model.graph.ClearField("value_info")

@@ -1,0 +1,89 @@
+"""`tensord quantize` as a user runs it."""
+
+import itertools
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from tensord_daemon.media.photos import read_photo
+from tests.support.needs import ROOT, corpus
+from tests.support.pictures import overlap
+from tests.support.quantizing import noise, perceptron, quantized, saved
+
+
+def test_the_example_of_the_manual_gives_a_model_that_needs_no_options(shared_daemon, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    for name in ("tflite/mlperf_vww_96_float.tflite", "labels/person_2.txt", "images"):
+        (tmp_path / corpus(name).name).symlink_to(corpus(name))
+    lines = re.findall(
+        r"^tensord (.*person\.tflite.*)", (ROOT / "docs/quantize.md").read_text(), re.MULTILINE
+    )
+    made, ran = (shared_daemon.cli(*shlex.split(line), cwd=tmp_path) for line in lines)
+    assert "calibrating (10)" in made.stderr
+    assert re.search(r"(?s)person.tflite .* native .*speed-up: .*agreement: .*top-1", made.stdout), (
+        made.stderr
+    )
+    assert re.search(r"\bperson\b", ran.stdout), ran.stderr
+
+
+def test_the_report_is_also_json(shared_daemon, tmp_path):
+    model, samples = perceptron(tmp_path / "m.onnx"), saved(tmp_path / "x.npy", noise(60, 8))
+    done = shared_daemon.cli(
+        "quantize", model, samples, "--output", tmp_path / "q", "--agreement", "99%", "--json"
+    )
+    report = json.loads(done.stdout)
+    assert report["held_out"] == {
+        "measure": "cosine similarity",
+        "samples": 30,
+        "agreement": pytest.approx(1, 0.01),
+    }
+    assert report["after"]["bytes"] == (tmp_path / "q").stat().st_size
+    assert report["speed_up"] == report["before"]["median_ms"] / report["after"]["median_ms"]
+
+
+@pytest.mark.parametrize("command", [["inspect"], ["bench", "--seconds", "0.01"]], ids=["inspect", "bench"])
+def test_the_owner_of_a_float_model_is_pointed_to_it(shared_daemon, command):
+    pytest.importorskip("ai_edge_litert")
+    assert (
+        "`tensord quantize"
+        in shared_daemon.cli(*command, corpus("tflite/mlperf_kws_dscnn_float_io.tflite")).stdout
+    )
+
+
+def unseen_pictures():
+    """The other half of the photos, and six frames of each clip."""
+    av = pytest.importorskip("av")
+    yield from (np.asarray(read_photo(path)) for path in sorted(corpus("images").iterdir())[1::2])
+    for path in sorted(corpus("video").glob("*.mp4")):
+        with av.open(path) as clip:
+            frames = itertools.islice(clip.decode(video=0), 60, 360, 50)
+            yield from (frame.to_ndarray(format="rgb24") for frame in frames)
+
+
+@pytest.mark.system
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ["derived_yolov8n_640_float.onnx", "yolov8n_320_dynamic_range.tflite"])
+def test_a_detector_still_finds_the_objects_in_pictures_that_it_never_saw(runtime, tmp_path, name):
+    model, output = corpus(f"detectors/{name}"), tmp_path / name
+    quantized(model, *sorted(corpus("images").iterdir())[::2], output=output)
+    models = runtime.compile(model), runtime.compile(output)
+    assert (models[1].device, models[1].metadata) == ("native", models[0].metadata)
+    before, after = (each.create_executor() for each in models)
+    kept = []
+    for pixels in unseen_pictures():
+        with runtime.allocate_frame(*pixels.shape[1::-1], "rgb") as frame:
+            frame.array[...] = pixels
+            for executor in (before, after):
+                executor.set_input_frame(frame)
+                executor.run()
+        found = after.detections(threshold=0.4)
+        kept += [
+            any(new.label == old.label and overlap(new.box, old.box) > 0.5 for new in found)
+            for old in before.detections(threshold=0.5)
+        ]
+    print(f"{sum(kept)} of {len(kept)} objects are kept")
+    assert len(kept) > 15
+    assert np.mean(kept) >= 0.9
