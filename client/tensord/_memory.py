@@ -7,12 +7,14 @@ import errno
 import mmap
 import operator
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import posix_ipc
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from tensord import _pictures
 from tensord._calls import Call
 from tensord._claims import Claims
 from tensord._link.connection import Connection
@@ -49,7 +51,7 @@ class Region:
 
     def __init__(self, handle: Handle, file: Descriptor, offset: int, nbytes: int) -> None:
         self.handle = handle
-        self.array = _map(file, offset, nbytes)
+        self.array = map_file(file, offset, nbytes)
         self.claims = Claims()
         self._file = file
         self._offset = offset
@@ -87,7 +89,7 @@ class _Foreign:
     """Memory that the worker must not map. Copies go through its descriptor, which cannot raise SIGBUS."""
 
     def __init__(self, file: Descriptor, offset: int, nbytes: int) -> None:
-        self.array = _map(file, offset, nbytes)
+        self.array = map_file(file, offset, nbytes)
         self._file = file
         self._offset = offset
         self._copy_by_mapping = memory.cannot_vanish(file)
@@ -154,6 +156,47 @@ class Memory(Owner):
         return region
 
 
+class KeptMemory(Memory):
+    """A read-only view of a stream's frame. A weak reference to `array` dies with the last view of it."""
+
+    def __init__(self, session: Session, region: Region) -> None:
+        super().__init__(session, region)
+        self._array = np.frombuffer(region.array.data.toreadonly(), np.uint8)
+
+    @property
+    def array(self) -> NDArray[np.uint8]:
+        return self._array
+
+
+class CameraMemory(Memory):
+    """A picture that came from a camera, or goes to one. The daemon is told of it only once a run needs it.
+
+    `file` is what `array` maps. Without one, the array is a private copy.
+    """
+
+    def __init__(self, session: Session, array: NDArray[np.uint8], file: Descriptor | None) -> None:
+        self._session = session
+        self._region = self._foreign = None
+        self._nbytes = array.nbytes
+        self._zero_copy = file is not None
+        self._array = array
+        self._file = file
+
+    @property
+    def array(self) -> NDArray[np.uint8]:
+        return self._array
+
+    def _open(self) -> Region:
+        if self._region is None:
+            if self._file:
+                region = Region.share(self._session, self._file, 0, self._nbytes)
+            else:
+                region = Region.allocate(self._session, self._nbytes)
+                region.array[...] = self._array
+            self._region = region
+        return self._region
+
+
 class Frame(Owner):
     """A picture in shared memory, as a camera or a decoder delivers it."""
 
@@ -194,6 +237,14 @@ class Frame(Owner):
     def zero_copy(self) -> bool:
         return self._zero_copy
 
+    def to_rgb(self) -> NDArray[np.uint8]:
+        """A copy, as (height, width, 3)."""
+        return np.array(_pictures.to_image(self._layout, self._open().array))
+
+    def to_jpeg(self, box: Sequence[int] | None = None) -> bytes:
+        """The picture, or the part (x0, y0, x1, y1) of it, as a JPEG file."""
+        return _pictures.to_jpeg(self._layout, self._open().array, box)
+
     def close(self) -> None:
         """Memory that was passed to `import_frame` stays open."""
         memory, self._memory = self._memory, None
@@ -207,6 +258,15 @@ class Frame(Owner):
         if (memory := self._memory) is None:
             raise InvalidStateError("the frame is closed; set another in its place")
         return memory
+
+
+def fill(frame: Frame, picture: ArrayLike, taker: str) -> None:
+    """Copy a picture into a frame. `taker` is for the message."""
+    pixels, target = np.asarray(picture), frame.array
+    if pixels.dtype != np.uint8 or target.shape not in (pixels.shape, (*pixels.shape, 1)):
+        given = f"{pixels.dtype} {pixels.shape}" if pixels.ndim else type(picture).__name__
+        raise InvalidArgumentError(f"this {taker} takes uint8 {target.shape}, not {given}")
+    target[...] = pixels.reshape(target.shape)
 
 
 def allocate(session: Session, nbytes: int) -> Memory:
@@ -255,7 +315,7 @@ def _open_segment(name: str) -> Descriptor:
         raise InvalidArgumentError(f"cannot open the shared memory segment {name!r}: {error}") from None
 
 
-def _map(file: Descriptor, offset: int, nbytes: int) -> NDArray[np.uint8]:
+def map_file(file: Descriptor, offset: int, nbytes: int) -> NDArray[np.uint8]:
     lead = offset % mmap.PAGESIZE
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if memory.is_writable(file) else 0)
     sharing = mmap.MAP_PRIVATE if memory.is_write_sealed(file) else mmap.MAP_SHARED

@@ -63,13 +63,14 @@ class CompiledModel(Owner):
         full_range: bool = False,
         priority: Priority = "medium",
         timeout: float | None = DEFAULT_TIMEOUT,
+        keep_frames: bool = False,
         **conversion: Any,
     ) -> Stream:
         """A loop for one camera. Further keywords are those of `Executor.set_input_frame`."""
         layout = FrameLayout.create(
             width, height, format, stride=stride, matrix=matrix, full_range=full_range
         )
-        return Stream(self._session, self._open(), layout, priority, timeout, conversion)
+        return Stream(self._session, self._open(), layout, priority, timeout, bool(keep_frames), conversion)
 
     def export(self) -> bytes:
         """One blob for `Runtime.import_model`, here or on another board."""

@@ -52,10 +52,9 @@ class Answers(ABC):
 
     def top_k(self, k: int = 5, *, labels: Sequence[str] | None = None) -> list[Classification]:
         """A classifier's best classes, best first. `labels` replace those of the model's metadata."""
-        if not isinstance(k, Integral) or k < 1:
-            raise InvalidArgumentError(f"k must be a whole number from 1 up, not {k!r}")
+        count = checked_count(k)
         reader, run = self._reading(None, labels)
-        return reader.top_k(run, int(k))
+        return reader.top_k(run, count)
 
     def detections(
         self,
@@ -66,7 +65,7 @@ class Answers(ABC):
         labels: Sequence[str] | None = None,
     ) -> list[Detection]:
         """A detector's objects, best first: in the frame's pixels, or the input's if it was filled with an array."""
-        selection = Selection(_fraction("threshold", threshold), _fraction("iou", iou))
+        selection = Selection(checked_fraction("threshold", threshold), checked_fraction("iou", iou))
         reader, run = self._reading(decoder, labels)
         return reader.detections(run, selection)
 
@@ -92,7 +91,13 @@ def _image_of(port: PortSpec, shape: Shape) -> Image | None:
     return image_of(port, shape)
 
 
-def _fraction(name: str, value: float) -> float:
+def checked_count(k: int) -> int:
+    if not isinstance(k, Integral) or k < 1:
+        raise InvalidArgumentError(f"k must be a whole number from 1 up, not {k!r}")
+    return int(k)
+
+
+def checked_fraction(name: str, value: float) -> float:
     if not (isinstance(value, float | Real) and 0 <= value <= 1):
         raise InvalidArgumentError(f"{name} must be a number from 0 to 1, not {value!r}")
     return float(value)

@@ -13,6 +13,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from tensord import _memory
+from tensord._cameras.feed import Feed
+from tensord._cameras.records import Event
+from tensord._cameras.subscription import Subscription, subscribe_to_events, subscribe_to_results
+from tensord._frame_result import Result
 from tensord._graph import Graph
 from tensord._link.connection import Connection, LostError
 from tensord._link.launch import PrivateDaemon
@@ -36,7 +40,7 @@ from tensord_shm.protocol import control
 from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.metadata import read_sidecar
-from tensord_shm.protocol.status import Device, Status
+from tensord_shm.protocol.status import Camera, Device, Status
 from tensord_shm.specs import ModelConfig
 from tensord_shm.text import choices, size
 
@@ -191,6 +195,35 @@ class Runtime(Owner):
         )
         return Frame(memory, layout, owns_memory=False)
 
+    def cameras(self) -> list[Camera]:
+        """The cameras of the daemon's configuration that this process may see."""
+        return list(self._session.request(control.ListCameras(), control.Cameras)[0].cameras)
+
+    def subscribe(self, *names: str, frames: bool = True, backlog: int = 1) -> Subscription[Result]:
+        """The results of these cameras, or of all. Of each camera, the newest `backlog` wait to be taken."""
+        return subscribe_to_results(self._session, _camera_names(names), bool(frames), backlog)
+
+    def events(self, *names: str) -> Subscription[Event]:
+        """The events of these cameras, or of all, in order."""
+        return subscribe_to_events(self._session, _camera_names(names))
+
+    def feed(
+        self,
+        name: str,
+        width: int,
+        height: int,
+        format: str,
+        *,
+        stride: int | None = None,
+        matrix: str = "bt601",
+        full_range: bool = False,
+    ) -> Feed:
+        """Deliver the pictures of a camera whose source is "program"."""
+        layout = FrameLayout.create(
+            width, height, format, stride=stride, matrix=matrix, full_range=full_range
+        )
+        return Feed(self._session, _camera_names([name])[0], layout)
+
     def close(self) -> None:
         """Close everything that came from this runtime. Arrays that were handed out stay valid."""
         self._session.close()
@@ -293,6 +326,10 @@ def _text(name: str, value: object) -> str:
     if not isinstance(value, str) or not value.isprintable() or len(value) > 1024:
         raise InvalidArgumentError(f"{name} must be a short line of text, not {value!r:.100}")
     return value
+
+
+def _camera_names(names: Sequence[object]) -> list[str]:
+    return [_text("a camera's name", name) for name in names]
 
 
 def _warn(model: CompiledModel) -> CompiledModel:

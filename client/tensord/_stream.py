@@ -14,12 +14,13 @@ from numpy.typing import ArrayLike, NDArray
 from tensord import _memory
 from tensord._calls import Call, Monitor
 from tensord._executor import Executor, report_dropped
+from tensord._frame_result import Result
 from tensord._link.control_thread import start_thread
 from tensord._link.model_handle import ModelHandle
 from tensord._link.session import Session
-from tensord._memory import Frame
+from tensord._memory import Frame, KeptMemory
 from tensord._owner import Owner
-from tensord._result import Answers, Evidence
+from tensord._result import Evidence
 from tensord_shm.errors import (
     DeadlineExceededError,
     Error,
@@ -35,21 +36,16 @@ _POOL = 3
 """One frame is being written, one waits and one runs."""
 
 
-class Result(Answers):
-    """What the model made of one frame. It owns its arrays, and never changes."""
+class _StreamResult(Result):
+    """It owns its arrays."""
 
-    def __init__(self, sequence: int, captured: float, evidence: Evidence) -> None:
-        self.sequence: int = sequence
-        """The number that `submit` or `put` returned for the frame."""
-        self.captured: float = captured
-        self.outputs: tuple[NDArray[Any], ...] = tuple(map(np.array, evidence.outputs))
+    def __init__(self, sequence: int, captured: float, evidence: Evidence, frame: Frame | None) -> None:
+        super().__init__(sequence, captured, time.time() - (time.monotonic() - captured), frame)
+        self.outputs = tuple(map(np.array, evidence.outputs))
         self._held = evidence._replace(outputs=self.outputs)
 
     def _evidence(self) -> Evidence:
         return self._held
-
-    def __repr__(self) -> str:
-        return f"<tensord.Result of frame {self.sequence}>"
 
 
 class _Shot(NamedTuple):
@@ -74,6 +70,7 @@ class Stream(Owner):
         layout: FrameLayout,
         priority: Priority,
         timeout: float | None,
+        keep_frames: bool,
         conversion: dict[str, Any],
     ) -> None:
         Call(timeout)  # Refuses a bad one now, and not at each run.
@@ -85,6 +82,9 @@ class Stream(Owner):
         self._priority = priority
         self._timeout = timeout
         self._conversion = conversion
+        self._keep_frames = keep_frames
+        self._kept: list[tuple[weakref.ref[NDArray[np.uint8]], Frame]] = []
+        """The pool's frames that went out with results, each with the array that all its views keep alive."""
         self._monitor = Monitor()
         self._frames: weakref.WeakSet[Frame] = weakref.WeakSet()
         self._free = [self._new_frame() for _ in range(_POOL)]
@@ -121,7 +121,7 @@ class Stream(Owner):
     def acquire(self) -> Frame:
         """A frame to write the next picture into, and then to `submit`. It never waits for the model."""
         self._check_accepting()
-        pooled = self._monitor.hold(lambda: self._free.pop() if self._free else None) or self._new_frame()
+        pooled = self._monitor.hold(self._take_free) or self._new_frame()
         frame = Frame(pooled._open(), self._layout, owns_memory=False)
         self._lent[frame] = pooled
         return frame
@@ -133,14 +133,12 @@ class Stream(Owner):
 
     def put(self, picture: ArrayLike, *, captured: float | None = None) -> int:
         """`acquire`, copy the picture in, and `submit`."""
-        pixels = np.asarray(picture)
         frame = self.acquire()
-        target = frame.array
-        if pixels.dtype != np.uint8 or target.shape not in (pixels.shape, (*pixels.shape, 1)):
+        try:
+            _memory.fill(frame, picture, "stream")
+        except InvalidArgumentError:
             self._free.append(self._lent.pop(frame))
-            given = f"{pixels.dtype} {pixels.shape}" if pixels.ndim else type(picture).__name__
-            raise InvalidArgumentError(f"this stream takes uint8 {target.shape}, not {given}")
-        target[...] = pixels.reshape(target.shape)
+            raise
         return self.submit(frame, captured=captured)
 
     def get(self, *, timeout: float | None = None) -> Result | None:
@@ -207,7 +205,16 @@ class Stream(Owner):
         if self._unreported:
             report_dropped(executor, self._monitor.hold(self._take_unreported))
         executor.run(timeout=self._timeout)
-        return Result(shot.sequence, shot.captured, executor._evidence())
+        evidence = executor._evidence()
+        return _StreamResult(shot.sequence, shot.captured, evidence, self._keep(shot.frame))
+
+    def _keep(self, pooled: Frame) -> Frame | None:
+        """A read-only frame on the same memory, which returns to the pool when nothing refers to its pixels."""
+        if not self._keep_frames:
+            return None
+        kept = KeptMemory(self._session, pooled._open()._open())
+        self._monitor.hold(self._kept.append, (weakref.ref(kept.array), pooled))
+        return Frame(kept, self._layout, owns_memory=False)
 
     def _leave_abandoned_run(self) -> None:
         """Go on with another executor, unless this one has state to lose or is free again."""
@@ -220,6 +227,14 @@ class Stream(Owner):
             pass  # The old one still works, once its run has ended.
 
     # The rest is for the holder of the monitor. What waits on it gets None to go on waiting, and False at the end.
+
+    def _take_free(self) -> Frame | None:
+        for entry in self._kept[:]:
+            pixels, frame = entry
+            if pixels() is None:
+                self._kept[:] = [other for other in self._kept if other is not entry]
+                return frame
+        return self._free.pop() if self._free else None
 
     def _enqueue(self, frame: Frame, captured: float) -> int:
         self._check_accepting()
@@ -246,7 +261,8 @@ class Stream(Owner):
     def _publish(self, shot: _Shot, outcome: Result | Error) -> None:
         if not self._model:
             return
-        self._free.append(shot.frame)
+        if not (self._keep_frames and isinstance(outcome, Result)):
+            self._free.append(shot.frame)
         self._running = False
         self._unreported += self._result is not None  # The daemon has its own count of the runs that fail.
         self._result = outcome if isinstance(outcome, Result) else None

@@ -13,9 +13,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from tensord_daemon.cameras.address import anchored, hide_passwords
 from tensord_daemon.machine_limits import usable_memory
 from tensord_shm.errors import ConfigError
-from tensord_shm.specs import ChannelOrder, Decoder, DeviceSettings, Fit, ModelConfig
+from tensord_shm.specs import ChannelOrder, Decoder, DeviceSettings, Fit, ModelConfig, Priority
 from tensord_shm.text import choices
 
 VERSION = 1
@@ -39,6 +40,9 @@ _TOML_WORDS = {
 Count = Annotated[int, Meta(ge=1, le=10**6)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 PerChannel = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=4)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Shape = tuple[tuple[float, float], ...]
+"""The corners of a polygon or the ends of a line, in fractions of the picture."""
 _RAM = usable_memory()
 
 
@@ -67,6 +71,7 @@ class ClientLimits(_Table, frozen=True):
     models: Count = 32
     executors: Count = 128
     connections: Count = 32
+    subscriptions: Count = 128
 
 
 class Limits(ClientLimits, frozen=True):
@@ -76,6 +81,7 @@ class Limits(ClientLimits, frozen=True):
     models: Count = 128
     executors: Count = 1024
     connections: Count = 512
+    subscriptions: Count = 512
     client: ClientLimits = ClientLimits()
 
 
@@ -107,6 +113,38 @@ class ServedModel(ModelConfig, frozen=True, kw_only=True):
     decoder: Decoder | None = None
 
 
+class SecondModel(_Table, frozen=True):
+    model: str
+    classes: tuple[str, ...] | None = None
+
+
+class Camera(_Table, frozen=True):
+    """Only the types are checked here. cameras/plans.py checks the rest, for each camera by itself."""
+
+    source: str = ""
+    source_file: str = ""
+    loop: bool = False
+    hardware_decoding: bool = False
+    rate: Annotated[float, Meta(ge=1e-4, le=1000)] | None = None
+    model: str | None = None
+    priority: Priority = "medium"
+    threshold: Fraction | None = None
+    classes: tuple[str, ...] | dict[str, Fraction] | None = None
+    min_size: Fraction = 0
+    crop: tuple[float, float, float, float] = (0, 0, 1, 1)
+    ignore: tuple[Shape, ...] = ()
+    motion: bool = False
+    then: SecondModel | None = None
+    zones: dict[str, Shape] = {}
+    lines: dict[str, Shape] = {}
+    isolate: bool = False
+    group: str | Annotated[int, Meta(ge=0, lt=2**32)] | None = None
+
+    @property
+    def models(self) -> list[str]:
+        return [name for name in (self.model, self.then.model if self.then else None) if name is not None]
+
+
 class Config(_Table, frozen=True):
     version: int = VERSION
     service: Service = Service()
@@ -114,6 +152,7 @@ class Config(_Table, frozen=True):
     metrics: Metrics | None = None
     devices: dict[str, Device] = {}
     models: dict[str, ServedModel] = {}
+    cameras: dict[str, Camera] = {}
 
 
 def load(path: Path | None) -> Config:
@@ -133,7 +172,7 @@ def load(path: Path | None) -> Config:
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
     except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
+        raise ConfigError(f"{path}: {hide_passwords(str(error))}") from None
 
 
 def _parse(text: str, folder: Path) -> Config:
@@ -155,7 +194,15 @@ def _parse(text: str, folder: Path) -> Config:
             model_path=str(folder / os.path.expanduser(model.model_path)),  # noqa: PTH111
             labels=model.labels and str(folder / os.path.expanduser(model.labels)),  # noqa: PTH111
         )
-    return msgspec.structs.replace(config, models=models)
+    cameras = {
+        name: msgspec.structs.replace(
+            camera,
+            source=camera.source and anchored(camera.source, folder),
+            source_file=camera.source_file and str(folder / os.path.expanduser(camera.source_file)),  # noqa: PTH111
+        )
+        for name, camera in config.cameras.items()
+    }
+    return msgspec.structs.replace(config, models=models, cameras=cameras)
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:

@@ -57,14 +57,27 @@ def require_spare_descriptors(any_open: int, count: int) -> None:
 
 
 def allocate(nbytes: int) -> Descriptor:
-    """Memory whose pages exist already, so that a shortage is an error here and not a SIGBUS later."""
     memory = create("tensord")
+    reserve(memory, nbytes)
+    fcntl.fcntl(memory, linux.F_ADD_SEALS, _FIXED_SIZE)
+    return memory
+
+
+def for_one_writer(nbytes: int) -> tuple[Descriptor, mmap.mmap]:
+    """Memory that can be written through this mapping alone, whoever gets its descriptor. It has no pages yet."""
+    file = create("tensord-frame")
+    os.ftruncate(file.fileno(), nbytes)
+    mapping = mmap.mmap(file.fileno(), nbytes)
+    fcntl.fcntl(file, linux.F_ADD_SEALS, _FIXED_SIZE | linux.F_SEAL_FUTURE_WRITE)
+    return file, mapping
+
+
+def reserve(memory: Descriptor, nbytes: int) -> None:
+    """Make its pages exist, so that a shortage is an error here and not a SIGBUS later."""
     try:
         os.posix_fallocate(memory.fileno(), 0, nbytes)
     except OSError as error:
         raise BudgetExceededError(f"the system cannot reserve {size(nbytes)}: {error.strerror}") from None
-    fcntl.fcntl(memory, linux.F_ADD_SEALS, _FIXED_SIZE)
-    return memory
 
 
 def create(name: str) -> Descriptor:
@@ -120,9 +133,13 @@ def is_write_sealed(memory: Descriptor) -> bool:
     return bool(_seals(memory) & linux.F_SEAL_WRITE)
 
 
+def refuses_new_writers(memory: Descriptor) -> bool:
+    return bool(_seals(memory) & (linux.F_SEAL_WRITE | linux.F_SEAL_FUTURE_WRITE))
+
+
 def is_writable(memory: Descriptor) -> bool:
     opened_for = fcntl.fcntl(memory, fcntl.F_GETFL) & os.O_ACCMODE
-    return opened_for == os.O_RDWR and not _seals(memory) & (linux.F_SEAL_WRITE | linux.F_SEAL_FUTURE_WRITE)
+    return opened_for == os.O_RDWR and not refuses_new_writers(memory)
 
 
 def check_window(memory: Descriptor, offset: int, nbytes: int) -> None:

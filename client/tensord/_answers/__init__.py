@@ -74,6 +74,12 @@ class Detection(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defau
     """(x, y, score) in the frame's pixels. One that is out of sight has a low score, and may lie outside."""
     mask: NDArray[np.bool_] | None = None
     """Which pixels of the box belong to the object: (height, width) of the box."""
+    track: int | None = None
+    """From a camera: a number that stays with the object, and that no other ever gets."""
+    zones: tuple[str, ...] = ()
+    """The camera's zones that it is in."""
+    classes: tuple[Classification, ...] = ()
+    """What the camera's second model says of it, best first."""
 
     # An array has no hash, and compares element by element.
 

@@ -113,6 +113,8 @@ def _descriptors_in_reply_to(request: Message) -> int:
             return 1 + request.burst
         case (
             control.Allocate()
+            | control.Subscribe()
+            | control.Feed()
             | control.Compile()
             | control.ImportModel()
             | control.Export()

@@ -64,8 +64,9 @@ class _Receipt(weakref.ref[Handle]):
 class ControlThread:
     """It ends at `stop`, or with `owner`, to which it holds no reference."""
 
-    def __init__(self, path: Path, owner: object) -> None:
+    def __init__(self, path: Path, owner: object, name: str | None) -> None:
         self.path = path
+        self._name = name
         self.welcome = control.Welcome(version="", trusts_unsealed_memory=False)
         self.silent_since = NEVER
         """Since when it has wanted a word from the daemon in vain."""
@@ -100,7 +101,7 @@ class ControlThread:
 
     def greet(self, connection: Connection) -> None:
         """For a job. A reload of the daemon can change what it says."""
-        name = os.fsencode(Path(sys.argv[0] if sys.argv else "").name).decode(errors="replace")
+        name = self._name or os.fsencode(Path(sys.argv[0] if sys.argv else "").name).decode(errors="replace")
         self.welcome, _ = connection.call(control.Hello(name=name[:256]), control.Welcome)
 
     def stop(self) -> None:

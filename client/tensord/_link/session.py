@@ -35,9 +35,12 @@ class Closable(Protocol):
 
 
 class Session:
-    """Raises LostError at once if no daemon listens. `patience` is in seconds."""
+    """Raises LostError at once if no daemon listens. `patience` is in seconds.
 
-    def __init__(self, runtime_dir: Path, patience: float) -> None:
+    `name` is what the status calls this client, by default the program's name.
+    """
+
+    def __init__(self, runtime_dir: Path, patience: float, name: str | None = None) -> None:
         self.runtime_dir = runtime_dir
         self.why_closed = ""
         self.private_daemon: Closable | None = None
@@ -48,7 +51,7 @@ class Session:
         """Held while a run checks that no other is using its memory."""
         self._patience = int(patience * 1e9)
         self._dependents: weakref.WeakValueDictionary[int, Closable] = weakref.WeakValueDictionary()
-        self.control = ControlThread(runtime_dir / control.SOCKET_NAME, self)
+        self.control = ControlThread(runtime_dir / control.SOCKET_NAME, self, name)
         _sessions.add(self)
         try:
             self._try_once(lambda _: None, Call())

@@ -11,6 +11,10 @@ from urllib.parse import unquote
 
 from tensord_shm.errors import InvalidArgumentError
 
+PROGRAM = "program"
+OTHER_CAMERA = "camera:"
+"""The two sources that have no address: a program's feed, and the start of `camera:NAME`."""
+
 _URL = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<authority>[^/?#]*)(?P<rest>.*)", re.IGNORECASE | re.DOTALL
 )
@@ -63,6 +67,15 @@ class Address:
         """To add to the message of a failure, if the URL may not mean what its writer meant."""
         url = _URL.fullmatch(self.location)
         return f"; {_ENCODING_ADVICE}" if url and _login_may_run_on(url) else ""
+
+
+def anchored(source: str, folder: Path) -> str:
+    """A camera's source, with a file's path made absolute."""
+    if source == PROGRAM or source.startswith(OTHER_CAMERA) or is_url(source):
+        return source
+    path = folder / os.path.expanduser(source)  # noqa: PTH111
+    # What may be a login stays as it is, for `Address.parse` to refuse: as a path, it would be shown.
+    return source if _LOGIN.search(source) and not os.path.lexists(path) else str(path)
 
 
 def is_url(text: str) -> bool:

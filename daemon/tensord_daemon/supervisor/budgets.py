@@ -17,7 +17,9 @@ from tensord_shm.text import size
 
 log = logging.getLogger(__name__)
 
-Resource = Literal["shared_memory", "model_memory", "buffers", "models", "executors", "connections"]
+Resource = Literal[
+    "shared_memory", "model_memory", "buffers", "models", "executors", "connections", "subscriptions"
+]
 Amounts = dict[Resource, int]
 
 RESERVED_DESCRIPTORS = 128
@@ -33,6 +35,7 @@ def descriptor_ceilings(open_files: int) -> Amounts:
         "models": tenth // 2,  # One, and two: a file and a compiled program, which a worker also maps.
         "connections": tenth,  # Five, and none: a socket, a pidfd, and the files of two requests and a reply.
         "executors": 2 * tenth,  # None, and two: the socket of a burst.
+        "subscriptions": tenth,  # None: its socket is in a camera process.
     }
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensord_daemon import __version__, config
+from tensord_daemon.link import Link
 from tensord_daemon.supervisor.clients.peers import Peers
 from tensord_daemon.supervisor.clients.session import Session
 from tensord_daemon.supervisor.directory import RuntimeDirectory
-from tensord_daemon.supervisor.link import Link
 from tensord_daemon.supervisor.models.served import Version
 from tensord_daemon.supervisor.processes.devices import Device, catalogue
 from tensord_daemon.supervisor.processes.workers import CPU
@@ -45,7 +45,7 @@ class Supervisor:
         self._manager = ServiceManager()
         self._directory = RuntimeDirectory(runtime_dir)
         self._services = Services(self._directory, loaded, devices, self._swap)
-        self._peers = Peers(self._services.budgets)
+        self._peers = Peers(self._services.budgets, self._services.cameras.serves_cameras)
         self._sessions: set[Session] = set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -65,6 +65,7 @@ class Supervisor:
         with self._manager.listener or self._directory.listen() as listener:
             services.workers.of(CPU)
             services.served.apply(services.config.models)
+            services.cameras.apply(services.config)
             chores = [spawn(self._accept(listener)), spawn(self._feed_watchdog()), spawn(_collect_cycles())]
             log.info(
                 "tensord %s serves %s with %d threads",
@@ -81,6 +82,7 @@ class Supervisor:
             await asyncio.wait(chores)
         if not self._manager.listener:
             (self._directory.path / SOCKET_NAME).unlink(missing_ok=True)
+        await services.cameras.stop()
         services.served.apply({})
         await (
             services.workers.stop()
@@ -139,6 +141,7 @@ class Supervisor:
     async def _swap(self, name: str, version: Version) -> None:
         if moves := [move for session in self._sessions for move in session.resources.follow(name, version)]:
             await asyncio.wait(moves)
+        self._services.cameras.follow(name)
 
 
 async def _collect_cycles() -> None:

@@ -21,6 +21,7 @@ async def report(services: Services, sessions: Collection[Session]) -> Status:
         for worker in services.workers
         if worker.process
     }
+    cameras = await services.cameras.describe()
     if asked:
         await asyncio.wait(asked.values(), timeout=_PATIENCE)
     answers = {
@@ -47,6 +48,7 @@ async def report(services: Services, sessions: Collection[Session]) -> Status:
         ),
         devices=tuple(DeviceStatus(name=name, busy=share) for name, share in sorted(busy.items())),
         models=tuple(_models(services, by_model)),
+        cameras=tuple(cameras),
         clients=tuple(
             ClientStatus(
                 name=session.name or "",

@@ -7,6 +7,7 @@ from tensord_daemon.config import Config
 from tensord_daemon.machine_limits import thread_budget
 from tensord_daemon.supervisor.blame import Strikes
 from tensord_daemon.supervisor.budgets import Budgets
+from tensord_daemon.supervisor.cameras.registry import Cameras
 from tensord_daemon.supervisor.clients.lifetimes import FileLifetimes
 from tensord_daemon.supervisor.directory import RuntimeDirectory
 from tensord_daemon.supervisor.models.cache import Cache, default_folder
@@ -41,6 +42,7 @@ class Services:
         self.exports = Exports(default_folder("state"), self.devices, cache)
         self.models = Models(self.devices, self.trials, self.workers, self.budgets, self.strikes)
         self.served = ServedModels(self.models, self.trials, self.budgets, on_swap)
+        self.cameras = Cameras(self.workers.context)
 
     def reconfigure(self, config: Config, devices: dict[str, Device]) -> None:
         self.config, self.config_error = config, ""
@@ -51,6 +53,7 @@ class Services:
         self.workers.configure()
         self.strikes.clear()
         self.served.apply(config.models)
+        self.cameras.apply(config)
 
 
 def _raise_open_files_limit() -> int:

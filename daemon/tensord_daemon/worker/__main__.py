@@ -4,19 +4,15 @@ It is a throwaway process that tries devices and models, until a Serve command m
 """
 
 import contextlib
-import ctypes
-import faulthandler
 import logging
 import os
-import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensord_daemon import logs, worker_protocol
+from tensord_daemon import worker_protocol
+from tensord_daemon.child_setup import join_supervisor
 from tensord_daemon.worker.trials.commands import Response, run_trial
 from tensord_shm.errors import Error, as_error
 from tensord_shm.memory import Descriptor
@@ -27,8 +23,6 @@ if TYPE_CHECKING:
     from tensord_daemon.worker.service import Service
 
 log = logging.getLogger("tensord_daemon.worker")
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Link:
@@ -82,28 +76,8 @@ class _Link:
                 framing.send(self._socket, command_id, *result)
 
 
-def _abort(failure: threading.ExceptHookArgs) -> None:
-    """A worker that has lost a thread would leave runs unanswered, so it ends and the supervisor starts another."""
-    log.critical("a thread of the worker failed", exc_info=failure.exc_value)
-    os._exit(worker_protocol.BUG_EXIT_CODE)
-
-
 def main() -> None:
-    supervisor, oom_score_adj, log_level, *inherited = sys.argv[1:]
-    # The kernel delivers this even when a runtime hangs with the GIL held.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(supervisor):
-        return
-    for fd in inherited:  # Held until this process ends, and not by any that a runtime starts.
-        os.set_inheritable(int(fd), False)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text(oom_score_adj)
-    logs.configure(log_level)
-    faulthandler.enable(all_threads=False)
-    threading.excepthook = _abort
-
-    link = _Link(socket.socket(fileno=os.dup(0)))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    link = _Link(join_supervisor())
     with contextlib.suppress(ConnectionError):
         while True:
             link.obey_next()

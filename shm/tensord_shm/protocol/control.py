@@ -6,7 +6,7 @@ another connection, and they can stay the same when it registers everything agai
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -14,12 +14,14 @@ from tensord_shm.errors import Error, ProtocolError, error_from_code
 from tensord_shm.model_files import Part
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.metadata import Head, Statement
-from tensord_shm.protocol.status import Device, Status
+from tensord_shm.protocol.status import Camera, Device, Status
 from tensord_shm.specs import MAX_PORTS, MAX_RANK, Cost, Metadata, ModelConfig, Priority, Signature
 
 SOCKET_NAME = "control.sock"
 SYSTEM_RUNTIME_DIR = Path("/run/tensord")
 KEEPALIVE_SECONDS = 0.25
+MAX_HOLDS = 6
+"""The most results, or events, that a camera lets one subscriber hold."""
 
 Handle = Annotated[int, msgspec.Meta(ge=1, lt=2**32)]
 Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -134,8 +136,29 @@ class Resize(Message, frozen=True):
     shapes: Shapes
 
 
+class ListCameras(Message, frozen=True):
+    """Answered by Cameras."""
+
+
+class Subscribe(Message, frozen=True):
+    """Answered by Done, with a socket to the camera. `cameras.py` has its messages."""
+
+    subscription: Handle
+    camera: Name
+    to: Literal["frames", "results", "events"] = "frames"
+    """Results with their frames, results alone, or events."""
+    holds: Annotated[int, msgspec.Meta(ge=1, le=MAX_HOLDS)] = 1
+
+
+class Feed(Message, frozen=True):
+    """Answered by Done, with a socket to a camera whose source is "program"."""
+
+    feed: Handle
+    camera: Name
+
+
 class Release(Message, frozen=True):
-    """Free memory, a model or an executor. Answered by Done, also for an unknown handle."""
+    """Free whatever the handle names. Answered by Done, also for an unknown handle."""
 
     handle: Handle
 
@@ -155,6 +178,9 @@ Request = (
     | Measure
     | CreateExecutor
     | Resize
+    | ListCameras
+    | Subscribe
+    | Feed
     | Release
 )
 
@@ -190,6 +216,10 @@ class Welcome(Message, frozen=True):
 
 class Devices(Message, frozen=True):
     devices: tuple[Device, ...]
+
+
+class Cameras(Message, frozen=True):
+    cameras: tuple[Camera, ...]
 
 
 class StatusReport(Message, frozen=True):
@@ -247,6 +277,7 @@ Reply = (
     | Failure
     | Welcome
     | Devices
+    | Cameras
     | StatusReport
     | NeedFiles
     | Compiled

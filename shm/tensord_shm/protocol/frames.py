@@ -118,6 +118,10 @@ class FrameLayout(msgspec.Struct, frozen=True, kw_only=True):
             raise InvalidArgumentError(f"{frame} would span {layout.nbytes} bytes; it must stay below 4 GiB")
         return layout
 
+    def checked(self) -> FrameLayout:
+        """For one that came over a socket."""
+        return self.create(**msgspec.structs.asdict(self))
+
     @property
     def nbytes(self) -> int:
         """Bytes from the start of the memory to the end of the last plane."""

@@ -91,6 +91,53 @@ class ClientStatus(_Record, frozen=True):
     activity: Activity
 
 
+CameraState = Literal["connecting", "streaming", "ended"]
+Point = tuple[float, float]
+"""(x, y) in fractions of the picture."""
+
+
+class Camera(_Record, frozen=True):
+    """Its counts begin when it is started: by the daemon, by a reload that changes it, or after a crash."""
+
+    name: str
+    state: CameraState
+    error: str = ""
+    """What is wrong now. It names the camera."""
+    last_error: str = ""
+    """The same, but it stays after the camera has recovered."""
+    notice: str = ""
+    """What the user should know although the camera works, such as that it decodes in software."""
+    source: str = ""
+    """Without its password."""
+    model: str = ""
+    keypoint_names: tuple[str, ...] = ()
+    width: int = 0
+    height: int = 0
+    format: str = ""
+    """Like the size, that of the latest picture."""
+    zones: dict[str, tuple[Point, ...]] = {}
+    lines: dict[str, tuple[Point, ...]] = {}
+    pictures: int = 0
+    """That the source has delivered, with those beyond the camera's rate."""
+    results: int = 0
+    still: int = 0
+    """Results for which `motion` spared the model."""
+    dropped: int = 0
+    """Pictures that were due, but were overtaken while the model was busy."""
+    failed: int = 0
+    """Pictures that gave an error in place of a result."""
+    events: int = 0
+    outages: int = 0
+    rate: float = 0.0
+    """Results per second, lately."""
+    subscribers: int = 0
+    """Of results and of events."""
+    pid: int | None = None
+    """Of the process that serves it."""
+    restarts: int = 0
+    """Of that process."""
+
+
 class Usage(_Record, frozen=True):
     used: int
     limit: int
@@ -107,3 +154,4 @@ class Status(_Record, frozen=True):
     devices: tuple[DeviceStatus, ...]
     models: tuple[ModelStatus, ...]
     clients: tuple[ClientStatus, ...]
+    cameras: tuple[Camera, ...] = ()

@@ -32,8 +32,7 @@ class MotionGate:
 
     def admits(self, luma: NDArray[np.uint8], time: float, *, anyway: bool = False) -> bool:
         """Whether the model should see this picture. If so, later ones are compared with it."""
-        side = max(max(luma.shape) // _CELLS_ALONG_LONG_SIDE, _SMALLEST_CELL_SIDE)
-        cells = coarsen(luma, min(side, *luma.shape)).astype(np.int16)
+        cells = _cells(luma)
         if self._seen is None or self._seen.shape != cells.shape:
             self._watched = self._watched_cells(*cells.shape)
         elif not anyway and 0 <= time - self._seen_at < REFRESH_SECONDS:
@@ -50,3 +49,11 @@ class MotionGate:
         for polygon in self._ignore:
             watched &= ~contains(polygon, x, y)
         return watched
+
+
+def _cells(luma: NDArray[np.uint8]) -> NDArray[np.int16]:
+    if luma.ndim == 3:  # RGB or BGR. These weights are near enough to those of luma, in either order.
+        first, green, last = (_cells(luma[..., channel]) for channel in range(3))
+        return (first + 2 * green + last) // 4
+    side = max(max(luma.shape) // _CELLS_ALONG_LONG_SIDE, _SMALLEST_CELL_SIDE)
+    return coarsen(luma, min(side, *luma.shape)).astype(np.int16)

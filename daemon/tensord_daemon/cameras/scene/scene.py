@@ -72,6 +72,10 @@ class Scene(Generic[S]):
         numbered = [track for track in self._tracker.tracks if track.number is not None]
         return all(track.confirmed and not track.misses for track in numbered)
 
+    @property
+    def track_numbers(self) -> set[int]:
+        return {track.number for track in self._tracker.tracks if track.number is not None}
+
     def update(
         self, found: Sequence[S], faint: Sequence[S], time: float, size: tuple[int, int]
     ) -> tuple[list[Tracked[S]], list[Change[S]]]:

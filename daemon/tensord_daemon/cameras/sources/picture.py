@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 from av.sidedata.sidedata import SideDataContainer
+from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from tensord_daemon.cameras.luma import luma_view
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.frames import FrameLayout, planes
 
@@ -102,9 +104,16 @@ class Picture:
         for plane, size, offset, stride in zip(
             self._frame.planes, sizes, layout.offsets, layout.strides, strict=True
         ):
-            source = np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)  # type: ignore[call-overload]
             target = flat[offset : offset + size.rows * stride].reshape(size.rows, stride)
-            target[:, : size.row_bytes] = source[:: 1 if plane.height == size.rows else 2, : size.row_bytes]
+            target[:, : size.row_bytes] = _rows(plane)[
+                :: 1 if plane.height == size.rows else 2, : size.row_bytes
+            ]
+
+    def luma(self) -> NDArray[np.uint8]:
+        """As `luma_view` gives it."""
+        if self._needs_conversion:
+            return self._rgb
+        return luma_view(_rows(self._frame.planes[0]), self.layout)
 
     def to_rgb(self) -> NDArray[np.uint8]:
         """A new array of (height, width, 3)."""
@@ -168,6 +177,11 @@ class Picture:
 
 def is_hdr(frame: av.VideoFrame) -> bool:
     return frame.color_trc in _HDR_TRANSFERS
+
+
+def _rows(plane: VideoPlane) -> NDArray[np.uint8]:
+    rows: NDArray[np.uint8] = np.frombuffer(plane, np.uint8)  # type: ignore[call-overload]
+    return rows.reshape(plane.height, plane.line_size)
 
 
 def _has_full_range(frame: av.VideoFrame) -> bool:

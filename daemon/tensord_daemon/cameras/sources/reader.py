@@ -61,7 +61,8 @@ class Reader:
         """A camera's frames so far, with those that nobody took."""
         self._address = address
         self._live = live
-        self._rate = rate
+        self.rate = rate
+        """Any thread may change it."""
         self._hardware_decoding = hardware_decoding
         self._abandoned = threading.Event()
         self._rhythm = _Rhythm(self.started, patience)
@@ -125,7 +126,7 @@ class Reader:
             if not connection.is_still or self.count != before + 1:
                 raise DeviceUnavailableError(f"the stream ended after {self.count} frames")
             # One picture and no more is a snapshot, for which the camera is asked again and again.
-            next_time = max(asked + 1 / (self._rate or SNAPSHOT_RATE), time.monotonic())
+            next_time = max(asked + 1 / (self.rate or SNAPSHOT_RATE), time.monotonic())
             self._rhythm.pause_until(next_time)
             self._abandoned.wait(next_time - time.monotonic())
 
@@ -169,12 +170,12 @@ class Reader:
             ) from None
 
     def _is_due(self, now: float) -> bool:
-        if self._rate is None:
+        if (rate := self.rate) is None:
             return True
         if now < self._due:
             return False
         # A frame that is a little late does not put off the later ones, and one after a gap starts no burst.
-        interval = 1 / self._rate
+        interval = 1 / rate
         self._due = max(self._due, now - interval / 2) + interval
         return True
 

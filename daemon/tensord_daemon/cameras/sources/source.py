@@ -95,6 +95,12 @@ class VideoSource:
                 yield Outage(failure)
             self._closed.wait(retries.pause())
 
+    def set_rate(self, rate: float | None) -> None:
+        """From any thread."""
+        self._rate = rate
+        if self._reader:
+            self._reader.rate = rate
+
     def close(self) -> None:
         self._closed.set()
         if self._reader:

@@ -73,9 +73,16 @@ class ExecutorRecord:
     move: asyncio.Task[None] | None = None
 
 
+@dataclass(eq=False)
+class CameraSocketRecord:
+    """A subscription or a feed."""
+
+    on_release: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
 class ClientResources:
     def __init__(self, peer: Peer, services: Services) -> None:
-        self.records: dict[int, MemoryRecord | ModelRecord | ExecutorRecord] = {}
+        self.records: dict[int, MemoryRecord | ModelRecord | ExecutorRecord | CameraSocketRecord] = {}
         self._connection = peer.connection
         self._owner = peer.owner
         self._client = peer.client
@@ -138,6 +145,13 @@ class ClientResources:
             raise
         self.records[handle] = ModelRecord(version, charge, served_as)
 
+    def add_camera_socket(self, handle: int) -> CameraSocketRecord:
+        self.check_unused(handle)
+        record = CameraSocketRecord()
+        record.on_release.enter_context(self._budgets.charge(self._owner, {"subscriptions": 1}))
+        self.records[handle] = record
+        return record
+
     async def add_executor(self, request: control.CreateExecutor) -> tuple[ExecutorRecord, list[Descriptor]]:
         return await despite_worker_deaths(lambda: self._add_executor(request))
 
@@ -172,6 +186,8 @@ class ClientResources:
                 return self._models.release(model.version.model)
             case ExecutorRecord() as executor:
                 return spawn(self._detach(executor))
+            case CameraSocketRecord() as camera_socket:
+                camera_socket.on_release.close()
         return None
 
     def release_all(self) -> None:

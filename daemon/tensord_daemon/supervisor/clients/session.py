@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 import msgspec
 
 from tensord_daemon import __version__, worker_protocol
+from tensord_daemon.link import Link
 from tensord_daemon.supervisor.budgets import Charge
 from tensord_daemon.supervisor.clients.peers import Peer
 from tensord_daemon.supervisor.clients.resources import (
@@ -18,7 +19,6 @@ from tensord_daemon.supervisor.clients.resources import (
     input_bytes,
     signature_of,
 )
-from tensord_daemon.supervisor.link import Link
 from tensord_daemon.supervisor.models import disk_copies
 from tensord_daemon.supervisor.models.model import Model
 from tensord_daemon.supervisor.models.served import Version
@@ -148,7 +148,14 @@ class Session:
             case control.ListDevices():
                 return control.Devices(devices=tuple(await services.devices.describe())), ()
             case control.GetStatus():
-                return control.StatusReport(status=await self._status()), ()
+                status = await self._status()
+                seen = services.cameras.seen_by(self.peer, status.cameras, for_status=True)
+                return control.StatusReport(status=msgspec.structs.replace(status, cameras=seen)), ()
+            case control.ListCameras():
+                seen = services.cameras.seen_by(self.peer, await services.cameras.describe())
+                return control.Cameras(cameras=seen), ()
+            case control.Subscribe(subscription=handle) | control.Feed(feed=handle):
+                return Done(), [await self._connect_to_camera(handle, request)]
             case control.Allocate():
                 self._check_new_memory(request)
                 return Done(), [await resources.allocate_memory(request.memory, request.nbytes)]
@@ -190,6 +197,14 @@ class Session:
             trusts_unsealed_memory=config.service.trust_unsealed_memory,
             max_model_bytes=int(min(config.limits.model_memory, config.limits.client.model_memory)),
         )
+
+    async def _connect_to_camera(self, handle: int, request: control.Subscribe | control.Feed) -> Descriptor:
+        record = self.resources.add_camera_socket(handle)
+        try:
+            return await self._services.cameras.connect(self.peer, request, record.on_release.callback)
+        except BaseException:
+            self.resources.release(handle)
+            raise
 
     def _check_new_memory(self, request: control.Allocate | control.ImportMemory) -> None:
         self.resources.check_unused(request.memory)

@@ -1,4 +1,4 @@
-"""A process that the supervisor starts and gives commands: a worker, or a throwaway."""
+"""A process that the supervisor starts and gives commands: a worker, a throwaway or a camera process."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,13 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from tensord_daemon import worker_protocol
+from tensord_daemon.link import Link
 from tensord_daemon.supervisor.blame import Cause, Suspect
-from tensord_daemon.supervisor.link import Link
 from tensord_daemon.supervisor.processes import procfs
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import WorkerLostError
@@ -43,6 +45,14 @@ _EXIT_CAUSES = {
     worker_protocol.DEVICE_LOST_EXIT_CODE: Cause.DEVICE_LOST,
     worker_protocol.BUG_EXIT_CODE: Cause.OWN_FAULT,
 }
+
+
+class Program(NamedTuple):
+    module: str
+    answers: "msgspec.json.Decoder[Any]"
+
+
+_WORKER = Program("tensord_daemon.worker", worker_protocol.ANSWERS)
 
 
 class Death(NamedTuple):
@@ -75,12 +85,13 @@ class Pending(NamedTuple):
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, sock: socket.socket) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, sock: socket.socket, program: Program) -> None:
         self.pid = process.pid
         self.pending: dict[int, Pending] = {}
         """Commands without an answer. After the death, those that never got one."""
         self.death: Death | None = None
         self._process = process
+        self._program = program
         self._ids = itertools.count(1)
         self._link = Link(sock, framing.MAX_REPLY_BYTES, self.end)
         self._killed: Death | None = None
@@ -89,13 +100,15 @@ class Child:
         """Done once the process is gone."""
 
     @classmethod
-    async def start(cls, oom_score: int, inherited: Sequence[Descriptor] = ()) -> "Child":
+    async def start(
+        cls, oom_score: int, inherited: Sequence[Descriptor] = (), program: Program = _WORKER
+    ) -> "Child":
         ours, theirs = socket.socketpair()
         fds = [descriptor.fileno() for descriptor in inherited]
         level = logging.getLevelName(logging.getLogger().level)
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "tensord_daemon.worker", str(os.getpid()), str(oom_score), level),
+                *(sys.executable, "-m", program.module, str(os.getpid()), str(oom_score), level),
                 *map(str, fds),
                 stdin=theirs.fileno(),
                 stdout=sys.stderr,
@@ -104,7 +117,7 @@ class Child:
                 env=_ENVIRONMENT | os.environ,
                 start_new_session=True,  # Ctrl-C is for the supervisor.
             )
-        return cls(process, ours)
+        return cls(process, ours, program)
 
     def tell(
         self, command: Message, descriptors: Sequence[Descriptor] = (), suspect: Suspect | None = None
@@ -148,7 +161,7 @@ class Child:
         while envelope := await self._link.receive():
             answer = self.pending.pop(envelope.id).answer
             try:
-                message = envelope.open(worker_protocol.ANSWERS)
+                message = envelope.open(self._program.answers)
                 if isinstance(message, Failure):
                     raise message.error()
                 answer.set_result(Answered(message, envelope.descriptors))

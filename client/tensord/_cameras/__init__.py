@@ -1,0 +1,1 @@
+"""Subscribing to the daemon's cameras, and feeding one."""

@@ -1,0 +1,49 @@
+"""What the supervisor tells a camera process. Each command is answered by Done, unless it says otherwise."""
+
+import msgspec
+
+from tensord_daemon.cameras.plans import Plan
+from tensord_shm.protocol import control
+from tensord_shm.protocol.framing import Message
+from tensord_shm.protocol.status import Camera
+
+
+class SetCameras(Message, frozen=True):
+    """Run these and no others. Those whose plans are as before go on undisturbed."""
+
+    plans: dict[str, Plan]
+    runtime_dir: bytes
+    state_dir: bytes
+
+
+class Connect(Message, frozen=True):
+    """Brings the camera's end of the socket that a client has asked for."""
+
+    number: int
+    request: control.Subscribe | control.Feed
+
+
+class Disconnect(Message, frozen=True):
+    """The client has let go or has died, although a process that it forked may keep the socket open."""
+
+    number: int
+
+
+class ReopenModel(Message, frozen=True):
+    """A reload has brought a new version of this served model."""
+
+    name: str
+
+
+class Report(Message, frozen=True):
+    """Answered by Reported."""
+
+
+class Reported(Message, frozen=True):
+    cameras: dict[str, Camera]
+
+
+Command = SetCameras | Connect | Disconnect | ReopenModel | Report
+
+COMMANDS = msgspec.json.Decoder(Command)
+ANSWERS = msgspec.json.Decoder(control.Done | control.Failure | Reported)

@@ -1,0 +1,82 @@
+"""Obeys the supervisor: starts and stops cameras, and hands them their clients' sockets."""
+
+import asyncio
+import gc
+import os
+import socket
+from pathlib import Path
+
+from tensord_daemon import heap
+from tensord_daemon.cameras import commands
+from tensord_daemon.cameras.plans import Plan
+from tensord_daemon.cameras.process.camera import Camera
+from tensord_daemon.cameras.process.track_numbers import TrackNumbers
+from tensord_daemon.child_setup import join_supervisor
+from tensord_daemon.link import Link
+from tensord_shm.memory import Descriptor
+from tensord_shm.protocol import framing
+from tensord_shm.protocol.control import Done
+from tensord_shm.protocol.framing import Message
+
+_TIDYING_SECONDS = 2.0
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._cameras: dict[str, Camera] = {}
+        self._clients: dict[int, asyncio.Task[None]] = {}
+        self._numbers: TrackNumbers | None = None
+
+    async def serve(self, sock: socket.socket) -> None:
+        link = Link(sock, framing.MAX_REPLY_BYTES, lambda: os._exit(0))
+        while envelope := await link.receive():
+            link.send(envelope.id, self._obey(envelope.open(commands.COMMANDS), envelope.descriptors))
+
+    def _obey(self, command: commands.Command, descriptors: list[Descriptor]) -> Message:
+        match command:
+            case commands.SetCameras():
+                self._set_cameras(command)
+            case commands.Connect():
+                sock = socket.socket(fileno=os.dup(descriptors[0].fileno()))
+                descriptors[0].close()
+                task = self._cameras[command.request.camera].welcome(command.request, sock)
+                self._clients[command.number] = task
+                task.add_done_callback(lambda _: self._clients.pop(command.number))
+            case commands.Disconnect():
+                if client := self._clients.get(command.number):
+                    # It has begun by the next turn of the loop, and so tidies up after itself.
+                    asyncio.get_running_loop().call_soon(client.cancel)
+            case commands.ReopenModel():
+                for camera in self._cameras.values():
+                    camera.reopen(command.name)
+            case commands.Report():
+                return commands.Reported(
+                    cameras={name: each.status() for name, each in self._cameras.items()}
+                )
+        return Done()
+
+    def _set_cameras(self, command: commands.SetCameras) -> None:
+        self._numbers = self._numbers or TrackNumbers(Path(os.fsdecode(command.state_dir)))
+        for name, camera in list(self._cameras.items()):
+            if command.plans.get(name) != camera.plan:
+                self._cameras.pop(name).stop()
+                asyncio.get_running_loop().call_later(_TIDYING_SECONDS, _tidy_up)
+        new: dict[str, Plan] = {
+            name: plan for name, plan in command.plans.items() if name not in self._cameras
+        }
+        for name, plan in new.items():
+            self._cameras[name] = Camera(name, plan, Path(os.fsdecode(command.runtime_dir)), self._numbers)
+        for camera in self._cameras.values():
+            camera.lead([each for each in self._cameras.values() if each.plan.origin == camera.name])
+        for name in new:
+            self._cameras[name].start()
+
+
+def _tidy_up() -> None:
+    """The parts of a stopped camera refer to each other, and would keep its last pictures."""
+    gc.collect()
+    heap.give_back_freed_memory()
+
+
+if __name__ == "__main__":
+    asyncio.run(_Host().serve(join_supervisor()))

@@ -1,0 +1,174 @@
+"""Turns a camera's pictures into results and events. It belongs to the camera's thread."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+import tensord
+from tensord._cameras.records import runs_of_mask
+from tensord_daemon.cameras.process.models import TOP_CLASSES, Model
+from tensord_daemon.cameras.process.second_opinions import SecondOpinions
+from tensord_daemon.cameras.process.selection import Selection
+from tensord_daemon.cameras.process.shots import Shot
+from tensord_daemon.cameras.scene.motion import MotionGate
+from tensord_daemon.cameras.scene.scene import Change, Scene, Tracked
+from tensord_daemon.config import Camera
+from tensord_shm.errors import ConfigError
+from tensord_shm.protocol import cameras
+from tensord_shm.protocol.frames import Box
+
+_FOR_A_DETECTOR = ("then", "zones", "lines", "min_size")
+
+
+class Happening(NamedTuple):
+    event: cameras.Event
+    shot: Shot
+    """The picture that its detection is of."""
+
+
+class _Sighting(msgspec.Struct, frozen=True):
+    """A detection, as the tracker takes it."""
+
+    index: int
+    score: float
+    box: Box
+    detection: tensord.Detection
+    shot: Shot | None
+    """None for a faint one, which no event is ever about."""
+
+
+class Analysis:
+    def __init__(self, settings: Camera, numbers: Iterator[int]) -> None:
+        self.model: Model | None = None
+        self._settings = settings
+        self._second_model: Model | None = None
+        self._selection = Selection(settings)
+        lines = {name: (start, end) for name, (start, end) in settings.lines.items()}
+        self._scene: Scene[_Sighting] = Scene(numbers, settings.zones, lines)
+        self._opinions = SecondOpinions(settings.then.classes if settings.then else None)
+        self._gate: MotionGate | None = None
+        self._latest: cameras.Result | None = None
+        """Of the latest run, if the gate knows its picture."""
+        self._view: object = None
+        """Tracks go on only while this stays the same."""
+        self._happenings: list[Happening] = []
+
+    def open_models(self, runtime: tensord.Runtime) -> None:
+        """Also in place of earlier versions. Raises ConfigError for what only a reload can mend."""
+        settings = self._settings
+        for old in filter(None, (self.model, self._second_model)):
+            old.close()
+        self.model = self._second_model = None
+        if settings.model is None:
+            return
+        model = Model(runtime, settings.model, settings)
+        model.check_classes("classes", settings.classes or ())
+        if model.is_classifier and (idle := [key for key in _FOR_A_DETECTOR if getattr(settings, key)]):
+            raise ConfigError(f"{idle[0]} needs a detector, and the model {model.name!r} is a classifier")
+        if settings.then:
+            model.check_classes("then.classes", settings.then.classes or ())
+            self._second_model = Model(runtime, settings.then.model, settings)
+        self._selection = (
+            Selection(settings, default_threshold=0.0) if model.is_classifier else Selection(settings)
+        )
+        self.model = model
+
+    def examine(self, shot: Shot, runtime: tensord.Runtime) -> cameras.Result:
+        moment = shot.moment
+        plain = cameras.Result(
+            sequence=moment.sequence, time=moment.time, captured=moment.captured, layout=shot.layout
+        )
+        if not (model := self.model):
+            return plain
+        view = shot.layout.width, shot.layout.height, moment.round, model.metadata.labels
+        if view != self._view:
+            self.end_tracks(moment.time)
+            self._view = view
+        if not self._has_changed(shot) and (latest := self._latest):
+            return msgspec.structs.replace(
+                plain, still=True, detections=latest.detections, classes=latest.classes
+            )
+        self._latest = (
+            None  # If the run fails, the next picture is not taken for one that the model has seen.
+        )
+        frame = shot.frame(runtime)
+        executor = model.run(frame, self._crop(frame))
+        if model.is_classifier:
+            result = msgspec.structs.replace(plain, classes=self._classes(executor, model))
+        else:
+            result = msgspec.structs.replace(plain, detections=self._objects(executor, shot, frame))
+        self._latest = result
+        return result
+
+    def end_tracks(self, time: float) -> None:
+        self._note(self._scene.clear(), time)
+        self._latest = None
+
+    def take_happenings(self) -> list[Happening]:
+        happenings, self._happenings = self._happenings, []
+        return happenings
+
+    def _has_changed(self, shot: Shot) -> bool:
+        settings = self._settings
+        if not settings.motion:
+            return True
+        self._gate = self._gate or MotionGate(settings.ignore, settings.crop)
+        unsure = self._latest is None or not self._scene.settled or self._opinions.wants_another_look
+        return self._gate.admits(shot.luma(), shot.moment.seconds, anyway=unsure)
+
+    def _crop(self, frame: tensord.Frame) -> Box:
+        x0, y0, x1, y1 = self._settings.crop
+        width, height = frame.width, frame.height
+        return int(x0 * width), int(y0 * height), math.ceil(x1 * width), math.ceil(y1 * height)
+
+    def _classes(self, executor: tensord.Executor, model: Model) -> tuple[cameras.ScoredClass, ...]:
+        count = max(len(model.metadata.labels), TOP_CLASSES) if self._settings.classes else TOP_CLASSES
+        best = list(filter(self._selection.is_clear, executor.top_k(count)))[:TOP_CLASSES]
+        return tuple(cameras.ScoredClass(each.index, each.label, each.score) for each in best)
+
+    def _objects(
+        self, executor: tensord.Executor, shot: Shot, frame: tensord.Frame
+    ) -> tuple[cameras.FoundObject, ...]:
+        selection, size, moment = self._selection, (frame.width, frame.height), shot.moment
+        sightings = [
+            _Sighting(each.index, each.score, each.box, each, shot if selection.is_clear(each) else None)
+            for each in selection.wanted(executor.detections(threshold=selection.lowest), size)
+        ]
+        found, faint = (
+            [each for each in sightings if each.shot],
+            [each for each in sightings if not each.shot],
+        )
+        tracked, changes = self._scene.update(found, faint, moment.seconds, size)
+        try:
+            if self._second_model:
+                by_track = {each.track: each.detection.detection for each in reversed(tracked)}
+                self._opinions.look(self._second_model, frame, by_track, moment.seconds)
+        finally:  # The scene tells of each change once, so its events must not fail with the second model.
+            self._note(changes, moment.time)
+        return tuple(map(self._describe, tracked))
+
+    def _note(self, changes: list[Change[_Sighting]], time: float) -> None:
+        for change in changes:
+            shot = change.subject.detection.shot
+            assert shot is not None
+            event = cameras.Event(
+                change.kind, time, self._describe(change.subject), change.name, change.direction
+            )
+            self._happenings.append(Happening(event, shot))
+        self._opinions.keep_only(self._scene.track_numbers)
+
+    def _describe(self, tracked: Tracked[_Sighting]) -> cameras.FoundObject:
+        detection = tracked.detection.detection
+        return cameras.FoundObject(
+            index=detection.index,
+            label=detection.label,
+            score=detection.score,
+            box=detection.box,
+            track=tracked.track,
+            zones=tracked.zones,
+            classes=self._opinions.of(tracked.track),
+            keypoints=detection.keypoints,
+            mask=() if detection.mask is None else runs_of_mask(detection.mask),
+        )

@@ -1,0 +1,142 @@
+"""A camera's thread: it takes the newest picture whenever it is free, and runs the models on the camera's account."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import tensord
+from tensord._link.session import Session
+from tensord._runtime import DEFAULT_PATIENCE
+from tensord_daemon.cameras.process.analysis import Analysis
+from tensord_daemon.cameras.process.audience import Audience, Post
+from tensord_daemon.cameras.process.shots import Inbox, Interruption, Shot
+from tensord_daemon.config import Camera
+from tensord_shm.errors import ConfigError, Error, as_error, error_from_code
+from tensord_shm.protocol import cameras
+from tensord_shm.protocol.status import CameraState
+
+_RETRY_SECONDS = 2.0
+
+
+class Report(NamedTuple):
+    """What came of one picture, or of an interruption."""
+
+    posts: list[Post]
+    event_count: int
+    """With those that nobody listens to, which have no posts."""
+    result: cameras.Result | None = None
+    state: CameraState | None = None
+    """If there is no result: the state that it enters, if any, and why."""
+    error: Error | None = None
+    failed: bool = False
+
+
+class Analyst:
+    def __init__(
+        self,
+        name: str,
+        settings: Camera,
+        runtime_dir: Path,
+        numbers: Iterator[int],
+        audience: Audience,
+        report: Callable[[Report], object],
+    ) -> None:
+        self.inbox = Inbox()
+        self.prepared = threading.Event()
+        """Set once its models are open, or have failed for good."""
+        self.keypoint_names: tuple[str, ...] = ()
+        self._name = name
+        self._runtime_dir = runtime_dir
+        self._analysis = Analysis(settings, numbers)
+        self._audience = audience
+        self._report = report
+        self._runtime: tensord.Runtime | None = None
+        self._is_ready = False
+        self._must_open = threading.Event()
+        self._stopped = False
+
+    def start(self) -> None:
+        self._must_open.set()
+        threading.Thread(target=self._work, name="camera", daemon=True).start()
+
+    def reopen(self) -> None:
+        self._must_open.set()
+        self.inbox.rouse()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.prepared.set()
+        self.reopen()
+
+    def _work(self) -> None:
+        while not self._stopped:
+            if self._must_open.is_set() or not self._is_ready:
+                self._open()
+            else:
+                self._handle(self.inbox.take())
+        if self._runtime:
+            self._runtime.close()
+
+    def _open(self) -> None:
+        """Meanwhile the inbox keeps the newest picture, and word of the latest interruption."""
+        self._must_open.clear()
+        try:
+            self._runtime = self._runtime or tensord.Runtime(
+                Session(self._runtime_dir, DEFAULT_PATIENCE, f"camera {self._name}")
+            )
+            self._analysis.open_models(self._runtime)
+        except Error as error:
+            is_final = isinstance(error, ConfigError)
+            self._is_ready = False
+            self._interrupt(Interruption(_without_traceback(error), ended=is_final))
+            self.prepared.set()
+            self._must_open.wait(None if is_final else _RETRY_SECONDS)
+            return
+        model = self._analysis.model
+        self.keypoint_names = model.metadata.keypoint_names if model else ()
+        self._is_ready = True
+        self.prepared.set()
+
+    def _handle(self, item: Shot | Interruption | None) -> None:
+        if isinstance(item, Shot):
+            self._examine(item)
+        elif item:
+            self._interrupt(item)
+
+    def _interrupt(self, interruption: Interruption) -> None:
+        self._analysis.end_tracks(time.time())
+        state: CameraState = "ended" if interruption.ended else "connecting"
+        self._report(self._events()._replace(state=state, error=interruption.error))
+
+    def _examine(self, shot: Shot) -> None:
+        assert self._runtime is not None
+        try:
+            result = self._analysis.examine(shot, self._runtime)
+            if shares_frame := "frames" in self._audience.topics:
+                shot.frame(self._runtime)
+        except (Error, OSError, MemoryError) as fault:
+            self._report(self._events()._replace(error=_without_traceback(as_error(fault)), failed=True))
+            return
+        report = self._events()
+        report.posts.append(Post(result, shot if shares_frame else None))
+        self._report(report._replace(result=result))
+
+    def _events(self) -> Report:
+        happenings = self._analysis.take_happenings()
+        heard = happenings if "events" in self._audience.topics else []
+        return Report([Post(event, jpeg=self._jpeg(shot)) for event, shot in heard], len(happenings))
+
+    def _jpeg(self, shot: Shot) -> bytes:
+        """An event that cannot have its picture is still worth telling."""
+        assert self._runtime is not None
+        with contextlib.suppress(Error, OSError, MemoryError):
+            return shot.jpeg(self._runtime)
+        return b""
+
+
+def _without_traceback(error: Error) -> Error:
+    """Its frames would keep a picture from being freed."""
+    return error_from_code(error.code, str(error))

@@ -1,0 +1,81 @@
+"""How a camera is doing. It belongs to the event loop."""
+
+import logging
+import time
+from collections import deque
+
+import msgspec
+
+from tensord_daemon.cameras.address import hide_passwords
+from tensord_daemon.cameras.process.audience import Post
+from tensord_shm.errors import Error, error_from_code
+from tensord_shm.protocol import cameras
+from tensord_shm.protocol.control import Failure
+from tensord_shm.protocol.status import Camera, CameraState
+
+log = logging.getLogger(__name__)
+
+_RATE_SECONDS = 5.0
+
+
+class Condition:
+    def __init__(self, status: Camera) -> None:
+        self._status = status
+        self._failure: Failure | None = None
+        self._started = time.monotonic()
+        self._result_times: deque[float] = deque()
+
+    def state(self) -> cameras.State:
+        return cameras.State(self._status.state, time.time(), self._failure, self._status.events)
+
+    def status(self) -> Camera:
+        now = time.monotonic()
+        self._forget_old_results(now)
+        seconds = min(max(now - self._started, 1.0), _RATE_SECONDS)
+        return msgspec.structs.replace(self._status, rate=len(self._result_times) / seconds)
+
+    def enter(self, state: CameraState | None, error: Error | None) -> list[Post]:
+        """With None it stays in its state. Returns what subscribers must hear of that."""
+        old, name = self._status, self._status.name
+        state = state or old.state
+        # A source's own errors never hold its password. This is for those of libraries.
+        message = hide_passwords(f"camera {name}: {error}") if error else ""
+        self._failure = Failure.of(error_from_code(error.code, message)) if error else None
+        if (state, message) == (old.state, old.error):
+            return []
+        if message:
+            log.error("%s", message, extra={"TENSORD_CAMERA": name})
+        else:
+            log.info("camera %s: %s", name, state, extra={"TENSORD_CAMERA": name})
+        text = self._failure.message if self._failure else ""
+        self.update(state=state, error=text, last_error=text or old.last_error)
+        self.count("outages", (old.state, state) == ("streaming", "connecting"))
+        return [Post(self.state())]
+
+    def notify(self, text: str) -> None:
+        name = self._status.name
+        if (notice := f"camera {name}: {text}") != self._status.notice:
+            log.warning("%s", notice, extra={"TENSORD_CAMERA": name})
+            self.update(notice=notice)
+
+    def count_result(self, result: cameras.Result) -> None:
+        status, layout, now = self._status, result.layout, time.monotonic()
+        self.update(
+            results=status.results + 1,
+            still=status.still + result.still,
+            width=layout.width,
+            height=layout.height,
+            format=layout.format,
+        )
+        self._result_times.append(now)
+        self._forget_old_results(now)
+
+    def count(self, field: str, amount: int = 1) -> None:
+        self.update(**{field: getattr(self._status, field) + amount})
+
+    def update(self, **fields: object) -> None:
+        self._status = msgspec.structs.replace(self._status, **fields)
+
+    def _forget_old_results(self, now: float) -> None:
+        while self._result_times and now - self._result_times[0] > _RATE_SECONDS:
+            self._result_times.popleft()

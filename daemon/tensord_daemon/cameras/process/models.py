@@ -1,0 +1,52 @@
+"""A camera's served models, and the names of their classes."""
+
+from collections.abc import Iterable, Sequence
+
+import tensord
+from tensord_daemon.config import Camera
+from tensord_shm.errors import ConfigError
+from tensord_shm.protocol.frames import Box
+from tensord_shm.text import choices
+
+TOP_CLASSES = 5
+
+
+class Model:
+    def __init__(self, runtime: tensord.Runtime, name: str, settings: Camera) -> None:
+        with runtime.open(name) as model:
+            self.name = name
+            self.metadata = model.metadata
+            if self.metadata.decoder == "class_map":
+                raise ConfigError(
+                    f"the model {name!r} gives a class for each pixel, and a camera passes on only detections "
+                    "and classes; run it on the frames in a subscriber"
+                )
+            self._executor = model.create_executor(priority=settings.priority)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.metadata.task == "classify"
+
+    def run(self, frame: tensord.Frame, crop: Box | None) -> tensord.Executor:
+        """The executor, to read the answers from."""
+        self._executor.set_input_frame(frame, crop=crop)
+        self._executor.run()
+        return self._executor
+
+    def check_classes(self, key: str, names: Iterable[str]) -> None:
+        """Names are matched whatever their letter case. Without labels, a class's name is its index."""
+        labels: Sequence[str] = [label for label in self.metadata.labels if label]
+        known = {label.casefold() for label in labels}
+        for name in names:
+            if not labels and not name.isdecimal():
+                raise ConfigError(
+                    f"{key}: the model {self.name!r} has no names for its classes, so none is {name!r}; "
+                    f"give it labels under [models.{self.name}]"
+                )
+            if labels and name.casefold() not in known:
+                raise ConfigError(
+                    f"{key}: the model {self.name!r} has no class {name!r}; {choices(name, labels)}"
+                )
+
+    def close(self) -> None:
+        self._executor.close()

@@ -1,0 +1,1 @@
+"""The supervisor's side of the cameras: which process runs each, and who may reach it."""
