@@ -2,6 +2,8 @@ import os
 import re
 from collections.abc import Sequence
 from functools import partial
+from importlib import metadata
+from types import ModuleType
 
 from tensord_drivers.adapters import Target, import_runtime, reason, verdicts_by_message
 from tensord_drivers.interface import Driver, ModelSource, Program
@@ -19,8 +21,11 @@ class TorchDriver(Driver):
     def __init__(self, settings: DeviceSettings) -> None:
         # Read once, when OpenMP loads. Its threads would otherwise spin after every run.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        self._torch = import_runtime("torch", extra="torch")
-        self.version = str(self._torch.__version__)
+        # Importing PyTorch takes seconds, which a list of the devices should not. So that waits for a model.
+        try:
+            self.version = metadata.version("torch")
+        except metadata.PackageNotFoundError:
+            self.version = str(_torch().__version__)
         self._device = settings.target or _CPU
         if settings.options:
             raise DeviceUnavailableError(f"torch takes no options, but got {', '.join(settings.options)}")
@@ -28,7 +33,7 @@ class TorchDriver(Driver):
 
     def _touch_device(self) -> None:
         try:
-            self._torch.zeros(1, device=self._device).cpu()
+            _torch().zeros(1, device=self._device).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
             raise DeviceUnavailableError(
                 f"PyTorch {self.version} cannot use the device {self._device} ({reason(error)})"
@@ -40,15 +45,22 @@ class TorchDriver(Driver):
         return head.startswith(b"PK\x03\x04") and _MEMBERS.search(head) is not None
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
+        _torch()
         from tensord_drivers.runtimes.torch.loading import load
 
         names = load(source, _CPU).operations
         return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
+        _torch()
         from tensord_drivers.runtimes.torch.program import TorchProgram
 
         on_cpu = partial(TorchProgram, source, options, _CPU)
         if self._target is None:
             return on_cpu()
         return self._target.compile(partial(TorchProgram, source, options, self._device), on_cpu)
+
+
+def _torch() -> ModuleType:
+    """Raises DeviceUnavailableError if it cannot be imported."""
+    return import_runtime("torch", extra="torch")
