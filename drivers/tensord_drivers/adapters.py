@@ -33,6 +33,9 @@ from tensord_shm.specs import (
     Signature,
 )
 
+SAFE_WEIGHT = 64
+"""Two products of 255 and a weight up to this size fit 16 bits. See `adds_products_in_16_bits`."""
+
 _LONGEST_REASON = 600
 _redirecting = threading.Lock()
 
@@ -106,6 +109,12 @@ def processor_features() -> frozenset[str]:
 def has_float16_arithmetic() -> bool:
     """Without it a runtime emulates float16, more slowly than it computes in float32."""
     return not {"asimdhp", "avx512_fp16"}.isdisjoint(processor_features())
+
+
+def adds_products_in_16_bits() -> bool:
+    """On x86 without VNNI, runtimes add pairs of uint8-by-int8 products with an instruction that saturates."""
+    features = processor_features()
+    return "sse2" in features and features.isdisjoint({"avx_vnni", "avx512_vnni"})
 
 
 def smallest(shape: Shape) -> Shape:

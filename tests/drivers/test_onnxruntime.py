@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tensord_drivers import CompileOptions, DeviceUnavailableError, RunFailedError, UnsupportedModelError
+from tensord_drivers.runtimes.onnxruntime.sessions import runtime
 from tensord_shm.specs import ITEM_SIZES
 from tests.support.drivers import (
     Bound,
@@ -267,3 +268,56 @@ def test_a_cost_at_other_shapes_needs_neither_the_weights_nor_a_program(driver, 
     assert load_without_weights(source).ByteSize() < 1000
     monkeypatch.delattr(type(driver), "compile")
     assert driver.cost(source, CompileOptions(), 0, [(640,)]).flops == 2 * 10 * 64 * 500
+
+
+SCALES = {
+    "one": np.float32(1),
+    "coarse": np.float32(255 * 127),
+    "zero": np.uint8(0),
+    "signed_zero": np.int8(0),
+}
+PRODUCTS = {
+    "no zero points": "(uint8[4, 64] x) => (int32[4, 32] y) { y = MatMulInteger(x, w) }",
+    "QOperator": """(uint8[4, 64] x) => (uint8[4, 32] y) {
+        y = QLinearMatMul(x, one, zero, w, one, signed_zero, coarse, zero) }""",
+    "QDQ with two readers": """(uint8[4, 64] x) => (uint8[4, 32] y, uint8[4, 32] again) {
+        weights = DequantizeLinear(w, one, signed_zero)
+        real = DequantizeLinear(x, one, zero)
+        doubled = Add(real, real)
+        first = MatMul(real, weights)
+        second = MatMul(doubled, weights)
+        y = QuantizeLinear(first, coarse, zero)
+        again = QuantizeLinear(second, coarse, zero) }""",
+    "dynamic": """(float[4, 64] x) => (float[4, 32] y) {
+        q, scale, offset = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, offset, signed_zero)
+        floats = Cast <to = 1> (sums)
+        scales = Mul(scale, one)
+        y = Mul(floats, scales) }""",
+    "in a branch": """(uint8[4, 64] x) => (int32[4, 32] y) {
+        floats = Cast <to = 1> (x)
+        most = ReduceMax <keepdims = 0> (floats)
+        bright = Greater(most, one)
+        y = If(bright) <then_branch = a () => (int32[4, 32] s) { s = MatMulInteger(x, w, zero) },
+                        else_branch = b () => (int32[4, 32] t) { t = MatMulInteger(x, w) }> }""",
+    "signed inputs": "(int8[4, 64] x) => (int32[4, 32] y) { y = MatMulInteger(x, w) }",
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_largest_8_bit_products_do_not_saturate_also_after_an_export(driver, name):
+    data = onnx_model(PRODUCTS[name], w=np.full((64, 32), 127, np.int8), **SCALES).SerializeToString()
+    program = compile_model(driver, data)
+    reloaded = driver.compile(source_of(data), CompileOptions(), source_of(program.export()))
+    dtype = program.signatures[0].inputs[0].dtype
+    x = np.full((4, 64), 127 if dtype == "int8" else 255, dtype)
+    for each in (program, reloaded):
+        y = run_once(each, x)[0]
+        assert (y == (64 if y.dtype == np.uint8 else 64 * 127 * int(x.max()))).all()
+
+
+def test_a_named_level_gives_the_runtimes_own_numbers(driver):
+    data = onnx_model(PRODUCTS["no zero points"], w=np.full((64, 32), 127, np.int8)).SerializeToString()
+    x = np.full((4, 64), 255, np.uint8)
+    program = driver.compile(source_of(data), CompileOptions(optimization_level=3), None)
+    assert_same(run_once(program, x), runtime().InferenceSession(data).run(None, {"x": x}))

@@ -16,3 +16,9 @@ def looks_like_onnx(source: ModelSource) -> bool:
 def mentions_quantization(source: ModelSource) -> bool:
     """Whether the name of any operator that quantizes is among the file's bytes. Far quicker than parsing them."""
     return any(re.search(word, source.data) for word in (b"uantizeLinear", b"QLinear", b"QGemm"))
+
+
+def mentions_integer_products(source: ModelSource) -> bool:
+    """The same, with the operators that quantize nothing or do it by themselves."""
+    words = (b"MatMulInteger", b"ConvInteger", b"DynamicQuantize", b"QAttention")
+    return mentions_quantization(source) or any(re.search(word, source.data) for word in words)

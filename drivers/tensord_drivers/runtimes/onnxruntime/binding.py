@@ -123,6 +123,8 @@ class _SessionBinding(Binding):
         self._predictor.learn(self._shapes, [array.shape for array in results])
         if self._may_settle and all(arrays[name] is view for name, view in views.items()):
             self._settled = results
+        else:
+            io.clear_binding_outputs()  # Or the outputs that the runtime allocated would stay until the next run.
         return results
 
     def close(self) -> None:

@@ -1,11 +1,19 @@
 import importlib.util
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from tensord_drivers.adapters import MemoryFile, Target, processor_features, unhonoured, verdicts
-from tensord_drivers.formats.onnx import looks_like_onnx
+from tensord_drivers.adapters import (
+    MemoryFile,
+    Target,
+    adds_products_in_16_bits,
+    processor_features,
+    unhonoured,
+    verdicts,
+)
+from tensord_drivers.formats.onnx import looks_like_onnx, mentions_integer_products
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.onnxruntime.binding import SessionInstance, ShapePredictor
 from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description
@@ -129,8 +137,9 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
     bfloat16 = options.mixed_precision and "bf16" in processor_features()  # As Arm names it.
     entries = {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"} if bfloat16 else {}
     warnings = unhonoured(options, CPU, "compile_mode", *(() if bfloat16 else ["mixed_precision"]))
+    new_session = partial(open_session, threads=options.threads, entries=entries)
     if exported is not None:
-        session = open_session(exported.path, level=0, threads=options.threads, entries=entries)
+        session = new_session(exported.path, level=0)
         encoded = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
         description = msgspec.json.decode(encoded, type=Description)
         return _SessionProgram(source, session, description, CPU, warnings)
@@ -142,13 +151,26 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
     model.ClearField("metadata_props")
     # A session that is given bytes keeps them for as long as it lives.
     whole, optimised = MemoryFile("onnx", model.SerializeToString()), MemoryFile("onnx-optimised")
-    session = open_session(
-        whole.path, level=_level(options), threads=options.threads, entries=entries, save_to=optimised.path
-    )
+    session = new_session(whole.path, level=_level(options), save_to=optimised.path)
     whole.close()
-    program = _SessionProgram(source, session, describe(model, session, in_place=True), CPU, warnings)
+    description = describe(model, session, in_place=True)
+    # Whoever names a level gets the numbers that the runtime itself gives at that level.
+    may_saturate = options.optimization_level is None and adds_products_in_16_bits()
+    if may_saturate and mentions_integer_products(source) and (exact := _with_unsigned_weights(optimised)):
+        session = new_session(exact.path, level=0, save_to=optimised.path)
+    program = _SessionProgram(source, session, description, CPU, warnings)
     program.optimised = optimised
     return program
+
+
+def _with_unsigned_weights(file: MemoryFile) -> MemoryFile | None:
+    """None if the model has no weights that could saturate."""
+    import onnx
+
+    from tensord_drivers.runtimes.onnxruntime.saturation import make_weights_unsigned
+
+    model = onnx.ModelProto.FromString(file.read())
+    return MemoryFile("onnx", model.SerializeToString()) if make_weights_unsigned(model) else None
 
 
 class _SessionProgram(Program):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.adapters import processor_features
+from tensord_drivers.adapters import SAFE_WEIGHT, adds_products_in_16_bits
 from tensord_drivers.runtimes.openvino.reading import dtype, import_openvino
 from tensord_shm.errors import RunFailedError, UnsupportedModelError
 
@@ -18,8 +18,6 @@ _ENLARGING = {
 }
 """With Multiply, the operators whose result may not fit an int32 although their operands do."""
 _INT32 = np.iinfo(np.int32)
-_SAFE_WEIGHT = 64
-"""Two products of a weight up to this and an unsigned byte fit 16 bits."""
 
 
 def check_model(model: Any) -> None:
@@ -84,11 +82,8 @@ def avoid_saturation(model: Any) -> None:
     OpenVINO's 8-bit kernels there add pairs of products in 16 bits, which saturate. That is enough to change
     the class of a picture.
     """
-    features = processor_features()
     nodes = model.get_ops()
-    if "sse2" not in features or not features.isdisjoint({"avx_vnni", "avx512_vnni"}):
-        return
-    if not any(node.get_type_name() == "FakeQuantize" for node in nodes):
+    if not adds_products_in_16_bits() or not any(node.get_type_name() == "FakeQuantize" for node in nodes):
         return
     for node in nodes:
         if (
@@ -99,5 +94,5 @@ def avoid_saturation(model: Any) -> None:
             source = node.input_value(0).get_node()
             if source.get_type_name() == "Constant":
                 weights = source.get_data().astype(np.float32)
-                if weights.size > 1 and np.abs(weights).max() > _SAFE_WEIGHT:
+                if weights.size > 1 and np.abs(weights).max() > SAFE_WEIGHT:
                     node.output(0).replace(import_openvino().opset13.constant(weights).output(0))
