@@ -17,6 +17,12 @@ def keep_freed_memory(nbytes: int) -> None:
         _libc.mallopt(_M_ARENA_MAX, 1)  # Only the first arena can be trimmed to its end.
 
 
+def keep_no_large_blocks() -> None:
+    """For a process that reads a model now and then. By default glibc keeps blocks as large as any that it has freed."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
 def give_back_freed_memory() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

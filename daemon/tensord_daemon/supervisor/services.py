@@ -3,6 +3,7 @@
 import resource
 import time
 
+from tensord_daemon import heap
 from tensord_daemon.config import Config
 from tensord_daemon.machine_limits import thread_budget
 from tensord_daemon.supervisor.blame import Strikes
@@ -29,6 +30,7 @@ class Services:
         """Why the latest reload was refused."""
         self.started = time.monotonic()
 
+        heap.keep_no_large_blocks()
         settings = config.service
         self.budgets = Budgets(config.limits, _raise_open_files_limit())
         self.lifetimes = FileLifetimes()
