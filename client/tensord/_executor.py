@@ -43,6 +43,7 @@ class Executor(Owner, Answers):
         priority: Priority,
         burst: bool,
         call: Call,
+        caller: str = "",
     ) -> None:
         if priority not in get_args(Priority):
             raise InvalidArgumentError(f"priority is 'low', 'medium' or 'high', not {priority!r}")
@@ -53,7 +54,9 @@ class Executor(Owner, Answers):
         self._meaning = model.meanings[signature]
         self._input_names = [port.name for port in ports.inputs]
         self._output_names = [port.name for port in ports.outputs]
-        self._core = ExecutorCore(session, Registration(session, model, signature, priority, burst), call)
+        self._core = ExecutorCore(
+            session, Registration(session, model, signature, priority, burst, caller), call
+        )
         session.adopt(self)
 
     def get_input(self, key: Key = None) -> NDArray[Any]:

@@ -113,6 +113,11 @@ class CompiledModel(Owner):
         return handle
 
 
+def executor_for(caller: str, model: CompiledModel, priority: Priority) -> Executor:
+    """For the bridges: a burst whose inputs, should they end the worker, are blamed on this caller alone."""
+    return Executor(model._session, model._open(), 0, priority, True, Call(), caller)
+
+
 def meaning_of(model: CompiledModel) -> Meaning:
     """For the daemon's own programs, which read outputs by rules of their own or report on them."""
     return model._open().meanings[0]

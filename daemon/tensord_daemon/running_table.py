@@ -15,10 +15,10 @@ from typing import NamedTuple
 from tensord_shm import memory
 from tensord_shm.memory import Descriptor
 
-MODEL, SINCE, CLIENT, _THREAD = range(4)
+MODEL, SINCE, EXECUTOR, _THREAD = range(4)
 """The words of a row. A lane writes SINCE last when a run begins, and sets it to 0 when the run ends."""
-SEVERAL_CLIENTS = 0
-"""The CLIENT of runs that were merged."""
+SEVERAL_EXECUTORS = 0
+"""The EXECUTOR of runs that were merged."""
 
 _ROW_BYTES = 64
 """A cache line, so that lanes do not slow each other."""
@@ -28,13 +28,18 @@ _COMMANDS = 0
 """The section of the threads that carry out commands. Those of the lanes follow it."""
 
 
+def executor_number(token: bytes) -> int:
+    """As much of a token as fits a word."""
+    return int.from_bytes(token[:8], "little")
+
+
 class Run(NamedTuple):
     lane: int
     model: int
     since: int
     """Nanoseconds of CLOCK_MONOTONIC."""
-    client: int
-    """The `process` of the executor's Attach, or SEVERAL_CLIENTS."""
+    executor: int
+    """Its `executor_number`, or SEVERAL_EXECUTORS."""
     thread: int
     """The kernel's number for the lane's thread."""
 
@@ -73,7 +78,7 @@ class RunningTable:
     def runs(self) -> list[Run]:
         rows = ((lane, self.row(lane).tolist()) for lane in self._lanes)
         return [
-            Run(lane, row[MODEL], row[SINCE], row[CLIENT], row[_THREAD]) for lane, row in rows if row[SINCE]
+            Run(lane, row[MODEL], row[SINCE], row[EXECUTOR], row[_THREAD]) for lane, row in rows if row[SINCE]
         ]
 
     def crashed_lanes(self) -> list[int]:

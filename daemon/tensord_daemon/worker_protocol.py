@@ -172,6 +172,8 @@ class Attach(Message, frozen=True):
     signature: int
     priority: Priority
     input_bytes: int
+    max_uncollected_bytes: int
+    """For outputs that outgrew their memory and wait in the worker, of all the process's executors together."""
 
 
 class AllowInputBytes(Message, frozen=True):

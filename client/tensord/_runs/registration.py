@@ -31,13 +31,20 @@ class Registration:
     """But for `release`, it changes only in jobs, and so on the control thread."""
 
     def __init__(
-        self, session: Session, model: ModelHandle, signature: int, priority: Priority, burst: bool
+        self,
+        session: Session,
+        model: ModelHandle,
+        signature: int,
+        priority: Priority,
+        burst: bool,
+        caller: str,
     ) -> None:
         self.signature = signature
         self._model: ModelHandle | None = model
         self._session = session
         self._priority = priority
         self._burst = burst
+        self._caller = caller
         self._latest: Attachment | None = None
         """Kept for the next call, if the call that asked for it has given up."""
         self._admitted: tuple[Shape, ...] = ()
@@ -93,6 +100,7 @@ class Registration:
             signature=self.signature,
             priority=self._priority,
             burst=self._burst,
+            caller=self._caller,
         )
         attached, ends = connection.call(request, control.Attached)
         if self._admitted:

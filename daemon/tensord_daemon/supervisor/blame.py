@@ -3,6 +3,8 @@
 `judge` turns the evidence that a death leaves into suspects. If there is exactly one, it gets a strike, which names
 the model and, if a run was executing, the client process whose inputs those were. `Strikes` then sets the model
 aside for that client alone. Only a model that kills its worker without anybody's inputs is set aside for everybody.
+A process that passes on the inputs of others, as a bridge does, names a caller for each executor, and each caller
+then has strikes of its own.
 """
 
 import enum
@@ -16,6 +18,8 @@ STRIKES = 3
 """This many set a model aside."""
 CLIENT_STRIKES = 6
 """This many, with whichever models, set every model aside for the client."""
+PROCESS_STRIKES = 30
+"""This many, of all its callers together, do the same. Otherwise new names would escape the strikes for ever."""
 STRIKE_SECONDS = 600
 """How long a strike counts."""
 
@@ -64,6 +68,14 @@ class Suspect(NamedTuple):
     model: ModelIdentity
     client: Client | None = None
     """Whose inputs the model had. None while it was being loaded or warmed up."""
+    caller: str = ""
+    """From whom the client had those inputs, if it said so."""
+
+    @property
+    def sender(self) -> str:
+        """For logs and the status: the pid, and any caller."""
+        assert self.client is not None
+        return f"{self.client.pid} (caller {self.caller!r})" if self.caller else str(self.client.pid)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,31 +135,38 @@ class Strikes:
     def clear(self) -> None:
         self._strikes = []
 
-    def why_set_aside(self, model: ModelIdentity, client: Client | None = None) -> str:
+    def why_set_aside(self, model: ModelIdentity, client: Client | None = None, caller: str = "") -> str:
         """Why this client, or with None everybody, must do without the model. Empty if they need not."""
         strikes = self._unexpired()
         of_model = [strike for strike in strikes if strike.suspect == Suspect(model)]
         if len(of_model) >= STRIKES:
             opening = f"{model.name} was set aside: loading it ended its worker"
             return self._explain(opening, of_model, STRIKES, "Try another device")
-        of_client = [
+        of_process = [
             strike
             for strike in strikes
             if client and strike.suspect.client and client.answers_for(strike.suspect.client)
         ]
+        of_client = [strike for strike in of_process if strike.suspect.caller == caller]
+        whom = f"the caller {caller!r}" if caller else "this program"
         of_both = [strike for strike in of_client if strike.suspect.model == model]
         if len(of_both) >= STRIKES:
-            opening = f"{model.name} was set aside for this program: its inputs ended the worker"
+            opening = f"{model.name} was set aside for {whom}: its inputs ended the worker"
             return self._explain(opening, of_both, STRIKES, "Check the inputs, or try another device")
         if len(of_client) >= CLIENT_STRIKES:
-            opening = "every model was set aside for this program: its models and inputs ended a worker"
+            opening = f"every model was set aside for {whom}: its models and inputs ended a worker"
             return self._explain(opening, of_client, CLIENT_STRIKES, "Check them")
+        if len(of_process) >= PROCESS_STRIKES:
+            opening = "every model was set aside for this program: its callers' inputs ended a worker"
+            return self._explain(opening, of_process, PROCESS_STRIKES, "Check who may reach it")
         return ""
 
-    def refused_clients(self, model: ModelIdentity) -> list[Client]:
+    def refused(self, model: ModelIdentity) -> list[Suspect]:
         """Those that were struck with the model, and must now do without it."""
-        struck = (strike.suspect.client for strike in self._unexpired() if strike.suspect.model == model)
-        return [client for client in dict.fromkeys(struck) if client and self.why_set_aside(model, client)]
+        struck = (strike.suspect for strike in self._unexpired() if strike.suspect.model == model)
+        return [
+            suspect for suspect in dict.fromkeys(struck) if suspect.client and self.why_set_aside(*suspect)
+        ]
 
     def _unexpired(self) -> list[_Strike]:
         now = self._clock()

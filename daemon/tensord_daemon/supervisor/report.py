@@ -73,7 +73,7 @@ def _models(services: Services, activities: dict[int, Activity]) -> list[ModelSt
     def loaded(model: Model, name: str, *, served: bool, reason: str = "") -> ModelStatus:
         set_aside = services.strikes.why_set_aside(model.identity)
         failure = model.load_error
-        if pids := [str(client.pid) for client in services.strikes.refused_clients(model.identity)]:
+        if pids := [suspect.sender for suspect in services.strikes.refused(model.identity)]:
             reason = (
                 reason or f"set aside for the programs whose inputs ended its worker: pid {', '.join(pids)}"
             )

@@ -12,7 +12,7 @@ import resource
 import socket
 import struct
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 
 from tensord_daemon.transport import zmtp
@@ -34,7 +34,7 @@ class Connection:
 
     __slots__ = ("decoder", "held_bytes", "last_heard", "number", "owner", "socket")
 
-    def __init__(self, sock: socket.socket, number: int, owner: Hashable, decoder: zmtp.Decoder) -> None:
+    def __init__(self, sock: socket.socket, number: int, owner: str, decoder: zmtp.Decoder) -> None:
         self.socket = sock
         self.number = number
         """No other connection of the router ever has the same."""
@@ -80,7 +80,7 @@ class Router:
         self._max_held_bytes = max_held_bytes
         # The other half of the descriptors is left for the rest of the process.
         self._max_connections = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _MOST_CONNECTIONS)
-        self._by_owner: dict[Hashable, dict[int, Connection]] = {}
+        self._by_owner: dict[str, dict[int, Connection]] = {}
         self._connections = 0
         self._unfinished: dict[Connection, float] = {}
         """The connections that have sent a piece of a message, and when that began. The oldest is first."""
@@ -117,7 +117,7 @@ class Router:
             self._make_room()
         if sock.family == socket.AF_UNIX:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            owner = _CREDENTIALS.unpack(credentials)[:2]
+            owner = "pid {} of user {}".format(*_CREDENTIALS.unpack(credentials))
         else:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             owner = address[0]

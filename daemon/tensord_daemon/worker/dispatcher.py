@@ -22,6 +22,7 @@ from tensord_daemon.worker.lane import Lane
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, failed
 from tensord_daemon.worker.scheduler import NEVER, Scheduler
 from tensord_shm.errors import (
+    BudgetExceededError,
     BusyError,
     InvalidStateError,
     NotFoundError,
@@ -32,6 +33,7 @@ from tensord_shm.errors import (
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import runs
 from tensord_shm.protocol.runs import REPLY, REQUEST
+from tensord_shm.text import size
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +132,10 @@ class Dispatcher:
         with self.lock:
             scheduler.finish(batch, finished - started)
             for index, run in enumerate(batch):
-                replies.append((run.peer, run.executor.end_run(run, outcomes[index], started, finished)))
+                outcome = outcomes[index]
+                if outcome.uncollected:
+                    outcome = self._unless_over_budget(run.executor, outcome)
+                replies.append((run.peer, run.executor.end_run(run, outcome, started, finished)))
             following = self._next_batch()
             timeout = self._look_after_waiting_runs(following) if scheduler.waiting else _FOREVER
         # The client that a reply wakes may take this thread's core, so replies are sent without the lock.
@@ -140,6 +145,24 @@ class Dispatcher:
             log.error("the device was lost: %s", lane.device_lost)
             os._exit(worker_protocol.DEVICE_LOST_EXIT_CODE)
         return following, timeout
+
+    def _unless_over_budget(self, executor: Executor, outcome: Outcome) -> Outcome:
+        """Outputs wait for their client to make room, but only as many as its budget could ever make room for."""
+        others = (each for each in self.executors.values() if each is not executor)
+        waiting = [
+            outcome.uncollected,
+            *(each.uncollected for each in others if each.account is executor.account),
+        ]
+        nbytes = sum(array.nbytes for arrays in waiting for array in arrays or ())
+        if nbytes <= executor.max_uncollected_bytes:
+            return outcome
+        return failed(
+            BudgetExceededError(
+                f"this process's budget for shared_memory is too small: the outputs that wait for it come to "
+                f"{size(nbytes)}, of {size(executor.max_uncollected_bytes)}. Close the executors whose outputs "
+                "did not fit, or raise limits.client.shared_memory in the configuration"
+            )
+        )
 
     def _next_batch(self) -> list[Run] | None:
         """Take what this thread should execute, and answer the waiting runs whose deadline has passed."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tensord_daemon import worker_protocol
+from tensord_daemon.running_table import executor_number
 from tensord_daemon.transport.burst import Burst
 from tensord_daemon.transport.router import Connection
 from tensord_daemon.worker.activity import Tally
@@ -60,11 +61,12 @@ class Executor:
         self, command: worker_protocol.Attach, account: Account, pool: Pool, memories: dict[int, Mapping]
     ) -> None:
         self.token = command.token
+        self.number = executor_number(command.token)
         self.client = command.client
-        self.process = command.process
         self.account = account
         self.level = PRIORITIES.index(command.priority)
         self.allowed_input_bytes = command.input_bytes
+        self.max_uncollected_bytes = command.max_uncollected_bytes
         self.pool = pool
         self.burst: Burst | None = None
         self.tally = Tally()

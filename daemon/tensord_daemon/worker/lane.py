@@ -7,7 +7,7 @@ from time import monotonic_ns
 
 import numpy as np
 
-from tensord_daemon.running_table import CLIENT, MODEL, SEVERAL_CLIENTS, SINCE
+from tensord_daemon.running_table import EXECUTOR, MODEL, SEVERAL_EXECUTORS, SINCE
 from tensord_daemon.worker.buffers import RunBuffers
 from tensord_daemon.worker.executor import Run
 from tensord_daemon.worker.instances import ManagedInstance
@@ -61,7 +61,7 @@ class Lane:
         pool, buffers, row = run.pool, run.buffers, self._row
         instance = pool.take(buffers.input_bytes)
         row[MODEL] = pool.model.id
-        row[CLIENT] = run.executor.process
+        row[EXECUTOR] = run.executor.number
         row[SINCE] = monotonic_ns()
         try:
             return instance.run(buffers)
@@ -73,7 +73,7 @@ class Lane:
         row = self._row
         instance = pool.take(max(buffers.input_bytes for buffers in all_buffers))
         row[MODEL] = pool.model.id
-        row[CLIENT] = SEVERAL_CLIENTS
+        row[EXECUTOR] = SEVERAL_EXECUTORS
         row[SINCE] = monotonic_ns()
         try:
             return _run_merged(instance, all_buffers)

@@ -127,6 +127,8 @@ class CreateExecutor(Message, frozen=True):
     signature: Size = 0
     priority: Priority = "medium"
     burst: bool = False
+    caller: Name = ""
+    """For a process that passes on the inputs of others: whose this executor gets. Strikes go to that caller."""
 
 
 class Resize(Message, frozen=True):

@@ -6,6 +6,7 @@ import pytest
 
 from tensord_daemon.supervisor.blame import (
     CLIENT_STRIKES,
+    PROCESS_STRIKES,
     STRIKE_SECONDS,
     STRIKES,
     Cause,
@@ -96,7 +97,17 @@ def test_a_clients_inputs_take_the_model_from_that_client_alone(strikes):
     strike(strikes, A, 1)
     assert "'one' was set aside for this program" in strikes.why_set_aside(*A)
     assert not any(strikes.why_set_aside(*other) for other in (B, (MODEL, None), (OTHER_MODEL, ALICE)))
-    assert strikes.refused_clients(MODEL) == [ALICE]
+    assert strikes.refused(MODEL) == [A]
+
+
+def test_each_caller_of_a_bridge_has_its_own_strikes_but_new_names_do_not_escape_for_ever(strikes):
+    strike(strikes, Suspect(MODEL, ALICE, "rogue"), CLIENT_STRIKES)
+    assert "for the caller 'rogue'" in strikes.why_set_aside(OTHER_MODEL, ALICE, "rogue")
+    for number in range(PROCESS_STRIKES - CLIENT_STRIKES):
+        assert not strikes.why_set_aside(MODEL, ALICE, "steady")
+        strike(strikes, Suspect(MODEL, ALICE, f"rogue {number}"), 1)
+    assert "its callers' inputs" in strikes.why_set_aside(MODEL, ALICE, "one more")
+    assert not strikes.why_set_aside(MODEL, BOB, "rogue")
 
 
 def test_no_number_of_clients_takes_a_model_from_the_rest(strikes):

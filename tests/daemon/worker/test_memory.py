@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+import tensord
 from tensord_drivers import QuantParams
 from tensord_drivers.model.description import Tensor
 from tests.support.daemon import Daemon
@@ -20,7 +21,7 @@ WIDTH = 4096
 
 @pytest.fixture(scope="module")
 def daemon():
-    with Daemon("[service]\nthreads = 2") as daemon:
+    with Daemon("[service]\nthreads = 2\n[limits.client]\nshared_memory = '64MiB'") as daemon:
         yield daemon
 
 
@@ -114,3 +115,21 @@ def test_a_large_onnx_model_is_in_memory_once_and_outlives_its_daemon(daemon):
             outage()
             assert (model(x)[0] == 24).all()
             wait_until(lambda: unswappable(daemon) - before < 1.3 * len(source))
+
+
+def test_outputs_that_their_client_has_no_room_for_do_not_pile_up_in_the_worker(daemon):
+    open_driver("onnxruntime")
+    text = "(int64[1] length) => (uint8[N] y) { y = Expand(one, length) }"
+    with daemon.connect() as runtime:
+        model = runtime.compile(onnx_model(text, one=np.uint8([1])).SerializeToString(), device="onnxruntime")
+        executors = [model.create_executor() for _ in range(8)]
+        before = anonymous(daemon.worker())
+        with runtime.allocate_memory(32 * MIB):
+            for executor in executors:
+                executor.set_input(0, np.array([40 * MIB]))
+                with pytest.raises(tensord.BudgetExceededError, match="shared_memory"):
+                    executor.run()
+        # One output waits, and the heap keeps two more for reuse.
+        assert anonymous(daemon.worker()) - before < 4 * 40 * MIB
+        executors[0].run()
+        assert executors[0].get_output(0).all()

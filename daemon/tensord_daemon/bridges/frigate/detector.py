@@ -49,12 +49,12 @@ class Detector:
 
     def warm_up(self) -> None:
         # A dynamic model may refuse its default shape. It is loaded all the same.
-        with self._executors.borrow() as executor, contextlib.suppress(tensord.RunFailedError):
+        with self._executors.borrow("") as executor, contextlib.suppress(tensord.RunFailedError):
             executor.run(timeout=None)
 
-    def detect(self, frame: Frame) -> bytes:
+    def detect(self, frame: Frame, caller: str) -> bytes:
         pixels, size = self._arrange(frame.pixels)
-        with self._executors.borrow() as executor:
+        with self._executors.borrow(caller) as executor:
             shaped_input(executor, self._image.index, pixels.shape)[...] = self._convert(pixels)
             for port in self._sizes:
                 shaped_input(executor, port.index, (1, 2))[...] = size

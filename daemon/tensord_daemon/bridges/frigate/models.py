@@ -82,11 +82,11 @@ class Models:
             load.used_at = now
             return load
 
-    def detect(self, key: str, frame: Frame) -> bytes:
+    def detect(self, key: str, frame: Frame, caller: str) -> bytes:
         load = self.load(key)
         detector = load.wait_for_detector()
         try:
-            return detector.detect(frame)
+            return detector.detect(frame, caller)
         except tensord.DaemonUnavailableError:
             self._disconnect(load.runtime)
             raise

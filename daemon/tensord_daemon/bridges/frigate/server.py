@@ -115,7 +115,7 @@ class Server:
                 raise tensord.BusyError(f"{MAX_FRAMES} frames are in flight already")
             if key := self._key_for(sender.connection.number, frame.kind):
                 self._store.note_frame(key, frame.kind)
-                sender.reply([self._models.detect(key, frame)])
+                sender.reply([self._models.detect(key, frame, sender.connection.owner)])
             else:
                 # Only a timeout makes Frigate repeat its handshake. Whoever waits longer gets the reason.
                 reply = self._note_failure(tensord.NotFoundError("the frame's model has not been uploaded"))

@@ -16,7 +16,7 @@ import tensord
 from tensord_daemon.bridges.kserve import descriptions, wire
 from tensord_daemon.bridges.kserve.bodies import Bodies
 from tensord_daemon.bridges.kserve.inference import Inference, Reply
-from tensord_daemon.bridges.kserve.peers import user_of_peer
+from tensord_daemon.bridges.kserve.peers import caller_of, user_of_peer
 from tensord_daemon.bridges.kserve.regions import Regions, Registration
 from tensord_daemon.bridges.kserve.repository import Repository, Served
 from tensord_daemon.bridges.kserve.threads import Threads
@@ -204,15 +204,18 @@ class Routes:
         try:
             if request.transport is None:
                 raise ConnectionResetError("the client left while its request was queued")
-            return await self._threads.call(lambda: self._run(served, level, inference, deadline))
+            caller = caller_of(request.transport)
+            return await self._threads.call(lambda: self._run(served, level, caller, inference, deadline))
         finally:
             turns.release()
 
-    def _run(self, served: Served, level: Priority, inference: Inference, deadline: float) -> Reply:
+    def _run(
+        self, served: Served, level: Priority, caller: str, inference: Inference, deadline: float
+    ) -> Reply:
         """On a thread of its own."""
 
         def attempt() -> Reply:
-            with served.executors[level].borrow() as executor:
+            with served.executors[level].borrow(caller) as executor:
                 return inference.run(executor, deadline)
 
         try:

@@ -1,5 +1,6 @@
-"""Which user is at the other end of a connection."""
+"""Who is at the other end of a connection."""
 
+import asyncio
 import contextlib
 import ipaddress
 import socket
@@ -11,11 +12,24 @@ _CREDENTIALS = struct.Struct("iII")
 _ESTABLISHED = "01"
 
 
+def caller_of(transport: asyncio.BaseTransport) -> str:
+    """Whom the daemon blames for a request's inputs: the peer's address, or on a Unix socket its process."""
+    connection = transport.get_extra_info("socket")
+    if connection.family == socket.AF_UNIX:
+        return f"pid {_credentials(connection)[0]}"
+    return str(transport.get_extra_info("peername")[0])
+
+
+def _credentials(connection: socket.socket) -> tuple[int, ...]:
+    return _CREDENTIALS.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+
+
 def user_of_peer(connection: socket.socket) -> int | None:
     """None if the other end is not on this machine, or has been closed."""
     if connection.family == socket.AF_UNIX:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        return int(_CREDENTIALS.unpack(credentials)[1])
+        return _credentials(connection)[1]
     # TCP carries no credentials, but the kernel lists each of this machine's sockets with its owner.
     wanted = _spellings(*connection.getpeername()[:2]), _spellings(*connection.getsockname()[:2])
     for table in ("tcp", "tcp6"):

@@ -224,7 +224,7 @@ class ClientResources:
         model = self._models.hold(handle.version.model)
         try:
             signature = signature_of(model, request.signature)
-            process = await self._models.load(model, self._client)
+            process = await self._models.load(model, self._client, request.caller)
             state = model.report.costs[request.signature].working_bytes if model.report.stateful else 0
             ends = socket.socketpair(type=socket.SOCK_SEQPACKET) if request.burst else ()
             burst = [Descriptor(end.detach()) for end in ends]
@@ -240,13 +240,14 @@ class ClientResources:
             signature=request.signature,
             priority=request.priority,
             input_bytes=_default_input_bytes(signature),
+            max_uncollected_bytes=self._owner.ledger.limit("shared_memory"),
         )
         maps = [
             self._map(number, unmapped, process)
             for number, unmapped in self.memories.items()
             if process not in unmapped.processes
         ]
-        process.clients[command.token] = self._client
+        process.senders[command.token] = self._client, request.caller
         attached = process.child.tell(command, burst[1:], Suspect(model.identity))
         record = ExecutorRecord(
             handle, model, request.signature, process, command.token, charge, attached, command.input_bytes
@@ -298,7 +299,7 @@ class ClientResources:
         if await succeeded(record.attached):
             await succeeded(record.process.child.tell(worker_protocol.Detach(token=record.token)))
         if not record.process.child.death:
-            del record.process.clients[record.token]
+            del record.process.senders[record.token]
         record.charge.refund()
         record.handle.drop_user()
         record.model.executors -= 1

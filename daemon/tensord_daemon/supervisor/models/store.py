@@ -120,12 +120,12 @@ class Models:
         del self.by_id[model.id]
         return spawn(self._unload(model))
 
-    async def load(self, model: Model, client: Client | None = None) -> WorkerProcess:
+    async def load(self, model: Model, client: Client | None = None, caller: str = "") -> WorkerProcess:
         """The present process of the model's worker, with the model loaded in it, for this client to run."""
 
         async def attempt() -> WorkerProcess:
             process = await model.worker.ready()
-            if reason := self._strikes.why_set_aside(model.identity, client):
+            if reason := self._strikes.why_set_aside(model.identity, client, caller):
                 raise ModelSetAsideError(reason)
             await self._load(model, process)
             return process

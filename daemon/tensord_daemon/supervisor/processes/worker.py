@@ -170,7 +170,7 @@ class Worker:
     def _strike(self, suspect: Suspect) -> None:
         strikes = self._context.strikes
         strikes.add(suspect, self._last_death)
-        doing = f"working for the process {suspect.client.pid}" if suspect.client else "being loaded"
+        doing = f"working for the process {suspect.sender}" if suspect.client else "being loaded"
         consequence = strikes.why_set_aside(*suspect) or "That counts as a strike"
         log.error(
             "%s was %s. %s", suspect.model.name, doing, consequence, extra={"TENSORD_WORKER": self.name}

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensord_daemon.running_table import Run, RunningTable
+from tensord_daemon.running_table import Run, RunningTable, executor_number
 from tensord_daemon.supervisor.blame import Client, Evidence, Finding, ModelIdentity, Suspect, judge
 from tensord_daemon.supervisor.directory import RuntimeDirectory
 from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child
@@ -29,8 +29,8 @@ class WorkerProcess:
     # A run can outlast its client and its model's last holder, so these entries go only when the worker has
     # answered Unload or Detach.
     models: dict[int, ModelIdentity] = field(default_factory=dict)
-    clients: dict[bytes, Client] = field(default_factory=dict)
-    """By the token of each executor."""
+    senders: dict[bytes, tuple[Client, str]] = field(default_factory=dict)
+    """The client and its caller, by the token of each executor."""
 
     overdue: set[Suspect] = field(default_factory=set)
     """Those for whom the watchdog killed it."""
@@ -58,11 +58,10 @@ class WorkerProcess:
         return [run for run in self.running_table.runs() if run.since < began_by]
 
     def suspects_of(self, run: Run) -> set[Suspect]:
-        """A merged run names no client, and then it can be anybody's."""
-        clients = set(self.clients.values())
-        named = {client for client in clients if client.id == run.client}
+        """A merged run names no executor, and then it can be anybody's."""
+        named = [sender for token, sender in self.senders.items() if executor_number(token) == run.executor]
         model = self.models.get(run.model)
-        return {Suspect(model, client) for client in named or clients} if model else set()
+        return {Suspect(model, *sender) for sender in named or self.senders.values()} if model else set()
 
     def suspects_of_commands(self) -> set[Suspect]:
         return {pending.suspect for pending in self.child.pending.values() if pending.suspect}

@@ -29,9 +29,10 @@ def await_models(daemon):
     wait_until(lambda: all(model.state != "loading" for model in daemon.status().models))
 
 
-def call(bridge, path, body=None, headers=None, method=None):
+def call(bridge, path, body=None, headers=None, method=None, source=None):
     """The status, and the reply's JSON."""
-    with contextlib.closing(http.client.HTTPConnection(bridge.address, timeout=60)) as connection:
+    connection = http.client.HTTPConnection(bridge.address, timeout=60, source_address=source and (source, 0))
+    with contextlib.closing(connection):
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         response = connection.getresponse()

@@ -1,6 +1,7 @@
-"""Requests share the bridge's executors, and see nothing of each other."""
+"""Requests share the bridge, and neither see nor harm each other."""
 
-from tests.daemon.bridges.kserve.calls import await_models, call, write_models
+from tests.daemon.bridges.kserve.calls import PATIENT, await_models, call, command, write_models
+from tests.support import fake
 from tests.support.bridges import Bridge
 from tests.support.drivers import open_driver
 from tests.support.subjects import ANCHORS, detector_inputs, tflite_detector
@@ -22,3 +23,17 @@ def test_a_reply_holds_none_of_the_boxes_of_the_request_before(start_daemon, tmp
     with Bridge(daemon, "kserve") as bridge:
         assert all(values(ANCHORS))
         assert not any(values(0))
+
+
+def test_one_callers_crashing_inputs_take_the_model_from_no_other(start_daemon, tmp_path):
+    daemon = start_daemon(write_models(tmp_path, obedient=fake.model()) + 'device = "fake"')
+    await_models(daemon)
+    rogue = "127.0.0.2"
+    with Bridge(daemon, "kserve", prelude=PATIENT) as bridge:
+        for _ in range(3):
+            assert "worker died" in call(bridge, *command(1, fake.CRASH), source=rogue)[1]["error"]
+        status, reply = call(bridge, *command(1), source=rogue)
+        assert status == 503 and f"set aside for the caller '{rogue}'" in reply["error"]
+        assert call(bridge, *command(5))[1]["outputs"][0]["data"] == [5] * 4
+        assert call(bridge, "/v2/models/obedient/ready")[0] == 200
+    assert rogue in daemon.status().models[0].reason
