@@ -4,9 +4,12 @@ Each side sends a greeting of 64 bytes and then frames. A frame is a byte of fla
 is either a command or one part of a message. The specification is at https://rfc.zeromq.org/spec/23/.
 """
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensord_shm.errors import ProtocolError
 
-Part = bytes | bytearray
+Part = bytes | memoryview
 
 MAX_PARTS = 16
 """Of one message. A run record has one, and Frigate's messages have three."""
@@ -65,19 +68,21 @@ class Decoder:
         """The start of a frame whose length has not arrived yet."""
         self._parts: list[Part] = []
         """Those of the present message that have arrived whole."""
-        self._body: bytearray | None = bytearray(len(_GREETING))
-        """Of a frame that has begun and not ended. The rest of it is received straight into this."""
+        self._body: NDArray[np.uint8] | None = np.empty(len(_GREETING), np.uint8)
+        """Of a frame that has begun and not ended. The rest of it is received straight into this.
+        It is no bytearray, since filling that with zeros would add a tenth to the time of a large frame."""
         self._flags, self._length, self._filled = _IN_GREETING, len(_GREETING), 0
         self.pong = b""
         """The answer to the peer's latest heartbeat, for the caller to send and to reset."""
 
     def held_bytes(self) -> int:
         """The memory that it holds for a message that has not arrived whole."""
-        return len(self._body or b"") + (sum(map(len, self._parts)) if self._parts else 0)
+        body = 0 if self._body is None else len(self._body)
+        return body + (sum(map(len, self._parts)) if self._parts else 0)
 
     def room(self) -> memoryview:
         """Where the next bytes go. Keep no reference to it."""
-        return self._inbox if self._body is None else memoryview(self._body)[self._filled :]
+        return self._inbox if self._body is None else self._body.data[self._filled :]
 
     def advance(self, received: int) -> list[list[Part]]:
         """The messages that are now complete. Raises ProtocolError, after which the connection must end."""
@@ -88,9 +93,9 @@ class Decoder:
         self._filled += received
         if self._filled == self._length:
             self._body = None
-            self._end_frame(self._flags, body, messages)
+            self._end_frame(self._flags, body.data, messages)
         elif self._filled == len(body):
-            body += bytes(min(self._length - len(body), _GROWTH_BYTES))
+            body.resize(min(self._length, len(body) + _GROWTH_BYTES), refcheck=False)
         return messages
 
     def _split(self, data: bytes, messages: list[list[Part]]) -> None:
@@ -108,8 +113,8 @@ class Decoder:
                 self._end_frame(flags, data[start:position], messages)
             else:
                 self._flags, self._length, self._filled = flags, length, end - start
-                self._body = bytearray(min(length, _GROWTH_BYTES))
-                self._body[: self._filled] = data[start:]
+                self._body = np.empty(min(length, _GROWTH_BYTES), np.uint8)
+                self._body.data[: self._filled] = data[start:]
         self._header = data[position:]
 
     def _end_frame(self, flags: int, body: Part, messages: list[list[Part]]) -> None:
@@ -133,5 +138,5 @@ class Decoder:
             is_zmtp_3 = body[0] == 0xFF and body[_SIGNATURE_END] & 1 and body[_MAJOR_VERSION] >= 3
             if not is_zmtp_3 or body[_MECHANISM] != _GREETING[_MECHANISM]:
                 raise ProtocolError("it does not speak ZMTP 3 without authentication, as ZeroMQ 4 does")
-        elif body.startswith(_PING):
+        elif body[: len(_PING)] == _PING:
             self.pong = _frame(_COMMAND, _PONG + body[_PING_CONTEXT])
