@@ -76,6 +76,7 @@ def test_crashing_inputs_take_a_model_from_their_sender_alone_although_another_i
         assert send(pardoned) == "WorkerLostError"
 
 
+@pytest.mark.system
 def test_a_hang_with_the_gil_held_is_not_blamed_on_the_older_run_that_it_stalls(serve, journal):
     daemon = serve("run_timeout = 2")
     runtime = daemon.connect()
@@ -101,6 +102,7 @@ def test_a_run_that_never_ends_is_struck_while_its_neighbour_keeps_the_other_lan
     assert daemon.status().workers[0].lanes == 2
 
 
+@pytest.mark.system
 def test_a_crash_with_several_suspects_strikes_nobody_and_the_search_starves_nobody(serve, journal):
     daemon = serve()
     runtime = daemon.connect()
@@ -123,7 +125,11 @@ def test_a_crash_with_several_suspects_strikes_nobody_and_the_search_starves_nob
     assert [name for name, _ in struck(daemon)] == ["guilty"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.system)],
+    ids=lambda number: number.name,
+)
 def test_a_signal_from_outside_strikes_nobody(serve, journal, number):
     daemon = serve("run_timeout = 1" if number == signal.SIGSTOP else "")
     executor, worker = daemon.connect().open("innocent").create_executor(), daemon.worker()

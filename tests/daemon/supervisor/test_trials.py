@@ -140,6 +140,7 @@ sys.stdin.read()
         assert journal.lines() == ["compile"] * 2
 
 
+@pytest.mark.system
 def test_a_trial_that_is_killed_from_outside_is_repeated_and_decides_nothing(start_daemon, journal):
     daemon = start_daemon()
     runtime, worker = daemon.connect(), daemon.worker()

@@ -1,5 +1,7 @@
 """Requests share the bridge, and neither see nor harm each other."""
 
+import pytest
+
 from tests.daemon.bridges.kserve.calls import PATIENT, await_models, call, command, write_models
 from tests.support import fake
 from tests.support.bridges import Bridge
@@ -25,6 +27,7 @@ def test_a_reply_holds_none_of_the_boxes_of_the_request_before(start_daemon, tmp
         assert not any(values(0))
 
 
+@pytest.mark.system
 def test_one_callers_crashing_inputs_take_the_model_from_no_other(start_daemon, tmp_path):
     daemon = start_daemon(write_models(tmp_path, obedient=fake.model()) + 'device = "fake"')
     await_models(daemon)
