@@ -18,7 +18,7 @@ def keep_freed_memory(nbytes: int) -> None:
 
 
 def keep_no_large_blocks() -> None:
-    """For a process that reads a model now and then. By default glibc keeps blocks as large as any that it has freed."""
+    """For a process that seldom reads a model. By default glibc keeps blocks as large as any that it has freed."""
     if hasattr(_libc, "malloc_trim"):
         _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
