@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import importlib.util
 import math
 import os
 import re
@@ -44,6 +45,9 @@ def import_runtime(module: str, *, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
+        # What is there may be a vendor's build, and the extra would write over it.
+        if importlib.util.find_spec(module.partition(".")[0]):
+            raise DeviceUnavailableError(f"{module} is installed, but cannot be imported: {error}") from error
         raise DeviceUnavailableError(
             f"cannot import {module} ({error}); install tensord's extra [{extra}] where the daemon runs"
         ) from error
@@ -226,20 +230,22 @@ class MemoryFile:
 
 
 @contextmanager
-def captured_output(fd: int, *, noise: tuple[bytes, ...]) -> Iterator[None]:
+def captured_output(fd: int, *, noise: tuple[bytes, ...]) -> Iterator[list[bytes]]:
     """Drop the lines that a runtime prints whatever its log level, known by how they start.
 
-    The descriptor is the whole process's, so other threads' lines are passed on afterwards.
+    The descriptor is the whole process's, so other threads' lines are passed on afterwards. The list that this
+    gives has all the lines once the block has ended.
     """
     with _redirecting:
         capture = MemoryFile("captured-output")
         original = os.dup(fd)
         os.dup2(capture.fd, fd)
+        lines: list[bytes] = []
         try:
-            yield
+            yield lines
         finally:
             ctypes.CDLL(None).fflush(None)
             os.dup2(original, fd)
             os.close(original)
-            lines = capture.read().splitlines(keepends=True)
+            lines += capture.read().splitlines(keepends=True)
             os.write(fd, b"".join(line for line in lines if not line.startswith(noise)))

@@ -53,7 +53,7 @@ from tests.support.subjects import *
 run_once(compile_model(open_driver("litert"), tflite_dense()), sample(0, "float32"))
 assert "libpywrap" not in Path("/proc/self/maps").read_text()
 from tensord_drivers.runtimes.litert import runtime
-runtime.c_library = lambda: None
+runtime.c_library = lambda package: None
 run_once(compile_model(open_driver("litert"), tflite_dense()), sample(0, "float32"))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
@@ -188,7 +188,6 @@ def test_operators_that_share_quantized_weights_keep_their_own_scales(driver):
 def test_an_unknown_release_goes_through_the_interpreter_and_says_so(driver, monkeypatch):
     later = runtime.package()._replace(version="9.0.0")
     monkeypatch.setattr(runtime, "package", lambda: later)
-    monkeypatch.setattr(runtime, "c_library", runtime.c_library.__wrapped__)
     program = compile_model(open_driver("litert"), tflite_dense())
     assert not program.signatures[0].inputs[0].zero_copy
     assert "9.0.0 every tensor is copied" in program.warnings[0]
@@ -274,6 +273,39 @@ class TestDelegate:
         assert compile_model(driver, negation(2)).on_fallback
         device.touch()
         assert not compile_model(driver, negation(2)).on_fallback
+
+    def test_a_model_that_fails_at_its_first_run_is_refused_and_is_not_taken_for_lost_hardware(
+        self, settings
+    ):
+        settings["options"]["max_size"] = 4
+        driver = open_driver("litert", **settings)
+        with pytest.raises(UnsupportedModelError, match="first run"):
+            compile_model(driver, negation(5))
+        assert_same(run_once(compile_model(driver, negation(1)), np.float32([1])), [np.float32([-0.5])])
+        assert compile_model(open_driver("litert", cpu_fallback=True, **settings), negation(5)).on_fallback
+
+    def test_it_gets_the_vendors_runtime_unless_the_device_names_another(self, settings, tmp_path):
+        """The vendor's package is a stand-in, which borrows the installed Interpreter."""
+        open_driver("litert")
+        for name, text in {
+            "tflite_runtime/__init__.py": "",
+            "tflite_runtime/interpreter.py": "from ai_edge_litert.interpreter import *",
+            "tflite_runtime-2.15.0.dist-info/METADATA": "Name: tflite-runtime\nVersion: 2.15.0\n",
+        }.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+        named = settings | {"options": settings["options"] | {"package": "ai-edge-litert"}}
+        script = f"""
+import sys; sys.path.append({str(tmp_path)!r})
+from tests.support.delegates import *
+from tests.support.drivers import *
+for settings in {[settings, named, {}]}:
+    print(compile_model(open_driver("litert", **settings), negation(2)).backend.split()[0])
+"""
+        done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+        assert done.stdout.split() == ["tflite-runtime", "LiteRT", "LiteRT"], done.stderr
+        with pytest.raises(DeviceUnavailableError, match="did you mean 'tflite_runtime'"):
+            open_driver("litert", target=settings["target"], options={"package": "tflite_runtim"})
 
     def test_a_library_that_is_no_delegate_is_named(self):
         with pytest.raises(DeviceUnavailableError, match=r"libm\.so\.6"):

@@ -233,12 +233,12 @@ def test_a_model_that_no_size_of_1_fits_compiles(compile_text):
 
 def test_a_retrained_model_is_not_given_the_cached_engine_of_the_old_one(monkeypatch, tmp_path):
     """The stand-in for TensorRT names an engine after the graph alone, as the real provider does."""
-    ort = pytest.importorskip("onnxruntime")
+    ort, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
 
     class CachingSession(ort.InferenceSession):
         def __init__(self, model, options, providers, **keywords):
             [(provider, settings)] = providers
-            if provider != "CPUExecutionProvider":
+            if provider != "CPUExecutionProvider" and onnx.load_from_string(model).graph.node:
                 engine = Path(settings["trt_engine_cache_path"], "TensorrtExecutionProvider_graph.engine")
                 if not engine.exists():
                     engine.write_bytes(model)

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tensord_drivers import InvalidModelError, RunFailedError, UnsupportedModelError
+from tensord_drivers import CompileOptions, InvalidModelError, RunFailedError, UnsupportedModelError
 from tensord_drivers.model.description import Tensor
 from tensord_drivers.runtimes.openvino import import_openvino
 from tensord_shm.specs import QuantParams
@@ -248,3 +248,25 @@ def test_large_quantized_products_do_not_saturate(driver):
     model = tflite_model(tensors, [("FULLY_CONNECTED", [0, 1, -1], [2])], (0,), (2,))
     x = np.full((1, 64), 127, np.int8)
     assert_same(run_once(compile_model(driver, model), x), reference(model, [x]))
+
+
+@pytest.mark.parametrize(
+    ("target", "hinted"),
+    [
+        ("NPU", set()),
+        ("NPU.3720", set()),
+        ("BATCH:NPU(4)", set()),
+        ("HETERO:NPU,CPU", {"CPU"}),
+        ("AUTO:NPU,GPU.1,CPU", {"GPU.1", "CPU"}),
+        ("AUTO:-NPU", {"all"}),
+        ("GPU", {"all"}),
+    ],
+)
+def test_every_device_but_an_npu_is_asked_for_float32(driver, target, hinted):
+    properties = driver._properties(target, CompileOptions())
+    everyone = {"all"} if "INFERENCE_PRECISION_HINT" in properties else set()
+    assert everyone | properties.get("DEVICE_PROPERTIES", {}).keys() == hinted
+    if "DEVICE_PROPERTIES" in properties:  # The runtime takes them in this form.
+        core = import_openvino().Core()
+        compiled = core.compile_model(core.read_model(model=onnx_dense()), "HETERO:CPU", properties)
+        assert compiled.get_property("EXECUTION_DEVICES") == ["CPU"]

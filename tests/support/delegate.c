@@ -10,10 +10,13 @@
  *   offset     is added to every result, which shows that the delegate computed it.
  *   delay_ms   is how long it takes to compile a model, and to run one.
  *   cache_dir  a folder in which it keeps each compiled model, by a name that is the same for all.
- * Built with -DABORT_ON_LOAD, it dies as a delegate for another release of the runtime does.
+ *   max_size   is the most elements that it can compile. As in NXP's VX delegate, more fail only at the first run.
+ * Built with -DABORT_ON_LOAD it dies when it is loaded, and with -DABORT_ON_USE when an interpreter uses it, as a
+ * delegate for another release of the runtime does. -DEDGE_TPU adds libedgetpu's own interface.
  */
 #define _DEFAULT_SOURCE
 #include <fcntl.h>
+#include <glob.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -59,6 +62,7 @@ struct Delegate {
     int device;
     float offset;
     int delay_ms;
+    size_t max_size;
     char cache[512];
     size_t elements; /* The "compiled model": how many elements it negates. */
 };
@@ -93,6 +97,7 @@ static int negate(Context *context, Node *node) {
     enter(delegate->delay_ms);
     struct stat device;
     if (fstat(delegate->device, &device) || !device.st_nlink) return leave(FAILED);
+    if (delegate->max_size && delegate->elements > delegate->max_size) return leave(FAILED);
     const Tensor *input = &context->tensors[node->inputs->items[0]];
     Tensor *output = &context->tensors[node->outputs->items[0]];
     const size_t room = elements_of(input);
@@ -112,6 +117,9 @@ static void compile(Delegate *delegate, const Tensor *input) {
 }
 
 static int claim_nodes(Context *context, Delegate *delegate) {
+#ifdef ABORT_ON_USE
+    abort();
+#endif
     enter(delegate->delay_ms);
     List *plan, claimed = {0};
     context->get_plan(context, &plan);
@@ -155,6 +163,7 @@ Delegate *tflite_plugin_create_delegate(char **keys, char **values, size_t count
         if (!strcmp(keys[i], "device")) path = values[i];
         if (!strcmp(keys[i], "offset")) wanted.offset = strtof(values[i], NULL);
         if (!strcmp(keys[i], "delay_ms")) wanted.delay_ms = atoi(values[i]);
+        if (!strcmp(keys[i], "max_size")) wanted.max_size = strtoul(values[i], NULL, 10);
         if (!strcmp(keys[i], "cache_dir")) snprintf(wanted.cache, sizeof wanted.cache, "%s/0", values[i]);
     }
     const char *obstacle = open_device(path);
@@ -177,3 +186,40 @@ void tflite_plugin_destroy_delegate(Delegate *delegate) {
     free(delegate);
     leave(OK);
 }
+
+#ifdef EDGE_TPU
+/* The sticks are the files that match the pattern $STICKS, and one that was never opened has no firmware yet.
+ * As libedgetpu does, this lists those without firmware first. */
+typedef struct { int bus; const char *path; } Stick;
+typedef struct { char *name, *value; } Option;
+enum { USB = 1, MAX_STICKS = 8, MAX_OPTIONS = 8 };
+
+Stick *edgetpu_list_devices(size_t *count) {
+    struct { Stick sticks[MAX_STICKS]; char paths[MAX_STICKS][512]; } *list = malloc(sizeof *list);
+    glob_t found = {0};
+    glob(getenv("STICKS"), 0, NULL, &found);
+    *count = 0;
+    for (int has_firmware = 0; has_firmware < 2; has_firmware++) {
+        for (size_t i = 0; i < found.gl_pathc; i++) {
+            struct stat stick;
+            if (stat(found.gl_pathv[i], &stick) || (stick.st_size > 0) != has_firmware) continue;
+            list->sticks[*count] = (Stick){USB, strcpy(list->paths[*count], found.gl_pathv[i])};
+            ++*count;
+        }
+    }
+    globfree(&found);
+    return list->sticks;
+}
+
+void edgetpu_free_devices(Stick *sticks) { free(sticks); }
+
+static void ignore(const char *message) { (void)message; }
+
+Delegate *edgetpu_create_delegate(int bus, char *path, const Option *options, size_t count) {
+    char *keys[MAX_OPTIONS] = {"device"}, *values[MAX_OPTIONS] = {path};
+    for (size_t i = 0; i < count; i++) keys[i + 1] = options[i].name, values[i + 1] = options[i].value;
+    return bus == USB ? tflite_plugin_create_delegate(keys, values, count + 1, ignore) : NULL;
+}
+
+void edgetpu_free_delegate(Delegate *delegate) { tflite_plugin_destroy_delegate(delegate); }
+#endif

@@ -8,9 +8,10 @@ from tests.support.needs import program
 from tests.support.subjects import tflite_model
 
 
-def build_delegate(folder, *, aborts=False):
-    library = Path(folder, "libaborting.so" if aborts else "libaccelerator.so")
-    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *(["-DABORT_ON_LOAD"] if aborts else [])]
+def build_delegate(folder, variant="ACCELERATOR"):
+    """`variant` is one of the macros that the source describes."""
+    library = Path(folder, f"lib{variant.lower()}.so")
+    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-D{variant}"]
     subprocess.run([program("cc"), *flags, Path(__file__).with_name("delegate.c"), "-o", library], check=True)
     return library
 

@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Sequence
 from importlib import metadata
 
 from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
 from tensord_drivers import Driver, ModelSource
-from tensord_shm.errors import DeviceUnavailableError, PermissionDeniedError
+from tensord_shm.errors import DeviceUnavailableError, Error, PermissionDeniedError
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
+
+log = logging.getLogger(__name__)
 
 _opened: list[tuple[DeviceRecipe, Driver]] = []
 _opening = threading.Lock()
@@ -21,7 +24,7 @@ def driver_class(name: str) -> type[Driver]:
     try:
         loaded: type[Driver] = metadata.entry_points(group="tensord.drivers")[name].load()
     except Exception as error:
-        raise DeviceUnavailableError(f"the driver {name!r} cannot be loaded: {error!r}") from error
+        raise _fault_of_driver(name, "cannot be loaded", error) from error
     return loaded
 
 
@@ -40,9 +43,21 @@ def open_device(device: DeviceRecipe) -> Driver:
         for recipe, driver in _opened:
             if (recipe.driver, recipe.settings) == (device.driver, device.settings):
                 return driver
-        driver = driver_class(device.driver)(device.settings)
+        try:
+            driver = driver_class(device.driver)(device.settings)
+        except Error:
+            raise
+        except Exception as error:
+            raise _fault_of_driver(device.driver, f"failed to open {device.name!r}", error) from error
         _opened.append((device, driver))
         return driver
+
+
+def _fault_of_driver(name: str, what: str, error: Exception) -> DeviceUnavailableError:
+    log.error("the driver %r %s", name, what, exc_info=error)
+    return DeviceUnavailableError(
+        f"the driver {name!r} {what}: {error!r}. The daemon's log has the traceback"
+    )
 
 
 def driver_for(recipe: Recipe) -> Driver:

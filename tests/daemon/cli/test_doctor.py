@@ -85,3 +85,11 @@ def test_a_node_closed_to_the_daemon_is_named_with_its_group(board):
 
     pcie, usb = nodes.examine(nodes.Process(4242, frozenset({4242, gid}), has_private_dev=False), board)
     assert (pcie.level, usb.level) == ("ok", "warning")
+
+
+def test_each_node_that_cuda_needs_is_examined(tmp_path):
+    (tmp_path / "dev").mkdir()
+    for name in ("nvidia0", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / "dev" / name).touch(0o600)
+    findings = nodes.examine(nodes.Process(4242, frozenset({4242}), has_private_dev=False), tmp_path)
+    assert ["cannot open" in finding.text for finding in findings] == [True] * 3

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import tensord
+from tensord_drivers.formats.tflite.foreign_operators import what_it_needs
+from tests.support import fake
 from tests.support.delegates import build_delegate, negation
 from tests.support.drivers import open_driver
 from tests.support.needs import ROOT
@@ -39,11 +41,11 @@ def configure(tmp_path):
     """The accelerator is plugged in while the file "device" exists."""
     open_driver("litert")
 
-    def configuration(more="", aborts=False):
+    def configuration(more="", variant="ACCELERATOR"):
         return f"""
             [devices.stick]
             driver = "litert"
-            target = "{build_delegate(tmp_path, aborts=aborts)}"
+            target = "{build_delegate(tmp_path, variant)}"
             options = {{ device = "{tmp_path / "device"}", offset = 0.5 }}
             {more}
         """
@@ -108,10 +110,14 @@ def test_a_fallback_to_the_cpu_is_a_warning_and_shows_in_the_status(start_daemon
     assert [status.on_fallback for status in runtime.status().models] == [True]
 
 
-def test_a_delegate_that_aborts_on_load_harms_no_other_device(start_daemon, configure):
-    runtime = start_daemon(configure(aborts=True)).connect()
+@pytest.mark.parametrize("variant", ["ABORT_ON_LOAD", "ABORT_ON_USE"])
+def test_a_delegate_that_aborts_fails_its_probe_and_harms_no_other_device(
+    start_daemon, configure, tmp_path, variant
+):
+    (tmp_path / "device").touch()
+    runtime = start_daemon(configure(variant=variant)).connect()
     model = runtime.compile(tflite_dense(), device="litert")
-    with pytest.raises(tensord.DeviceUnavailableError, match=r"libaborting.*signal 6"):
+    with pytest.raises(tensord.DeviceUnavailableError, match=r"libabort.*signal 6.*built for"):
         runtime.compile(negation(2), device="stick")
     x = sample(0, "float32")
     assert np.array_equal(model(x)[0], dense(x))
@@ -146,3 +152,41 @@ def test_models_come_and_go_beside_runs_without_two_threads_in_the_delegate(
                 )
     running.result()
     assert not any(worker.restarts for worker in daemon.status().workers)
+
+
+def test_two_coral_sticks_are_two_devices_although_opening_one_renumbers_them(start_daemon, tmp_path):
+    open_driver("litert")
+    library, ports = build_delegate(tmp_path, "EDGE_TPU"), [tmp_path / "usb-1", tmp_path / "usb-2"]
+    for port in ports:
+        port.touch()
+    tables = (
+        f'[devices.{name}]\ndriver = "litert"\ntarget = "{library}"\n'
+        f'options = {{ device = "{stick}", offset = {offset} }}\n'
+        for name, stick, offset in [("a", "usb", 1), ("b", "usb:1", 2), ("c", ports[0], 3), ("d", "usb:2", 4)]
+    )
+    daemon = start_daemon("".join(tables), env={"STICKS": str(tmp_path / "usb-*")})
+    runtime = daemon.connect()
+    for size, (name, offset) in enumerate([("a", 1), ("b", 2), ("a", 1)], 1):
+        assert (
+            runtime.compile(negation(size), device=name)(np.zeros(size, "f"))[0].tolist() == [offset] * size
+        )
+    assert [port.read_text().split() for port in ports] == [[str(daemon.worker(name).pid)] for name in "ab"]
+    with pytest.raises(tensord.DeviceUnavailableError, match=r"cannot open the Edge TPU at .*usb-1"):
+        runtime.compile(negation(2), device="c")
+    with pytest.raises(tensord.DeviceUnavailableError, match=r"no Edge TPU 'usb:2'.*usb-1.*usb-2"):
+        runtime.compile(negation(2), device="d")
+
+
+def test_a_model_for_another_accelerator_is_told_which(start_daemon, configure, tmp_path):
+    (tmp_path / "device").touch()
+    model = tflite_dense(then="CUSTOM:ethos-u")
+    with pytest.raises(tensord.UnsupportedModelError, match="compiled by Vela"):
+        start_daemon(configure()).connect().compile(model, device="stick")
+    assert what_it_needs(memoryview(model), "/usr/lib/libethosu_delegate.so") is None
+
+
+def test_the_traceback_of_a_driver_that_fails_to_open_is_logged(start_daemon):
+    daemon = start_daemon('[devices.broken]\ndriver = "fake"\noptions = { journal = "/" }\ntarget = "x"')
+    with pytest.raises(tensord.DeviceUnavailableError, match=r"failed to open 'broken'.*IsADirectoryError"):
+        daemon.connect().compile(fake.model(), device="broken")
+    assert "fake_driver.py" in daemon.log()

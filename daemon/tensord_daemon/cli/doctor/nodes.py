@@ -21,6 +21,7 @@ _PATTERNS = (
     "hailo*",
     "nvidia[0-9]*",
     "nvidiactl",
+    "nvidia-uvm",  # CUDA's unified memory.
     "nvmap",  # Jetson.
     "kfd",  # ROCm.
     "mali[0-9]*",

@@ -99,8 +99,8 @@ def _compile(
     except UnsupportedModelError as refusal:
         from tensord_drivers.formats.tflite.foreign_operators import what_it_needs
 
-        # A runtime on the CPU only knows that it lacks an operator, and may advise another that lacks it too.
-        if recipe.device.settings.target is None and (need := what_it_needs(source.data)):
+        # A runtime only knows that it lacks an operator, and may advise another device that lacks it too.
+        if need := what_it_needs(source.data, recipe.device.settings.target or ""):
             raise UnsupportedModelError(need) from refusal
         raise
 

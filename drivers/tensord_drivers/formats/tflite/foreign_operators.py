@@ -18,13 +18,16 @@ _NEEDS = {
     ),
 }
 """By how the operator's name begins."""
+_DELEGATES = {"edgetpu-custom-op": "edgetpu", "ethos-u": "ethosu"}
+"""A part of the name of the library that runs the operator."""
 
 
-def what_it_needs(data: memoryview) -> str | None:
-    """Why no device on the CPU can run this file, if one of its operators tells."""
+def what_it_needs(data: memoryview, target: str) -> str | None:
+    """Why a device with this target, or with none, cannot run the file, if one of its operators tells."""
     graphs = read_model(data).subgraphs if is_tflite(data) else ()
     kinds = {operation.origin.kind for graph in graphs for operation in graph.operations}
     for start, need in _NEEDS.items():
-        if any(kind.startswith(CUSTOM_PREFIX + start) for kind in kinds):
+        is_the_target = start in _DELEGATES and _DELEGATES[start] in target
+        if not is_the_target and any(kind.startswith(CUSTOM_PREFIX + start) for kind in kinds):
             return need
     return None

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from tensord_drivers.adapters import (
     Target,
     checked_signature,
     has_float16_arithmetic,
+    reason,
     unhonoured,
     verdicts,
 )
@@ -25,8 +26,9 @@ from tensord_drivers.model.description import ABSENT, Model, Subgraph
 from tensord_drivers.model.operators import Opaque
 from tensord_drivers.model.ports import ROOMY, shapes_with, signature_of
 from tensord_drivers.runtimes.litert import capi, runtime
+from tensord_drivers.runtimes.litert.delegates import DelegateLibrary
 from tensord_drivers.runtimes.litert.in_place import InPlaceModel
-from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance, load_delegate
+from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance
 from tensord_drivers.runtimes.litert.padding import padded_tensors, with_padded_tensors_as_inputs
 from tensord_drivers.vendor_caches import with_private_caches
 from tensord_shm.errors import DeviceUnavailableError, Error, RunFailedError, UnsupportedModelError
@@ -43,24 +45,26 @@ class LiteRtDriver(Driver):
     auto_rank = 20
 
     def __init__(self, settings: DeviceSettings) -> None:
-        package = runtime.package()
-        self.version = f"{package.name} {package.version}"
-        self._library = str(settings.target)
         self._delegate_options = {
             key: str(value).lower() if isinstance(value, bool) else str(value)
             for key, value in settings.options.items()
         }
+        wanted = self._delegate_options.pop("package", None)
+        package = runtime.package() if settings.target is None else runtime.package_for_delegate(wanted)
+        self._package = package
+        self.version = f"{package.name} {package.version}"
         self._keeps_hardware_open: Any = None
         """A delegate object that runs no model. Those of the models share the hardware that it has opened."""
         self._target = None
         if settings.target is not None:
+            self._delegates = DelegateLibrary(runtime.interpreter_module(package), settings.target)
             self._target = Target(settings, self._open_hardware)
         elif settings.options:
             raise DeviceUnavailableError(
                 "litert's options are for a delegate; name its library as the target"
             )
-        elif runtime.c_library() is None:
-            runtime.interpreter_module()
+        elif runtime.c_library(package) is None:
+            runtime.interpreter_module(package)
 
     @classmethod
     def recognizes(cls, source: ModelSource) -> bool:
@@ -71,21 +75,29 @@ class LiteRtDriver(Driver):
         return verdicts(
             [graph.operations[step].origin.kind for graph, step in places],
             lambda: self.compile(source, CompileOptions(), None).close(),
-            lambda index: _runs_alone(*places[index]),
+            lambda index: _runs_alone(self._package, *places[index]),
         )
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
         def new_delegate(entry: Entry) -> Any:
             own_options = with_private_caches(self._delegate_options, source, entry.point.subgraph)
-            return load_delegate(runtime.interpreter_module(), self._library, own_options)
+            return self._delegates.new_object(own_options)
 
         def on_delegate() -> Program:
-            program = _TfliteProgram(source, options)
-            program.use_delegate(new_delegate, self._library)
+            program = _TfliteProgram(self._package, source, options)
+            program.use_delegate(new_delegate, self._delegates.name)
+            try:
+                program.run_once()
+            except DeviceUnavailableError as failure:
+                self._open_hardware()  # This raises if the hardware is at fault. If not, the model is.
+                raise UnsupportedModelError(
+                    f"the delegate {self._delegates.name} failed at the model's first run, which is when some "
+                    f"delegates compile it: {reason(failure.__cause__)}"
+                ) from failure
             return program
 
         def on_cpu() -> Program:
-            program = _TfliteProgram(source, options)
+            program = _TfliteProgram(self._package, source, options)
             program.use_cpu(exported)
             return program
 
@@ -98,9 +110,9 @@ class LiteRtDriver(Driver):
         return estimate_cost(model, model.entry_points[signature].subgraph, shapes)
 
     def _open_hardware(self) -> None:
-        self._keeps_hardware_open = load_delegate(
-            runtime.interpreter_module(), self._library, self._delegate_options
-        )
+        self._keeps_hardware_open = None
+        self._keeps_hardware_open = self._delegates.open_hardware(self._delegate_options)
+        runtime.try_delegate(self._package, self._delegates.new_object(self._delegate_options))
 
 
 class _TfliteProgram(Program):
@@ -108,7 +120,8 @@ class _TfliteProgram(Program):
 
     defines_outputs = True
 
-    def __init__(self, source: ModelSource, options: CompileOptions) -> None:
+    def __init__(self, package: runtime.Package, source: ModelSource, options: CompileOptions) -> None:
+        self._package = package
         self._source = source
         self._options = options
         self._kernels = _KERNELS[options.optimization_level]
@@ -118,6 +131,8 @@ class _TfliteProgram(Program):
         for entry in self._entries:
             _signature(entry, entry.default_shapes, [()] * len(entry.graph.outputs), zero_copy=False)
         self._factories: list[Callable[[], Instance]] = []
+        self._warm: list[Instance] = []
+        """The instance of `run_once`, until somebody asks for one. Making another may take the delegate long."""
         self._weights: ModelSource | MemoryFile | None = None
         self._edited_file: MemoryFile | None = None
         self.stateful = survey.is_stateful(self._model)
@@ -125,7 +140,7 @@ class _TfliteProgram(Program):
         self._constant_bytes = sum(len(tensor.data) for tensor in tensors if tensor.data)
 
     def use_cpu(self, exported: ModelSource | None) -> None:
-        library = runtime.c_library()
+        library = runtime.c_library(self._package)
         if library is not None and all(map(_can_run_in_place, self._entries)):
             wants_float16 = self._options.mixed_precision and self._kernels == "xnnpack"
             for float16 in (True, False) if wants_float16 and has_float16_arithmetic() else (False,):
@@ -134,10 +149,10 @@ class _TfliteProgram(Program):
                     self._use_c_api(library, exported, float16=float16)
                     return
         self._use_interpreter()
-        self.backend = f"{_runtime_name()}, {_KERNEL_NAMES[self._kernels]}, through the Interpreter"
-        if library is None and runtime.package().name == "ai_edge_litert":
+        self.backend = f"{self._package}, {_KERNEL_NAMES[self._kernels]}, through the Interpreter"
+        if library is None and self._package.name == "ai_edge_litert":
             advice = f"install ai-edge-litert {capi.RELEASES[-1]} to avoid that"
-            self.warnings = [*self.warnings, f"with {_runtime_name()} every tensor is copied; {advice}"]
+            self.warnings = [*self.warnings, f"with {self._package} every tensor is copied; {advice}"]
 
     def use_delegate(self, new_delegate: Callable[[Entry], Any], library: str) -> None:
         delegated = self._use_interpreter(new_delegate)
@@ -145,9 +160,21 @@ class _TfliteProgram(Program):
             raise UnsupportedModelError(
                 f"the delegate {library} takes none of the model's operations; was the model compiled for it?"
             )
-        self.backend = f"{_runtime_name()}, {Path(library).name}"
+        self.backend = f"{self._package}, {Path(library).name}"
         if left := len(self._model.subgraphs[0].operations) - delegated:
             self.warnings = [*self.warnings, f"{library} leaves {left} of the model's operations to the CPU"]
+
+    def run_once(self) -> None:
+        """Raises DeviceUnavailableError if the delegate fails."""
+        instance = self._factories[0]()
+        assert isinstance(instance, InterpreterInstance)
+        with ExitStack() as closer:
+            closer.callback(instance.close)
+            with suppress(RunFailedError):  # Some models refuse zeros.
+                instance.run_on_zeros()
+            if not self.stateful:
+                self._warm.append(instance)
+                closer.pop_all()
 
     def _use_c_api(self, library: capi.Library, exported: ModelSource | None, *, float16: bool) -> None:
         settings = f'kernel_mode = "{self._kernels}"\nnum_threads = {self._options.threads}\n'
@@ -171,7 +198,7 @@ class _TfliteProgram(Program):
             self.weight_bytes = self._constant_bytes if packs else 0
         else:
             self.weight_bytes = weights.size if isinstance(weights, MemoryFile) else len(weights.data)
-        self.backend = f"{_runtime_name()}, {_KERNEL_NAMES[self._kernels]}{' in float16' if float16 else ''}"
+        self.backend = f"{self._package}, {_KERNEL_NAMES[self._kernels]}{' in float16' if float16 else ''}"
         ignored = ("compile_mode",) if float16 else ("compile_mode", "mixed_precision")
         self.warnings = unhonoured(self._options, "LiteRT with this model and processor", *ignored)
 
@@ -189,7 +216,7 @@ class _TfliteProgram(Program):
         for entry in self._entries:
             create = partial(
                 InterpreterInstance,
-                runtime.interpreter_module(),
+                runtime.interpreter_module(self._package),
                 (self._edited_file or self._source).path,
                 entry,
                 kernels=self._kernels,
@@ -213,7 +240,7 @@ class _TfliteProgram(Program):
         return delegated
 
     def instantiate(self, signature: int) -> Instance:
-        return self._factories[signature]()
+        return self._warm.pop() if self._warm and signature == 0 else self._factories[signature]()
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         return estimate_cost(self._model, self._entries[signature].point.subgraph, shapes)
@@ -224,6 +251,7 @@ class _TfliteProgram(Program):
         return None if self._weights is None else self._weights.read()
 
     def close(self) -> None:
+        self._warm.clear()
         # The graphs hold views of the source, which cannot be unmapped while they live.
         self._factories, self._entries, self._weights, self._edited_file = [], [], None, None
         del self._model
@@ -233,11 +261,6 @@ def _can_run_in_place(entry: Entry) -> bool:
     return entry.bindable and set(padded_tensors(entry.graph)) <= set(entry.graph.outputs)
 
 
-def _runtime_name() -> str:
-    package = runtime.package()
-    return f"{'LiteRT' if package.name == 'ai_edge_litert' else 'tflite-runtime'} {package.version}"
-
-
 def _signature(
     entry: Entry, inputs: tuple[Shape, ...], outputs: list[Shape], *, zero_copy: bool
 ) -> Signature:
@@ -245,7 +268,7 @@ def _signature(
     return checked_signature(signature.inputs, signature.outputs, signature.name)
 
 
-def _runs_alone(graph: Subgraph, step: int) -> bool:
+def _runs_alone(package: runtime.Package, graph: Subgraph, step: int) -> bool:
     """Whether the Interpreter takes a model that has this operation and no other."""
     operation = graph.operations[step]
     used = [i for i in (*operation.inputs, *operation.outputs, *operation.intermediates) if i != ABSENT]
@@ -270,7 +293,7 @@ def _runs_alone(graph: Subgraph, step: int) -> bool:
     [entry] = survey.entries(Model(subgraphs=(alone,), entry_points=(main_entry_point(alone),)))
     try:
         file = MemoryFile("tflite", write_model(alone))
-        module = runtime.interpreter_module()
+        module = runtime.interpreter_module(package)
         InterpreterInstance(
             module, file.path, entry, entry.default_shapes, kernels="xnnpack", threads=1
         ).close()

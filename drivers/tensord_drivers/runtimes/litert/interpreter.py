@@ -1,8 +1,7 @@
 """The second path: the Interpreter, which copies each tensor once but runs every model and delegate."""
 
-import ctypes
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -17,22 +16,6 @@ from tensord_shm.specs import Shape
 
 _RESOLVERS = {"reference": "BUILTIN_REF", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "xnnpack": "AUTO"}
 _FAILURES = (ValueError, RuntimeError)
-
-
-def load_delegate(module: ModuleType, library: str, options: Mapping[str, str]) -> Any:
-    try:
-        # Checked here because a half-built Delegate raises again when it is collected.
-        ctypes.CDLL(library).tflite_plugin_destroy_delegate  # noqa: B018
-    except (OSError, AttributeError) as error:
-        raise DeviceUnavailableError(
-            f"cannot load the delegate {library} ({reason(error)}); install its package or give its full path"
-        ) from error
-    try:
-        return module.load_delegate(library, dict(options))
-    except ValueError as error:
-        raise DeviceUnavailableError(
-            f"{reason(error)}; check that the hardware is plugged in and that no other process has it open"
-        ) from error
 
 
 class InterpreterInstance(CopyingInstance):
@@ -106,6 +89,12 @@ class InterpreterInstance(CopyingInstance):
                 ) from error
             raise RunFailedError(f"LiteRT failed on these inputs: {reason(error)}") from error
         return results
+
+    def run_on_zeros(self) -> None:
+        graph = self._entry.graph
+        shapes = zip(graph.inputs, self._shapes or (), strict=True)
+        inputs = [np.zeros(shape, graph.tensors[index].dtype) for index, shape in shapes]
+        self.run(inputs, [np.empty(0, np.uint8)] * len(graph.outputs))
 
     def close(self) -> None:
         self._interpreter = None  # Which destroys its delegate object too.

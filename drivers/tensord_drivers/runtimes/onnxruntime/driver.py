@@ -17,18 +17,13 @@ from tensord_drivers.formats.onnx import looks_like_onnx, mentions_integer_produ
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.onnxruntime.binding import SessionInstance, ShapePredictor
 from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description
+from tensord_drivers.runtimes.onnxruntime.providers import Provider
 from tensord_drivers.runtimes.onnxruntime.sessions import CPU, open_session, runtime
 from tensord_drivers.vendor_caches import with_private_caches
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
 
 _DEFAULT_LEVEL = 3
-_PACKAGES = {
-    "CUDAExecutionProvider": "onnxruntime-gpu",
-    "TensorrtExecutionProvider": "onnxruntime-gpu",
-    "OpenVINOExecutionProvider": "onnxruntime-openvino",
-    "QNNExecutionProvider": "onnxruntime-qnn",
-}
 _HALF_PRECISION = {
     "TensorrtExecutionProvider": {"trt_fp16_enable": "True"},
     "MIGraphXExecutionProvider": {"migraphx_fp16_enable": "1"},
@@ -41,26 +36,20 @@ class OnnxRuntimeDriver(Driver):
     def __init__(self, settings: DeviceSettings) -> None:
         ort = runtime()
         if importlib.util.find_spec("onnx") is None:
-            raise DeviceUnavailableError("onnx is not installed; install tensord's extra [onnx]")
+            raise DeviceUnavailableError("onnx is not installed; install tensord's extra [onnx-reader]")
         self.version = ort.__version__
-        self._settings = settings
-        self._provider = settings.target or CPU
-        if self._provider == CPU and settings.options:
+        self._options = {key: str(value) for key, value in settings.options.items()}
+        self._provider = Provider(settings.target or CPU, plug_in=self._options.pop("package", None))
+        if self._provider.name == CPU and settings.options:
             raise DeviceUnavailableError(f"{CPU} takes no options; name the provider that they are for")
         caches_engines = str(settings.options.get("trt_engine_cache_enable")).lower() in ("true", "1")
         if caches_engines and not settings.options.get("trt_engine_cache_path"):
             raise DeviceUnavailableError(
                 "trt_engine_cache_enable needs a folder; set trt_engine_cache_path too"
             )
-        self._target = Target(settings, self._find_provider)
-
-    def _find_provider(self) -> None:
-        if self._provider not in (available := runtime().get_available_providers()):
-            package = _PACKAGES.get(self._provider, "a build that has it")
-            raise DeviceUnavailableError(
-                f"this onnxruntime has no {self._provider}, only {', '.join(available)}; "
-                f"install {package} in its place"
-            )
+        self._target = None
+        if self._provider.name != CPU:
+            self._target = Target(settings, lambda: self._provider.open(self._options))
 
     @classmethod
     def recognizes(cls, source: ModelSource) -> bool:
@@ -83,7 +72,7 @@ class OnnxRuntimeDriver(Driver):
         )
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
-        if self._provider == CPU:
+        if self._target is None:
             return _on_cpu(source, options, exported)
         return self._target.compile(
             lambda: self._on_provider(source, options), lambda: _on_cpu(source, options, None)
@@ -98,25 +87,22 @@ class OnnxRuntimeDriver(Driver):
         from tensord_drivers.formats.onnx import files
         from tensord_drivers.runtimes.onnxruntime.analysis import describe
 
-        provider, model = self._provider, files.load(source)
+        provider, model = self._provider.name, files.load(source)
         half = _HALF_PRECISION.get(provider, {}) if options.mixed_precision else {}
-        provider_options = half | {key: str(value) for key, value in self._settings.options.items()}
-        session = open_session(
+        provider_options = with_private_caches(half | self._options, source, (self.version, _level(options)))
+        session = self._provider.open_session(
             model.SerializeToString(),
+            provider_options,
             level=_level(options),
             threads=options.threads,
-            provider=provider,
-            provider_options=with_private_caches(provider_options, source, (self.version, _level(options))),
             entries={"session.record_ep_graph_assignment_info": "1"},
         )
-        # A provider that fails to start, or takes no node, is left out with no more than a line in the log.
-        if provider not in session.get_providers():
-            raise UnsupportedModelError(f"{provider} did not start; check its libraries and its hardware")
         warnings = unhonoured(options, provider, "compile_mode", *(() if half else ["mixed_precision"]))
         if hasattr(session, "get_provider_graph_assignment_info"):
             parts = session.get_provider_graph_assignment_info()
             if not any(part.ep_name == provider for part in parts):
-                raise UnsupportedModelError(f"{provider} takes none of the model's operations")
+                why = self._provider.why_idle(model.SerializeToString(), provider_options)
+                raise UnsupportedModelError(f"{provider} takes none of the model's operations: {why}")
             if left := sum(len(part.get_nodes()) for part in parts if part.ep_name != provider):
                 warnings.append(f"{provider} leaves {left} of the model's operations to the CPU")
         return _SessionProgram(source, session, describe(model, session, in_place=False), provider, warnings)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from tensord_drivers.adapters import import_runtime, reason
@@ -10,7 +11,7 @@ from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 
 CPU = "CPUExecutionProvider"
 
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
 """Errors come back as exceptions, so the log would only repeat them."""
 _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 _UNSUPPORTED = re.compile(
@@ -18,12 +19,13 @@ _UNSUPPORTED = re.compile(
 )
 
 
+@cache
 def runtime() -> Any:
     # Official builds start an uploader on import, before any call could switch it off.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     module = import_runtime("onnxruntime", extra="onnx")
     module.disable_telemetry_events()
-    module.set_default_logger_severity(_FATAL_ONLY)
+    module.set_default_logger_severity(FATAL_ONLY)
     return module
 
 
@@ -34,13 +36,15 @@ def open_session(
     threads: int = 1,
     provider: str = CPU,
     provider_options: Mapping[str, str] | None = None,
+    plug_in_devices: Sequence[Any] = (),
     entries: Mapping[str, str] | None = None,
     save_to: str = "",
+    log_severity: int = FATAL_ONLY,
 ) -> Any:
     """`model` is a path or the content of a model that refers to no other file."""
     ort = runtime()
     options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = log_severity
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
     # Left to choose, the runtime also pins its threads, even to cores that the process may not use.
     options.intra_op_num_threads = threads
@@ -57,10 +61,12 @@ def open_session(
     }.items():
         options.add_session_config_entry(key, value)
     try:
+        if plug_in_devices:  # Asked for by name, a plug-in's provider is passed over in silence.
+            options.add_provider_for_devices(list(plug_in_devices), dict(provider_options or {}))
         return ort.InferenceSession(
             model,
             options,
-            providers=[(provider, dict(provider_options or {}))],
+            providers=None if plug_in_devices else [(provider, dict(provider_options or {}))],
             enable_fallback=False,
             read_config_from_model=False,
         )

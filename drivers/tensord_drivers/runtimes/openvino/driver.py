@@ -118,8 +118,8 @@ class OpenVinoDriver(Driver):
 
     def _properties(self, device: str, options: CompileOptions) -> dict[str, Any]:
         properties: dict[str, Any] = {}
-        if not options.mixed_precision and not device.startswith("NPU"):
-            properties["INFERENCE_PRECISION_HINT"] = "f32"
+        if not options.mixed_precision:
+            properties |= _in_float32(device)
         if device == _CPU:
             # A stream serves one run at a time, and the streams of a model share its weights.
             streams = max(len(os.sched_getaffinity(0)) // options.threads, 1)
@@ -134,6 +134,16 @@ class OpenVinoDriver(Driver):
             for key, value in self._settings.options.items():
                 properties[key] = ("YES" if value else "NO") if isinstance(value, bool) else str(value)
         return properties
+
+
+def _in_float32(device: str) -> dict[str, Any]:
+    """An NPU refuses this hint, also where a virtual device such as HETERO:NPU,CPU passes it on."""
+    hint = {"INFERENCE_PRECISION_HINT": "f32"}
+    members = re.findall(r"(?<![-\w])[A-Z]+(?:\.\d+)?", device.rpartition(":")[2])  # "-NPU" leaves one out.
+    others = [name for name in members if not name.startswith("NPU")]
+    if others == members:
+        return hint
+    return {"DEVICE_PROPERTIES": dict.fromkeys(others, hint)} if others else {}
 
 
 def _devices(compiled: Any) -> list[str]:
