@@ -175,6 +175,10 @@ struct td_convolution {
     int32_t weight_offset; /* Still to be added to every weight. */
     uint32_t terms_offset; /* Where in scratch memory each pixel's share of weight_offset goes. */
     uint8_t full_range;    /* Whether a weight is -128. */
+    /* The accumulators may start from int32 sums over other input channels, which have the bias already. */
+    uint8_t has_partial_sums;
+    struct td_address partial_sums;
+    struct td_address origins; /* uint32: where in those each output pixel's lie. */
 };
 
 enum { TD_MAX_TASK_TILES = 96 };

@@ -9,7 +9,7 @@ from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED, Scaling, function_of
 from tensord_drivers.model.description import Operation, Subgraph
 from tensord_drivers.model.refusals import UnsupportedError
-from tensord_drivers.passes.rewriting import Draft, rewritten
+from tensord_drivers.passes.rewriting import Draft, as_pass, rewritten
 
 MAX_TABLE_BYTES = 64 << 20
 
@@ -69,3 +69,19 @@ def tabulate(graph: Subgraph) -> Subgraph:
         return as_lookup(draft, operation) if isinstance(operation.operator, ops.Elementwise) else None
 
     return rewritten(graph, rule)
+
+
+@as_pass
+def look_up_before_enlarging(draft: Draft, lookup: Operation) -> Operation | None:
+    """A table gives the same whether pixels are repeated before it or after, and there are fewer before."""
+    resize = draft.producers.get(lookup.inputs[0]) if isinstance(lookup.operator, ops.Lookup) else None
+    if not (resize and isinstance(resize.operator, ops.Resize) and resize.operator.function == "NEAREST"):
+        return None
+    small, large, y = (draft.tensors[index] for index in (resize.inputs[0], *resize.outputs, *lookup.outputs))
+    if (small.dtype, small.quantization) != (large.dtype, large.quantization):
+        return None
+    if math.prod(small.usual_shape) >= math.prod(large.usual_shape):
+        return None
+    between = draft.add_tensor(replace(small, dtype=y.dtype, quantization=y.quantization, data=None))
+    draft.add_operation(replace(lookup, inputs=resize.inputs[:1], outputs=(between,)))
+    return replace(resize, inputs=(between, *resize.inputs[1:]), outputs=lookup.outputs)

@@ -51,12 +51,18 @@ struct td_product {
     const uint8_t *weights;
     const void *scales;
     size_t panel_bytes, channels;
+    const uint8_t *partial_sums; /* To start from, in place of the biases, or null. */
+    const uint32_t *origins;
     const int32_t *terms; /* One to add to each pixel's accumulators, or null. */
     uint8_t *output;
     size_t output_stride;
     struct td_narrowing narrowing;
     bool full_range;
 };
+
+TD_INLINE const int32_t *partial_sums_of(const struct td_product *p, size_t pixel, size_t channel) {
+    return (const int32_t *)(p->partial_sums + p->origins[pixel]) + channel;
+}
 
 /* For Winograd's method: `count` tiles side by side in a staged band, which are a task's from number `first` on. */
 struct td_tile_row {

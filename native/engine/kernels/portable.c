@@ -56,6 +56,7 @@ TD_INLINE void multiply_pixels(const struct td_product *p, size_t pixel, const i
         }
         const struct scales *scales = (const struct scales *)p->scales + channel;
         TD_UNROLL for (int i = 0; i < count; i++) {
+            if (p->partial_sums) sums[i] += (uint32_t)*partial_sums_of(p, pixel + i, channel) - (uint32_t)scales->bias;
             finish(p->output + (pixel + i) * p->output_stride, channel, sums[i], scales, p->narrowing);
         }
     }

@@ -41,6 +41,10 @@ static void convolve(const struct td_convolution *step, const struct td_task *ta
         .narrowing = step->narrowing,
         .full_range = step->full_range,
     };
+    if (step->has_partial_sums) {
+        product.partial_sums = (const uint8_t *)locate(task, step->partial_sums) + channel * sizeof(int32_t);
+        product.origins = (const uint32_t *)locate(task, step->origins) + first_pixel(window, band);
+    }
     if (step->weight_offset) {
         int32_t *terms = (int32_t *)((uint8_t *)task->scratch + step->terms_offset);
         kernels->sum_patches(&product, step->summed_bytes, step->weight_offset, terms);

@@ -48,6 +48,14 @@ def test_tables_sums_splits_and_concatenations_around_convolutions_take_no_step(
     assert fused["gathers"] > 5
 
 
+def test_an_image_is_multiplied_before_it_is_enlarged(driver):
+    cases = (make_case("enlarging_block", seed) for seed in range(20))
+    plans = [bind(driver, case.model, case.inputs).binding.plan for case in cases]
+    started = [plan for plan in plans if any(getattr(step, "has_partial_sums", False) for step in plan.steps)]
+    assert any(step.kind == "lookup" for plan in started for step in plan.steps)
+    assert not any(step.kind == "resize" for plan in started for step in plan.steps)
+
+
 def test_convolutions_of_single_channels_are_merged_unless_they_are_out_of_order(driver):
     outcomes = set()
     for seed in range(12):

@@ -79,3 +79,26 @@ def convolution_of_each_channel(case):
         bias = case.constant(case.rng.integers(-999, 999, outputs, np.int32), sums)
         parts.append(case.apply("CONV_2D", [part, weights, bias], "int8", common, final=False, **attributes))
     case.apply("CONCATENATION", case.pick(parts, parts, parts, parts[::-1]), axis=3)
+
+
+def enlarging_block(case):
+    """A detector's neck: a small image is enlarged, perhaps rescaled, joined to a large one, and mixed with it."""
+    dtype, batch = case.pick("int8", *BYTES), case.pick(1, 1, 2)
+    small, channels = (
+        (case.between(1, 5), case.between(1, 7)),
+        (case.pick(32, 40, 64, 35), case.pick(8, 19, 48)),
+    )
+    large = [size * case.pick(2, 2, 3) + case.pick(0, 0, 1) for size in small]
+    common, rescaled = case.quantization(dtype), case.pick(True, False)
+    x = case.input(dtype, (batch, *small, channels[0]), None if rescaled else common)
+    x = case.apply(
+        "RESIZE_NEAREST_NEIGHBOR",
+        [x, case.constant(large)],
+        final=False,
+        half_pixel_centers=case.pick(True, False),
+    )
+    if rescaled:
+        x = case.apply("LEAKY_RELU", [x], dtype, common, final=False, alpha=0.3)
+    parts = [x, case.input(dtype, (batch, *large, channels[1]), common)]
+    x = case.apply("CONCATENATION", case.pick(parts, parts, parts, parts[::-1]), final=False, axis=3)
+    _convolve(case, x, sum(channels), case.pick(*WIDTHS), 1, final=True)

@@ -9,6 +9,7 @@ from tensord_drivers.model.description import ABSENT
 from tensord_shm.specs import QuantParams
 from tests.support.engine.blocks import (
     convolution_of_each_channel,
+    enlarging_block,
     split_convolution_block,
     tiled_convolution,
 )
@@ -342,6 +343,7 @@ MAKERS = {
     "transposed_convolution": transposed_convolution,
     "tiled_convolution": tiled_convolution,
     "split_convolution_block": split_convolution_block,
+    "enlarging_block": enlarging_block,
     "split_channels": convolution_of_each_channel,
     "fully_connected": fully_connected,
     "add": _arithmetic("ADD", 0.1),

@@ -17,7 +17,7 @@ from tensord_drivers.passes.merging import merge_split_convolutions
 from tensord_drivers.passes.quantization import delay_dequantizing, dequantize_constants, fold_quantize_pairs
 from tensord_drivers.passes.rewriting import MAX_OPERATIONS
 from tensord_drivers.passes.settling import settle_shapes
-from tensord_drivers.passes.tables import tabulate
+from tensord_drivers.passes.tables import look_up_before_enlarging, tabulate
 from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
 from tensord_drivers.runtimes.native.operators import emit
 from tensord_drivers.runtimes.native.steps.builder import Builder
@@ -34,7 +34,14 @@ _FOR_QUANTIZE_PAIRS = (
     dequantize_constants,
 )
 """The passes for a subgraph in ONNX's manner: float operators in NCHW, between Dequantize and Quantize."""
-_PASSES = (drop_idle_bounds, merge_transposes, fold_pads, merge_split_convolutions, tabulate)
+_PASSES = (
+    drop_idle_bounds,
+    merge_transposes,
+    fold_pads,
+    merge_split_convolutions,
+    tabulate,
+    look_up_before_enlarging,
+)
 
 
 @dataclass(frozen=True)

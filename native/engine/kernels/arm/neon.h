@@ -156,6 +156,12 @@ TD_INLINE void begin_tile(struct tile *tile, const struct td_product *p, size_t 
     load_biases(tile->sums, (const struct scales *)p->scales + channel / LANES, rows, vectors);
     tile->weights[0] = (const int8_t *)p->weights + channel / LANES * p->panel_bytes;
     tile->weights[1] = tile->weights[0] + p->panel_bytes;
+    if (__builtin_expect(p->partial_sums != NULL, 0)) {
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            const int32_t *partial = partial_sums_of(p, pixel + row, channel);
+            TD_UNROLL for (int i = 0; i < vectors; i++) tile->sums[row][i] = vld1q_s32(partial + 4 * i);
+        }
+    }
     if (__builtin_expect(!p->terms, 1)) return;
     TD_UNROLL for (int i = 0; i < rows * vectors; i++) {
         int32x4_t *sum = &tile->sums[i / vectors][i % vectors];

@@ -109,9 +109,15 @@ TD_INLINE void store_sums(vector sums[][MAX_PANELS], uint8_t *output, size_t str
 
 /* A tile of the matrix product is `rows` pixels by `panels` vectors of channels. */
 TD_INLINE void begin_tile(const struct td_product *p, vector sums[MAX_ROWS][MAX_PANELS], const struct scales *scales,
-                          size_t pixel, const int rows, const int panels) {
+                          size_t pixel, size_t channel, const int rows, const int panels) {
     TD_UNROLL for (int row = 0; row < rows; row++) {
         TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = scales[panel].bias;
+    }
+    if (__builtin_expect(p->partial_sums != NULL, 0)) {
+        TD_UNROLL for (int row = 0; row < rows; row++) {
+            const int32_t *partial = partial_sums_of(p, pixel + row, channel);
+            TD_UNROLL for (int panel = 0; panel < panels; panel++) sums[row][panel] = load(partial + panel * LANES);
+        }
     }
     if (__builtin_expect(!p->terms, 1)) return;
     TD_UNROLL for (int row = 0; row < rows; row++) {
@@ -166,7 +172,7 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
                              const int rows, const int panels) {
     const struct scales *scales = (const struct scales *)p->scales + channel / LANES;
     vector sums[MAX_ROWS][MAX_PANELS];
-    begin_tile(p, sums, scales, pixel, rows, panels);
+    begin_tile(p, sums, scales, pixel, channel, rows, panels);
     add_patches(p, sums, pixel, channel, ahead, rows, panels);
     /* Without this, GCC carries a second copy of each accumulator through the loop, in another type. */
     TD_UNROLL for (int row = 0; row < rows; row++) {

@@ -9,12 +9,10 @@ from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.indexing import take
 from tensord_drivers.runtimes.native.operators.unquantized.elementwise import FLOAT, map_floats
-from tensord_drivers.runtimes.native.steps.records import Resize
+from tensord_drivers.runtimes.native.steps.records import SAMPLE, Resize
 from tensord_drivers.runtimes.native.steps.values import check_size
 from tensord_native.packing import Array
 
-_SAMPLE = np.dtype([("lower", "<i4"), ("upper", "<i4"), ("fixed", "<i4"), ("fraction", "<f4")])
-"""struct td_sample."""
 _BOTH_ALIGNMENTS = "it aligns both corners and pixel centres"
 _SLACK = 8
 """Elements behind each row of scratch memory."""
@@ -29,7 +27,7 @@ def _onnx_samples(operator: ops.Resize, size: int, count: int) -> Array:
         half = np.float32(0.5 if operator.half_pixel_centers else 0)
         positions = (outputs + half) / scale - half
     positions = positions.astype(np.float64).clip(0, size - 1)
-    samples = np.zeros(count, _SAMPLE)
+    samples = np.zeros(count, SAMPLE)
     if operator.function == "NEAREST":
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(operator.nearest, 0)
         upwards = operator.nearest in ("ceil", "round_prefer_floor")
@@ -44,7 +42,7 @@ def _samples(operator: ops.Resize, interpolation: str, size: int, count: int) ->
     if operator.rounding == "nearest_even":
         return _onnx_samples(operator, size, count)
     corners, centred = operator.align_corners, operator.half_pixel_centers
-    samples = np.zeros(count, _SAMPLE)
+    samples = np.zeros(count, SAMPLE)
     span, steps = (size - 1, count - 1) if corners and count > 1 else (size, count)
     half = np.float32(0.5 if centred else 0)
     positions = (np.arange(count, dtype=np.float32) + half) * (np.float32(span) / np.float32(steps))
@@ -76,7 +74,7 @@ def resize(node: Node, operator: ops.Resize) -> None:
         )
     scratch_bytes = 0 if interpolation == "nearest" else 4 * ((2 * width + sizes[1]) * channels + 3 * _SLACK)
     check_size(scratch_bytes, "its scratch memory")
-    builder.reserve(sum(sizes) * _SAMPLE.itemsize)
+    builder.reserve(sum(sizes) * SAMPLE.itemsize)
     target = output if x.flipped == output.flipped else x.like(output.shape)
     builder.threads_for(output.size)
     builder.emit(
@@ -107,7 +105,7 @@ def resize_floats(node: Node, operator: ops.Resize) -> None:
     require(nearest or not (operator.align_corners and operator.half_pixel_centers), _BOTH_ALIGNMENTS)
     for axis in (2, 1):
         count = node.shapes[0][axis]
-        builder.reserve(count * _SAMPLE.itemsize)
+        builder.reserve(count * SAMPLE.itemsize)
         samples = _samples(operator, "nearest" if nearest else "bilinear_float", x.shape[axis], count)
         ends = [
             take(builder, x, builder.constant(samples[end]), range(axis, axis + 1))

@@ -162,7 +162,7 @@ def _product(
     instruction_set = builder.instruction_set
     layout, size = instruction_set.product, instruction_set.product.operand_bytes
     pixels = window.batch * window.y.output * window.x.output
-    pointwise = all(axis == Axis(axis.size, axis.size) for axis in (window.y, window.x))
+    pointwise = window.pointwise
     if pointwise:
         window = Window(1, Axis(pixels, pixels), Axis(1, 1), window.channels)
     down, across = window.y, window.x

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tensord_drivers.runtimes.native.steps.banding import SLACK, even_bands
+from tensord_drivers.runtimes.native.steps.enlarging import multiply_before_enlarging
 from tensord_drivers.runtimes.native.steps.gathering import gather_channels
 from tensord_drivers.runtimes.native.steps.plan import needed
 from tensord_drivers.runtimes.native.steps.records import (
@@ -31,7 +32,7 @@ _BAND_ROWS = 4
 
 def fuse(steps: Sequence[Step], outputs: Sequence[Value], threads: int) -> list[Step]:
     ports = {value.buffer for value in outputs}
-    steps = needed(gather_channels(steps), outputs)
+    steps = needed(multiply_before_enlarging(gather_channels(steps), threads), outputs)
     # An epilogue reads back what its convolution has written, and no step may read an output.
     steps = _join(
         steps,

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar, get_type_hints
 
+import numpy as np
+
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
 from tensord_drivers.runtimes.native.steps.window import Window
@@ -77,6 +79,10 @@ class Loops(NamedTuple):
     output: Sequence[int]
     first: Sequence[int]
     second: Sequence[int] = ()
+
+
+SAMPLE = np.dtype([("lower", "<i4"), ("upper", "<i4"), ("fixed", "<i4"), ("fraction", "<f4")])
+"""struct td_sample."""
 
 
 class Scale(NamedTuple):
@@ -289,6 +295,9 @@ class Convolution(WeightedStep):
     weight_offset: int
     terms_offset: int
     full_range: bool
+    has_partial_sums: bool = False
+    partial_sums: Read = None
+    origins: Read = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,10 @@ class Window(NamedTuple):
     x: Axis
     channels: int
 
+    @property
+    def pointwise(self) -> bool:
+        return all(axis == Axis(axis.size, axis.size) for axis in (self.y, self.x))
+
     def output_shape(self, channels: int) -> Shape:
         return self.batch, self.y.output, self.x.output, channels
 
