@@ -2,6 +2,12 @@
 cmake_minimum_required(VERSION 3.18)
 project(tensord LANGUAGES C)
 
+# The kernel gives the processor's name, so the build would go on to 64-bit kernels and fail obscurely in them.
+if(CMAKE_SIZEOF_VOID_P EQUAL 4 AND CMAKE_SYSTEM_PROCESSOR MATCHES "64")
+  message(FATAL_ERROR "tensord needs a 64-bit system. This one has a 64-bit kernel, but 32-bit programs, "
+                      "as the 32-bit Raspberry Pi OS has. Install the 64-bit edition.")
+endif()
+
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)

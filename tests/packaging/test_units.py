@@ -9,6 +9,8 @@ import pytest
 import tensord
 from tensord_daemon import config
 from tensord_daemon.cli.service import units
+from tensord_daemon.cli.service.check import check
+from tensord_daemon.supervisor.main import read_config
 from tests.support.container import run
 from tests.support.needs import ROOT, program
 
@@ -68,7 +70,9 @@ def test_systemd_accepts_the_units_of_a_pip_install(tmp_path, user):
     python.symlink_to(sys.executable)
     for path, text in units.render(units.Scope(user), python).items():
         (tmp_path / path.name).write_text(text)
-        assert not (user and re.search(r"^(User|Group|SocketGroup|Protect\w+)=", text, re.MULTILINE))
+        assert not (
+            user and re.search(r"^(User|Group|SocketGroup|LogRate\w+|Protect\w+)=", text, re.MULTILINE)
+        )
     verify = [program("systemd-analyze"), "verify", "--recursive-errors=no"]
     assert not run(*verify, *(tmp_path / name for name in units.UNITS)).stderr
 
@@ -90,9 +94,32 @@ def test_the_shipped_configuration_is_the_default_and_its_examples_are_valid(tmp
 
 
 def test_check_says_whether_a_configuration_is_valid(tmp_path):
-    check = [sys.executable, "-m", "tensord_daemon", "service", "check"]
-    assert "is valid" in run(*check, FOLDER / "tensord.toml").stdout
+    command = [sys.executable, "-m", "tensord_daemon", "service", "check"]
+    assert "is valid" in run(*command, FOLDER / "tensord.toml").stdout
     (tmp_path / "bad.toml").write_text('[devices.coral]\ndriver = "litrt"\n')
-    refusal = run(*check, tmp_path / "bad.toml", check=False)
+    refusal = run(*command, tmp_path / "bad.toml", check=False)
     assert refusal.returncode == 1
     assert "did you mean 'litert'" in refusal.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ('device = "corall"', "models.door.device: there is no device 'corall'; did you mean 'coral'"),
+        ('device = ""', "models.door.device"),
+        ('device = "AUTO"', "did you mean 'auto'"),
+        ("mean = [1, 2]", "models.door.mean"),
+        ("scale = [1, 2, 3, 4]", "models.door.scale"),
+        ('labels = "."', "models.door.labels: .* is a folder"),
+        ('[cameras.yard]\nsource = "/dev/video0"\nmodel = "dor"', "camera yard"),
+    ],
+)
+def test_check_refuses_what_can_never_load_although_the_daemon_would_start(tmp_path, text, fault):
+    path = tmp_path / "tensord.toml"
+    sound = '[devices.coral]\ndriver = "litert"\n[models.door]\nmodel_path = "not yet mounted.tflite"\n'
+    path.write_text(sound + 'device = "coral"\nmean = [1, 2, 3]')
+    check(path)
+    path.write_text(sound + text)
+    read_config(path)
+    with pytest.raises(tensord.ConfigError, match=fault):
+        check(path)

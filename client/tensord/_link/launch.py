@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import site
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from tensord_shm.errors import DaemonUnavailableError
 from tensord_shm.protocol import control, framing
+from tensord_shm.standard_streams import fill_standard_descriptors
 
 _START_SECONDS = 60
 _STOP_SECONDS = 5
@@ -19,16 +21,21 @@ _SERVICE_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC")
 """An application that is a systemd service speaks for itself."""
 _LONGEST_TEMP_DIR = 60
 """A socket's whole path may have 107 bytes."""
+_SITECUSTOMIZE = """
+import site, sys
+for folder in {vendored!a}:
+    site.addsitedir(folder)
+order = {order!a}
+sys.path.sort(key=lambda folder: order.index(folder) if folder in order else len(order))
+"""
 
 
 class PrivateDaemon:
     """It watches a socket whose other end only this process holds, and stops when that closes."""
 
     def __init__(self, config: str | os.PathLike[str] | None) -> None:
-        parent = tempfile.gettempdir()
-        folder = tempfile.mkdtemp(
-            prefix="tensord-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp"
-        )
+        fill_standard_descriptors()
+        folder = _new_folder()
         self.runtime_dir = Path(folder)
         ours, theirs = socket.socketpair()
         command = [
@@ -48,7 +55,7 @@ class PrivateDaemon:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 cwd="/",
-                env={name: value for name, value in os.environ.items() if name not in _SERVICE_VARIABLES},
+                env=_environment(self.runtime_dir),
                 start_new_session=True,  # Ctrl-C is for the application, which may still want to finish a run.
             )
         self._stop = weakref.finalize(self, _stop, process, ours, folder, os.getpid())
@@ -60,6 +67,34 @@ class PrivateDaemon:
 
     def close(self) -> None:
         self._stop()
+
+
+def _new_folder() -> str:
+    try:
+        parent = tempfile.gettempdir()
+        return tempfile.mkdtemp(prefix="tensord-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
+    except OSError as error:
+        raise DaemonUnavailableError(
+            f"a private daemon needs a temporary folder, and none can be made ({error.strerror}); "
+            "set TMPDIR to a folder that can be written to"
+        ) from None
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """An application may bring its packages, tensord among them, in folders that its interpreter does not know.
+
+    The daemon and its workers are that interpreter started afresh. Only a `sitecustomize` reaches them all, and
+    lets them follow the .pth files in such folders too.
+    """
+    variables = {name: value for name, value in os.environ.items() if name not in _SERVICE_VARIABLES}
+    inherited = list(filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
+    known = {*site.getsitepackages(), site.getusersitepackages(), *inherited}
+    order = [str(Path(entry).absolute()) for entry in sys.path]
+    if vendored := [entry for entry in order if entry not in known and any(Path(entry).glob("*.dist-info"))]:
+        (folder / "python").mkdir()
+        (folder / "python/sitecustomize.py").write_text(_SITECUSTOMIZE.format(vendored=vendored, order=order))
+        variables["PYTHONPATH"] = os.pathsep.join([str(folder / "python"), *inherited])
+    return variables
 
 
 def _await_start(sock: socket.socket) -> None:

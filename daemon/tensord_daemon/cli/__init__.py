@@ -19,6 +19,7 @@ from tensord_daemon import __version__
 from tensord_daemon.cameras.address import hide_passwords
 from tensord_daemon.logs import printable_lines
 from tensord_shm.errors import Error
+from tensord_shm.standard_streams import fill_standard_descriptors
 
 COMMANDS = {
     "serve": "run the daemon in the foreground",
@@ -47,6 +48,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    fill_standard_descriptors()
+    for fd, stream in enumerate(("stdout", "stderr"), 1):
+        if getattr(sys, stream) is None:  # Python found it closed.
+            setattr(sys, stream, open(fd, "w", closefd=False))  # noqa: SIM115
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="tensord", description="The inference service for Linux edge boards.")
     parser.add_argument("--version", action="version", version=f"tensord {__version__}")

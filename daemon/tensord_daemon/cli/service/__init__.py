@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tensord_daemon.cli.serve import check_vacant
 from tensord_daemon.cli.service import account, units
+from tensord_daemon.cli.service.check import check
 from tensord_daemon.cli.service.units import Scope
 from tensord_daemon.supervisor.main import read_config
 from tensord_shm.errors import ConfigError, InvalidStateError, PermissionDeniedError
@@ -40,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    read_config(arguments.file)
+    check(arguments.file)
     _say(f"{arguments.file} is valid")
 
 

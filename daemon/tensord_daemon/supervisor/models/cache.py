@@ -23,11 +23,19 @@ _PIECE_BYTES = 1 << 20
 
 
 def default_folder(kind: str) -> Path:
-    """Where systemd, or else XDG, puts a service's "cache" or "state"."""
+    """Where systemd, or else XDG, puts a service's "cache" or "state".
+
+    A container's user may have no home. The folder is then one that cannot be made, as on a read-only system.
+    """
     if given := os.environ.get(f"{kind.upper()}_DIRECTORY"):
         return Path(given.split(":")[0])
     fallback = {"cache": "~/.cache", "state": "~/.local/state"}[kind]
-    return Path(os.environ.get(f"XDG_{kind.upper()}_HOME") or os.path.expanduser(fallback), "tensord")  # noqa: PTH111
+    variable = f"XDG_{kind.upper()}_HOME"
+    for base in (os.environ.get(variable, ""), os.path.expanduser(fallback)):  # noqa: PTH111
+        if Path(base).is_absolute():
+            return Path(base, "tensord")
+    log.warning("this user has no home folder, so no %s is kept; set %s to keep it", kind, variable)
+    return Path(os.devnull, kind)
 
 
 class Cache:

@@ -1,0 +1,41 @@
+"""What is wrong with a configuration, as far as that shows without opening a model or a device.
+
+The daemon starts in spite of these faults, since each concerns only one model or camera.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tensord_daemon.cameras.plans import plan_cameras
+from tensord_daemon.config import ServedModel
+from tensord_daemon.supervisor.main import read_config
+from tensord_daemon.supervisor.processes.devices import AUTO
+from tensord_shm.errors import ConfigError
+from tensord_shm.text import choices
+
+_CHANNEL_COUNTS = (1, 3)
+
+
+def check(path: Path) -> None:
+    config, devices = read_config(path)
+    faults = [
+        f"models.{name}.{fault}"
+        for name, model in config.models.items()
+        for fault in _faults_of(model, [AUTO, *devices])
+    ]
+    faults += [str(plan) for plan in plan_cameras(config).values() if isinstance(plan, ConfigError)]
+    if faults:
+        raise ConfigError(f"{path}: " + "\n".join(faults))
+
+
+def _faults_of(model: ServedModel, devices: list[str]) -> Iterator[str]:
+    if model.device not in devices:
+        yield f"device: there is no device {model.device!r}; {choices(model.device, devices)}"
+    for key, values in (("mean", model.mean), ("scale", model.scale)):
+        if isinstance(values, tuple) and len(values) not in _CHANNEL_COUNTS:
+            yield f"{key}: a picture has one channel or three, so give one number or three, not {len(values)}"
+    # A file that is absent may be on a disk that is mounted later, and the daemon waits for it.
+    for key, file in (("model_path", model.model_path), ("labels", model.labels)):
+        if file and os.path.isdir(file):  # noqa: PTH112  Path.is_dir raises where the caller may not look.
+            yield f"{key}: {file} is a folder; name the file"
