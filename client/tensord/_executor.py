@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from concurrent.futures import InvalidStateError as FutureStateError
 from typing import Any, get_args
@@ -23,7 +23,7 @@ from tensord._preprocess import Filter, PerChannel
 from tensord._result import Answers, Evidence
 from tensord._runs.buffers import PortBuffer, check_room
 from tensord._runs.core import ExecutorCore
-from tensord._runs.registration import Registration
+from tensord._runs.registration import ModelState, Registration
 from tensord_shm.errors import InvalidArgumentError, InvalidStateError
 from tensord_shm.specs import DYNAMIC, ChannelOrder, Cost, Fit, Priority, Shape, image_sides
 
@@ -44,19 +44,25 @@ class Executor(Owner, Answers):
         burst: bool,
         call: Call,
         caller: str = "",
+        state: ModelState | None = None,
     ) -> None:
         if priority not in get_args(Priority):
             raise InvalidArgumentError(f"priority is 'low', 'medium' or 'high', not {priority!r}")
         ports = model.compiled.signatures[signature]
         self.inputs: tuple[Port, ...] = ports_of(ports.inputs)
         self.outputs: tuple[Port, ...] = ports_of(ports.outputs)
+        self.optional_inputs: tuple[Port, ...] = ports_of(ports.optional_inputs, len(ports.inputs))
+        """Inputs with a default. Their indices follow those of `inputs`."""
+        self._optional_specs = ports.optional_inputs
+        self._optional_places = {
+            key: place for place, port in enumerate(self.optional_inputs) for key in (port.name, port.index)
+        }
         self._session = session
         self._meaning = model.meanings[signature]
         self._input_names = [port.name for port in ports.inputs]
         self._output_names = [port.name for port in ports.outputs]
-        self._core = ExecutorCore(
-            session, Registration(session, model, signature, priority, burst, caller), call
-        )
+        registration = Registration(session, model, signature, state or ModelState(), priority, burst, caller)
+        self._core = ExecutorCore(session, registration, call)
         session.adopt(self)
 
     def get_input(self, key: Key = None) -> NDArray[Any]:
@@ -72,8 +78,11 @@ class Executor(Owner, Answers):
             )
         return buffer.view()
 
-    def set_input(self, key: Key, array: ArrayLike) -> None:
-        """Copy an array into the executor's own memory. A dynamic input takes the array's shape."""
+    def set_input(self, key: Key, array: ArrayLike | None) -> None:
+        """Copy an array into the executor's own memory. A dynamic input takes the array's shape.
+
+        An optional input keeps the value until it is set again, and None gives it back its default.
+        """
         self._set_input(key, array, Call())
 
     def set_output(self, key: Key, array: NDArray[Any] | None) -> None:
@@ -182,7 +191,7 @@ class Executor(Owner, Answers):
             runner.cancel(*(call for call in runner.turns.line[:] if call.is_run))
 
     def reset_state(self) -> None:
-        """Put a model with state back to how it began."""
+        """Put a model with state back to how it began, also for the executors that share this one's."""
         call = Call(DEFAULT_TIMEOUT)
         self._core.take_turn(call, self._core.reset_state, call)
 
@@ -215,15 +224,26 @@ class Executor(Owner, Answers):
         self._core.check_open()
         return self._model.cost(self._core.registration.signature, shapes)
 
-    def _set_input(self, key: Key, array: ArrayLike, call: Call) -> None:
+    def _optional_place(self, key: Key) -> int | None:
+        return self._optional_places.get(key) if isinstance(key, str | int) else None
+
+    def _set_input(self, key: Key, array: ArrayLike | None, call: Call) -> None:
+        if self._optional_places and (place := self._optional_place(key)) is not None:
+            spec = self._optional_specs[place]
+            value = None if array is None else as_tensor(spec, array)
+            self._core.take_turn(call, self._core.copy_optional_input, place, spec, value, call)
+            return
         index, buffer = self._input(key)
         self._core.take_turn(call, self._core.copy_input, index, as_tensor(buffer.spec, array), call)
 
-    def _run_on_copies(self, arrays: Sequence[ArrayLike], started: int) -> list[NDArray[Any]]:
+    def _run_on_copies(self, arrays: Mapping[int, ArrayLike], started: int) -> list[NDArray[Any]]:
         """For `CompiledModel.__call__`. The patience with an absent daemon counts from when that `started`."""
         change, run = Call(), Run(DEFAULT_TIMEOUT)
         change.started = run.started = started
-        for index, array in enumerate(arrays):
+        for place in list(self._core.tensors.optional_inputs):
+            if len(self.inputs) + place not in arrays:
+                self._set_input(len(self.inputs) + place, None, change)
+        for index, array in arrays.items():
             self._set_input(index, array, change)
         self._core.run_in_turn(run)
         return [np.array(self.get_output(index)) for index in range(len(self.outputs))]
@@ -251,6 +271,8 @@ class Executor(Owner, Answers):
             self._core.tensors.inputs
         )  # Taken before the check, since another thread's `close` drops them.
         self._core.check_open()
+        if self._optional_places and self._optional_place(key) is not None:
+            raise InvalidArgumentError(f"input {key!r} has a default, and only set_input replaces that")
         index = find(self._input_names, key, "input")
         return index, buffers[index]
 
@@ -270,6 +292,18 @@ class Executor(Owner, Answers):
         memory._open()
         if memory._session is not self._session:
             raise InvalidArgumentError(f"this {kind.__name__} belongs to another Runtime")
+
+
+def share_state(executor: Executor, model: ModelHandle) -> ModelState:
+    """For `state_of`: the executor's state, for another executor of this model."""
+    if not isinstance(executor, Executor):
+        raise InvalidArgumentError(f"state_of takes an Executor, not {type(executor).__name__}")
+    executor._core.check_open()
+    if executor._model is not model:
+        raise InvalidArgumentError("state_of takes an executor that was created from this same model")
+    state = executor._core.registration.state
+    state.is_shared = True
+    return state
 
 
 def report_dropped(executor: Executor, frames: int) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
 from tensord._calls import Call, Turns
-from tensord._executor import DEFAULT_TIMEOUT, Executor
+from tensord._executor import DEFAULT_TIMEOUT, Executor, share_state
 from tensord._link.model_handle import ModelHandle
 from tensord._link.session import Session
 from tensord._owner import Owner
@@ -28,6 +28,10 @@ class CompiledModel(Owner):
         compiled = handle.compiled
         self.inputs: tuple[Port, ...] = ports_of(compiled.signatures[0].inputs)
         self.outputs: tuple[Port, ...] = ports_of(compiled.signatures[0].outputs)
+        self.optional_inputs: tuple[Port, ...] = ports_of(
+            compiled.signatures[0].optional_inputs, len(self.inputs)
+        )
+        """Inputs with a default. Their indices follow those of `inputs`."""
         self.signatures: tuple[str, ...] = tuple(signature.name for signature in compiled.signatures)
         """The names of its entry points. `inputs` and `outputs` are those of the first."""
         self.device: str = compiled.config.device
@@ -46,11 +50,21 @@ class CompiledModel(Owner):
         return _pick(self.outputs, key, "output")
 
     def create_executor(
-        self, *, priority: Priority = "medium", burst: bool = False, signature: Key = None
+        self,
+        *,
+        priority: Priority = "medium",
+        burst: bool = False,
+        signature: Key = None,
+        state_of: Executor | None = None,
     ) -> Executor:
-        """Buffers of its own, and for a model with state, state of its own. It may outlive this object."""
+        """Buffers of its own, and for a model with state, state of its own or that of `state_of`.
+
+        It may outlive this object.
+        """
         index = find(self.signatures, signature, "signature")
-        return Executor(self._session, self._open(), index, priority, bool(burst), Call())
+        handle = self._open()
+        state = None if state_of is None else share_state(state_of, handle)
+        return Executor(self._session, handle, index, priority, bool(burst), Call(), state=state)
 
     def create_stream(
         self,
@@ -79,14 +93,10 @@ class CompiledModel(Owner):
         with typed_system_errors():
             return bytes(blob.view())
 
-    def __call__(self, *arrays: ArrayLike) -> list[NDArray[Any]]:
+    def __call__(self, /, *in_order: ArrayLike, **by_name: ArrayLike) -> list[NDArray[Any]]:
         """The easy way to run: copies the inputs in, and returns copies of the outputs. Threads take turns."""
         self._open()
-        if len(arrays) != len(self.inputs):
-            names = ", ".join(repr(port.name) for port in self.inputs)
-            raise InvalidArgumentError(
-                f"the model takes {len(self.inputs)} inputs ({names}), not {len(arrays)}"
-            )
+        arrays = self._by_index(in_order, by_name)
         call = Call()
         return self._calling.take(call, self._run_on_copies, arrays, call)
 
@@ -99,7 +109,24 @@ class CompiledModel(Owner):
     def __repr__(self) -> str:
         return f"<tensord.CompiledModel on {self.device}: {self._backend}>"
 
-    def _run_on_copies(self, arrays: Sequence[ArrayLike], call: Call) -> list[NDArray[Any]]:
+    def _by_index(
+        self, in_order: Sequence[ArrayLike], by_name: Mapping[str, ArrayLike]
+    ) -> dict[int, ArrayLike]:
+        arrays, count = dict(enumerate(in_order)), len(self.inputs)
+        if len(arrays) > count or (len(arrays) < count and not by_name):
+            listed = ", ".join(repr(port.name) for port in self.inputs)
+            raise InvalidArgumentError(f"the model takes {count} inputs ({listed}), not {len(arrays)}")
+        if by_name:
+            names = [port.name for port in (*self.inputs, *self.optional_inputs)]
+            for name, array in by_name.items():
+                if (index := find(names, name, "input")) in arrays:
+                    raise InvalidArgumentError(f"input {name!r} is given twice, in order and by name")
+                arrays[index] = array
+            if missing := [repr(port.name) for port in self.inputs if port.index not in arrays]:
+                raise InvalidArgumentError(f"the model also needs {', '.join(missing)}")
+        return arrays
+
+    def _run_on_copies(self, arrays: Mapping[int, ArrayLike], call: Call) -> list[NDArray[Any]]:
         handle = self._open()
         executor = self._executor = self._executor or Executor(
             self._session, handle, 0, "medium", False, call

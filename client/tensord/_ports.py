@@ -31,10 +31,10 @@ class Port:
     """Whether the runtime itself reads or writes the shared memory."""
 
 
-def ports_of(specs: Sequence[PortSpec]) -> tuple[Port, ...]:
+def ports_of(specs: Sequence[PortSpec], first_index: int = 0) -> tuple[Port, ...]:
     return tuple(
         Port(spec.name, index, np.dtype(spec.dtype), spec.shape, spec.quantization, spec.zero_copy)
-        for index, spec in enumerate(specs)
+        for index, spec in enumerate(specs, first_index)
     )
 
 

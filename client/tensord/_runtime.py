@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -314,6 +315,15 @@ def _check_model_size(session: Session, nbytes: int) -> None:
 def _model_config(**options: Any) -> ModelConfig:
     for name in options.keys() - set(_OPTIONS):
         raise InvalidArgumentError(f"compile has no option {name!r}; {choices(name, [*_OPTIONS, *KEYWORDS])}")
+    for name in ("shapes", "state"):
+        if options.get(name, {}) is None:
+            del options[name]
+    with contextlib.suppress(
+        TypeError, AttributeError
+    ):  # Sizes that numpy has computed are its own integers.
+        options["shapes"] = {
+            name: tuple(map(operator.index, shape)) for name, shape in options.get("shapes", {}).items()
+        }
     with contextlib.suppress(TypeError):
         ModelConfig(**options)  # Its own errors name the valid values; msgspec's name the wrong type.
     try:

@@ -170,6 +170,9 @@ class Attach(Message, frozen=True):
     """Clients with the same number share one fair share."""
     model: int
     signature: int
+    state: int
+    """As in CreateExecutor, and so is the next."""
+    reset_state: bool
     priority: Priority
     input_bytes: int
     max_uncollected_bytes: int

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Shape, Signature
 
 
@@ -63,6 +64,22 @@ class Instance(ABC):
         multiple of 64 and is followed by at least a page that may be read. The client can change the
         bytes at any time, even during a run.
         """
+
+    def bind_optional(
+        self,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[np.uint8]],
+        optional_inputs: Mapping[str, NDArray[Any]],
+    ) -> Binding:
+        """`bind`, with some of `Signature.optional_inputs` too, by name. Only for a driver that lists any."""
+        raise NotImplementedError
+
+    def sibling(self, signature: int) -> "Instance":
+        """An instance of another signature that shares this one's state.
+
+        One thread at a time uses the two. They are closed together, the sibling first.
+        """
+        raise UnsupportedModelError("this device cannot share a model's state between signatures")
 
     def close(self) -> None:  # noqa: B027
         """Free the instance and its working memory. Its bindings are already closed."""

@@ -136,15 +136,18 @@ class PortSpec(msgspec.Struct, frozen=True, kw_only=True):
     def nbytes(self, shape: Shape) -> int:
         return math.prod(shape) * ITEM_SIZES[self.dtype]
 
-    def check_shape(self, shape: Shape) -> None:
-        """Raise unless this input can take the shape."""
+    def takes(self, shape: Shape) -> bool:
+        """Whether this input can have the shape."""
         fits = self.any_rank or (
             len(shape) == len(self.shape)
             and all(wanted in (DYNAMIC, given) for wanted, given in zip(self.shape, shape, strict=True))
         )
         # An empty tensor takes no memory, so its other sizes need a bound of their own.
         sane = all(0 <= size < 2**31 for size in shape) and math.prod(filter(None, shape)) < 2**48
-        if not (fits and sane) or len(shape) > MAX_RANK:
+        return fits and sane and len(shape) <= MAX_RANK
+
+    def check_shape(self, shape: Shape) -> None:
+        if not self.takes(shape):
             hint = " (-1 is any size)" if self.dynamic else ""
             raise InvalidArgumentError(f"input {self.name!r} takes the shape {self.shape}{hint}, not {shape}")
 
@@ -155,6 +158,8 @@ class Signature(msgspec.Struct, frozen=True, kw_only=True):
     name: str = ""
     inputs: tuple[PortSpec, ...]
     outputs: tuple[PortSpec, ...]
+    optional_inputs: tuple[PortSpec, ...] = ()
+    """Inputs for which the model has a value of its own, which it uses in any run that does not give one."""
 
 
 def same_ports(first: Sequence[Signature], second: Sequence[Signature]) -> bool:
@@ -165,7 +170,8 @@ def same_ports(first: Sequence[Signature], second: Sequence[Signature]) -> bool:
         outputs = [
             msgspec.structs.replace(port, zero_copy=False, default_shape=()) for port in signature.outputs
         ]
-        return signature.name, inputs, outputs
+        optional = [(port.name, port.dtype, port.shape) for port in signature.optional_inputs]
+        return signature.name, inputs, outputs, optional
 
     return list(map(essence, first)) == list(map(essence, second))
 
@@ -229,6 +235,10 @@ class CompileOptions(msgspec.Struct, frozen=True, kw_only=True):
     compile_mode: CompileMode = "none"
     optimization_level: int | None = None
     """From 0 to 3, or None for the runtime's default."""
+    shapes: dict[str, Shape] = {}
+    """What the inputs of these names start from. The worker checks them and makes them the default shapes."""
+    state: dict[str, str] = {}
+    """Outputs, each with the input that it becomes in the next run. The worker does that for every driver."""
 
 
 class DeviceSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -257,6 +267,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     mixed_precision: bool = False
     compile_mode: CompileMode = "none"
     optimization_level: int | None = None
+    shapes: dict[str, Shape] = {}
+    """The shapes that dynamic inputs start from, by name."""
+    state: dict[str, str] = {}
+    """Outputs, each with the input that it becomes in the next run. Neither is then a port."""
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -271,6 +285,24 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         if self.compile_mode not in get_args(CompileMode):
             modes = ", ".join(get_args(CompileMode))
             raise InvalidArgumentError(f"compile_mode must be one of {modes}, not {self.compile_mode!r}")
+        self._check_shapes_and_state()
+
+    def _check_shapes_and_state(self) -> None:
+        for option in ("shapes", "state"):
+            names = getattr(self, option)
+            if not isinstance(names, dict):
+                raise InvalidArgumentError(f"{option} is a dict by the ports' names, not {names!r:.80}")
+            if len(names) > MAX_PORTS:
+                raise InvalidArgumentError(f"{option} names more than {MAX_PORTS} ports")
+            # In one order, so that those who say the same share a model.
+            msgspec.structs.force_setattr(self, option, dict(sorted(names.items())))
+        for name, shape in self.shapes.items():
+            if len(shape) > MAX_RANK or not all(0 <= size < 2**31 for size in shape):
+                raise InvalidArgumentError(
+                    f"the shape of {name!r} must have up to {MAX_RANK} sizes from 0, not {shape!r:.80}"
+                )
+        if len(set(self.state.values())) < len(self.state):
+            raise InvalidArgumentError(f"state gives one input two outputs: {self.state!r:.200}")
 
 
 def compile_options(config: ModelConfig) -> CompileOptions:

@@ -6,6 +6,7 @@ import pytest
 
 from tensord_drivers import QuantParams
 from tensord_drivers.model.description import Tensor
+from tensord_shm.specs import same_ports
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
 from tests.support.subjects import onnx_model, tflite_model, to_mnn
 
@@ -76,3 +77,16 @@ def test_so_is_an_onnx_output(device, tmp_path):
     program = compile_model(driver, to_mnn(model, tmp_path) if device == "mnn" else model)
     assert [port.shape for port in ports(program)] == [(-1, 2)] * 2
     assert_same(run_once(program, np.float32(A)), [np.float32(-A)])
+
+
+@pytest.mark.parametrize("device", ["native", "openvino"])
+@pytest.mark.parametrize("claim", ["N, 2, H, W", "1, 2, 5, 5", "?, ?, ?, ?"])
+def test_a_dynamic_onnx_file_has_the_ports_that_onnxruntime_gives_it(device, claim):
+    """A size of 1 is too small for its window."""
+    model = onnx_model(f"""(uint8[N, 1, A, B] x) => (uint8[{claim}] y)
+        <float s = {{1}}, uint8 z = {{0}}, int8 wz = {{0}}, int8[2, 1, 2, 2] w = {{1, 1, 1, 1, 1, 0, 0, 1}}>
+        {{ y = QLinearConv(x, s, z, w, s, wz, s, z) }}""").SerializeToString()
+    program, reference = (compile_model(open_driver(name), model) for name in (device, "onnxruntime"))
+    assert same_ports(program.signatures, reference.signatures)
+    x = np.arange(24, dtype=np.uint8).reshape(2, 1, 3, 4)
+    assert_same(run_once(program, x), run_once(reference, x))

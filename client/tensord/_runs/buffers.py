@@ -28,6 +28,10 @@ class OwnMemory:
         self.nbytes = nbytes
         self._view: NDArray[Any] | None = None
 
+    @classmethod
+    def allocate(cls, session: Session, nbytes: int, call: Call) -> OwnMemory:
+        return cls(Region.allocate(session, _aligned(nbytes), call), 0, _aligned(nbytes))
+
     def view(self, spec: PortSpec, shape: Shape) -> NDArray[Any]:
         view = self._view
         if view is None or view.shape != shape:
@@ -37,7 +41,7 @@ class OwnMemory:
     def successor(self, session: Session, nbytes: int, call: Call) -> OwnMemory:
         """New memory that holds `nbytes`. If that is more, it has room to spare, in case it grows again."""
         nbytes = _aligned(max(nbytes, self.nbytes * 3 // 2)) if nbytes > self.nbytes else self.nbytes
-        return OwnMemory(Region.allocate(session, nbytes, call), 0, nbytes)
+        return OwnMemory.allocate(session, nbytes, call)
 
 
 class PortBuffer(msgspec.Struct, frozen=True, eq=False):

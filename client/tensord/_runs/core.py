@@ -15,7 +15,7 @@ from tensord._link.session import Session
 from tensord._memory import Frame, Memory
 from tensord._preprocess import Conversion
 from tensord._runs.background import Background
-from tensord._runs.buffers import PortBuffer, allocate_buffers, check_room
+from tensord._runs.buffers import OwnMemory, PortBuffer, allocate_buffers, check_room
 from tensord._runs.registration import Registration
 from tensord._runs.runner import Runner
 from tensord._runs.state import IN_FLIGHT
@@ -29,7 +29,7 @@ from tensord_shm.errors import (
     StateLostError,
 )
 from tensord_shm.protocol import runs
-from tensord_shm.specs import Shape
+from tensord_shm.specs import PortSpec, Shape
 
 _REPLY_BYTES = runs.REPLY.size
 
@@ -51,6 +51,8 @@ class ExecutorCore:
         self._background = Background()
         self._claimed: Mapping[Claims, bool] = {}
         """The application's memory that the latest run may still be using."""
+        self._optional_memory: dict[int, OwnMemory] = {}
+        """It outlasts a return to the default, since calls with and without the input may alternate."""
         self._stateful = compiled.stateful
         self._fresh_at = 0
         """The runner's sequence number when the model's state was last the initial one."""
@@ -137,6 +139,19 @@ class ExecutorCore:
         buffer.view()[...] = array
         self.tensors.set_input(index, buffer)
 
+    def copy_optional_input(self, index: int, spec: PortSpec, array: NDArray[Any] | None, call: Call) -> None:
+        """None goes back to the model's own value."""
+        if array is None:
+            self.tensors.set_optional_input(index, None)
+            return
+        spec.check_shape(array.shape)
+        own = self._optional_memory.get(index)
+        if own is None or own.nbytes < array.nbytes:
+            own = self._optional_memory[index] = OwnMemory.allocate(self._session, array.nbytes, call)
+        buffer = PortBuffer(spec, array.shape, own)
+        buffer.view()[...] = array
+        self.tensors.set_optional_input(index, buffer)
+
     def bind_input(self, index: int, shape: Shape, memory: Memory, call: Call) -> None:
         self.tensors.set_input(index, self._moved_input(index, shape, call, given=memory))
 
@@ -166,6 +181,7 @@ class ExecutorCore:
         if self._stateful:
             self._settle(call)
             self.runner.detach()
+            self.registration.resets_state = True
             self._fresh_at, self._state_lost = self.runner.sequence, False
             self._attach(call)
 
@@ -192,6 +208,7 @@ class ExecutorCore:
         self.runner.retire(watched=bool(self._claimed))
         self._drop_claims()
         self.tensors.release()
+        self._optional_memory = {}
         self.registration.release()
         self._background = Background()
 
@@ -228,7 +245,8 @@ class ExecutorCore:
         runner = self.runner
         self._settle(call)
         if not runner.is_ready():
-            self._state_lost |= self._stateful and runner.sequence != self._fresh_at
+            may_have_changed = runner.sequence != self._fresh_at or self.registration.state.is_shared
+            self._state_lost |= self._stateful and may_have_changed and not self.registration.resets_state
             self._fresh_at = runner.sequence
             self._attach(call)
         if self._state_lost:

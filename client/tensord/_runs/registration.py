@@ -1,5 +1,7 @@
 """What the daemon knows of an executor, and telling it again after a worker or the daemon has died."""
 
+import itertools
+
 from tensord._calls import Call
 from tensord._link.connection import Connection
 from tensord._link.control_thread import Handle
@@ -27,6 +29,16 @@ class Attachment:
         self.handle.release()
 
 
+class ModelState:
+    """Names the state of one executor, and of any that were created with `state_of` it."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
+        self.is_shared = False
+
+
 class Registration:
     """But for `release`, it changes only in jobs, and so on the control thread."""
 
@@ -35,11 +47,15 @@ class Registration:
         session: Session,
         model: ModelHandle,
         signature: int,
+        state: ModelState,
         priority: Priority,
         burst: bool,
         caller: str,
     ) -> None:
         self.signature = signature
+        self.state = state
+        self.resets_state = False
+        """Whether the next attachment puts a shared state back to how it began. Any call may set it."""
         self._model: ModelHandle | None = model
         self._session = session
         self._priority = priority
@@ -60,7 +76,7 @@ class Registration:
         self._model = self._latest = None
 
     def attach(self, call: Call) -> Attachment:
-        """An executor in the daemon, with the model in its initial state. Close the former one first."""
+        """An executor in the daemon, with a new state unless it shares one. Close the former one first."""
         return self._session.call(self._attach, call)
 
     def admit(self, shapes: tuple[Shape, ...], nbytes: int, call: Call) -> None:
@@ -98,11 +114,14 @@ class Registration:
             executor=handle.number,
             model=model.number,
             signature=self.signature,
+            state=self.state.number,
+            reset_state=self.resets_state or not self.state.is_shared,
             priority=self._priority,
             burst=self._burst,
             caller=self._caller,
         )
         attached, ends = connection.call(request, control.Attached)
+        self.resets_state = False
         if self._admitted:
             connection.call(control.Resize(executor=handle.number, shapes=self._admitted), control.Done)
         channel = (

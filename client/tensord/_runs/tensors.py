@@ -22,6 +22,8 @@ class Tensors:
     def __init__(self, inputs: list[PortBuffer], outputs: list[PortBuffer]) -> None:
         self.inputs = inputs
         self.outputs = outputs
+        self.optional_inputs: dict[int, PortBuffer] = {}
+        """Those that are set, by their place among the signature's."""
         self.has_run = False
         """Whether the outputs hold the result of a run."""
         self.plain_entries: bytes | None = None
@@ -53,6 +55,15 @@ class Tensors:
             self.plain_entries = None
         self.inputs[index] = new
 
+    def set_optional_input(self, index: int, new: PortBuffer | None) -> None:
+        old = self.optional_inputs.get(index)
+        if not (old and new and old.own is new.own and old.shape == new.shape):
+            self.plain_entries, self._entries = None, b""
+        if new:
+            self.optional_inputs[index] = new
+        else:
+            self.optional_inputs.pop(index, None)
+
     def set_output(self, index: int, new: PortBuffer) -> None:
         if new.given is not self.outputs[index].given:
             self.has_run = False
@@ -63,7 +74,10 @@ class Tensors:
         """The port entries of the next record."""
         if not self._entries:
             inputs = [buffer.entry(buffer.shape) for buffer in self.inputs]
-            self._entries = runs.encode_ports(inputs + [buffer.entry(()) for buffer in self.outputs])
+            outputs = [buffer.entry(()) for buffer in self.outputs]
+            optional = map(self.optional_inputs.get, range(max(self.optional_inputs, default=-1) + 1))
+            given = [buffer.entry(buffer.shape) if buffer else runs.DEFAULT_ENTRY for buffer in optional]
+            self._entries = runs.encode_ports(inputs + outputs + given)
         return self._entries
 
     def review(self) -> None:
@@ -128,4 +142,4 @@ class Tensors:
 
     def release(self) -> None:
         self.has_run = False
-        self.inputs, self.outputs = [], []
+        self.inputs, self.outputs, self.optional_inputs = [], [], {}

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from rich.console import RenderableType
 
 import tensord
 from tensord._model import meaning_of
 from tensord._runtime import list_operations
+from tensord_daemon.cli import shapes
 from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, open_served, print_json
 from tensord_daemon.cli.tables import line, show, table
 from tensord_shm.protocol.metadata import Head
-from tensord_shm.specs import DYNAMIC, image_sides
+from tensord_shm.specs import DYNAMIC, Shape, image_sides
 from tensord_shm.text import size
 
 
@@ -30,6 +32,7 @@ class _Signature(msgspec.Struct):
     name: str
     inputs: list[_Port]
     outputs: list[_Port]
+    optional_inputs: list[_Port]
     input_shapes: list[tuple[int, ...]]
     """Those that the figures hold for, since a port's shape may be dynamic."""
     flops: int
@@ -51,6 +54,7 @@ class _Report(msgspec.Struct):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file, or the name of a served model")
+    shapes.add_arguments(parser)
     parser.add_argument("--device", help="the device to describe a file on (default: auto)")
     add_runtime_dir(parser)
     add_json(parser)
@@ -59,14 +63,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     with connect_or_launch(arguments) as runtime:
         operators: Counter[str] = Counter()
-        if model := open_served(runtime, arguments):
+        if served := open_served(runtime, arguments):
+            model = served
             devices: dict[str, str | None] = {model.device: None}
+            names = [port.name for port in model.inputs]
+            wanted = shapes.shapes_of(arguments, shapes.read_samples(arguments.samples, lambda: names))
+            for name in wanted:
+                model.input(name)
         else:
             path = Path(arguments.model)
-            model = runtime.compile(path, device=arguments.device or "auto")
+            _, wanted = shapes.read_inputs(runtime, arguments, arguments.device or "auto")
+            model = runtime.compile(path, device=arguments.device or "auto", shapes=wanted)
             operators.update(list_operations(runtime, path, model.device).names)
             devices = {device.name: _obstacle(runtime, path, device) for device in runtime.devices()}
-        signatures = [_describe(model, name) for name in model.signatures]
+        signatures = [
+            _describe(model, name, wanted if served and name == model.signatures[0] else {})
+            for name in model.signatures
+        ]
         meaning = meaning_of(model)
     counts = dict(operators.most_common())
     report = _Report(model.device, signatures, model.metadata, meaning.origins, meaning.head, counts, devices)
@@ -88,17 +101,20 @@ def _obstacle(runtime: tensord.Runtime, path: Path, device: tensord.Device) -> s
     return f"cannot run {', '.join(sorted(missing))}" if missing else None
 
 
-def _describe(model: tensord.CompiledModel, signature: str) -> _Signature:
+def _describe(model: tensord.CompiledModel, signature: str, resized: dict[str, Shape]) -> _Signature:
     with model.create_executor(signature=signature) as executor:
-        inputs, outputs = (
+        for port in executor.inputs:
+            if port.name in resized:
+                executor.set_input(port.index, np.zeros(resized[port.name], port.dtype))
+        inputs, outputs, optional = (
             [
                 _Port(port.name, port.dtype.name, port.shape, port.quantization, port.zero_copy)
                 for port in ports
             ]
-            for ports in (executor.inputs, executor.outputs)
+            for ports in (executor.inputs, executor.outputs, executor.optional_inputs)
         )
-        shapes = [executor.get_input(port.index).shape for port in executor.inputs]
-        return _Signature(signature, inputs, outputs, shapes, executor.flops, executor.memory_usage)
+        sizes = [executor.get_input(port.index).shape for port in executor.inputs]
+        return _Signature(signature, inputs, outputs, optional, sizes, executor.flops, executor.memory_usage)
 
 
 def _view(report: _Report) -> list[RenderableType]:
@@ -108,6 +124,7 @@ def _view(report: _Report) -> list[RenderableType]:
         cost = f"{signature.flops:,} FLOPs and {size(signature.memory_bytes)} on {report.device}"
         if signature.input_shapes != [port.shape for port in signature.inputs]:
             cost += f", for inputs of {', '.join(map(str, signature.input_shapes))}"
+        optional = _names(tuple(port.name for port in signature.optional_inputs))
         rows = [
             (side, port.name, port.dtype, port.shape, _quantization(port.quantization), _yes(port.zero_copy))
             for side, ports in (("input", signature.inputs), ("output", signature.outputs))
@@ -116,6 +133,7 @@ def _view(report: _Report) -> list[RenderableType]:
         parts += [
             line(name + cost),
             table(("", "name", "dtype", "shape", "quantization", "zero-copy"), rows),
+            *([line(f"inputs with a default: {optional}")] if optional else []),
             "",
         ]
     if choices := list(_choices(report)):

@@ -25,10 +25,12 @@ class RunBuffers:
     outputs: list[NDArray[np.uint8]]
     """Flat bytes."""
     mappings: tuple[Mapping, ...] = ()
-    """Of each input, then of each output."""
+    """Of each input, then of each output, then of each optional input that is given."""
     dma_bufs: tuple[Mapping, ...] = ()
     batch_key: Hashable = None
     """Runs of one model can be merged if their buffers have the same key, unless that is None."""
+    optional_inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Those that the run gives."""
     input_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,19 +49,24 @@ def client_buffers(
     """The buffers that a run record's port entries name, in the memory of its connection."""
     entries = runs.decode_ports(ports)
     count = len(signature.inputs)
-    if len(entries) != count + len(signature.outputs):
+    end = count + len(signature.outputs)
+    if not end <= len(entries) <= end + len(signature.optional_inputs):
         raise ProtocolError(
             f"the run record has {len(entries)} port entries, but the model has "
             f"{count} inputs and {len(signature.outputs)} outputs"
         )
+    optional = [
+        pair for pair in zip(signature.optional_inputs, entries[end:], strict=False) if pair[1].memory
+    ]
+    entries[end:] = [entry for _, entry in optional]
     mappings = tuple(find_mapping(memories, entry.memory) for entry in entries)
     windows = [_window(entry, mapping) for entry, mapping in zip(entries, mappings, strict=True)]
 
-    inputs = []
-    for spec, entry, window in zip(signature.inputs, entries, windows, strict=False):
-        spec.check_shape(entry.shape)
-        _check_room("input", spec, entry.shape, window)
-        inputs.append(tensor(window, spec, entry.shape))
+    inputs = [_input(*each) for each in zip(signature.inputs, entries, windows, strict=False)]
+    given = {
+        spec.name: _input(spec, entry, window)
+        for (spec, entry), window in zip(optional, windows[end:], strict=True)
+    }
     if (total := sum(array.nbytes for array in inputs)) > allowed_input_bytes:
         raise BudgetExceededError(
             f"inputs of {total} bytes are over the {allowed_input_bytes} admitted; send Resize first"
@@ -70,10 +77,10 @@ def client_buffers(
             raise InvalidArgumentError(f"output {spec.name!r} is bound to read-only memory")
         if not spec.dynamic:
             _check_room("output", spec, spec.shape, windows[index])
-        if any(np.may_share_memory(windows[index], other) for other in windows[:index]):
+        if any(np.may_share_memory(windows[index], other) for other in windows[:index] + windows[end:]):
             raise InvalidArgumentError(f"output {spec.name!r} overlaps the memory of another port")
     dma_bufs = tuple(mapping for mapping in dict.fromkeys(mappings) if mapping.dma_buf)
-    return RunBuffers(inputs, windows[count:], mappings, dma_bufs)
+    return RunBuffers(inputs, windows[count:end], mappings, dma_bufs, optional_inputs=given)
 
 
 def private_buffers(
@@ -94,6 +101,12 @@ def default_buffers(signature: Signature) -> RunBuffers:
 
 def tensor(buffer: NDArray[np.uint8], spec: PortSpec, shape: Shape) -> NDArray[Any]:
     return buffer[: spec.nbytes(shape)].view(spec.dtype).reshape(shape)
+
+
+def _input(spec: PortSpec, entry: runs.PortEntry, window: NDArray[np.uint8]) -> NDArray[Any]:
+    spec.check_shape(entry.shape)
+    _check_room("input", spec, entry.shape, window)
+    return tensor(window, spec, entry.shape)
 
 
 def _window(entry: runs.PortEntry, mapping: Mapping) -> NDArray[np.uint8]:

@@ -86,7 +86,8 @@ class Executor:
         if model.pin_memory:
             for mapping in buffers.mappings:
                 mapping.pin()
-        if model.group.batch_size > 1 and len({array.shape[0] for array in buffers.inputs}) == 1:
+        may_merge = model.group.batch_size > 1 and not buffers.optional_inputs
+        if may_merge and len({array.shape[0] for array in buffers.inputs}) == 1:
             buffers.batch_key = (self.pool.index, *(array.shape[1:] for array in buffers.inputs))
         if len(self.known_buffers) >= _KEPT_BUFFERS:
             self.pool.retire([self.known_buffers.pop(next(iter(self.known_buffers)))])

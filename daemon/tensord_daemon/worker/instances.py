@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensord_daemon.worker.buffers import RunBuffers, default_buffers, private_buffers
 from tensord_daemon.worker.outcome import Outcome, deliver
+from tensord_daemon.worker.state.sharing import SharedState
 from tensord_drivers import Binding, Instance, Program
 from tensord_shm.specs import Shape
 
@@ -43,23 +44,31 @@ class ManagedInstance:
         *,
         shared: bool,
         accelerator_lock: "threading.RLock | None" = None,
+        state: SharedState | None = None,
     ) -> None:
-        """`shared` says that several callers will use it. Every call of the driver holds any `accelerator_lock`."""
+        """`shared` says that several callers will use it. Every call of the driver holds any `accelerator_lock`.
+
+        With a `state`, the driver's instance is that state's, and other executors may be using it too.
+        """
         self.signature = program.signatures[signature]
         self.largest_input_bytes = 0
         """Of the runs so far. A runtime keeps the working memory of its largest run."""
-        self._instantiate = partial(program.instantiate, signature)
+        self._state = state
+        self._instantiate = partial(state.instance if state else program.instantiate, signature)
         self._clears_outputs = not program.defines_outputs
         self._shared = shared
         self._accelerator_lock = accelerator_lock
-        self._lock = accelerator_lock or threading.RLock()
+        self._lock = state.lock if state else accelerator_lock or threading.RLock()
         self._input_copies = sum(not spec.zero_copy for spec in self.signature.inputs)
         self._bindings: dict[RunBuffers, _Bound] = {}
         self._merged_buffers: dict[tuple[Shape, ...], RunBuffers] = {}
         self._chores: deque[Callable[[], None]] = deque()
         """Changes that wait for the lock."""
         with self._lock:
-            self._instance: Instance = self._instantiate()
+            self._instance: Instance | None = self._instantiate()
+            """None from a reset of its state until the next run."""
+            if state:
+                state.join(self._let_go)
 
     # The run path.
 
@@ -120,7 +129,12 @@ class ManagedInstance:
             # The runtime will need more working memory, and earlier bindings could hold on to the old.
             self._unbind(list(self._bindings))
             self.largest_input_bytes = buffers.input_bytes
-        bound = self._bindings[buffers] = _Bound(self._instance.bind(buffers.inputs, buffers.outputs))
+        instance = self._instance = self._instance or self._instantiate()
+        if buffers.optional_inputs:
+            binding = instance.bind_optional(buffers.inputs, buffers.outputs, buffers.optional_inputs)
+        else:
+            binding = instance.bind(buffers.inputs, buffers.outputs)
+        bound = self._bindings[buffers] = _Bound(binding)
         return bound
 
     # The control path.
@@ -181,15 +195,24 @@ class ManagedInstance:
         finally:
             self._instance, self.largest_input_bytes = fresh, 0
 
-    def _close_instance(self) -> None:
+    def _let_go(self) -> None:
+        """Of the driver's instance, and all bindings to it."""
         self._unbind(list(self._bindings))
         self._merged_buffers.clear()
-        self._instance.close()
+        self._instance = None
+
+    def _close_instance(self) -> None:
+        instance = self._instance
+        self._let_go()
+        if self._state:
+            self._state.leave(self._let_go)
+        elif instance:
+            instance.close()
 
 
 def drivers_own_arrays(results: Sequence[NDArray[Any]], buffers: RunBuffers) -> list[NDArray[Any]]:
     """The results that lie in none of the run's buffers."""
-    bound = (*buffers.outputs, *buffers.inputs)
+    bound = (*buffers.outputs, *buffers.inputs, *buffers.optional_inputs.values())
     return [
         result
         for result in results

@@ -5,12 +5,14 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from tensord_daemon import worker_protocol
 from tensord_daemon.worker.activity import Tally
 from tensord_daemon.worker.buffers import RunBuffers
 from tensord_daemon.worker.instances import ManagedInstance
 from tensord_daemon.worker.scheduler import Group
+from tensord_daemon.worker.state.sharing import SharedState
 from tensord_drivers import ModelSource, Program
 
 _SLACK = 2
@@ -20,7 +22,10 @@ _SLACK = 2
 class Pool:
     """Interchangeable instances of one signature. There are never fewer than runs that can use them at once."""
 
-    def __init__(self, model: "LoadedModel", signature: int, capacity: int) -> None:
+    def __init__(
+        self, model: "LoadedModel", signature: int, capacity: int, state: SharedState | None = None
+    ) -> None:
+        self._state = state
         self.model = model
         self.index = signature
         self.signature = model.program.signatures[signature]
@@ -54,6 +59,7 @@ class Pool:
                     self.index,
                     shared=not model.stateful,
                     accelerator_lock=model.accelerator_lock,
+                    state=self._state,
                 )
                 if not model.stateful:
                     instance.warm_up()
@@ -136,12 +142,27 @@ class LoadedModel:
         """What the executors that have since been closed did."""
         self._sources = sources
         """They must stay valid until the program is closed."""
+        self._states: WeakValueDictionary[tuple[int, int], SharedState] = WeakValueDictionary()
+        self._finding_state = threading.Lock()
         capacity = 1 if accelerator_lock else min(command.num_workers, lanes)
         self.shared_pools = [Pool(self, index, capacity) for index in range(len(program.signatures))]
 
-    def join(self, signature: int) -> Pool:
+    def state(self, client: int, number: int, *, reset: bool) -> SharedState | None:
+        """The one that this connection's executors share under that number. Number 0 is never shared."""
+        if not (self.stateful and number):
+            return None
+        with self._finding_state:
+            state = self._states.setdefault(
+                (client, number), SharedState(self.program, self.accelerator_lock)
+            )
+        if reset:
+            with state.lock:
+                state.reset()
+        return state
+
+    def join(self, signature: int, state: SharedState | None = None) -> Pool:
         """The instances for one more executor. Slow: it may make one."""
-        pool = Pool(self, signature, 1) if self.stateful else self.shared_pools[signature]
+        pool = Pool(self, signature, 1, state) if self.stateful else self.shared_pools[signature]
         pool.join()
         return pool
 

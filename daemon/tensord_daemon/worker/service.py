@@ -22,6 +22,7 @@ from tensord_daemon.worker.dispatcher import Dispatcher
 from tensord_daemon.worker.executor import Executor
 from tensord_daemon.worker.mapping import Mapping
 from tensord_daemon.worker.pools import LoadedModel, Pool
+from tensord_daemon.worker.programs import with_options
 from tensord_daemon.worker.scheduler import Account
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.control import Done
@@ -99,7 +100,7 @@ class Service:
                 return worker_protocol.Stale()
         model = LoadedModel(
             command,
-            program,
+            with_options(program, command.recipe.options),
             (source,) if program.copies_weights else sources,
             lanes=self._max_lanes,
             accelerator_lock=self._accelerator_lock,
@@ -125,7 +126,10 @@ class Service:
         return Done()
 
     def _attach(self, command: worker_protocol.Attach, descriptors: list[Descriptor]) -> Message:
-        pool = self._models[command.model].join(command.signature)
+        model = self._models[command.model]
+        pool = model.join(
+            command.signature, model.state(command.client, command.state, reset=command.reset_state)
+        )
         with self._lock:
             account = self._accounts.setdefault(command.process, Account())
             executor = Executor(command, account, pool, self._memories.setdefault(command.client, {}))

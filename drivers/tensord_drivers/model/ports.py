@@ -1,10 +1,12 @@
 """A model's ports. Every device that reads the file through its description takes them from here."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensord_drivers.model.description import EntryPoint, Operation, Subgraph
+from msgspec.structs import replace
+
+from tensord_drivers.model.description import EntryPoint, Model, Operation, Subgraph
 from tensord_drivers.model.operators import Opaque, ShapeOf
 from tensord_drivers.model.shapes import infer
 from tensord_drivers.model.sizes import UNKNOWN
@@ -24,6 +26,34 @@ def default_shapes(graph: Subgraph) -> tuple[Shape, ...]:
     if graph.resizable and infer(graph).failures and not infer(graph, shapes_with(graph, ROOMY)).failures:
         return shapes_with(graph, ROOMY)
     return tuple(graph.tensors[index].usual_shape for index in graph.inputs)
+
+
+def starting_from(model: Model, shapes: Mapping[str, Shape]) -> Model:
+    """The model with these usual shapes for the inputs of these names, wherever an input takes its shape."""
+    subgraphs = list(model.subgraphs)
+    for entry in model.entry_points if shapes else ():
+        graph = subgraphs[entry.subgraph]
+        tensors = list(graph.tensors)
+        for name, index in zip(entry.input_names, graph.inputs, strict=True):
+            stated, shape = tensors[index].shape, shapes.get(name)
+            if shape and len(shape) == len(stated):
+                sizes = zip(stated, shape, strict=True)
+                if all(wanted in (DYNAMIC, size) for wanted, size in sizes):
+                    tensors[index] = replace(tensors[index], default_shape=tuple(shape))
+        subgraphs[entry.subgraph] = replace(graph, tensors=tensors)
+    return replace(model, subgraphs=tuple(subgraphs))
+
+
+def guessed_outputs(graph: Subgraph, inputs: Sequence[Shape]) -> list[Shape]:
+    """For `signature_of`, where the model does not run on inputs of these shapes."""
+    guesses = infer(graph, inputs).shapes
+    known = infer(graph, shapes_with(graph, DYNAMIC)).known
+    return [
+        tuple(guess if size is UNKNOWN else size for size, guess in zip(shape, guesses[index], strict=True))
+        if len(shape := known[index].shape) == len(guesses[index])
+        else guesses[index]
+        for index in graph.outputs
+    ]
 
 
 def signature_of(
@@ -57,7 +87,7 @@ def _output_shapes(graph: Subgraph, defaults: Sequence[Shape]) -> list[Shape]:
     if not graph.resizable and by_values.isdisjoint(graph.outputs):
         return list(defaults)
     known = infer(graph, shapes_with(graph, DYNAMIC)).known
-    trial = functools.cache(lambda size: infer(graph, shapes_with(graph, size)).known)
+    trial = functools.cache(lambda size: infer(graph, shapes_with(graph, size)))
 
     def varies(index: int, axis: int, default: Shape) -> bool:
         claimed = graph.tensors[index].shape
@@ -66,8 +96,10 @@ def _output_shapes(graph: Subgraph, defaults: Sequence[Shape]) -> list[Shape]:
         if known[index].shape[axis] is not UNKNOWN:
             return False
         # Unknown sizes can cancel out, as when (n, 4, 4) is reshaped to (n, -1). Trying some will tell.
-        tried = (trial(size)[index].shape[axis : axis + 1] for size in (ROOMY, 2 * ROOMY + 1))
-        return any(size != default[axis : axis + 1] for size in tried)
+        tried = [trial(size) for size in (ROOMY, 2 * ROOMY + 1)]
+        return all(each.failures for each in tried) or any(
+            each.known[index].shape[axis : axis + 1] != default[axis : axis + 1] for each in tried
+        )
 
     shapes = []
     for index, default in zip(graph.outputs, defaults, strict=True):

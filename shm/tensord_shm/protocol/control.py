@@ -125,6 +125,10 @@ class CreateExecutor(Message, frozen=True):
     executor: Handle
     model: Handle
     signature: Size = 0
+    state: Size = 0
+    """This connection's executors of one model share their state if they give the same number, other than 0."""
+    reset_state: bool = False
+    """Put that state back to how it began."""
     priority: Priority = "medium"
     burst: bool = False
     caller: Name = ""

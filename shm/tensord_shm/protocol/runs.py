@@ -56,6 +56,10 @@ class PortEntry(NamedTuple):
     """Empty for an output."""
 
 
+DEFAULT_ENTRY = PortEntry(0, 0, 0, ())
+"""For an optional input that the run does not give. Such entries follow the outputs', and the last may be left out."""
+
+
 def encode_ports(entries: Iterable[PortEntry]) -> bytes:
     return b"".join(
         _PORT.pack(entry.memory, entry.offset, entry.nbytes) + encode_shapes([entry.shape])

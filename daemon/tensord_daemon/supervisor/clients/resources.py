@@ -238,6 +238,8 @@ class ClientResources:
             process=self._client.id,
             model=model.id,
             signature=request.signature,
+            state=request.state,
+            reset_state=request.reset_state,
             priority=request.priority,
             input_bytes=_default_input_bytes(signature),
             max_uncollected_bytes=self._owner.ledger.limit("shared_memory"),

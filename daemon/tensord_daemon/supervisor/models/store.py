@@ -134,7 +134,7 @@ class Models:
 
     def _key(self, request: ModelRequest, config: ModelConfig) -> Hashable:
         device = None if config.device == AUTO else self._devices.find(config.device)
-        return request.source.digest, config, msgspec.json.encode(device), request.isolate_as
+        return request.source.digest, msgspec.json.encode((config, device)), request.isolate_as
 
     def _lock_for(self, request: ModelRequest) -> asyncio.Lock:
         return self._deciding.setdefault(self._key(request, request.config), asyncio.Lock())

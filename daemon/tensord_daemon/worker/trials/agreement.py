@@ -4,10 +4,12 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tensord_daemon.worker.devices import driver_class, open_device
 from tensord_daemon.worker.instances import ManagedInstance
+from tensord_daemon.worker.programs import with_options
 from tensord_daemon.worker.trials import samples
 from tensord_daemon.worker.trials.samples import Arrays, answer, deviation
 from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
@@ -34,10 +36,11 @@ class _Comparison(NamedTuple):
 
 def check_agreement(driver: Driver, program: Program, source: ModelSource, recipe: Recipe) -> None:
     """Raise UnsupportedModelError if samples get other answers from the driver's reference, if that is installed."""
+    shapes = recipe.options.shapes
     for name in driver.checked_against:
         differences = []
         for options in _REFERENCE_OPTIONS:
-            if reference := _compile_reference(name, source, options):
+            if reference := _compile_reference(name, source, replace(options, shapes=shapes)):
                 with closing(reference):
                     differences.append(_difference(program, reference, _tolerance(recipe)))
                 if not differences[-1]:
@@ -58,7 +61,8 @@ def _tolerance(recipe: Recipe) -> float:
 def _compile_reference(name: str, source: ModelSource, options: CompileOptions) -> Program | None:
     with suppress(DeviceUnavailableError, InvalidModelError, UnsupportedModelError):
         if driver_class(name).recognizes(source):
-            return open_device(DeviceRecipe(name, name, DeviceSettings())).compile(source, options, None)
+            driver = open_device(DeviceRecipe(name, name, DeviceSettings()))
+            return with_options(driver.compile(source, options, None), options)
     return None
 
 

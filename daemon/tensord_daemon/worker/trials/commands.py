@@ -19,6 +19,7 @@ from tensord_daemon.worker.devices import (
     sources_of,
 )
 from tensord_daemon.worker.instances import ManagedInstance
+from tensord_daemon.worker.programs import with_options
 from tensord_daemon.worker.trials import samples
 from tensord_daemon.worker.trials.agreement import check_agreement
 from tensord_daemon.worker.trials.isolation import keeps_state_in_outputs, merging_obstacle
@@ -65,7 +66,7 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
         return worker_protocol.Unrecognised(readers=readers), ()
     driver = driver_for(recipe)
-    if isinstance(command, worker_protocol.MeasureCost):
+    if isinstance(command, worker_protocol.MeasureCost) and not recipe.options.state:
         return Measured(cost=driver.cost(source, recipe.options, command.signature, command.shapes)), ()
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
         return NeedFiles(names=names), ()
@@ -76,11 +77,14 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         ), ()
 
     exported = second if isinstance(command, worker_protocol.CheckMerging) else None
-    with contextlib.closing(_compile(driver, source, recipe, exported)) as program:
-        _check_ports(program)
+    with contextlib.closing(_compile(driver, source, recipe, exported)) as compiled:
+        _check_ports(compiled)
+        program = with_options(compiled, recipe.options)
         match command:
+            case worker_protocol.MeasureCost():
+                return Measured(cost=program.cost(command.signature, command.shapes)), ()
             case worker_protocol.TryModel():
-                check_agreement(driver, program, source, recipe)
+                check_agreement(driver, compiled, source, recipe)
                 return _try(driver, program, source)
             case worker_protocol.CheckMerging():
                 obstacles = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from tensord_shm.specs import DYNAMIC, Shape
+from tensord_shm.specs import DYNAMIC, ITEM_SIZES, MAX_PORTS, MAX_RANK, Shape
 
 _LARGEST_SHAPE_CONSTANT = 128
 """Elements. A larger constant is a weight, whose values decide no shape."""
@@ -55,6 +55,10 @@ class TensorType:
     shape: Shape | None
     """None if not even the rank is known."""
 
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and DYNAMIC not in self.shape
+
     @classmethod
     def of(cls, value: onnx.ValueInfoProto) -> "TensorType":
         if not value.type.HasField("tensor_type"):
@@ -79,16 +83,41 @@ def real_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in weights]
 
 
+def optional_inputs(model: onnx.ModelProto) -> list[tuple[onnx.ValueInfoProto, Shape]]:
+    """The inputs that have an initializer for their default, each with the shape of that.
+
+    Before version 4 of the format every weight had to be listed as an input, and none can be set. Some exporters
+    still list them all, so of more than MAX_PORTS the smallest are taken.
+    """
+    defaults = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+    found = [
+        (value, defaults[value.name])
+        for value in (model.graph.input if model.ir_version >= 4 else ())
+        if value.name in defaults
+        and TensorType.of(value).dtype in ITEM_SIZES
+        and max(len(defaults[value.name]), len(TensorType.of(value).shape or ())) <= MAX_RANK
+    ]
+    return (
+        found if len(found) <= MAX_PORTS else sorted(found, key=lambda each: math.prod(each[1]))[:MAX_PORTS]
+    )
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model without its weights, which become inputs after the real ones, or its claims about shapes."""
+def skeleton(model: onnx.ModelProto, *, with_defaults: bool = True) -> onnx.ModelProto:
+    """The model without its weights, which become inputs after the real ones, or its claims about shapes.
+
+    Unless `with_defaults`, an optional input is one like the others, of which only the type is known.
+    """
     graph = model.graph
     inputs, constants = real_inputs(graph), []
+    optional = {} if with_defaults else {value.name: value for value, _ in optional_inputs(model)}
     for tensor in graph.initializer:
-        if math.prod(tensor.dims) > _LARGEST_SHAPE_CONSTANT:
+        if tensor.name in optional:
+            inputs.append(optional[tensor.name])
+        elif math.prod(tensor.dims) > _LARGEST_SHAPE_CONSTANT:
             inputs.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         else:
             constants.append(tensor)
@@ -124,10 +153,11 @@ def tensor_types(graph: onnx.GraphProto) -> Mapping[str, TensorType]:
     return types | {t.name: TensorType(dtype_name(t.data_type), tuple(t.dims)) for t in graph.initializer}
 
 
-def shaped_by_values(graph: onnx.GraphProto) -> set[str]:
+def shaped_by_values(model: onnx.ModelProto) -> set[str]:
     """The tensors whose shapes can differ between two runs on inputs of the same shapes."""
-    varying_value = {value.name for value in real_inputs(graph)}
-    varying_shape: set[str] = set()
+    graph, optional = model.graph, [value for value, _ in optional_inputs(model)]
+    varying_value = {value.name for value in (*real_inputs(graph), *optional)}
+    varying_shape = {value.name for value in optional if not TensorType.of(value).is_static}
     for node in graph.node:
         first = _FIRST_SIZING_INPUT.get(node.op_type, 1 if node.op_type.startswith("Reduce") else None)
         sized_by_value = first is not None and not varying_value.isdisjoint(node.input[first:])

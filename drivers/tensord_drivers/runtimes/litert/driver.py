@@ -24,11 +24,11 @@ from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import ABSENT, Model, Subgraph
 from tensord_drivers.model.operators import Opaque
-from tensord_drivers.model.ports import ROOMY, shapes_with, signature_of
+from tensord_drivers.model.ports import ROOMY, guessed_outputs, shapes_with, signature_of, starting_from
 from tensord_drivers.runtimes.litert import capi, runtime
 from tensord_drivers.runtimes.litert.delegates import DelegateLibrary
 from tensord_drivers.runtimes.litert.in_place import InPlaceModel
-from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance
+from tensord_drivers.runtimes.litert.interpreter import InterpreterInstance, ShapesRefusedError
 from tensord_drivers.runtimes.litert.padding import padded_tensors, with_padded_tensors_as_inputs
 from tensord_drivers.vendor_caches import with_private_caches
 from tensord_shm.errors import DeviceUnavailableError, Error, RunFailedError, UnsupportedModelError
@@ -125,7 +125,7 @@ class _TfliteProgram(Program):
         self._source = source
         self._options = options
         self._kernels = _KERNELS[options.optimization_level]
-        self._model = read_model(source.data)
+        self._model = starting_from(read_model(source.data), options.shapes)
         self._entries = survey.entries(self._model)
         # The ports' types are checked before any runtime sees them.
         for entry in self._entries:
@@ -218,19 +218,17 @@ class _TfliteProgram(Program):
                 InterpreterInstance,
                 runtime.interpreter_module(self._package),
                 (self._edited_file or self._source).path,
+                self._entries,
                 entry,
                 kernels=self._kernels,
                 threads=self._options.threads,
                 new_delegate=partial(new_delegate, entry) if new_delegate else None,
             )
-            try:
-                instance = create(shapes := entry.default_shapes)
-            except UnsupportedModelError:
-                if not entry.graph.resizable:
-                    raise
-                instance = create(shapes := shapes_with(entry.graph, ROOMY))
+            instance, shapes = _at_fitting_shapes(create, entry)
             with closing(instance):
-                signatures.append(_signature(entry, shapes, instance.output_shapes(), zero_copy=False))
+                inputs = entry.default_shapes if shapes is None else shapes
+                outputs = guessed_outputs(entry.graph, inputs) if shapes is None else instance.output_shapes()
+                signatures.append(_signature(entry, inputs, outputs, zero_copy=False))
                 delegated = instance.delegated
             self._factories.append(partial(create, shapes))
         self.signatures = signatures
@@ -255,6 +253,18 @@ class _TfliteProgram(Program):
         # The graphs hold views of the source, which cannot be unmapped while they live.
         self._factories, self._entries, self._weights, self._edited_file = [], [], None, None
         del self._model
+
+
+def _at_fitting_shapes(
+    create: Callable[[tuple[Shape, ...] | None], InterpreterInstance], entry: Entry
+) -> tuple[InterpreterInstance, tuple[Shape, ...] | None]:
+    """An instance and its input shapes. With None it waits for real ones, since no small ones fit."""
+    if not entry.graph.resizable:
+        return create(entry.default_shapes), entry.default_shapes
+    for shapes in dict.fromkeys((entry.default_shapes, shapes_with(entry.graph, ROOMY))):
+        with suppress(ShapesRefusedError):
+            return create(shapes), shapes
+    return create(None), None
 
 
 def _can_run_in_place(entry: Entry) -> bool:
@@ -295,7 +305,7 @@ def _runs_alone(package: runtime.Package, graph: Subgraph, step: int) -> bool:
         file = MemoryFile("tflite", write_model(alone))
         module = runtime.interpreter_module(package)
         InterpreterInstance(
-            module, file.path, entry, entry.default_shapes, kernels="xnnpack", threads=1
+            module, file.path, [entry], entry, entry.default_shapes, kernels="xnnpack", threads=1
         ).close()
     except Error:
         return False

@@ -35,7 +35,7 @@ class InPlaceModel:
     ) -> None:
         self.library = library
         self._model = library.load(path)
-        self._entries = entries
+        self.entries = entries
         self._cpu_options = cpu_options
         self.weights: ModelSource | MemoryFile | None = None
         """XNNPACK's weight cache, which every instance maps."""
@@ -50,11 +50,11 @@ class InPlaceModel:
 
     def instantiate(self, signature: int) -> "_InPlaceInstance":
         compiled = self.library.compile(self._model, self._cpu_options)
-        return _InPlaceInstance(self, compiled, signature, self._entries[signature])
+        return _InPlaceInstance(self, compiled, signature, owns_compiled=True)
 
     def _allocate(self, signature: int) -> list[Shape]:
         with closing(self.instantiate(signature)) as instance:
-            return instance.resize(self._entries[signature].default_shapes)
+            return instance.resize(self.entries[signature].default_shapes)
 
 
 def _private(dtype: str, shape: Shape) -> NDArray[Any]:
@@ -66,14 +66,18 @@ def _private(dtype: str, shape: Shape) -> NDArray[Any]:
 
 
 class _InPlaceInstance(Instance):
-    def __init__(self, model: InPlaceModel, compiled: Any, signature: int, entry: Entry) -> None:
+    def __init__(self, model: InPlaceModel, compiled: Any, signature: int, *, owns_compiled: bool) -> None:
+        self._owns_compiled = owns_compiled
         self._model = model
         self.library = model.library
         self.compiled = compiled
         self.signature = signature
-        self._entry = entry
+        self._entry = model.entries[signature]
         self.shapes: tuple[Shape, ...] | None = None
         """Those of the inputs that the tensors are allocated for."""
+
+    def sibling(self, signature: int) -> "_InPlaceInstance":
+        return _InPlaceInstance(self._model, self.compiled, signature, owns_compiled=False)
 
     def resize(self, shapes: tuple[Shape, ...]) -> list[Shape]:
         """Returns the outputs' shapes."""
@@ -102,9 +106,9 @@ class _InPlaceInstance(Instance):
         return _InPlaceBinding(self, inputs, results, to_clear)
 
     def close(self) -> None:
-        if self.compiled is not None:
+        if self.compiled is not None and self._owns_compiled:
             self.library.destroy(self.compiled)
-            self.compiled = None
+        self.compiled = None
 
 
 class _InPlaceBinding(Binding):

@@ -7,7 +7,8 @@ from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_drivers.interface import Driver, ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import EntryPoint
-from tensord_drivers.model.ports import signature_of
+from tensord_drivers.model.ports import default_shapes, guessed_outputs, signature_of
+from tensord_drivers.model.refusals import MalformedError
 from tensord_drivers.runtimes.native import reading
 from tensord_drivers.runtimes.native.instance import NativeInstance, state_bytes
 from tensord_drivers.runtimes.native.planner import Planner
@@ -56,7 +57,7 @@ class NativeDriver(Driver):
             return [(origin.kind, False) for origin in reading.origins(source)]
         verdicts = []
         for index, graph in planner.subgraphs.items():
-            refusals = planner.attempt(index).refusals
+            refusals = planner.refusals(index)
             verdicts += [
                 (origin.kind, refusals.keys().isdisjoint((origin, None))) for origin in graph.origins
             ]
@@ -70,17 +71,19 @@ class NativeProgram(Program):
     defines_outputs = True
 
     def __init__(self, source: ModelSource, instruction_set: str, options: CompileOptions) -> None:
-        planner = Planner(source.data, instruction_set, options.threads, source.companions)
+        planner = Planner(source.data, instruction_set, options.threads, source.companions, options.shapes)
         planner.check()
         self._planner: Planner | None = planner
         """None once closed, since it holds views of the source, which cannot be unmapped while they live."""
-        self.signatures = [_signature(planner, entry) for entry in planner.model.entry_points]
+        self.signatures = [
+            reading.with_file_ports(_signature(planner, entry), source)
+            for entry in planner.model.entry_points
+        ]
         self.backend = f"native ({instruction_set})"
-        self.weight_bytes = self.planner.constants.nbytes
+        self.weight_bytes = planner.weight_bytes
         self.stateful = bool(planner.variables)
         default_plan = planner.attempt(planner.model.entry_points[0].subgraph).plan
-        assert default_plan is not None
-        self.may_be_slower = may_be_slower(default_plan)
+        self.may_be_slower = default_plan is not None and may_be_slower(default_plan)
         self.warnings = _warnings(options)
 
     @property
@@ -93,21 +96,27 @@ class NativeProgram(Program):
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         model, subgraph = self.planner.model, self.planner.model.entry_points[signature].subgraph
-        working_bytes = self.planner.plan(subgraph, shapes).working_bytes + 2 * state_bytes(
-            self.planner.variables
+        estimate = estimate_cost(model, subgraph, shapes)
+        refusals = self.planner.attempt(subgraph, shapes).refusals.values()
+        # Shapes that the model does not take, as its default ones may be, have only an estimate.
+        unfit = any(isinstance(refusal, MalformedError) for refusal in refusals)
+        working_bytes = (estimate if unfit else self.planner.plan(subgraph, shapes)).working_bytes
+        return Cost(
+            flops=estimate.flops, working_bytes=working_bytes + 2 * state_bytes(self.planner.variables)
         )
-        return Cost(flops=estimate_cost(model, subgraph, shapes).flops, working_bytes=working_bytes)
 
     def close(self) -> None:
         self._planner = None
 
 
 def _signature(planner: Planner, entry: EntryPoint) -> Signature:
-    plan = planner.attempt(entry.subgraph).plan
-    assert plan is not None
-    inputs = [value.shape for value in plan.inputs[: len(entry.input_names)]]
-    outputs = [value.shape for value in plan.outputs[: len(entry.output_names)]]
-    return signature_of(planner.model.subgraphs[entry.subgraph], entry, inputs, outputs, zero_copy=True)
+    graph = planner.model.subgraphs[entry.subgraph]
+    inputs = default_shapes(graph)
+    if plan := planner.attempt(entry.subgraph, inputs).plan:
+        outputs = [value.shape for value in plan.outputs[: len(entry.output_names)]]
+    else:
+        outputs = guessed_outputs(graph, inputs)
+    return signature_of(graph, entry, inputs, outputs, zero_copy=True)
 
 
 def _warnings(options: CompileOptions) -> list[str]:

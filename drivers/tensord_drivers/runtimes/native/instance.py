@@ -45,19 +45,24 @@ class State:
 
 
 class NativeInstance(Instance):
-    def __init__(self, planner: Planner, subgraph: int) -> None:
+    def __init__(self, planner: Planner, subgraph: int, state: State | None = None) -> None:
         self._planner: Planner | None = planner
         """None once closed, since it holds views of the model's file."""
         self._subgraph = subgraph
         self._working = aligned_bytes(0)
         self._team: engine.Team | None = None
-        self._state = State(planner.variables) if planner.variables else None
-        graph = planner.subgraphs[subgraph]
-        self._size_inputs = {index: graph.inputs.index(index) for index in size_inputs(graph)}
+        self._state = state or (State(planner.variables) if planner.variables else None)
+
+    def sibling(self, signature: int) -> "NativeInstance":
+        assert self._planner is not None
+        return NativeInstance(
+            self._planner, self._planner.model.entry_points[signature].subgraph, self._state
+        )
 
     def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
-        if self._size_inputs:
-            sizes = {index: inputs[position] for index, position in self._size_inputs.items()}
+        assert self._planner is not None
+        graph = self._planner.prepared(self._subgraph, [array.shape for array in inputs])
+        if sizes := {index: inputs[graph.inputs.index(index)] for index in size_inputs(graph)}:
             return _ReplanningBinding(self, inputs, outputs, sizes)
         return self.join(inputs, outputs)
 

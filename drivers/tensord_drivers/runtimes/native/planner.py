@@ -1,12 +1,17 @@
 """A model's plans, made as shapes are asked for."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from tensord_drivers.interface import ModelSource
-from tensord_drivers.model.description import Origin
+from tensord_drivers.model.description import ABSENT, Origin, Subgraph
+from tensord_drivers.model.ports import default_shapes, starting_from
 from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError
+from tensord_drivers.model.shapes import infer
 from tensord_drivers.passes.variables import initializers, thread_variables, variables_of
 from tensord_drivers.runtimes.native.compiler import Attempt, is_float, plan_subgraph, prepare
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
@@ -14,12 +19,15 @@ from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_native import engine
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, RunFailedError, UnsupportedModelError
-from tensord_shm.specs import Shape
+from tensord_shm.specs import DYNAMIC, Shape
 
 SPARE_CONSTANT_BYTES = 256 << 20
 _CACHED_PLANS = 16
 _MAX_SIGNATURES = 64
 _MAX_NAMED_REFUSALS = 40
+_LONG_SIZES = (1024, 16384)
+"""To try for a model whose windows are too long for its default shapes, as those of audio are."""
+_MOST_ELEMENTS_TRIED = 1 << 22
 
 
 class Planner:
@@ -31,27 +39,48 @@ class Planner:
         instruction_set: str,
         threads: int,
         companions: Mapping[str, memoryview] | None = None,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
         source = ModelSource("", data, "", companions or {})
-        self.model = read(source)
+        self.model = starting_from(read(source), shapes or {})
         if len(self.model.entry_points) > _MAX_SIGNATURES:
             raise UnsupportedModelError(f"native runs models of at most {_MAX_SIGNATURES} signatures")
         called = sorted({entry.subgraph for entry in self.model.entry_points})
         initial = initializers(self.model)
         self.variables = list(variables_of(initial).values())
         """Their first values. The last inputs and outputs of every subgraph, and so of its plans, are theirs."""
-        self.subgraphs = {
-            index: prepare(thread_variables(self.model.subgraphs[index], initial)) for index in called
-        }
+        self._unprepared: dict[int, Subgraph] = {}
+        """The subgraphs that no shapes are known to fit. Each is prepared at the first that do."""
+        self.subgraphs: dict[int, Subgraph] = {}
         """Those that can be called, after the passes."""
-        if any(map(is_float, self.subgraphs.values())):
+        for index in called:
+            graph = thread_variables(self.model.subgraphs[index], initial)
+            fitting = _fitting_shapes(graph)
+            self.subgraphs[index] = prepare(_usually(graph, fitting or ()))
+            if fitting is None:
+                self._unprepared[index] = graph
+        if any(map(is_float, self.subgraphs.values())) or any(
+            map(_has_float_weights, self._unprepared.values())
+        ):
             raise UnsupportedModelError(IT_IS_FLOAT)
         file_bytes = len(data) + sum(map(len, source.companions.values()))
-        self.constants = Constants(limit=SPARE_CONSTANT_BYTES + 8 * file_bytes)
+        self._file_bytes = file_bytes
+        self.constants = self._new_constants()
         self._instruction_set = engine.all_instruction_sets()[instruction_set]
         self._threads = min(threads, engine.MAX_THREADS)
         self._lock = threading.Lock()
         self._recent: OrderedDict[object, Attempt] = OrderedDict()
+
+    @property
+    def weight_bytes(self) -> int:
+        """Until every subgraph is prepared, the file's size stands for the weights that are yet to be packed."""
+        return self.constants.nbytes + (self._file_bytes if self._unprepared else 0)
+
+    def prepared(self, subgraph: int, shapes: Sequence[Shape]) -> Subgraph:
+        """The subgraph as it runs on inputs of these shapes."""
+        if subgraph in self._unprepared:
+            self.plan(subgraph, shapes)
+        return self.subgraphs[subgraph]
 
     def attempt(
         self, subgraph: int, shapes: Sequence[Shape] | None = None, sizes: Mapping[int, Shape] | None = None
@@ -62,15 +91,30 @@ class Planner:
         key = (subgraph, tuple(shapes), tuple((sizes or {}).items()))
         with self._lock:
             if key not in self._recent:
-                builder = Builder(self._instruction_set, self._threads, self.constants, subgraph)
-                with_state = [*shapes, *(variable.shape for variable in self.variables)]
-                self._recent[key] = self._keeping_state(
-                    plan_subgraph(graph, with_state, sizes or {}, builder)
-                )
+                self._recent[key] = self._attempt(subgraph, shapes, sizes or {})
                 if len(self._recent) > _CACHED_PLANS:
                     self._recent.popitem(last=False)
             self._recent.move_to_end(key)
             return self._recent[key]
+
+    def _attempt(self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape]) -> Attempt:
+        with_state = [*shapes, *(variable.shape for variable in self.variables)]
+
+        def plan_with(graph: Subgraph, constants: Constants) -> Attempt:
+            builder = Builder(self._instruction_set, self._threads, constants, subgraph)
+            return self._keeping_state(plan_subgraph(graph, with_state, sizes, builder))
+
+        if unprepared := self._unprepared.get(subgraph):
+            graph = prepare(_usually(unprepared, with_state))
+            # Constants are known by their place in a prepared subgraph, so one that is not kept must leave none.
+            if (rehearsal := plan_with(graph, self._new_constants())).plan is None:
+                return rehearsal
+            self.subgraphs[subgraph] = graph
+            del self._unprepared[subgraph]
+        return plan_with(self.subgraphs[subgraph], self.constants)
+
+    def _new_constants(self) -> Constants:
+        return Constants(limit=SPARE_CONSTANT_BYTES + 8 * self._file_bytes)
 
     def _keeping_state(self, attempt: Attempt) -> Attempt:
         """The same, unless a run would leave a variable with another shape or type."""
@@ -81,11 +125,15 @@ class Planner:
                 return Attempt(None, {None: UnsupportedError(change)})
         return attempt
 
+    def refusals(self, subgraph: int) -> Mapping[Origin | None, RefusalError]:
+        """Why it cannot run. That its shapes do not fit says nothing of a subgraph that waits for real ones."""
+        waits = subgraph in self._unprepared
+        found = self.attempt(subgraph).refusals.items()
+        return {origin: why for origin, why in found if not (waits and isinstance(why, MalformedError))}
+
     def check(self) -> None:
-        """Raise unless every signature runs at its default shapes."""
-        refused = [
-            (index, *each) for index in self.subgraphs for each in self.attempt(index).refusals.items()
-        ]
+        """Raise unless every signature runs, as far as that can be known without real shapes."""
+        refused = [(index, *each) for index in self.subgraphs for each in self.refusals(index).items()]
         if not refused:
             return
         subgraph, origin, refusal = refused[0]
@@ -103,7 +151,7 @@ class Planner:
         raise UnsupportedModelError(f"native does not run {named}. Use another device for this model")
 
     def plan(self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape] | None = None) -> Plan:
-        """For a subgraph that is known to run at its default shapes."""
+        """For a subgraph that has passed `check`."""
         attempt = self.attempt(subgraph, shapes, sizes)
         if attempt.plan is not None:
             return attempt.plan
@@ -111,6 +159,43 @@ class Planner:
         if sizes:
             raise RunFailedError(f"the model cannot give the shapes {list(sizes.values())}: {cause}")
         raise InvalidArgumentError(f"native cannot run the model on inputs of shapes {list(shapes)}: {cause}")
+
+
+def _fitting_shapes(graph: Subgraph) -> Sequence[Shape] | None:
+    """Input shapes to prepare the subgraph at. None if it has dynamic inputs and takes none of those tried."""
+    stated = [graph.tensors[index].shape for index in graph.inputs]
+
+    def lengthened(shape: Shape, length: int) -> Shape:
+        """The first of several dynamic sizes is a batch."""
+        batch = shape.index(DYNAMIC) if shape.count(DYNAMIC) > 1 else None
+        return tuple(
+            size if size != DYNAMIC else 1 if axis == batch else length for axis, size in enumerate(shape)
+        )
+
+    usual = default_shapes(graph)
+    if not graph.resizable or not infer(graph, usual).failures:
+        return usual
+    for length in _LONG_SIZES:
+        shapes = [lengthened(shape, length) for shape in stated]
+        if sum(map(math.prod, shapes)) <= _MOST_ELEMENTS_TRIED and not infer(graph, shapes).failures:
+            return shapes
+    return None
+
+
+def _usually(graph: Subgraph, shapes: Sequence[Shape]) -> Subgraph:
+    tensors = list(graph.tensors)
+    for index, shape in zip(graph.inputs, shapes, strict=False):
+        tensors[index] = replace(tensors[index], default_shape=tuple(shape))
+    return replace(graph, tensors=tensors)
+
+
+def _has_float_weights(graph: Subgraph) -> bool:
+    """`is_float` needs shapes that fit."""
+    operands = (graph.tensors[i] for operation in graph.operations for i in operation.inputs if i != ABSENT)
+    return any(
+        x.data is not None and x.dtype.startswith("float") and sum(size > 1 for size in x.shape) > 1
+        for x in operands
+    )
 
 
 def _describe(origin: Origin | None, refusal: RefusalError) -> str:

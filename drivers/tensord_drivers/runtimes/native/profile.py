@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from contextlib import closing
 
 import msgspec
@@ -14,7 +15,7 @@ from tensord_drivers.runtimes.native.planner import Planner
 from tensord_drivers.runtimes.native.reading import is_onnx
 from tensord_drivers.runtimes.native.steps.values import aligned_bytes
 from tensord_native import engine
-from tensord_shm.errors import UnsupportedModelError
+from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.specs import Shape
 
 _MIN_RUNS, _KEPT_RUNS = 3, 10_000
@@ -32,22 +33,48 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True):
     median_ms: float
 
 
-def profile_layers(model: memoryview, *, threads: int, seconds: float) -> list[Layer]:
+def _checked_planner(model: memoryview, threads: int, shapes: Mapping[str, Shape]) -> Planner:
+    if not is_tflite(model) and not is_onnx(ModelSource("", model, "")):
+        raise UnsupportedModelError(
+            "layers are timed on the native engine, which reads only TFLite and ONNX files"
+        )
+    planner = Planner(model, engine.instruction_sets()[0], threads, shapes=shapes)
+    planner.check()
+    return planner
+
+
+def _input_shapes(planner: Planner, wanted: Mapping[str, Shape]) -> dict[str, Shape]:
+    entry = planner.model.entry_points[0]
+    graph = planner.subgraphs[entry.subgraph]
+    usual = {
+        name: graph.tensors[i].usual_shape for name, i in zip(entry.input_names, graph.inputs, strict=False)
+    }
+    for name, shape in wanted.items():
+        if usual.get(name) != shape:
+            raise InvalidArgumentError(
+                f"the model takes no input {name!r} of shape {shape}; it takes {usual}"
+            )
+    return usual
+
+
+def input_shapes(model: memoryview, wanted: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Those that `profile_layers` times when it is given these."""
+    return _input_shapes(_checked_planner(model, 1, wanted), wanted)
+
+
+def profile_layers(
+    model: memoryview, *, threads: int, seconds: float, shapes: Mapping[str, Shape] | None = None
+) -> list[Layer]:
     """Run the default signature on random inputs for about `seconds`, in this process.
 
     An operation that needs no step of its own is left out: a reshape, or a pointwise convolution that is fused
     with the depthwise one after it, which then has the time and multiply-adds of both.
     """
-    if not is_tflite(model) and not is_onnx(ModelSource("", model, "")):
-        raise UnsupportedModelError(
-            "layers are timed on the native engine, which reads only TFLite and ONNX files"
-        )
-    planner = Planner(model, engine.instruction_sets()[0], threads)
-    planner.check()
+    planner = _checked_planner(model, threads, shapes or {})
     entry = planner.model.entry_points[0]
     subgraph = entry.subgraph
-    graph, plan = planner.subgraphs[subgraph], planner.attempt(subgraph).plan
-    assert plan is not None
+    graph = planner.subgraphs[subgraph]
+    plan = planner.plan(subgraph, list(_input_shapes(planner, shapes or {}).values()))
 
     random = np.random.default_rng(0)
     inputs = [

@@ -3,11 +3,14 @@
 import importlib.util
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tensord_drivers.formats.onnx import looks_like_onnx, mentions_quantization
 from tensord_drivers.formats.tflite import reader as tflite
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.description import Model, Origin
 from tensord_shm.errors import UnsupportedModelError
+from tensord_shm.specs import DYNAMIC, Signature
 
 IT_IS_FLOAT = (
     "native does not run the model: it is float. `tensord quantize MODEL SAMPLES... --output FILE` makes an "
@@ -26,11 +29,36 @@ def read(source: ModelSource) -> Model:
         return tflite.read_model(source.data)
     # `auto` brings every ONNX file here first, so a float one is turned away before the package is imported.
     if mentions_quantization(source):
-        from tensord_drivers.formats.onnx import files, reader
+        from tensord_drivers.formats.onnx import files, reader, shapes
 
         if reader.is_quantized(model := files.load(source)):
+            if optional := shapes.optional_inputs(model):
+                raise UnsupportedModelError(
+                    f"native does not run the model: its input {optional[0][0].name[:80]!r} has a default, which a "
+                    "run may replace. Use onnxruntime, or take the initializers out of the graph's inputs"
+                )
             return reader.read_model(model)
     raise UnsupportedModelError(IT_IS_FLOAT)
+
+
+def with_file_ports(signature: Signature, source: ModelSource) -> Signature:
+    """The description knows more about an ONNX file's shapes than other devices do, and ports must not show it."""
+    if not is_onnx(source):
+        return signature
+    from tensord_drivers.formats.onnx import files, ports
+
+    model = files.load_without_weights(source)
+    shapes = ports.output_shapes(model, [port.default_shape for port in signature.outputs])
+    outputs = (
+        replace(
+            port,
+            shape=shape,
+            default_shape=port.default_shape if DYNAMIC in shape else shape,
+            quantization=None,
+        )
+        for port, shape in zip(signature.outputs, shapes, strict=True)
+    )
+    return Signature(inputs=tuple(ports.inputs(model, zero_copy=True)), outputs=tuple(outputs))
 
 
 def companions(source: ModelSource) -> Sequence[str]:

@@ -8,7 +8,7 @@ import msgspec
 import onnx
 
 from tensord_drivers.adapters import checked_signature, smallest
-from tensord_drivers.formats.onnx import shapes
+from tensord_drivers.formats.onnx import ports, shapes
 from tensord_drivers.formats.onnx.cost import cost
 from tensord_drivers.formats.onnx.shapes import TensorType
 from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description, InputAxis
@@ -19,16 +19,11 @@ from tensord_shm.specs import DYNAMIC, Cost, PortSpec, Shape
 
 def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Description:
     """`in_place` says whether the session computes in the host's memory."""
-    inputs = [
-        _port(value.name, TensorType.of(value), zero_copy=in_place, is_input=True)
-        for value in shapes.real_inputs(model.graph)
-    ]
+    inputs = ports.inputs(model, zero_copy=in_place)
     skeleton = shapes.skeleton(model)
-    resizable = any(port.dynamic for port in inputs)
-    general = shapes.tensor_types(shapes.inferred(skeleton).graph)
     at_default = _resolved(skeleton, [port.default_shape for port in inputs])
     default_types = shapes.tensor_types(at_default)
-    varying = shapes.shaped_by_values(model.graph)
+    varying = shapes.shaped_by_values(model)
     computed = {name for node in model.graph.node for name in node.output}
     axes = {
         size: (index, axis)
@@ -37,35 +32,39 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
         if isinstance(size, str)
     }
 
+    arguments = session.get_outputs()
+    defaults = [default_types.get(value.name, TensorType.of(value)) for value in model.graph.output]
+    found = [
+        default.shape if default.is_static or not argument.shape else _sizes(argument.shape)
+        for default, argument in zip(defaults, arguments, strict=True)
+    ]
+
     outputs, formulas, unbindable = [], [], set()
-    for index, (value, argument) in enumerate(zip(model.graph.output, session.get_outputs(), strict=True)):
-        declared = TensorType.of(value)
-        default = default_types.get(value.name, declared).shape
-        shape = _sizes(argument.shape) if argument.shape else declared.shape
-        # The runtime only warns when a file is wrong about an output, as it often is after an edit made
-        # the batch dynamic. So a static shape is believed only as far as inference bears it out.
-        if shape is None or DYNAMIC not in shape:
-            if resizable or value.name in varying:
-                proven = general.get(value.name, declared).shape
-                shape = proven if proven is not None else shape and (DYNAMIC,) * len(shape)
-            elif default is not None and DYNAMIC not in default:
-                shape = default
+    for index, shape in enumerate(ports.output_shapes(model, found)):
+        value, argument, default = model.graph.output[index], arguments[index], defaults[index]
         # The runtime lets an output be bound only in the shape that the file claims, right or wrong.
         doubted = (
             bool(argument.shape) and DYNAMIC not in _sizes(argument.shape) and shape != tuple(argument.shape)
         )
-        if doubted or (value.name in varying and (shape is None or DYNAMIC in shape)):
+        if doubted or (value.name in varying and DYNAMIC in shape):
             unbindable.add(index)
         written_in_place = in_place and index not in unbindable and value.name in computed
-        dtype = default_types.get(value.name, declared).dtype
-        port = _port(value.name, TensorType(dtype, shape), zero_copy=written_in_place, is_input=False)
-        if port.dynamic and default is not None:
-            port = msgspec.structs.replace(port, default_shape=smallest(default))
+        guess = default.shape if DYNAMIC in shape and default.shape is not None else shape
+        port = PortSpec(
+            name=value.name,
+            dtype=default.dtype,
+            shape=shape,
+            default_shape=smallest(guess),
+            zero_copy=written_in_place,
+        )
         outputs.append(port)
         formulas.append(_formula(argument.shape, axes) if port.dynamic else port.shape)
 
     return Description(
-        signature=checked_signature(inputs, outputs),
+        signature=msgspec.structs.replace(
+            checked_signature(inputs, outputs),
+            optional_inputs=tuple(ports.optional_inputs(model, zero_copy=in_place)),
+        ),
         formulas=tuple(formulas),
         unbindable=frozenset(unbindable),
         default_cost=cost(at_default),
@@ -122,18 +121,6 @@ def node_judge(model: onnx.ModelProto, try_model: Callable[[bytes], object]) -> 
 
 def _sizes(shape: Sequence[int | str | None]) -> Shape:
     return tuple(size if isinstance(size, int) and size >= 0 else DYNAMIC for size in shape)
-
-
-def _port(name: str, kind: TensorType, *, zero_copy: bool, is_input: bool) -> PortSpec:
-    shape = (DYNAMIC,) if kind.shape is None else kind.shape
-    return PortSpec(
-        name=name,
-        dtype=kind.dtype,
-        shape=shape,
-        default_shape=smallest(shape),
-        zero_copy=zero_copy,
-        any_rank=is_input and kind.shape is None,
-    )
 
 
 def _formula(shape: Sequence[Any], axes: dict[str, InputAxis]) -> tuple[int | InputAxis, ...] | None:

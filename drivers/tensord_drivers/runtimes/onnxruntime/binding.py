@@ -6,7 +6,7 @@ and a run that it refuses is repeated with outputs of its own, which is safe as 
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,17 +58,30 @@ class SessionInstance(Instance):
         self.predictor = predictor
 
     def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:
-        return _SessionBinding(self, inputs, outputs)
+        return _SessionBinding(self, inputs, outputs, {})
+
+    def bind_optional(
+        self,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[np.uint8]],
+        optional_inputs: Mapping[str, NDArray[Any]],
+    ) -> Binding:
+        return _SessionBinding(self, inputs, outputs, optional_inputs)
 
 
 class _SessionBinding(Binding):
     def __init__(
-        self, instance: SessionInstance, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]
+        self,
+        instance: SessionInstance,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[np.uint8]],
+        optional_inputs: Mapping[str, NDArray[Any]],
     ) -> None:
         self._session = instance.session
         self._signature = instance.signature
         self._predictor = instance.predictor
-        self._inputs = inputs
+        names = (port.name for port in self._signature.inputs)
+        self._inputs = {**dict(zip(names, inputs, strict=True)), **optional_inputs}
         self._buffers = outputs
         self._shapes = tuple(array.shape for array in inputs)
         self._io = self._session.io_binding()
@@ -102,8 +115,8 @@ class _SessionBinding(Binding):
     def _run_into(self, shapes: Sequence[Shape | None]) -> list[NDArray[Any]]:
         """Bind everything afresh and run. The runtime allocates an output without a shape or without room."""
         io = self._io
-        for port, array in zip(self._signature.inputs, self._inputs, strict=True):
-            io.bind_input(port.name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        for name, array in self._inputs.items():
+            io.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         io.clear_binding_outputs()
         views = {}
         for port, buffer, shape in zip(self._signature.outputs, self._buffers, shapes, strict=True):
@@ -129,4 +142,4 @@ class _SessionBinding(Binding):
 
     def close(self) -> None:
         self._io = self._settled = None
-        self._inputs = self._buffers = ()
+        self._inputs, self._buffers = {}, ()

@@ -3,7 +3,6 @@
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
@@ -147,12 +146,39 @@ def signature(model: Any, source: ModelSource, *, in_place: bool) -> Signature:
         for port, example in zip(outputs, at_default, strict=True)
     ]
     if looks_like_onnx(source):
-        from tensord_drivers.formats.onnx import files, shapes
-
-        # An operator that does nothing is dropped, and the tensors on its two sides then share a name.
-        graph = files.parse(source).graph
-        inputs, outputs = _named(inputs, shapes.real_inputs(graph)), _named(outputs, graph.output)
+        return _onnx_signature(source, inputs, outputs, [sizes(port) for port in at_default], in_place)
     return checked_signature(inputs, outputs)
+
+
+def _onnx_signature(
+    source: ModelSource,
+    inputs: list[PortSpec],
+    outputs: list[PortSpec],
+    found: list[Shape | None],
+    in_place: bool,
+) -> Signature:
+    """The ports that the file has on every device, in place of those that OpenVINO has worked out."""
+    from tensord_drivers.formats.onnx import files, ports
+
+    model = files.load_without_weights(source)
+    common = ports.inputs(model, zero_copy=in_place)
+    if [port.dtype for port in common] != [port.dtype for port in inputs] or len(outputs) != len(
+        model.graph.output
+    ):
+        raise UnsupportedModelError("OpenVINO changes the number or the types of the model's ports")
+    outputs = [
+        msgspec.structs.replace(
+            port,
+            name=value.name,
+            shape=shape,
+            default_shape=port.default_shape if DYNAMIC in shape else shape,
+            zero_copy=in_place and DYNAMIC not in shape,
+        )
+        for port, value, shape in zip(
+            outputs, model.graph.output, ports.output_shapes(model, found), strict=True
+        )
+    ]
+    return checked_signature(common, outputs)
 
 
 def _tflite_signature(model: Any, entry: Entry, in_place: bool) -> Signature:
@@ -172,12 +198,6 @@ def _tflite_signature(model: Any, entry: Entry, in_place: bool) -> Signature:
         msgspec.structs.replace(port, zero_copy=in_place and not port.dynamic) for port in common.outputs
     ]
     return checked_signature(common.inputs, outputs, common.name)
-
-
-def _named(ports: list[PortSpec], values: Sequence[Any]) -> list[PortSpec]:
-    if len(ports) != len(values):
-        return ports
-    return [msgspec.structs.replace(port, name=value.name) for port, value in zip(ports, values, strict=True)]
 
 
 def _port(port: Any, unnamed: str, in_place: bool, *, is_input: bool) -> PortSpec:

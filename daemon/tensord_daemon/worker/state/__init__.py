@@ -1,0 +1,1 @@
+"""State that the worker keeps for any driver: outputs that it carries to the next run, and sharing."""
