@@ -103,7 +103,7 @@ def test_two_signatures_share_their_variables(runtime, device, level):
 
 def test_so_do_those_of_the_interpreter(monkeypatch):
     driver = open_driver("litert")
-    monkeypatch.setattr("tensord_drivers.runtimes.litert.runtime.c_library", lambda: None)
+    monkeypatch.setattr("tensord_drivers.runtimes.litert.runtime.c_library", lambda package: None)
     program = compile_model(driver, store_and_apply())
     assert "Interpreter" in program.backend
     names = [signature.name for signature in program.signatures]
