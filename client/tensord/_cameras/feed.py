@@ -142,6 +142,7 @@ class _Sender:
                 self._line.mend()
                 self._read_answers()
                 self._send_waiting_shot()
+            self._line.finish(_CLOSING_SECONDS)
         except Exception as fault:
             self.error, self.closed = as_error(fault), True
         self._line.drop()

@@ -118,6 +118,15 @@ class Line:
             except OSError:
                 self.interrupt()
 
+    def finish(self, seconds: float) -> None:
+        """Wait until the camera has read all that was sent, which it shows by hanging up."""
+        if self.socket:
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+                self.socket.settimeout(seconds)
+                while self.socket.recv(4096):
+                    pass
+
     def interrupt(self) -> None:
         """Hang up, and have the daemon know before it hears any later request."""
         if handle := self._handle:

@@ -46,7 +46,7 @@ class Analyst:
     ) -> None:
         self.inbox = Inbox()
         self.prepared = threading.Event()
-        """Set once its models are open, or have failed for good."""
+        """Set after the first attempt to open its models."""
         self.keypoint_names: tuple[str, ...] = ()
         self._name = name
         self._runtime_dir = runtime_dir
@@ -54,7 +54,9 @@ class Analyst:
         self._audience = audience
         self._report = report
         self._runtime: tensord.Runtime | None = None
-        self._is_ready = False
+        self._has_failed_to_open = False
+        self._interruption = Interruption(None)
+        """The source's latest, until a picture comes."""
         self._must_open = threading.Event()
         self._stopped = False
 
@@ -73,7 +75,7 @@ class Analyst:
 
     def _work(self) -> None:
         while not self._stopped:
-            if self._must_open.is_set() or not self._is_ready:
+            if self._must_open.is_set() or self._has_failed_to_open:
                 self._open()
             else:
                 self._handle(self.inbox.take())
@@ -90,20 +92,24 @@ class Analyst:
             self._analysis.open_models(self._runtime)
         except Error as error:
             is_final = isinstance(error, ConfigError)
-            self._is_ready = False
+            self._has_failed_to_open = True
             self._interrupt(Interruption(_without_traceback(error), ended=is_final))
             self.prepared.set()
             self._must_open.wait(None if is_final else _RETRY_SECONDS)
             return
         model = self._analysis.model
         self.keypoint_names = model.metadata.keypoint_names if model else ()
-        self._is_ready = True
+        if self._has_failed_to_open:
+            self._has_failed_to_open = False
+            self._interrupt(self._interruption)
         self.prepared.set()
 
     def _handle(self, item: Shot | Interruption | None) -> None:
         if isinstance(item, Shot):
+            self._interruption = Interruption(None)
             self._examine(item)
         elif item:
+            self._interruption = item
             self._interrupt(item)
 
     def _interrupt(self, interruption: Interruption) -> None:

@@ -1,0 +1,85 @@
+"""What a configuration's cameras come to, before any process runs them."""
+
+import grp
+import os
+
+import pytest
+
+from tensord_daemon import config
+from tensord_daemon.cameras.plans import Plan, plan_cameras
+from tensord_shm.errors import ConfigError
+
+URL = "rtsp://me:hunter2@127.0.0.1:1/door"
+MODEL = 'source = "program"\nmodel = "yolo"\n'
+
+
+def plans(folder, door):
+    path = folder / "tensord.toml"
+    path.write_text(
+        f'[models.yolo]\nmodel_path = "y"\n[cameras.good]\nsource = "program"\n[cameras.door]\n{door}'
+    )
+    return plan_cameras(config.load(path))
+
+
+@pytest.mark.parametrize(
+    ("door", "words"),
+    [
+        ("", "either source or source_file"),
+        ('source = "program"\nmodel = "yolov"', "did you mean 'yolo'"),
+        (MODEL + 'then = { model = "breeds" }', "no model 'breeds'"),
+        (
+            MODEL + "zones = { porch = [[0, 0], [640, 0], [1, 1]] }",
+            "[640, 0] of zones.porch is outside the picture",
+        ),
+        (MODEL + "zones = { porch = [[0, 0], [nan, 0], [1, 1]] }", "outside the picture"),
+        (MODEL + "ignore = [[[0, 0], [0.5, 0.5], [1, 1]]]", "not all in one line"),
+        (MODEL + "lines = { gate = [[0, 0], [0, 0]] }", "two different points"),
+        (MODEL + 'lines = { "a\\nb" = [[0, 0], [1, 1]] }', "printable"),
+        (MODEL + "crop = [0.5, 0, 0.5, 1]", "crop is empty"),
+        (MODEL + "classes = []", "classes is empty"),
+        ('source = "program"\nmotion = true', "motion does nothing without a model"),
+        ('source = "program"\nloop = true', "loop is for a video file"),
+        ('source = "program"\nhardware_decoding = true', "not decoded here"),
+        ('source = "program"\ngroup = "no such group"', "no group 'no such group'"),
+        ('source = "camera:god"', "did you mean 'good'"),
+        ('source = "camera:door"', "from each other"),
+        ('source = "camera:good"\nisolate = true', "put isolate there"),
+        ('source = "me:hunter2@camera/1"', "begin it with rtsp://"),
+        ('source = "rtsp://me:hunter2#@camera/1"', "percent-encode"),
+        ('source_file = "absent"', "cannot read the source_file"),
+    ],
+)
+def test_a_fault_names_its_camera_and_spares_the_others(tmp_path, door, words):
+    made = plans(tmp_path, door)
+    assert isinstance(made["good"], Plan) and isinstance(made["door"], ConfigError)
+    assert str(made["door"]).startswith("camera door: ") and words in str(made["door"])
+    assert "hunter2" not in str(made["door"])
+
+
+@pytest.mark.parametrize(
+    "door",
+    [
+        f'source = "{URL}\\u0000"',
+        f'source = ["{URL}"]',
+        f'priority = "{URL}"',
+        f'source = "{URL}',
+        f"source = {URL}",
+    ],
+)
+def test_a_file_that_is_refused_whole_shows_no_password(tmp_path, door):
+    with pytest.raises(ConfigError) as refusal:
+        plans(tmp_path, door)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("content", [URL, f"\ufeff\r\n# The door\r\n  {URL} \r\n\r\n"])
+def test_a_source_file_is_read_as_people_save_it(tmp_path, content):
+    (tmp_path / "url").write_text(content, newline="")
+    plan = plans(tmp_path, 'source_file = "url"')["door"]
+    assert (plan.source, plan.shown_source) == (URL, "rtsp://127.0.0.1:1/door")
+    assert "hunter2" not in repr(plan)
+
+
+def test_a_path_is_relative_to_the_file_and_a_group_is_looked_up(tmp_path):
+    plan = plans(tmp_path, f'source = "clip.mp4"\ngroup = "{grp.getgrgid(os.getgid()).gr_name}"')["door"]
+    assert (plan.source, plan.groups) == (str(tmp_path / "clip.mp4"), (os.getgid(),))
