@@ -23,16 +23,21 @@ def pages_with(language):
 
 
 @pages_with("python")
-def test_the_python_examples_run(page, shared_daemon, tmp_path):
+def test_the_python_examples_run(page, shared_daemon, start_daemon, tmp_path):
     for runtime in ("ai_edge_litert", "onnxruntime"):
         pytest.importorskip(runtime)
     for folder in ("tflite", "onnx", "images", "labels", "video"):
         for path in needs.corpus(folder).iterdir():
             (tmp_path / path.name).symlink_to(path)
+    daemon = shared_daemon
+    if page.name == "subscribing.md":
+        pytest.importorskip("av")
+        configuration = re.sub(r'"(?=[\w.-]+\.(tflite|mp4)")', f'"{tmp_path}/', blocks(page, "toml")[0])
+        daemon = start_daemon(configuration)
     script = tmp_path / "examples.py"
     script.write_text("\n".join(blocks(page, "python")))
     result = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=shared_daemon.env, capture_output=True, text=True
+        [sys.executable, script], cwd=tmp_path, env=daemon.env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
 

@@ -4,11 +4,11 @@ They are framed as on the control socket. A message with an id is held by its re
 the sender bounds how many are held. So a receiver that is slow, stopped or dead never holds up a sender.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from tensord_shm.protocol.control import Done, Failure
+from tensord_shm.protocol.control import Done, Failure, Size
 from tensord_shm.protocol.frames import Box, FrameLayout
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.status import CameraState
@@ -86,8 +86,8 @@ class Event(Message, frozen=True):
 class Picture(Message, frozen=True):
     """From a feed. Brings the frame's memory, and is answered by Done or Kept."""
 
-    sequence: int
-    captured: float
+    sequence: Size
+    captured: Annotated[float, msgspec.Meta(gt=-(2**40), lt=2**40)]
     layout: FrameLayout
 
 

@@ -60,7 +60,7 @@ class Analysis:
         settings = self._settings
         for old in filter(None, (self.model, self._second_model)):
             old.close()
-        self.model = self._second_model = None
+        self.model = self._second_model = self._latest = None
         if settings.model is None:
             return
         model = Model(runtime, settings.model, settings)

@@ -120,6 +120,8 @@ class Analyst:
     def _examine(self, shot: Shot) -> None:
         assert self._runtime is not None
         try:
+            if shot.slot:  # A feed's memory counts against the budget before anything reads it.
+                shot.frame(self._runtime)
             result = self._analysis.examine(shot, self._runtime)
             if shares_frame := "frames" in self._audience.topics:
                 shot.frame(self._runtime)
