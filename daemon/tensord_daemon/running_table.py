@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tensord_shm import memory
 from tensord_shm.memory import Descriptor
 
-MODEL, SINCE, EXECUTOR, _THREAD = range(4)
+MODEL, SINCE, EXECUTOR, MAY_COMPILE, _THREAD = range(5)
 """The words of a row. A lane writes SINCE last when a run begins, and sets it to 0 when the run ends."""
 SEVERAL_EXECUTORS = 0
 """The EXECUTOR of runs that were merged."""
@@ -42,6 +42,8 @@ class Run(NamedTuple):
     """Its `executor_number`, or SEVERAL_EXECUTORS."""
     thread: int
     """The kernel's number for the lane's thread."""
+    may_compile: bool
+    """Whether its shapes are new to an accelerator, whose runtime may then compile for minutes."""
 
 
 class _SignalStack(ctypes.Structure):
@@ -78,7 +80,9 @@ class RunningTable:
     def runs(self) -> list[Run]:
         rows = ((lane, self.row(lane).tolist()) for lane in self._lanes)
         return [
-            Run(lane, row[MODEL], row[SINCE], row[EXECUTOR], row[_THREAD]) for lane, row in rows if row[SINCE]
+            Run(lane, row[MODEL], row[SINCE], row[EXECUTOR], row[_THREAD], bool(row[MAY_COMPILE]))
+            for lane, row in rows
+            if row[SINCE]
         ]
 
     def crashed_lanes(self) -> list[int]:

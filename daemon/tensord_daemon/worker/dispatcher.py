@@ -17,6 +17,7 @@ from tensord_daemon.transport.burst import Burst
 from tensord_daemon.transport.poller import Poller
 from tensord_daemon.transport.router import BACKLOG, Connection, Router
 from tensord_daemon.transport.zmtp import Part
+from tensord_daemon.worker.cores import unequal_cores
 from tensord_daemon.worker.executor import Executor, Peer, Run
 from tensord_daemon.worker.lane import Lane
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, failed
@@ -55,6 +56,7 @@ class Dispatcher:
         client would take the answer to mean that the run has let go of its memory."""
         self._scheduler: Scheduler[Run] = Scheduler(command.max_lanes, 0, 0)
         self._merges_runs = True
+        self._cores = unequal_cores()
         self._started: Run | None = None
         """A run that could start as soon as it was read, for the reading thread to execute."""
         self._alarm = NEVER
@@ -124,7 +126,11 @@ class Dispatcher:
         """Execute and reply. Returns what to execute next, and how long to sleep if that is nothing."""
         scheduler = self._scheduler
         started = monotonic_ns()
-        outcomes = [lane.execute(batch[0])] if len(batch) == 1 else lane.execute_merged(batch)
+        if self._cores:
+            with self._cores.running(batch[0].group.width):
+                outcomes = lane.execute_batch(batch)
+        else:
+            outcomes = lane.execute_batch(batch)
         finished = monotonic_ns()
         if lane.waited:  # Waiting for an accelerator counts as time in the queue.
             started, lane.waited = started + lane.waited, 0

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _MERGED_SHAPES = 16
 """How many sets of buffers for merged runs an instance keeps."""
+_REMEMBERED_SHAPES = 1024
 _CHORE_POLL_SECONDS = 0.01
 
 
@@ -62,6 +63,7 @@ class ManagedInstance:
         self._input_copies = sum(not spec.zero_copy for spec in self.signature.inputs)
         self._bindings: dict[RunBuffers, _Bound] = {}
         self._merged_buffers: dict[tuple[Shape, ...], RunBuffers] = {}
+        self._met_shapes: set[tuple[Shape, ...]] = set()
         self._chores: deque[Callable[[], None]] = deque()
         """Changes that wait for the lock."""
         with self._lock:
@@ -110,6 +112,14 @@ class ManagedInstance:
                         if array.flags.writeable:
                             array.fill(0)
 
+    def meets(self, shapes: tuple[Shape, ...]) -> bool:
+        """Note that a run has these input shapes. Returns whether they are new to the driver's instance."""
+        is_new = shapes not in self._met_shapes
+        if is_new and len(self._met_shapes) >= _REMEMBERED_SHAPES:
+            self._met_shapes.clear()
+        self._met_shapes.add(shapes)
+        return is_new
+
     def merged_buffers(self, shapes: tuple[Shape, ...], output_bytes: Sequence[int]) -> RunBuffers:
         """Memory for the rows of several runs. `output_bytes` is used only for shapes that are new."""
         with self._lock:
@@ -142,6 +152,7 @@ class ManagedInstance:
     def warm_up(self) -> None:
         """Run once on zeros, so that no client's run pays for lazy set-up. Some models refuse zeros."""
         buffers = default_buffers(self.signature)
+        self.meets(tuple(array.shape for array in buffers.inputs))
         with self._lock:
             with contextlib.suppress(Exception):
                 self.run(buffers)
@@ -190,6 +201,7 @@ class ManagedInstance:
                 bound.binding.close()
 
     def _replace(self, fresh: Instance) -> None:
+        self._met_shapes.clear()
         try:
             self._close_instance()
         finally:

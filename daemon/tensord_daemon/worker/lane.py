@@ -7,7 +7,7 @@ from time import monotonic_ns
 
 import numpy as np
 
-from tensord_daemon.running_table import EXECUTOR, MODEL, SEVERAL_EXECUTORS, SINCE
+from tensord_daemon.running_table import EXECUTOR, MAY_COMPILE, MODEL, SEVERAL_EXECUTORS, SINCE
 from tensord_daemon.worker.buffers import RunBuffers
 from tensord_daemon.worker.executor import Run
 from tensord_daemon.worker.instances import ManagedInstance
@@ -15,6 +15,7 @@ from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, deliver, 
 from tensord_daemon.worker.pools import LoadedModel, Pool
 from tensord_native.frames import Converter
 from tensord_shm.errors import DeviceUnavailableError, Error, InvalidArgumentError, RunFailedError
+from tensord_shm.specs import Shape
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,10 @@ class Lane:
         except Exception as error:
             return self._failure(error)
 
-    def execute_merged(self, batch: list[Run]) -> list[Outcome]:
+    def execute_batch(self, batch: list[Run]) -> list[Outcome]:
         """Execute all as one. If that fails, execute each alone, so that nobody fails for another's input."""
+        if len(batch) == 1:
+            return [self.execute(batch[0])]
         pool = batch[0].pool
         try:
             with contextlib.ExitStack() as stack:
@@ -62,6 +65,8 @@ class Lane:
         instance = pool.take(buffers.input_bytes)
         row[MODEL] = pool.model.id
         row[EXECUTOR] = run.executor.number
+        if pool.model.accelerator_lock:
+            row[MAY_COMPILE] = instance.meets(tuple(array.shape for array in buffers.inputs))
         row[SINCE] = monotonic_ns()
         try:
             return instance.run(buffers)
@@ -74,6 +79,8 @@ class Lane:
         instance = pool.take(max(buffers.input_bytes for buffers in all_buffers))
         row[MODEL] = pool.model.id
         row[EXECUTOR] = SEVERAL_EXECUTORS
+        if pool.model.accelerator_lock:
+            row[MAY_COMPILE] = instance.meets(_merged_shapes(all_buffers))
         row[SINCE] = monotonic_ns()
         try:
             return _run_merged(instance, all_buffers)
@@ -122,13 +129,18 @@ def _dropped_late(run: Run) -> Outcome | None:
     return CANCELLED if run.cancelled else EXPIRED if monotonic_ns() >= run.deadline else None
 
 
+def _merged_shapes(all_buffers: list[RunBuffers]) -> tuple[Shape, ...]:
+    rows = sum(buffers.inputs[0].shape[0] for buffers in all_buffers)
+    return tuple((rows, *array.shape[1:]) for array in all_buffers[0].inputs)
+
+
 def _run_merged(instance: ManagedInstance, all_buffers: list[RunBuffers]) -> list[Outcome]:
     """Stack the inputs' rows, run once, and give each run its own rows of the outputs."""
     signature = instance.signature
     row_counts = [buffers.inputs[0].shape[0] for buffers in all_buffers]
     total = sum(row_counts)
     merged = instance.merged_buffers(
-        tuple((total, *array.shape[1:]) for array in all_buffers[0].inputs),
+        _merged_shapes(all_buffers),
         [sum(buffers.outputs[n].nbytes for buffers in all_buffers) for n in range(len(signature.outputs))],
     )
     for index, stacked in enumerate(merged.inputs):

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from tensord_daemon import worker_protocol
 from tensord_daemon.worker.activity import Tally
 from tensord_daemon.worker.buffers import RunBuffers
+from tensord_daemon.worker.cores import at_home
 from tensord_daemon.worker.instances import ManagedInstance
 from tensord_daemon.worker.scheduler import Group
 from tensord_daemon.worker.state.sharing import SharedState
@@ -52,7 +53,7 @@ class Pool:
     def join(self) -> None:
         """Make sure of an instance for one more executor."""
         model = self.model
-        with self._changing:
+        with self._changing, at_home(model.group.width):
             if len(self._instances) < min(self._users + 1, self._capacity):
                 instance = ManagedInstance(
                     model.program,
@@ -113,7 +114,8 @@ class Pool:
         limit = max(input_bytes, self._default_input_bytes * self.model.group.batch_size)
         oversized = [instance for instance in self._instances if instance.largest_input_bytes > limit]
         for instance in oversized:
-            instance.renew()
+            with at_home(self.model.group.width):
+                instance.renew()
         return bool(oversized)
 
 

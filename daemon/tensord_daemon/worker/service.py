@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from tensord_daemon import heap, worker_protocol
 from tensord_daemon.running_table import RunningTable
 from tensord_daemon.worker.activity import Tally, summarise
+from tensord_daemon.worker.cores import at_home
 from tensord_daemon.worker.devices import driver_for, sources_of
 from tensord_daemon.worker.dispatcher import Dispatcher
 from tensord_daemon.worker.executor import Executor
@@ -90,7 +91,7 @@ class Service:
 
     def _load(self, command: worker_protocol.Load, descriptors: list[Descriptor]) -> Message:
         source, exported = sources = sources_of(command.recipe, descriptors)
-        with self.hardware_lock:
+        with self.hardware_lock, at_home(command.recipe.options.threads):
             driver = driver_for(command.recipe)
             if driver.version != command.version:
                 return worker_protocol.Stale()

@@ -190,3 +190,14 @@ def test_the_traceback_of_a_driver_that_fails_to_open_is_logged(start_daemon):
     with pytest.raises(tensord.DeviceUnavailableError, match=r"failed to open 'broken'.*IsADirectoryError"):
         daemon.connect().compile(fake.model(), device="broken")
     assert "fake_driver.py" in daemon.log()
+
+
+def test_the_first_run_of_a_shape_has_as_long_as_a_load_and_later_ones_do_not(start_daemon):
+    """That is when TensorRT builds an engine."""
+    daemon = start_daemon('[service]\nrun_timeout = 0.5\n[devices.gpu]\ndriver = "fake"\ntarget = "gpu"')
+    executor = daemon.connect().compile(fake.model(shape=(-1,)), device="gpu").create_executor()
+    executor.set_input("data", np.zeros(3, np.int32))
+    assert fake.run(executor, 5, fake.SLEEP, 1500) == 5
+    with pytest.raises(tensord.WorkerLostError):
+        fake.run(executor, 5, fake.SLEEP, 3600_000)
+    wait_until(lambda: "longer than run_timeout" in daemon.log())

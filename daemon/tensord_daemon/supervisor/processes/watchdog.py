@@ -28,6 +28,12 @@ class Watchdog:
     async def check(self, settings: Service) -> None:
         """Call this several times within `run_timeout`."""
         self._ping_again()
+        # An accelerator does one thing at a time, so whatever else is late waits for this.
+        if compiling := [run for run in self._process.running_table.runs() if run.may_compile]:
+            if self._process.runs_older_than(settings.load_timeout):
+                why = f"the first run of a shape took longer than load_timeout ({settings.load_timeout:g} s)"
+                self._kill(why, self._process.suspects_of(compiling[0]))
+            return
         if self._process.runs_older_than(settings.run_timeout):
             await self._find_hung_run(settings.run_timeout)
         now = time.monotonic()
