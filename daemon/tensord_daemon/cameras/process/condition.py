@@ -8,6 +8,7 @@ import msgspec
 
 from tensord_daemon.cameras.address import hide_passwords
 from tensord_daemon.cameras.process.audience import Post
+from tensord_daemon.cameras.process.feeding import UNFED
 from tensord_shm.errors import Error, error_from_code
 from tensord_shm.protocol import cameras
 from tensord_shm.protocol.control import Failure
@@ -43,10 +44,10 @@ class Condition:
         self._failure = Failure.of(error_from_code(error.code, message)) if error else None
         if (state, message) == (old.state, old.error):
             return []
-        if message:
+        if message and error is not UNFED.error:  # Programs come and go.
             log.error("%s", message, extra={"TENSORD_CAMERA": name})
         else:
-            log.info("camera %s: %s", name, state, extra={"TENSORD_CAMERA": name})
+            log.info("%s", message or f"camera {name}: {state}", extra={"TENSORD_CAMERA": name})
         text = self._failure.message if self._failure else ""
         self.update(state=state, error=text, last_error=text or old.last_error)
         self.count("outages", (old.state, state) == ("streaming", "connecting"))
