@@ -217,7 +217,9 @@ def test_a_missing_provider_names_its_package():
         open_driver("onnxruntime", target="CUDAExecutionProvider")
 
 
-def test_a_provider_that_takes_nothing_is_a_refusal_or_a_visible_fallback():
+def test_a_provider_that_takes_nothing_is_a_refusal_or_a_visible_fallback(driver):
+    if not hasattr(runtime().InferenceSession, "get_provider_graph_assignment_info"):
+        pytest.skip(f"ONNX Runtime {driver.version} does not tell which provider took which operation")
     with pytest.raises(UnsupportedModelError, match=r"takes none.*cpu_fallback"):
         compile_model(open_driver("onnxruntime", target=IDLE_PROVIDER), onnx_dense())
     program = compile_model(open_driver("onnxruntime", target=IDLE_PROVIDER, cpu_fallback=True), onnx_dense())
@@ -247,7 +249,7 @@ def test_a_retrained_model_is_not_given_the_cached_engine_of_the_old_one(monkeyp
 
     monkeypatch.setattr(ort, "InferenceSession", CachingSession)
     monkeypatch.delattr(
-        ort.capi.onnxruntime_inference_collection.Session, "get_provider_graph_assignment_info"
+        ort.capi.onnxruntime_inference_collection.Session, "get_provider_graph_assignment_info", raising=False
     )
     options = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(tmp_path)}
     driver = open_driver("onnxruntime", target=IDLE_PROVIDER, options=options)

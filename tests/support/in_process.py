@@ -24,12 +24,13 @@ _SHAPES = {
 }
 
 
-def onnx_session(model):
+def onnx_session(model, *, saturates=True):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     ort = pytest.importorskip("onnxruntime")
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    options.add_session_config_entry("session.x64quantprecision", "0" if saturates else "1")
     return ort.InferenceSession(model if isinstance(model, bytes) else str(model), options)
 
 
@@ -61,7 +62,7 @@ def assert_replays(model, name, compare=assert_same):
 
 
 def _onnx_runs(name, rng):
-    session = onnx_session(corpus(name))
+    session = onnx_session(corpus(name), saturates=False)
     ports = session.get_inputs()
     shapes = _SHAPES.get(name, [tuple(port.shape) for port in ports])
     dtypes = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(int64)": "int64"}
