@@ -380,6 +380,13 @@ def test_programs_built_against_the_development_packages_run_on_the_library_pack
         board.sh(f"apt-get purge -y {' '.join(libraries)}")
 
 
+def test_the_package_is_for_one_minor_release_of_python_as_the_manual_says(debs):
+    depends = run("dpkg-deb", "--field", debs["tensord"], "Depends").stdout
+    least, beyond = (int(re.search(rf"python3 \({sign} 3\.(\d+)", depends)[1]) for sign in (">=", "<<"))
+    assert beyond == least + 1
+    assert "build the package again on the new release" in (ROOT / "docs/deployment.md").read_text()
+
+
 def next_release(package, folder):
     """With a changed default configuration, which is when dpkg could replace the user's."""
     tree = folder / "tree"
