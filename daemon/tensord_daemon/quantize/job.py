@@ -20,7 +20,7 @@ from tensord_daemon.quantize.formats.opening import Original, open_model
 from tensord_daemon.quantize.layers import Layers
 from tensord_daemon.quantize.running import Runner
 from tensord_daemon.quantize.samples import Sample
-from tensord_daemon.quantize.search import Progress, Search, Split
+from tensord_daemon.quantize.search import Progress, Result, Search, Split
 from tensord_daemon.quantize.sources import Source, find_sources, has_pictures, pick
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.protocol.metadata import Statement
@@ -30,6 +30,7 @@ FEWEST_SAMPLES = 8
 _USUAL_MOST_SAMPLES = (32, 1000)
 _USUAL_SAMPLE_BYTES = 512 << 20
 """Unless the user says how many, as many samples are used as take this much on disk, within those two bounds."""
+_USUAL_THRESHOLD = 0.5
 _CONVINCING_COUNT = 20
 
 
@@ -76,15 +77,16 @@ class Report(msgspec.Struct, kw_only=True):
 
 def quantize(request: Request, progress: Progress) -> Report:
     """Writes the output, or raises and leaves whatever is there untouched."""
-    original = open_model(request.model)
-    output = _checked_output(request, original)
+    original = open_model(request.model, request.statement)
     layers = Layers(original.model.nodes)
     with contextlib.ExitStack() as stack:
-        reference = stack.enter_context(contextlib.closing(original.runner(request.statement)))
+        reference = stack.enter_context(contextlib.closing(original.runner))
+        stack.enter_context(_writing(request.output))
+        output = _checked_output(request, original)
         _check_quantizable(layers, reference)
         feeder = Feeder(reference, request.filter, request.size)
-        threshold = _threshold(request, reference)
-        stack.enter_context(_writing(request.output))
+        _check_options(request, reference.metadata)
+        threshold = _USUAL_THRESHOLD if request.threshold is None else request.threshold
         scratch = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix=".tensord-", dir=output.parent))
         )
@@ -92,20 +94,11 @@ def quantize(request: Request, progress: Progress) -> Report:
         _check_sources(request, sources, output)
         picked = pick(sources, request.max_samples or _usual_limit(reference, feeder.metadata))
         split = _split(_findings(picked, reference, threshold, scratch, progress), reference)
-        search = Search(original, layers, reference, feeder.metadata, split, threshold, progress)
+        search = Search(original, layers, feeder.metadata, split, threshold, progress)
         result = search.first_that_agrees(request.agreement)
         _replace(output, result.data, scratch)
 
-    if result.held_out.measure == "objects":
-        count, things = (result.held_out.kept or 0) + (result.held_out.lost or 0), "objects"
-    else:
-        count, things = result.held_out.samples, "samples"
-    if count < _CONVINCING_COUNT:
-        warnings.warn(
-            f"the agreement rests on only {count} {things}; more samples would make it surer", stacklevel=1
-        )
-    if result.float_ms < result.integer_ms:
-        warnings.warn("on this machine the float model is the faster one", stacklevel=1)
+    _warn_of_doubts(result)
     return Report(
         before=Version(str(request.model), original.nbytes, original.device, result.float_ms),
         after=Version(str(request.output), len(result.data), "native", result.integer_ms),
@@ -147,13 +140,19 @@ def _check_quantizable(layers: Layers, reference: Runner) -> None:
         )
 
 
-def _threshold(request: Request, reference: Runner) -> float:
-    finds_objects = (
-        reference.metadata.task not in (None, "classify") and reference.metadata.decoder != "class_map"
-    )
-    if request.threshold is not None and not finds_objects:
+def _check_options(request: Request, metadata: Metadata) -> None:
+    """Raises if an option would have no effect with this model."""
+    said = request.statement
+    if request.threshold is not None and (
+        metadata.task in (None, "classify") or metadata.decoder == "class_map"
+    ):
         raise InvalidArgumentError("--threshold is for a model that finds objects")
-    return 0.5 if request.threshold is None else request.threshold
+    if metadata.input_shape is None and (said.mean or said.scale or said.channel_order or said.fit):
+        raise InvalidArgumentError(
+            "--mean, --scale, --channel-order and --fit are for a model that takes pictures"
+        )
+    if said.pad is not None and metadata.fit not in ("letterbox", "top_left"):
+        raise InvalidArgumentError("--pad is for a fit that leaves bars: letterbox or top_left")
 
 
 def _check_sources(request: Request, sources: Sequence[Source], output: Path) -> None:
@@ -217,6 +216,19 @@ def _split(findings: dict[Sample, int], reference: Runner) -> Split:
         )
     ordered = sorted(findings, key=findings.__getitem__, reverse=True)
     return Split(calibration=ordered[1::2], held_out=ordered[::2])
+
+
+def _warn_of_doubts(result: Result) -> None:
+    if result.held_out.measure == "objects":
+        count, things = (result.held_out.kept or 0) + (result.held_out.lost or 0), "objects"
+    else:
+        count, things = result.held_out.samples, "samples"
+    if count < _CONVINCING_COUNT:
+        warnings.warn(
+            f"the agreement rests on only {count} {things}; more samples would make it surer", stacklevel=1
+        )
+    if result.float_ms < result.integer_ms:
+        warnings.warn("on this machine the float model is the faster one", stacklevel=1)
 
 
 @contextlib.contextmanager

@@ -13,24 +13,30 @@ from tensord._answers import Run, fitting
 from tensord._answers.reader import Reader
 from tensord_daemon.quantize.formats.interface import Arrays
 from tensord_daemon.worker.buffers import RunBuffers, private_buffers
+from tensord_daemon.worker.devices import driver_class
 from tensord_daemon.worker.instances import ManagedInstance
 from tensord_daemon.worker.meaning.settling import settle
 from tensord_daemon.worker.meaning.studying import study
 from tensord_daemon.worker.trials.samples import answer
 from tensord_drivers import Driver, ModelSource
 from tensord_shm.protocol.metadata import Statement
-from tensord_shm.specs import CompileOptions
+from tensord_shm.specs import CompileOptions, DeviceSettings
 
 _TIMING_SECONDS = 1.0
 _FEWEST_ROUNDS = 5
 
 
+@functools.cache
+def open_driver(name: str) -> Driver:
+    return driver_class(name)(DeviceSettings())
+
+
 class Runner:
     """A model's first signature, on one thread."""
 
-    def __init__(self, driver: Driver, source: ModelSource, statement: Statement) -> None:
+    def __init__(self, device: str, source: ModelSource, statement: Statement) -> None:
         self._source = source  # The program reads it for as long as it lives.
-        self._program = driver.compile(source, CompileOptions(), None)
+        self._program = open_driver(device).compile(source, CompileOptions(), None)
         self._instance = ManagedInstance(self._program, 0, shared=False)
         self._buffers: RunBuffers | None = None
         self.signature = self._program.signatures[0]

@@ -9,13 +9,12 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from tensord_daemon.quantize.agreement import Agreement, Answer, Tally, tally_for
-from tensord_daemon.quantize.formats.opening import Original, open_driver
+from tensord_daemon.quantize.formats.opening import Original
 from tensord_daemon.quantize.layers import Layers, Range, TensorKey
 from tensord_daemon.quantize.ranking import worst_first
 from tensord_daemon.quantize.running import Runner, median_milliseconds
 from tensord_daemon.quantize.samples import Sample
 from tensord_daemon.worker.devices import source_of
-from tensord_drivers import Driver
 from tensord_drivers.formats.metadata.files import with_metadata
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT
 from tensord_shm.errors import InvalidArgumentError, RunFailedError, UnsupportedModelError
@@ -54,7 +53,6 @@ class Search:
         self,
         original: Original,
         layers: Layers,
-        reference: Runner,
         metadata: Metadata,
         split: Split,
         threshold: float,
@@ -62,7 +60,7 @@ class Search:
     ) -> None:
         self._original = original
         self._layers = layers
-        self._reference = reference
+        self._reference = original.runner
         self._metadata = metadata
         self._split = split
         self._threshold = threshold
@@ -71,11 +69,11 @@ class Search:
 
     def first_that_agrees(self, least: float) -> Result:
         """It must agree on `native` with the held-out samples, and on the stock runtime with all of them."""
-        split, native, shortfalls = self._split, open_driver("native"), []
+        split, shortfalls = self._split, []
         for floats in self._float_layers_to_try():
             data = self._file(set(self._layers.all).difference(floats))
             try:
-                candidate = _runner(native, data)
+                candidate = _runner("native", data)
             except UnsupportedModelError as refusal:
                 if floats and str(refusal) == IT_IS_FLOAT:
                     break
@@ -85,7 +83,7 @@ class Search:
                 latest = held_out = self._compare(candidate, self._shown(split.held_out, stage)).result()
                 if held_out.agreement >= least:
                     device, everything = self._original.device, (*split.held_out, *split.calibration)
-                    with contextlib.closing(_runner(self._original.driver, data)) as stock:
+                    with contextlib.closing(_runner(device, data)) as stock:
                         latest = self._compare(
                             stock, self._shown(everything, f"checking on {device}")
                         ).result()
@@ -129,14 +127,14 @@ class Search:
         )
         while (more := min(max(len(floats) // 2, 1), most - len(floats))) > 0:
             found = itertools.islice(ranked, more)
-            floats = [*floats, *self._progress(found, "measuring which layers hurt most", more)]
+            floats = [*floats, *self._progress(found, "finding the layers that hurt most", more)]
             yield floats
 
     def _damage(self, layers: Sequence[int]) -> float:
         """Only calibration samples choose the layers. `native` would refuse a model with so little in integers."""
         samples = self._split.calibration
         step = max(len(samples) // (2 * _RANKING_SAMPLES), 1)  # From the half in which most is found.
-        with contextlib.closing(_runner(self._original.driver, self._file(layers))) as candidate:
+        with contextlib.closing(_runner(self._original.device, self._file(layers))) as candidate:
             return self._compare(candidate, samples[::step][:_RANKING_SAMPLES]).damage
 
     def _file(self, layers: Collection[int]) -> bytes:
@@ -168,6 +166,6 @@ class Search:
         )
 
 
-def _runner(driver: Driver, data: bytes) -> Runner:
+def _runner(device: str, data: bytes) -> Runner:
     """With nothing said about it, so that it is read as it will be when it is served."""
-    return Runner(driver, source_of(ModelFiles.from_bytes(data)), Statement())
+    return Runner(device, source_of(ModelFiles.from_bytes(data)), Statement())

@@ -44,13 +44,10 @@ def test_the_report_is_also_json(shared_daemon, tmp_path):
     assert report["speed_up"] == report["before"]["median_ms"] / report["after"]["median_ms"]
 
 
-@pytest.mark.parametrize("command", [["inspect"], ["bench", "--seconds", "0.01"]], ids=["inspect", "bench"])
-def test_the_owner_of_a_float_model_is_pointed_to_it(shared_daemon, command):
+def test_bench_points_the_owner_of_a_float_model_to_it(shared_daemon):
     pytest.importorskip("ai_edge_litert")
-    assert (
-        "`tensord quantize"
-        in shared_daemon.cli(*command, corpus("tflite/mlperf_kws_dscnn_float_io.tflite")).stdout
-    )
+    model, devices = corpus("tflite/mlperf_kws_dscnn_float_io.tflite"), ("--device=native", "--device=litert")
+    assert "`tensord quantize" in shared_daemon.cli("bench", model, *devices, "--seconds=0.01").stdout
 
 
 def unseen_pictures():

@@ -209,6 +209,15 @@ def test_a_model_that_branches_is_refused(tmp_path):
         quantized(model, tmp_path, output=tmp_path / "q.onnx")
 
 
+@pytest.mark.parametrize(
+    "option", [{"threshold": 0.3}, {"scale": 0.5}, {"pad": 1}, {"size": (8, 8)}, {"filter": "area"}]
+)
+def test_an_option_that_would_have_no_effect_is_refused(tmp_path, option):
+    model, samples = perceptron(tmp_path / "m.onnx"), saved(tmp_path / "x.npy", noise(8, 8))
+    with pytest.raises(tensord.InvalidArgumentError, match=f"--{next(iter(option))}.* for "):
+        quantized(model, samples, output=tmp_path / "q.onnx", **option)
+
+
 def test_the_output_is_never_an_input(tmp_path):
     model, samples = perceptron(tmp_path / "m.onnx"), saved(tmp_path / "x.npy", noise(8, 8))
     store_externally(model)

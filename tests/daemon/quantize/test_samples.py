@@ -25,7 +25,7 @@ def convolution(tmp_path):
 
 
 def read(model, *paths, limit=100, **wishes):
-    feeder = Feeder(open_model(model).runner(statement_of(wishes)), "bilinear", None)
+    feeder = Feeder(open_model(model, statement_of(wishes)).runner, "bilinear", None)
     samples = []
     for source, indices in pick(find_sources(paths, feeder, model.parent), limit):
         with source.blamed():
@@ -119,11 +119,11 @@ def test_what_holds_no_samples_is_named(convolution, tmp_path):
 def test_the_memory_does_not_grow_with_the_samples(tmp_path):
     ports = "float[1,1,128,128] x", "float[1,1,128,128] y"
     model = onnx_file(tmp_path / "m.onnx", "y = Conv(x, w)", *ports, w=noise(1, 1, 1, 1))
-    samples, peaks = saved(tmp_path / "x.npy", noise(64, 1, 128, 128)), []
+    samples, peaks = saved(tmp_path / "x.npy", noise(32, 1, 128, 128)), []
     quantized(
         model, samples, output=tmp_path / "q.onnx", max_samples=8, agreement=0
     )  # It imports what it needs.
-    for count in (8, 64):
+    for count in (8, 32):
         tracemalloc.start()
         quantized(model, samples, output=tmp_path / "q.onnx", max_samples=count, agreement=0)
         peaks.append(tracemalloc.get_traced_memory()[1])

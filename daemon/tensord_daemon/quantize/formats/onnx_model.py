@@ -11,8 +11,10 @@ from tensord_daemon.quantize.formats.interface import Arrays
 from tensord_daemon.quantize.formats.onnx_restoring import restored
 from tensord_daemon.quantize.layers import Node, Range, Role, TensorKey
 from tensord_drivers import ModelSource
+from tensord_drivers.adapters import reason
 from tensord_drivers.formats.onnx import files
 from tensord_drivers.runtimes.onnxruntime.sessions import open_session, runtime
+from tensord_shm.errors import UnsupportedModelError
 
 _WEIGHING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOVING = (
@@ -103,7 +105,10 @@ class OnnxModel:
             op_types_to_quantize=sorted({node.kind for node in chosen}),
             extra_options={"ForceQuantizeNoInputCheck": True},
         )
-        quantizer.quantize_model()
+        try:
+            quantizer.quantize_model()
+        except (ValueError, RuntimeError, AssertionError) as error:
+            raise UnsupportedModelError(f"ONNX Runtime cannot quantize the model: {reason(error)}") from error
         quantizer.model.topological_sort()
         _make_weights_unsigned(quantizer.model.model.graph)
         return bytes(quantizer.model.model.SerializeToString())

@@ -1,64 +1,58 @@
 """Opens the user's model, with the runtime that its format is made for."""
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from tensord_daemon.quantize.formats.interface import FloatModel
-from tensord_daemon.quantize.running import Runner
-from tensord_daemon.worker.devices import driver_class, source_of
-from tensord_drivers import Driver, ModelSource
+from tensord_daemon.quantize.running import Runner, open_driver
+from tensord_daemon.worker.devices import source_of
+from tensord_drivers import ModelSource
 from tensord_drivers.formats.onnx import looks_like_onnx
-from tensord_drivers.formats.tflite.reader import is_tflite, read_model
+from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_shm.errors import DeviceUnavailableError, UnsupportedModelError
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.metadata import Statement
-from tensord_shm.specs import DeviceSettings
 
 
 class Original(NamedTuple):
     model: FloatModel
-    source: ModelSource
+    runner: Runner
+    """Of the file as it is. The answers that a quantized model must give are this one's."""
+    nbytes: int
     paths: list[Path]
     """Its file, and those of its external weights."""
     suffix: str
     device: str
-    driver: Driver
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.source.data) + sum(map(len, self.source.companions.values()))
-
-    def runner(self, statement: Statement) -> Runner:
-        return Runner(self.driver, self.source, statement)
 
 
-def open_model(path: Path) -> Original:
+def open_model(path: Path, statement: Statement) -> Original:
     source = source_of(ModelFiles.from_path(path))
+    read: Callable[[ModelSource], FloatModel]
     if is_tflite(source.data):
         _require("ai_edge_litert")
         from tensord_daemon.quantize.formats.tflite_model import TfliteModel
 
-        read_model(
-            source.data
-        )  # It checks every offset and index, which LiteRT's schema objects take on trust.
-        return Original(TfliteModel(source), source, [path], ".tflite", "litert", open_driver("litert"))
-    if looks_like_onnx(source):
+        read, suffix, device = TfliteModel, ".tflite", "litert"
+    elif looks_like_onnx(source):
         _require("onnx")
         from tensord_daemon.quantize.formats.onnx_model import OnnxModel
 
-        driver = open_driver("onnxruntime")
-        if companions := driver.companions(source):
-            source = source_of(ModelFiles.from_path(path, companions))
-        paths = [path, *(path.parent / name for name in companions)]
-        return Original(OnnxModel(source), source, paths, ".onnx", "onnxruntime", driver)
-    raise UnsupportedModelError(
-        f"{path} is neither an ONNX nor a TFLite file; export it as one, as in `yolo export model=best.pt format=onnx`"
+        read, suffix, device = OnnxModel, ".onnx", "onnxruntime"
+    else:
+        raise UnsupportedModelError(
+            f"{path} is neither an ONNX nor a TFLite file; export it as one, as in "
+            "`yolo export model=best.pt format=onnx`"
+        )
+    if companions := open_driver(device).companions(source):
+        source = source_of(ModelFiles.from_path(path, companions))
+    # The runtime comes first, because it refuses a damaged file, which our own rewriting takes on trust.
+    runner = Runner(device, source, statement)
+    nbytes = len(source.data) + sum(map(len, source.companions.values()))
+    return Original(
+        read(source), runner, nbytes, [path, *(path.parent / name for name in companions)], suffix, device
     )
-
-
-def open_driver(name: str) -> Driver:
-    return driver_class(name)(DeviceSettings())
 
 
 def _require(module: str) -> None:
