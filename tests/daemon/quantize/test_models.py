@@ -37,16 +37,21 @@ def assert_near(actual, wanted):
 
 def convolutions(path):
     """Positive weights on positive inputs give the sums that saturate ONNX Runtime's kernels for signed weights."""
-    nodes = "a = Conv(x, u, bias) b = Relu(a) c = Flatten(b) y = MatMul(c, w)"
-    constants = {"u": 1 + noise(8, 16, 1, 1) / 9, "bias": noise(8), "w": noise(128, 6, seed=1)}
+    nodes = "a = Conv(x, u, bias) b = Relu(a) c = Flatten(b) d = MatMul(c, w) y = Add(d, row)"
+    constants = {
+        "u": 1 + noise(8, 16, 1, 1) / 9,
+        "bias": noise(8),
+        "row": noise(1, 6),
+        "w": noise(128, 6, seed=1),
+    }
     return onnx_file(path, nodes, "float[1,16,4,4] x", "float[1,6] y", **constants)
 
 
 def store_dynamically(path, **options):
     open_driver("onnxruntime")
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    quantize_dynamic(path, path, **options)
+    quantize_dynamic(path, path, weight_type=QuantType.QUInt8, **options)
 
 
 def store_in_float16(path):

@@ -43,7 +43,9 @@ def restored(model: onnx.ModelProto) -> onnx.ModelProto:
     _dequantize_weights(graph)
     _undo_dynamic_quantization(graph)
     _drop_unused(graph)
-    return onnx.shape_inference.infer_shapes(_simplified(_upgraded(model)), data_prop=True)
+    model = _simplified(_upgraded(model))
+    _flatten_biases(model.graph)
+    return onnx.shape_inference.infer_shapes(model, data_prop=True)
 
 
 def _widen_float16(graph: onnx.GraphProto) -> None:
@@ -164,6 +166,17 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
     _keep(model.opset_import, [each for each in model.opset_import if each.domain in domains])
     model.graph.ClearField("value_info")
     return model
+
+
+def _flatten_biases(graph: onnx.GraphProto) -> None:
+    """A Gemm's bias may be a matrix of one row, but the quantizer takes only a vector."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        bias = constants.get(node.input[2]) if node.op_type == "Gemm" and node.input[2:] else None
+        if bias is not None and len(bias.dims) == 2 and bias.dims[0] == 1:
+            node.input[2] = f"{node.output[0]}_bias"
+            graph.initializer.append(numpy_helper.from_array(numpy_helper.to_array(bias)[0], node.input[2]))
+    _drop_unused(graph)
 
 
 def _keep(field: Any, messages: list[Any]) -> None:

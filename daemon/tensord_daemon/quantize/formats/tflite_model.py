@@ -10,7 +10,7 @@ from tensord_daemon.quantize.formats.tflite_file import TfliteFile
 from tensord_daemon.quantize.formats.tflite_rewriting import AVERAGING, JOINING, MOVING, WEIGHING, Rewriter
 from tensord_daemon.quantize.layers import Node, Range, Role, TensorKey
 from tensord_drivers import ModelSource
-from tensord_drivers.runtimes.litert.runtime import interpreter_module
+from tensord_drivers.runtimes.litert.runtime import interpreter_module, package
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 
 _COMPUTING = (
@@ -45,7 +45,9 @@ class TfliteModel:
         inputs = list(file.graph.inputs)
         file.graph.outputs = [key for key in tensors if key not in inputs]
         order = [*inputs, *file.graph.outputs]
-        interpreter = interpreter_module().Interpreter(model_content=file.serialized(), num_threads=1)
+        interpreter = interpreter_module(package()).Interpreter(
+            model_content=file.serialized(), num_threads=1
+        )
         ports = interpreter.get_input_details()
         places = dict(zip(order, (*file.graph.inputs, *file.graph.outputs), strict=True))
 
