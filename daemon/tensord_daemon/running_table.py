@@ -62,6 +62,10 @@ class RunningTable:
 
     # For the worker.
 
+    @property
+    def rows(self) -> int:
+        return len(self._lanes)
+
     def row(self, lane: int) -> memoryview:
         start = (lane + 1) * _SECTION_BYTES
         return self._bytes[start : start + _ROW_BYTES].cast("Q")

@@ -114,7 +114,7 @@ class Configure(Message, frozen=True):
     priority_floor: float
     batch_delay_ms: float
     merge_runs: bool = True
-    """False while the supervisor looks for the client whose inputs crash the worker."""
+    """False while the supervisor looks for the client whose inputs crash the worker. Nor do runs overtake then."""
 
 
 class Ping(Message, frozen=True):
@@ -132,7 +132,7 @@ class Load(Message, frozen=True):
     recipe: Recipe
     version: str
     on_fallback: bool
-    num_workers: int
+    num_workers: int | None
     batch_size: int
     pin_memory: bool
     stateful: bool

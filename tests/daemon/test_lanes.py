@@ -20,8 +20,8 @@ def one_lane():
         yield daemon
 
 
-def occupy(model, journal, value=1):
-    future = fake.prepare(model.create_executor(), value, fake.GATE).submit()
+def occupy(model, journal, value=1, priority="medium"):
+    future = fake.prepare(model.create_executor(priority=priority), value, fake.GATE).submit()
     journal.await_run(value)
     return future
 
@@ -51,13 +51,37 @@ def test_higher_priorities_go_first(one_lane, journal):
         for value, name in {4: "low", 3: "medium", 2: "high"}.items()
     }
     one_lane.reload("[service]\nthreads = 1\nbatch_delay_ms = 0\npriority_floor = 0")
-    occupy(model, journal)
+    occupy(model, journal, priority="high")
     futures = [fake.prepare(executor, value).submit() for value, executor in executors.items()]
     wait_until(lambda: runtime.status().workers[0].queued == 3)
     journal.open_gate()
     for future in futures:
         future.result()
     assert journal.runs() == [1, 2, 3, 4]
+
+
+def test_a_high_run_does_not_wait_for_lower_ones_which_leave_its_core_meanwhile(
+    shared_daemon, runtime, journal
+):
+    def cores_of_threads():
+        threads = shared_daemon.worker().threads()
+        return sorted(len(os.sched_getaffinity(thread.id)) for thread in threads)
+
+    model = runtime.compile(fake.model(journal=journal))
+    urgent, ordinary = model.create_executor(priority="high"), model.create_executor()
+    lower = [occupy(model, journal, 1, "low"), occupy(model, journal, 2)]
+    waiting = fake.prepare(ordinary, 3).submit()
+    assert fake.run(urgent, 4) == 4
+    held = fake.prepare(urgent, 5, fake.GATE, 1).submit()
+    journal.await_run(5)
+    cores = len(os.sched_getaffinity(0))
+    assert cores_of_threads()[:2] == [max(cores - 1, 1)] * 2
+    journal.open_gate(1)
+    held.result()
+    assert cores_of_threads()[0] == cores
+    assert journal.runs() == [1, 2, 4, 5]
+    journal.open_gate()
+    assert [future.result() for future in (*lower, waiting)] == [None] * 3
 
 
 @pytest.mark.parametrize("burst", [False, True], ids=["zeromq", "burst"])

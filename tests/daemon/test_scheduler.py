@@ -44,9 +44,10 @@ class Run(Ticket):
         )
 
 
-def simulate(clients, *, lanes=1, until=10_000 * MS, floor=0.05, batch_delay=2 * MS):
+def simulate(clients, *, lanes=1, until=10_000 * MS, floor=0.05, batch_delay=2 * MS, overtaking=False):
     """Drives the scheduler as the dispatcher does, and checks its invariants at every step."""
     scheduler = Scheduler(lanes, floor, batch_delay)
+    scheduler.allows_overtaking = overtaking
     order = itertools.count()
     events = [(client.begins, next(order), client) for client in clients for _ in range(client.executors)]
     heapq.heapify(events)
@@ -57,7 +58,9 @@ def simulate(clients, *, lanes=1, until=10_000 * MS, floor=0.05, batch_delay=2 *
         assert len(batch) <= batch[0].group.batch_size
         running.append(batch)
         batches.append(batch)
-        assert len(running) == 1 or sum(each[0].group.width for each in running) <= lanes
+        high = [each for each in running if each[0].level == HIGH]
+        for kind in (high, [each for each in running if each not in high]) if overtaking else (running,):
+            assert len(kind) == 1 or sum(each[0].group.width for each in kind) <= lanes
         assert all(
             count <= group.limit for group, count in Counter(each[0].group for each in running).items()
         )
@@ -194,3 +197,33 @@ def test_no_mix_of_clients_breaks_a_limit_or_starves_anybody(data):
     batches = simulate(clients, lanes=data.draw(numbers(1, 3)), until=600 * MS, floor=0.2)
     assert all(len({(run.group, run.batch_key) for run in batch}) == 1 for batch in batches)
     assert all(client.served for client in clients if client.timeout > 600 * MS)
+
+
+@pytest.mark.parametrize(("lanes", "width"), [(1, 1), (2, 1), (2, 2), (4, 3)])
+def test_where_it_may_overtake_a_high_run_never_waits_for_a_lower_one(lanes, width):
+    high = Client(cost=MS, level=HIGH, executors=1, pause=31 * MS)
+    lower = [Client(cost=300 * MS, level=level, group=Group(99, width)) for level in (MEDIUM, LOW)]
+    simulate([high, *lower], lanes=lanes, overtaking=True)
+    assert len(high.waits) > 300
+    assert max(high.waits) == 0
+    assert all(client.served for client in lower)
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_floors_hold_at_half_speed_under_a_flood_of_runs_that_overtake(lanes):
+    high = Client(cost=5 * MS, level=HIGH)
+    lower = [Client(cost=20 * MS, level=level) for level in (MEDIUM, LOW)]
+    simulate([high, *lower], lanes=lanes, overtaking=True)
+    for client in lower:
+        assert 0.05 <= client.served / 2 / (lanes * 10_000 * MS) < 0.1
+
+
+def test_a_long_low_run_and_a_flood_of_high_ones_leave_medium_its_floor():
+    stuck, medium = Client(cost=9_000 * MS, level=LOW, executors=1), Client(cost=5 * MS, begins=MS)
+    simulate(
+        [stuck, Client(cost=5 * MS, level=HIGH, begins=MS), medium],
+        lanes=2,
+        until=8_000 * MS,
+        overtaking=True,
+    )
+    assert medium.served > 0.05 * 8_000 * MS

@@ -28,8 +28,14 @@ class Cores:
         )
 
     @contextlib.contextmanager
-    def running(self, threads: int) -> Iterator[None]:
-        """Around a run. One with a single thread takes a fast core while any is free."""
+    def running(self, threads: int, *, overtakes: bool = False) -> Iterator[None]:
+        """Around a run. One with a single thread takes a fast core while any is free.
+
+        One that overtakes stays where it is, on the core that was cleared for it.
+        """
+        if overtakes and threads == 1:
+            yield
+            return
         with self._lock:
             must_yield = threads == 1 and self._threads_on_fast >= len(self._fast)
             kind = self._slow if must_yield else self.home_of(threads)

@@ -2,7 +2,7 @@
 
 No thread hands work to another. All idle threads wait on one poller; the one that wakes takes the lock,
 reads what has arrived, executes what the scheduler picks, and sends the reply itself. There is one thread more
-than lanes, so that records are read and deadlines kept while every lane is busy.
+than there can be runs, so that records are read and deadlines kept while every lane is busy.
 """
 
 import logging
@@ -21,6 +21,7 @@ from tensord_daemon.worker.cores import unequal_cores
 from tensord_daemon.worker.executor import Executor, Peer, Run
 from tensord_daemon.worker.lane import Lane
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, failed
+from tensord_daemon.worker.overtaking import RightOfWay
 from tensord_daemon.worker.scheduler import NEVER, Scheduler
 from tensord_shm.errors import (
     BudgetExceededError,
@@ -57,6 +58,9 @@ class Dispatcher:
         self._scheduler: Scheduler[Run] = Scheduler(command.max_lanes, 0, 0)
         self._merges_runs = True
         self._cores = unequal_cores()
+        self._runs_share_hardware = not command.one_run_at_a_time
+        self._right_of_way = RightOfWay()
+        self._lanes: list[Lane] = []
         self._started: Run | None = None
         """A run that could start as soon as it was read, for the reading thread to execute."""
         self._alarm = NEVER
@@ -70,7 +74,7 @@ class Dispatcher:
             max_message_bytes=_MAX_MESSAGE_BYTES,
             max_held_bytes=_MAX_UNFINISHED_BYTES,
         )
-        for index in range(command.max_lanes + 1):
+        for index in range(running_table.rows):
             threading.Thread(
                 target=self._serve, args=(running_table, index), name=f"lane-{index}", daemon=True
             ).start()
@@ -84,6 +88,7 @@ class Dispatcher:
     def configure(self, command: worker_protocol.Configure) -> None:
         self._scheduler.configure(command.lanes, command.priority_floor, int(command.batch_delay_ms * 1e6))
         self._merges_runs = command.merge_runs
+        self._scheduler.allows_overtaking = self._runs_share_hardware and command.merge_runs
         self._poller.wake_one()
 
     def add(self, executor: Executor, burst_socket: Descriptor | None) -> None:
@@ -109,6 +114,7 @@ class Dispatcher:
     def _serve(self, running_table: RunningTable, index: int) -> None:
         running_table.enter_lane(index)
         lane = Lane(running_table.row(index))
+        self._lanes.append(lane)
         wait, read, lock, scheduler = self._poller.wait, self._poller.read, self.lock, self._scheduler
         timeout = _FOREVER
         while True:
@@ -125,9 +131,12 @@ class Dispatcher:
     def _execute(self, lane: Lane, batch: list[Run]) -> tuple[list[Run] | None, float]:
         """Execute and reply. Returns what to execute next, and how long to sleep if that is nothing."""
         scheduler = self._scheduler
+        lane.current = batch[0]
+        if batch[0].overtakes:
+            self._clear_core_for(lane)
         started = monotonic_ns()
         if self._cores:
-            with self._cores.running(batch[0].group.width):
+            with self._cores.running(batch[0].group.width, overtakes=batch[0].overtakes):
                 outcomes = lane.execute_batch(batch)
         else:
             outcomes = lane.execute_batch(batch)
@@ -136,6 +145,9 @@ class Dispatcher:
             started, lane.waited = started + lane.waited, 0
         replies = []
         with self.lock:
+            lane.current = None
+            if self._right_of_way.overtakers:
+                self._right_of_way.end(lane.thread)
             scheduler.finish(batch, finished - started)
             for index, run in enumerate(batch):
                 outcome = outcomes[index]
@@ -151,6 +163,13 @@ class Dispatcher:
             log.error("the device was lost: %s", lane.device_lost)
             os._exit(worker_protocol.DEVICE_LOST_EXIT_CODE)
         return following, timeout
+
+    def _clear_core_for(self, lane: Lane) -> None:
+        """A run with several threads is left alone: any that it started meanwhile would keep the fewer cores."""
+        with self.lock:
+            running = [(each.thread, run) for each in self._lanes if (run := each.current)]
+            lower = [thread for thread, run in running if run.level and run.group.width == 1]
+            self._right_of_way.begin(lane.thread, lower)
 
     def _unless_over_budget(self, executor: Executor, outcome: Outcome) -> Outcome:
         """Outputs wait for their client to make room, but only as many as its budget could ever make room for."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
 from time import monotonic_ns
 
@@ -28,6 +29,9 @@ class Lane:
         self.device_lost: DeviceUnavailableError | None = None
         self.waited = 0
         """Nanoseconds spent waiting for an accelerator, for the dispatcher to read and reset."""
+        self.thread = threading.get_native_id()
+        self.current: Run | None = None
+        """The run that it executes, or the first of a batch. The dispatcher sets it."""
         self._row = row
         self._converter = Converter()
 

@@ -34,7 +34,7 @@ class Pool:
         """A lane takes the last, whose memory is likeliest to be in the cache, and appends it again."""
         self._instances: list[ManagedInstance] = []
         self._capacity = capacity
-        self._users = 0
+        self._users = self._high_users = 0
         self._changing = threading.Lock()
         """Held while instances are made or closed. It is taken before the accelerator's lock."""
         self._default_input_bytes = sum(port.nbytes(port.default_shape) for port in self.signature.inputs)
@@ -50,11 +50,11 @@ class Pool:
             self.model.on_demand_changed()
         return self.idle.pop()
 
-    def join(self) -> None:
-        """Make sure of an instance for one more executor."""
+    def join(self, *, high: bool = False) -> None:
+        """Make sure of an instance for one more executor. A high one's runs can overtake those of every lane."""
         model = self.model
         with self._changing, at_home(model.group.width):
-            if len(self._instances) < min(self._users + 1, self._capacity):
+            if len(self._instances) < self._needed(self._users + 1, self._high_users + high):
                 instance = ManagedInstance(
                     model.program,
                     self.index,
@@ -67,14 +67,16 @@ class Pool:
                 self._instances = [*self._instances, instance]
                 self.idle.append(instance)
             self._users += 1
+            self._high_users += high
 
-    def leave(self, others_input_bytes: int = 0) -> None:
+    def leave(self, others_input_bytes: int = 0, *, high: bool = False) -> None:
         """Call once the executor's last run has ended, with the most input bytes that any other may send."""
         if self.model.stateful:
             self.close()
             return
         with self._changing:
             self._users -= 1
+            self._high_users -= high
             self._renew_larger_than(others_input_bytes * self.model.group.batch_size)
         self.model.on_demand_changed()
 
@@ -86,7 +88,7 @@ class Pool:
         with self._changing:
             closed = False
             with contextlib.suppress(IndexError):
-                while len(self._instances) > max(self._users, 1):
+                while len(self._instances) > max(self._needed(self._users, self._high_users), 1):
                     surplus = self.idle.pop(0)
                     self._instances = [instance for instance in self._instances if instance is not surplus]
                     surplus.close()
@@ -109,6 +111,10 @@ class Pool:
             instances, self._instances = self._instances, []
             for instance in instances:
                 instance.close()
+
+    def _needed(self, users: int, high_users: int) -> int:
+        overtakers = 0 if self.model.accelerator_lock else min(high_users, self._capacity)
+        return min(users, self._capacity + overtakers, self.model.group.limit)
 
     def _renew_larger_than(self, input_bytes: int) -> bool:
         limit = max(input_bytes, self._default_input_bytes * self.model.group.batch_size)
@@ -139,14 +145,16 @@ class LoadedModel:
         self.accelerator_lock = accelerator_lock
         self.hardware_lock: AbstractContextManager[Any] = accelerator_lock or contextlib.nullcontext()
         self.on_demand_changed = on_demand_changed
-        self.group = Group(command.num_workers, command.recipe.options.threads, command.batch_size)
+        self.group = Group(
+            command.num_workers or 2 * lanes, command.recipe.options.threads, command.batch_size
+        )
         self.closed_executors = Tally()
         """What the executors that have since been closed did."""
         self._sources = sources
         """They must stay valid until the program is closed."""
         self._states: WeakValueDictionary[tuple[int, int], SharedState] = WeakValueDictionary()
         self._finding_state = threading.Lock()
-        capacity = 1 if accelerator_lock else min(command.num_workers, lanes)
+        capacity = 1 if accelerator_lock else min(self.group.limit, lanes)
         self.shared_pools = [Pool(self, index, capacity) for index in range(len(program.signatures))]
 
     def state(self, client: int, number: int, *, reset: bool) -> SharedState | None:
@@ -162,10 +170,10 @@ class LoadedModel:
                 state.reset()
         return state
 
-    def join(self, signature: int, state: SharedState | None = None) -> Pool:
+    def join(self, signature: int, state: SharedState | None = None, *, high: bool = False) -> Pool:
         """The instances for one more executor. Slow: it may make one."""
         pool = Pool(self, signature, 1, state) if self.stateful else self.shared_pools[signature]
-        pool.join()
+        pool.join(high=high)
         return pool
 
     def close(self) -> None:

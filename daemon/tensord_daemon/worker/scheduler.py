@@ -3,6 +3,8 @@
 Priorities are strict, except that each lower one keeps a floor of the device time. Within a priority,
 client processes share device time equally, by start-time fair queueing. An executor has one run in flight
 at most, so the budget for executors bounds the queues.
+
+Where runs can share the hardware, a high one may also *overtake*: it starts although lower ones hold the lanes.
 """
 
 from collections.abc import Hashable
@@ -38,7 +40,17 @@ class Group:
 class Ticket:
     """What the scheduler knows of a run. Times are in nanoseconds."""
 
-    __slots__ = ("account", "batch_key", "charged", "deadline", "group", "level", "queued")
+    __slots__ = (
+        "account",
+        "batch_key",
+        "charged",
+        "deadline",
+        "group",
+        "level",
+        "overtakes",
+        "overtaking_before",
+        "queued",
+    )
 
     def __init__(
         self, account: Account, level: int, group: Group, queued: int = 0, deadline: int = 0
@@ -52,6 +64,9 @@ class Ticket:
         """Runs of one group with equal keys can be merged. None merges with nothing."""
         self.charged = 0
         """The device time that its account has paid for it so far."""
+        self.overtakes = False
+        self.overtaking_before = 0
+        """The scheduler's total time of overtaking runs when this one started."""
 
 
 _T = TypeVar("_T", bound=Ticket)
@@ -64,6 +79,10 @@ class Scheduler(Generic[_T]):
         self._owed = [[0.0] * len(PRIORITIES) for _ in PRIORITIES]
         """`[higher][lower]`: the time that a level has earned by waiting while a higher one ran."""
         self._busy_lanes = 0
+        self._high_lanes = 0
+        """Those of the busy ones that high runs have."""
+        self._overtaking_time = 0
+        self.allows_overtaking = False
         self.waiting = 0
         self.configure(lanes, floor, batch_delay)
 
@@ -92,6 +111,9 @@ class Scheduler(Generic[_T]):
         ticket.charged = group.estimate
         group.running += 1
         self._busy_lanes += group.width
+        if not level:
+            self._high_lanes += group.width
+        ticket.overtaking_before = self._overtaking_time
         return True
 
     def submit(self, ticket: _T) -> None:
@@ -140,12 +162,24 @@ class Scheduler(Generic[_T]):
             self._remove(ticket)
         first.group.running += 1
         self._busy_lanes += first.group.width
+        if not first.level:
+            self._high_lanes += first.group.width
+            first.overtakes = self._lanes < self._busy_lanes > self._high_lanes
+        first.overtaking_before = self._overtaking_time
         return batch
 
     def finish(self, batch: list[_T], duration: int) -> None:
-        group = batch[0].group
+        first = batch[0]
+        group = first.group
         group.running -= 1
         self._busy_lanes -= group.width
+        if not first.level:
+            self._high_lanes -= group.width
+            self._overtaking_time += duration if first.overtakes else 0
+        elif overtaken := self._overtaking_time - first.overtaking_before:
+            duration -= (
+                min(overtaken, duration) * 2 // 3
+            )  # Meanwhile it shared a core, often with two others.
         duration *= group.width
         group.estimate = (3 * group.estimate + duration) // 4 if group.estimate else duration
         share = duration // len(batch)
@@ -156,6 +190,23 @@ class Scheduler(Generic[_T]):
                 ticket.account.used[ticket.level] += share - ticket.charged
 
     def _choose(self, now: int) -> _T | None:
+        return self._next_in_turn(now) or (self._overtaker(now) if self._waiting[0] else None)
+
+    def _overtaker(self, now: int) -> _T | None:
+        """A high run that only lower ones keep from starting."""
+        lower_lanes = self._busy_lanes - self._high_lanes
+        if not (self.allows_overtaking and lower_lanes and (head := self._head(self._waiting[0], now))):
+            return None
+        if self._high_lanes + head.group.width > self._lanes:
+            return None
+        # A lower run that is owed its floor needs the high ones to let a lane fall free.
+        for queue in self._waiting[1:] if self._high_lanes else ():
+            owed = self._head(queue, now)
+            if owed and self._owed[0][owed.level] > 0 and lower_lanes + owed.group.width <= self._lanes:
+                return None
+        return head
+
+    def _next_in_turn(self, now: int) -> _T | None:
         if self._busy_lanes >= self._lanes:
             return None
         heads = [head for queue in self._waiting if (head := self._head(queue, now)) is not None]

@@ -128,9 +128,8 @@ class Service:
 
     def _attach(self, command: worker_protocol.Attach, descriptors: list[Descriptor]) -> Message:
         model = self._models[command.model]
-        pool = model.join(
-            command.signature, model.state(command.client, command.state, reset=command.reset_state)
-        )
+        state = model.state(command.client, command.state, reset=command.reset_state)
+        pool = model.join(command.signature, state, high=command.priority == "high")
         with self._lock:
             account = self._accounts.setdefault(command.process, Account())
             executor = Executor(command, account, pool, self._memories.setdefault(command.client, {}))
@@ -157,7 +156,7 @@ class Service:
 
     def _move(self, command: worker_protocol.Move) -> Message:
         executor = self._executors[command.token]
-        new_pool = self._models[command.model].join(executor.pool.index)
+        new_pool = self._models[command.model].join(executor.pool.index, high=not executor.level)
         with self._lock:
             leave = self._prepare_to_leave_pool(executor)
             executor.pool = new_pool
@@ -174,7 +173,9 @@ class Service:
             pool.settle()
             with self._lock:
                 others = [other for other in self._executors.values() if other.pool is pool]
-            pool.leave(max((other.allowed_input_bytes for other in others), default=0))
+            pool.leave(
+                max((other.allowed_input_bytes for other in others), default=0), high=not executor.level
+            )
             heap.give_back_freed_memory()
 
         return leave

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.system, pytest.mark.xdist_group("gstreamer")]
 def occupy(daemon, journal):
     """Takes the daemon's only lane, until the journal's gate opens."""
     with daemon.connect() as runtime:
-        executor = runtime.compile(fake.model(journal=journal)).create_executor()
+        executor = runtime.compile(fake.model(journal=journal)).create_executor(priority="high")
 
         def occupy():
             fake.prepare(executor, 1000, fake.GATE).submit()

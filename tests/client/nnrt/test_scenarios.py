@@ -187,7 +187,7 @@ def test_priority_decides_who_runs_first(start, model, journal, daemon):
     low.reaches("ready")
     high.reaches("ready")
     with daemon.connect() as runtime:
-        blocker = runtime.compile(fake.model(journal=journal)).create_executor()
+        blocker = runtime.compile(fake.model(journal=journal)).create_executor(priority="high")
         running = fake.prepare(blocker, 9, fake.GATE).submit()
         journal.await_run(9)
         for queued, player in enumerate((low, high), 1):

@@ -225,10 +225,14 @@ class ClientResources:
         try:
             signature = signature_of(model, request.signature)
             process = await self._models.load(model, self._client, request.caller)
-            state = model.report.costs[request.signature].working_bytes if model.report.stateful else 0
+            # A high executor may need an instance of its own, while lower runs have all the shared ones.
+            has_instance = model.report.stateful or (
+                request.priority == "high" and not model.worker.accelerator
+            )
+            working = model.report.costs[request.signature].working_bytes if has_instance else 0
             ends = socket.socketpair(type=socket.SOCK_SEQPACKET) if request.burst else ()
             burst = [Descriptor(end.detach()) for end in ends]
-            charge = self._budgets.charge(self._owner, {"executors": 1, "model_memory": state})
+            charge = self._budgets.charge(self._owner, {"executors": 1, "model_memory": working})
         except BaseException:
             self._models.release(model)
             raise

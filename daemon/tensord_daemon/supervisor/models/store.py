@@ -230,7 +230,7 @@ class Models:
                 recipe=model.source.recipe(tried.device, tried.options),
                 version=tried.report.version,
                 on_fallback=tried.report.on_fallback,
-                num_workers=model.num_workers,
+                num_workers=model.config.num_workers,
                 batch_size=model.batch_size,
                 pin_memory=model.config.pin_memory,
                 stateful=tried.report.stateful,

@@ -39,7 +39,8 @@ class WorkerProcess:
     async def start(
         cls, directory: RuntimeDirectory, max_lanes: int, *, accelerator: bool
     ) -> "WorkerProcess":
-        running_table = RunningTable.create(max_lanes + 1)
+        # A thread for each lane, on the CPU as many for high runs that overtake, and one that reads meanwhile.
+        running_table = RunningTable.create(max_lanes * (1 if accelerator else 2) + 1)
         lifeline, held = map(Descriptor, os.pipe())
         child = await Child.start(WORKER_OOM_SCORE, [held, directory.workers_lock])
         return cls(child, directory.new_endpoint(), lifeline, running_table, accelerator)
