@@ -84,6 +84,8 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             + table("good", clip, 'model = "spots"', "loop = true", "hardware_decoding = true")
             + table("unknown", clip, 'model = "sports"')
             + table("sorter", clip, 'model = "tints"', "lines = { gate = [[0, 0], [1, 1]] }")
+            + f'[models.raw]\nmodel_path = "{tmp_path}/tints.tflite"\n'
+            + table("unscaled", clip, 'model = "raw"')
             + table("text", tmp_path / "notes.txt")
             + table("cut", tmp_path / "cut.mp4")
             + table("huge", huge, 'model = "spots"', "loop = true", "rate = 1")
@@ -96,6 +98,7 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             "unknown": "did you mean 'spots'",
             "typo": "did you mean 'green'",
             "sorter": "lines needs a detector",
+            "unscaled": "the model 'raw' cannot serve it",
             "text": "notes.txt: ",
             "cut": "cut.mp4: ",
             "huge": "no room for its pictures of 1280x1280",

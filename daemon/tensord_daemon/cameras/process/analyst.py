@@ -19,6 +19,8 @@ from tensord_shm.protocol import cameras
 from tensord_shm.protocol.status import CameraState
 
 _RETRY_SECONDS = 2.0
+_FAILURES_BEFORE_A_PAUSE = 3
+"""A model that fails on every picture must not keep the device busy."""
 
 
 class Report(NamedTuple):
@@ -58,6 +60,7 @@ class Analyst:
         self._interruption = Interruption(None)
         """The source's latest, until a picture comes."""
         self._must_open = threading.Event()
+        self._failures_in_a_row = 0
         self._stopped = False
 
     def start(self) -> None:
@@ -127,7 +130,11 @@ class Analyst:
                 shot.frame(self._runtime)
         except (Error, OSError, MemoryError) as fault:
             self._report(self._events()._replace(error=_without_traceback(as_error(fault)), failed=True))
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= _FAILURES_BEFORE_A_PAUSE:
+                self._must_open.wait(_RETRY_SECONDS / 2)
             return
+        self._failures_in_a_row = 0
         report = self._events()
         report.posts.append(Post(result, shot if shares_frame else None))
         self._report(report._replace(result=result))

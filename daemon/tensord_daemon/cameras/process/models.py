@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 import tensord
+from tensord._model import meaning_of
 from tensord_daemon.config import Camera
-from tensord_shm.errors import ConfigError
+from tensord_shm.errors import ConfigError, InvalidArgumentError, UnsupportedModelError
 from tensord_shm.protocol.frames import Box
+from tensord_shm.protocol.metadata import Head
 from tensord_shm.text import choices
 
 TOP_CLASSES = 5
@@ -16,12 +18,11 @@ class Model:
         with runtime.open(name) as model:
             self.name = name
             self.metadata = model.metadata
-            if self.metadata.decoder == "class_map":
-                raise ConfigError(
-                    f"the model {name!r} gives a class for each pixel, and a camera passes on only detections "
-                    "and classes; run it on the frames in a subscriber"
-                )
             self._executor = model.create_executor(priority=settings.priority)
+            try:
+                self._check_suits_a_camera(runtime, meaning_of(model).head)
+            except (InvalidArgumentError, UnsupportedModelError) as error:
+                raise ConfigError(f"the model {name!r} cannot serve it: {error}") from None
 
     @property
     def is_classifier(self) -> bool:
@@ -50,3 +51,15 @@ class Model:
 
     def close(self) -> None:
         self._executor.close()
+
+    def _check_suits_a_camera(self, runtime: tensord.Runtime, head: Head) -> None:
+        """Find now what would make every picture fail."""
+        with runtime.allocate_frame(64, 64, "gray") as frame:
+            self._executor.set_input_frame(frame)
+        if head.decoder == "class_map":
+            raise UnsupportedModelError(
+                "it gives a class for each pixel, and a camera passes on only detections and classes; "
+                "run it on the frames in a subscriber"
+            )
+        if fault := head.label_fault or ("" if self.is_classifier else head.refusal):
+            raise UnsupportedModelError(fault)
