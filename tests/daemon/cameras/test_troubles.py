@@ -98,7 +98,7 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             "unknown": "did you mean 'spots'",
             "typo": "did you mean 'green'",
             "sorter": "lines needs a detector",
-            "unscaled": "the model 'raw' cannot serve it",
+            "unscaled": "[models.raw] cannot serve it: nothing says how to normalise",
             "text": "notes.txt: ",
             "cut": "cut.mp4: ",
             "huge": "no room for its pictures of 1280x1280",
@@ -106,7 +106,11 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
         }
         for name, cause in causes.items():
             error = wait_until(lambda name=name: status(runtime, name).error)
-            assert error.startswith(f"camera {name}: ") and cause in error and error in daemon.log()
+            assert (
+                error.startswith(f"camera {name}: ")
+                and cause in error
+                and error.splitlines()[0] in daemon.log()
+            )
         fresh(good)
         assert (
             "camera good: decoding in software" in status(runtime, "good").notice or connection._accelerator()

@@ -6,7 +6,6 @@ from collections import deque
 
 import msgspec
 
-from tensord_daemon.cameras.address import hide_passwords
 from tensord_daemon.cameras.process.audience import Post
 from tensord_daemon.cameras.process.feeding import UNFED
 from tensord_shm.errors import Error, error_from_code
@@ -39,8 +38,7 @@ class Condition:
         """With None it stays in its state. Returns what subscribers must hear of that."""
         old, name = self._status, self._status.name
         state = state or old.state
-        # A source's own errors never hold its password. This is for those of libraries.
-        message = hide_passwords(f"camera {name}: {error}") if error else ""
+        message = f"camera {name}: {error}" if error else ""
         self._failure = Failure.of(error_from_code(error.code, message)) if error else None
         if (state, message) == (old.state, old.error):
             return []

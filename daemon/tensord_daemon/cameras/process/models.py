@@ -22,7 +22,7 @@ class Model:
             try:
                 self._check_suits_a_camera(runtime, meaning_of(model).head)
             except (InvalidArgumentError, UnsupportedModelError) as error:
-                raise ConfigError(f"the model {name!r} cannot serve it: {error}") from None
+                raise ConfigError(f"the model of [models.{name}] cannot serve it: {error}") from None
 
     @property
     def is_classifier(self) -> bool:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tensord_daemon.cameras.address import Address, Medium
+from tensord_daemon.cameras.address import Address, Medium, hide_passwords
 from tensord_daemon.cameras.plans import Plan
 from tensord_daemon.cameras.process.ring import Ring
 from tensord_daemon.cameras.process.shots import Interruption, Moment, Shot
@@ -128,5 +128,6 @@ class Playback:
         self._stopped.wait(self._zero + seconds - now)
 
     def _interrupt(self, error: Error | None, *, ended: bool = False) -> None:
-        named = error and error_from_code(error.code, f"{self._address.name}: {error}")
+        # A source's own errors never hold its password, but one that a library raised unexpectedly might.
+        named = error and error_from_code(error.code, f"{self._address.name}: {hide_passwords(str(error))}")
         self._deliver(Interruption(named, ended))
