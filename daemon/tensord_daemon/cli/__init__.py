@@ -29,10 +29,11 @@ COMMANDS = {
     "bench": "time a model on every device that can run it",
     "quantize": "make a fast int8 model of a float one, and check that it gives the same answers",
     "devices": "list the devices, and say why any is unavailable",
-    "status": "show the running daemon's workers, models and clients",
+    "status": "show the running daemon's workers, models, cameras and clients",
     "top": "show the status, live",
+    "watch": "print the results or the events of the daemon's cameras, as they come",
     "bridge": "serve Frigate, or KServe v2 and Triton clients",
-    "doctor": "check the socket, the group, versions, drivers and device nodes, and name the fix",
+    "doctor": "check the socket, the group, versions, drivers, cameras and device nodes, and name the fix",
     "service": "install or remove the systemd service, or check a configuration",
 }
 

@@ -10,10 +10,14 @@ import tensord
 from tensord_daemon.cli.common import add_json, add_runtime_dir, model_name, print_json
 from tensord_daemon.cli.tables import WideTable, line, show, table
 from tensord_daemon.logs import printable_lines
-from tensord_shm.protocol.status import Activity, Percentiles, Status
+from tensord_shm.protocol.status import Activity, Camera, Percentiles, Status
 from tensord_shm.text import size
 
 _ACTIVITY = (">runs/s", ">runs", ">failed", ">dropped", ">queue ms\np50/p99", ">run ms\np50/p99", ">copies")
+_CAMERA = (
+    *("camera", "state", "picture", "model", ">results/s", ">results", ">still", ">failed", ">dropped"),
+    *(">events", ">outages", ">subscribers"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +42,7 @@ def view(status: Status) -> Group:
         for name, usage in status.budgets.items()
     )
     problems = [f"{model_name(model)}: {model.reason}" for model in status.models if model.reason]
+    problems += [text for camera in status.cameras for text in (camera.error, camera.notice) if text]
     if status.config_error:
         problems.append(f"the last reload was refused: {status.config_error}")
 
@@ -50,6 +55,7 @@ def view(status: Status) -> Group:
         (model_name(each), each.device, each.state, size(each.memory_bytes), *_cells(each.activity))
         for each in status.models
     ]
+    cameras = list(map(_camera_cells, status.cameras))
     clients = [
         (each.name, each.pid, size(each.shared_memory_bytes), *_cells(each.activity))
         for each in status.clients
@@ -64,6 +70,7 @@ def view(status: Status) -> Group:
         (workers, table(("worker", ">pid", ">lanes", ">queued", ">restarts", "last death"), workers)),
         (devices, table(("device", ">busy", "running on"), devices)),
         (models, WideTable(("model", "device", "state", ">memory", *_ACTIVITY), models)),
+        (cameras, WideTable(_CAMERA, cameras)),
         (clients, WideTable(("client", ">pid", ">memory", *_ACTIVITY), clients)),
     ):
         if rows:
@@ -93,6 +100,23 @@ def _cells(activity: Activity) -> tuple[object, ...]:
         queue,
         run,
         activity.copies,
+    )
+
+
+def _camera_cells(camera: Camera) -> tuple[object, ...]:
+    return (
+        camera.name,
+        camera.state,
+        f"{camera.width}x{camera.height} {camera.format}" if camera.width else "-",
+        camera.model or "-",
+        f"{camera.rate:.1f}",
+        camera.results,
+        camera.still,
+        camera.failed,
+        camera.dropped,
+        camera.events,
+        camera.outages,
+        camera.subscribers,
     )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensord_daemon.config import Metrics
-from tensord_shm.protocol.status import Status, Usage
+from tensord_shm.protocol.status import Camera, Status, Usage
 from tensord_shm.text import printable
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class _StatusCollector(Collector):
         )
         busy = {(device.name,): device.busy for device in status.devices}
         yield _family(GaugeMetricFamily, "device_busy_ratio", "Share of the lanes in use.", ["device"], busy)
+        yield from _cameras(status.cameras)
 
         # Models can share a name, a device and even their content, and a series must appear once.
         columns: dict[str, dict[tuple[str, ...], float]] = defaultdict(lambda: defaultdict(float))
@@ -80,6 +81,27 @@ class _StatusCollector(Collector):
             ("run_p99", "99th percentile of the time of a run, over the latest runs."),
         ):
             yield _family(GaugeMetricFamily, f"model_{name}_seconds", meaning, names, columns[name])
+
+
+def _cameras(cameras: Sequence[Camera]) -> Iterator[Metric]:
+    """Sources and errors are no labels: whoever scrapes need not be allowed to see a camera."""
+    named = {(printable(camera.name),): camera for camera in cameras}
+    up = {key: camera.state == "streaming" and not camera.error for key, camera in named.items()}
+    yield _family(GaugeMetricFamily, "camera_up", "1 if it streams and gives results.", ["camera"], up)
+    audience = {key: camera.subscribers for key, camera in named.items()}
+    yield _family(GaugeMetricFamily, "camera_subscribers", "Of results and of events.", ["camera"], audience)
+    for name, meaning in (
+        ("pictures", "Pictures that the source delivered."),
+        ("results", "Pictures that gave a result."),
+        ("still", "Results for which motion spared the model."),
+        ("failed", "Pictures that gave an error."),
+        ("dropped", "Pictures that were overtaken while the model was busy."),
+        ("events", "Events of tracks, zones and lines."),
+        ("outages", "Times that the source was lost."),
+        ("restarts", "Deaths of the camera's process."),
+    ):
+        counts = {key: getattr(camera, name) for key, camera in named.items()}
+        yield _family(CounterMetricFamily, f"camera_{name}", meaning, ["camera"], counts)
 
 
 def _budgets(budgets: Mapping[str, Usage]) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensord
 from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json
-from tensord_daemon.cli.doctor import access, health, nodes
+from tensord_daemon.cli.doctor import access, cameras, health, nodes
 from tensord_daemon.cli.doctor.finding import Finding
 from tensord_daemon.logs import printable_lines
 from tensord_shm.protocol.control import SOCKET_NAME
@@ -48,4 +48,6 @@ def _examine(runtime_dir: Path | None) -> Iterator[Finding]:
         yield from health.of_daemon(status)
         yield from health.of_devices(devices)
         yield from health.of_models(status)
-        yield from nodes.examine(nodes.daemon_process(status))
+        daemon = nodes.daemon_process(status)
+        yield from cameras.examine(status.cameras, daemon)
+        yield from nodes.examine(daemon)

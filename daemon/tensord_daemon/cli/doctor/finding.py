@@ -10,7 +10,9 @@ import msgspec
 class Finding(msgspec.Struct, frozen=True):
     level: Literal["ok", "note", "warning", "problem"]
     """A problem stops something that was asked for. A warning may, and a note does not."""
-    check: Literal["socket", "group", "version", "configuration", "worker", "device", "model", "node"]
+    check: Literal[
+        "socket", "group", "version", "configuration", "worker", "device", "model", "camera", "node"
+    ]
     text: str
     fix: str = ""
 

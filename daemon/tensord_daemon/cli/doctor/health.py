@@ -8,7 +8,7 @@ from tensord_daemon.cli.doctor.finding import Finding
 from tensord_shm.protocol.status import Device, Status
 
 SAME_RELEASE = "install the same release on both sides; after an upgrade, restart the daemon"
-_RELOAD = "reload the daemon (`systemctl reload tensord`, or SIGHUP)"
+RELOAD = "reload the daemon (`systemctl reload tensord`, or SIGHUP)"
 
 
 def of_daemon(status: Status) -> Iterator[Finding]:
@@ -19,7 +19,7 @@ def of_daemon(status: Status) -> Iterator[Finding]:
         yield Finding("warning", "version", text, SAME_RELEASE)
     if status.config_error:
         text = f"the latest reload was refused: {status.config_error}"
-        yield Finding("problem", "configuration", text, f"correct the file, then {_RELOAD}")
+        yield Finding("problem", "configuration", text, f"correct the file, then {RELOAD}")
     for worker in status.workers:
         if worker.last_death:
             text = f"the worker {worker.name} {worker.last_death} (restarts so far: {worker.restarts})"
@@ -42,14 +42,14 @@ def of_models(status: Status) -> Iterator[Finding]:
         name = model_name(model)
         if model.state in ("failed", "set_aside"):
             text = f"{name} is not loaded: {model.reason}"
-            yield Finding("problem", "model", text, f"remove the cause, then {_RELOAD}")
+            yield Finding("problem", "model", text, f"remove the cause, then {RELOAD}")
         elif model.reason:
             text = f"{name} still serves its old version: {model.reason}"
-            yield Finding("problem", "model", text, f"remove the cause, then {_RELOAD}")
+            yield Finding("problem", "model", text, f"remove the cause, then {RELOAD}")
         elif model.on_fallback:
             text = f"{name} runs on {model.backend}, in place of {model.device}"
             yield Finding(
-                "warning", "model", text, f"check that device's hardware and library, then {_RELOAD}"
+                "warning", "model", text, f"check that device's hardware and library, then {RELOAD}"
             )
         elif model.state == "loading":
             yield Finding("note", "model", f"{name} is loading")

@@ -74,10 +74,10 @@ def examine(daemon: Process | None, root: Path = Path("/")) -> Iterator[Finding]
     if not nodes:
         yield Finding("note", "node", "no accelerator's device node is present")
     for node in nodes:
-        yield _judge(daemon, node)
+        yield judge(daemon, node)
 
 
-def _judge(daemon: Process, node: Path) -> Finding:
+def judge(daemon: Process, node: Path) -> Finding:
     if daemon.has_private_dev:
         return Finding(
             "warning",

@@ -80,12 +80,34 @@ def name_of(answer: Answer) -> str:
     return f"class {answer.index}" if answer.label == str(answer.index) else answer.label
 
 
+def describe(answer: Answer) -> str:
+    name = name_of(answer)
+    if isinstance(answer, Segment):
+        return f"{answer.mask.mean():6.1%} of the picture is {name}"
+    text = f"{answer.score:6.1%} {name}"
+    if isinstance(answer, tensord.Detection):
+        if answer.track is not None:
+            text += f" #{answer.track}"
+        if answer.classes:
+            text += f" ({name_of(answer.classes[0])})"
+        text += f" at {answer.box}"
+        if answer.zones:
+            text += f" in {', '.join(answer.zones)}"
+        if answer.keypoints:
+            text += f", with {len(answer.keypoints)} keypoints"
+        if answer.mask is not None:
+            text += f", with a mask of {np.count_nonzero(answer.mask):,} pixels"
+    return text
+
+
 def as_json(answer: Answer) -> dict[str, Any]:
     fields: dict[str, Any] = {"index": answer.index, "label": answer.label}
     if not isinstance(answer, Segment):
         fields["score"] = answer.score
     if isinstance(answer, tensord.Detection):
         fields["box"] = answer.box
+        if answer.track is not None:
+            fields.update(track=answer.track, zones=answer.zones, classes=list(map(as_json, answer.classes)))
         if answer.keypoints:
             fields["keypoints"] = [
                 (round(x, 1), round(y, 1), round(score, 3)) for x, y, score in answer.keypoints

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 import tensord
 from tensord_daemon.cli.common import print_json
-from tensord_daemon.cli.run.findings import Answer, Findings, Segment, as_json, name_of
+from tensord_daemon.cli.run.findings import Findings, as_json, describe
 from tensord_shm.text import printable
 
 _LISTED_VALUES = 1024
@@ -59,11 +59,11 @@ class Report:
             self._bars.remove_task(task)
 
     def picture(self, name: str, findings: Findings) -> None:
-        lines = [f"  {_describe(answer)}" for answer in findings.answers] or ["  nothing found"]
+        lines = [f"  {describe(answer)}" for answer in findings.answers] or ["  nothing found"]
         self._result(name, self._fields(findings), [name, *lines])
 
     def frame(self, name: str, number: int, time: float, findings: Findings) -> None:
-        answers = "; ".join(_describe(answer).lstrip() for answer in findings.answers) or "nothing found"
+        answers = "; ".join(describe(answer).lstrip() for answer in findings.answers) or "nothing found"
         fields = {"frame": number, "time": time, **self._fields(findings)}
         self._result(name, fields, [f"{name} frame {number}: {answers}"])
 
@@ -107,17 +107,3 @@ class Report:
                 print_json({"source": name.encode(errors="backslashreplace").decode(), **fields})
             else:
                 print("\n".join(map(printable, lines)), flush=True)
-
-
-def _describe(answer: Answer) -> str:
-    name = name_of(answer)
-    if isinstance(answer, Segment):
-        return f"{answer.mask.mean():6.1%} of the picture is {name}"
-    text = f"{answer.score:6.1%} {name}"
-    if isinstance(answer, tensord.Detection):
-        text += f" at {answer.box}"
-        if answer.keypoints:
-            text += f", with {len(answer.keypoints)} keypoints"
-        if answer.mask is not None:
-            text += f", with a mask of {np.count_nonzero(answer.mask):,} pixels"
-    return text
