@@ -8,9 +8,9 @@
  *            nothing. Arguments are copied, so they need last only for the call. A const pointer that the
  *            library returns is valid until the handle that it came from is closed.
  *
- * Threads.   Any thread may use any handle. A runtime, a model and memory take calls from several threads at
- *            once. An executor answers TENSORD_BUSY to a call that overlaps another, and a graph must not be
- *            changed while another thread uses it. No call may overlap the closing of its handle.
+ * Threads.   Any thread may use any handle. An executor answers TENSORD_BUSY to a call that overlaps
+ *            another, and a graph must not be changed while another thread uses it. The others take calls
+ *            from several threads at once. No call may overlap the closing of its handle.
  *
  * Recovery.  After a crash or a restart of the daemon, the next call registers everything again. Handles and
  *            addresses stay valid.
@@ -21,8 +21,8 @@
  * Structs.   One that begins with `struct_size` is yours to fill: zero it, and set `struct_size` to its
  *            sizeof. Zero is the default of every field, and a NULL pointer to options means all defaults.
  *            Later releases may append fields to these, and to the ones that only the library makes: device,
- *            device_list, memory_info, model_info, signature and port. The rest never change. Any enum may
- *            gain values.
+ *            device_list, memory_info, model_info, signature, port, camera, camera_list, object, result and
+ *            event. The rest never change. Any enum may gain values.
  */
 #ifndef TENSORD_H
 #define TENSORD_H
@@ -48,12 +48,14 @@ typedef struct tensord_model tensord_model;
 typedef struct tensord_executor tensord_executor;
 typedef struct tensord_memory tensord_memory;
 typedef struct tensord_graph tensord_graph;
+typedef struct tensord_subscription tensord_subscription;
+typedef struct tensord_feed tensord_feed;
 
 /* ---- Errors ---- */
 
 typedef enum tensord_status {
   TENSORD_OK = 0,
-  TENSORD_PENDING = 1,             /* No failure: tensord_executor_wait found the run still going. */
+  TENSORD_PENDING = 1,             /* No failure: the run is still going, or nothing has come yet. */
   TENSORD_INTERNAL = 2,            /* A bug, or an error of a later daemon that has no number here. */
   TENSORD_DAEMON_UNAVAILABLE = 3,  /* No daemon is listening, or it went away and has not come back. */
   TENSORD_PERMISSION_DENIED = 4,   /* The caller may not open the socket or a file. */
@@ -73,7 +75,8 @@ typedef enum tensord_status {
   TENSORD_DEADLINE_EXCEEDED = 18,  /* The run did not finish within its timeout. */
   TENSORD_RUN_CANCELLED = 19,      /* The run was cancelled. */
   TENSORD_WORKER_LOST = 20,        /* The worker or the whole daemon died during the run. Run again. */
-  TENSORD_STATE_LOST = 21          /* The model's state died with its worker. The next run starts afresh. */
+  TENSORD_STATE_LOST = 21,         /* The model's state died with its worker. The next run starts afresh. */
+  TENSORD_ENDED = 22               /* No failure: all the cameras of a subscription have ended. */
 } tensord_status;
 
 /* The stable code of a status, such as "worker_lost", as Python's Error.code has it. Never NULL. */
@@ -551,6 +554,154 @@ TENSORD_API tensord_status tensord_executor_class_map(tensord_executor *executor
  * that went. Without a frame, both are the whole input. */
 TENSORD_API tensord_status tensord_executor_get_placement(tensord_executor *executor, tensord_box *source,
                                                           tensord_box *target);
+
+/* ---- The daemon's cameras ----
+ *
+ * A subscription has a thread for each camera, and a feed has one. They block every signal, and find their
+ * camera again, for as long as it takes, after a restart of it or of the daemon.
+ */
+
+typedef enum tensord_camera_state {
+  TENSORD_CAMERA_CONNECTING = 0,
+  TENSORD_CAMERA_STREAMING = 1,
+  TENSORD_CAMERA_ENDED = 2 /* Its file has played, or only a reload of the daemon can mend it. */
+} tensord_camera_state;
+
+/* The fields are those of `tensord status --json`. A text that does not apply is "". */
+typedef struct tensord_camera {
+  const char *name;
+  const char *source; /* Without its password. */
+  const char *model;
+  const char *error; /* What is wrong now. */
+  const char *last_error;
+  const char *notice;
+  size_t keypoint_name_count;
+  const char *const *keypoint_names;
+  tensord_camera_state state;
+  uint32_t width, height; /* Of its latest picture. */
+  uint32_t subscribers;
+  uint64_t pictures, results, still, dropped, failed, events, outages;
+  double rate; /* Results a second, lately. */
+} tensord_camera;
+
+typedef struct tensord_camera_list {
+  size_t count;
+  const tensord_camera *const *cameras;
+} tensord_camera_list;
+
+/* The cameras that this process may see. The list is yours to close. */
+TENSORD_API tensord_status tensord_list_cameras(tensord_runtime *runtime, const tensord_camera_list **list);
+TENSORD_API void tensord_camera_list_close(const tensord_camera_list *list);
+
+/* What a camera's detector has found. Where a model has no labels, a label is the index in decimal. */
+typedef struct tensord_object {
+  tensord_detection detection;
+  uint64_t track; /* It stays with the object, and no other ever gets it. */
+  size_t zone_count;
+  const char *const *zones; /* Those that it is in. */
+  size_t class_count;
+  const tensord_classification *classes; /* What the camera's second model says of it, best first. */
+  size_t keypoint_count;
+  const tensord_keypoint *keypoints;
+  const uint8_t *mask; /* As tensord_executor_mask gives it, or NULL. */
+} tensord_object;
+
+/* What a camera made of one picture. Neither it nor its frame ever changes. */
+typedef struct tensord_result {
+  const char *camera;
+  uint64_t sequence;
+  double time;     /* When the picture was taken, in seconds since 1970. */
+  double captured; /* The same moment, in seconds of CLOCK_MONOTONIC. */
+  const tensord_frame *frame;
+  const uint8_t *pixels; /* Read-only, and laid out as `frame` says. NULL without frames, as is `memory`. */
+  tensord_memory *memory; /* The same bytes, for tensord_executor_set_input_frame. It is not yours to close. */
+  size_t object_count;
+  const tensord_object *const *objects; /* A detector's. */
+  size_t class_count;
+  const tensord_classification *classes; /* A classifier's, best first. */
+  bool still; /* Nothing has moved, so the model was not run, and the answers are those of the result before. */
+} tensord_result;
+
+typedef enum tensord_event_kind {
+  TENSORD_EVENT_ONLINE = 1, /* The camera. */
+  TENSORD_EVENT_OFFLINE = 2,
+  TENSORD_EVENT_APPEARED = 3, /* A track. */
+  TENSORD_EVENT_VANISHED = 4,
+  TENSORD_EVENT_ENTERED = 5, /* A zone. */
+  TENSORD_EVENT_EXITED = 6,
+  TENSORD_EVENT_CROSSED = 7 /* A line. */
+} tensord_event_kind;
+
+/* Such as "crossed", or "unknown". */
+TENSORD_API const char *tensord_event_kind_name(tensord_event_kind kind);
+
+typedef struct tensord_event {
+  const char *camera;
+  double time;                  /* In seconds since 1970. */
+  const tensord_object *object; /* As it was last seen clearly. NULL for online and offline. */
+  const char *name;             /* Of the zone or the line, or "". */
+  const char *direction;        /* Of a crossing in the picture: "left", "right", "up", "down", or "". */
+  const uint8_t *jpeg;          /* The whole picture that `object` is of, or NULL. */
+  size_t jpeg_nbytes;
+  tensord_event_kind kind;
+} tensord_event;
+
+typedef struct tensord_subscribe_options {
+  size_t struct_size;
+  uint32_t backlog;        /* Of each camera, the newest so many results wait to be taken. By default 1. */
+  uint32_t without_frames; /* Not 0 for the answers alone. */
+} tensord_subscribe_options;
+
+/* The results of the named cameras. With a `count` of 0, of all that this process may see, now or later. */
+TENSORD_API tensord_status tensord_subscribe(tensord_runtime *runtime, const char *const *names, size_t count,
+                                             const tensord_subscribe_options *options,
+                                             tensord_subscription **subscription);
+
+/* The same for their events, which wait in order. */
+TENSORD_API tensord_status tensord_subscribe_to_events(tensord_runtime *runtime, const char *const *names,
+                                                       size_t count, tensord_subscription **subscription);
+
+/* These two wait this long for the next one, which is then yours to close, and give TENSORD_PENDING if none
+ * came. Once the named cameras have all ended, they give the error of one that had any, once, and then
+ * TENSORD_ENDED. You may keep any number of results: beyond five of one camera, their frames are copies. */
+TENSORD_API tensord_status tensord_subscription_next_result(tensord_subscription *subscription, int timeout_ms,
+                                                            const tensord_result **result);
+TENSORD_API tensord_status tensord_subscription_next_event(tensord_subscription *subscription, int timeout_ms,
+                                                           const tensord_event **event);
+TENSORD_API void tensord_result_close(const tensord_result *result);
+TENSORD_API void tensord_event_close(const tensord_event *event);
+
+/* A descriptor for poll or an event loop: the same for the subscription's life, and not yours to read or
+ * close. It is readable for as long as asking for the next would not give TENSORD_PENDING. */
+TENSORD_API tensord_status tensord_subscription_get_fd(tensord_subscription *subscription, int *fd);
+
+/* How many results were overtaken, or events were missed, because they were not taken in time. */
+TENSORD_API uint64_t tensord_subscription_get_dropped(const tensord_subscription *subscription);
+
+/* Results and events that you have taken stay as they are. */
+TENSORD_API void tensord_subscription_close(tensord_subscription *subscription);
+
+/* Deliver the pictures of a camera whose source is "program". TENSORD_BUSY if it has a feed already. */
+TENSORD_API tensord_status tensord_create_feed(tensord_runtime *runtime, const char *name,
+                                               const tensord_frame *frame, tensord_feed **feed);
+
+/* Page-aligned memory to write a picture into, through its `data` alone. You may hold several, as a capture
+ * queue needs. Close each, whether or not you submit it. If the camera has refused an earlier picture, or is
+ * gone from the configuration, this says so, and a later call may succeed again. */
+TENSORD_API tensord_status tensord_feed_acquire(tensord_feed *feed, tensord_memory **memory);
+
+/* Hand acquired memory to the camera, and write to it no more. It never waits: while the camera is away, the
+ * newest picture does. `captured` is in seconds of CLOCK_MONOTONIC, or 0 for now. `sequence`, which may be
+ * NULL, gets that of its result. */
+TENSORD_API tensord_status tensord_feed_submit(tensord_feed *feed, tensord_memory *memory, double captured,
+                                               uint64_t *sequence);
+
+/* Acquire, copy exactly the frame's bytes in, and submit. */
+TENSORD_API tensord_status tensord_feed_put(tensord_feed *feed, const void *pixels, size_t nbytes,
+                                            double captured, uint64_t *sequence);
+
+/* The camera goes offline. */
+TENSORD_API void tensord_feed_close(tensord_feed *feed);
 
 /* ---- Graphs: models built in code ----
  *

@@ -31,6 +31,7 @@ static const char *const CODES[] = {
     [TENSORD_RUN_CANCELLED] = "run_cancelled",
     [TENSORD_WORKER_LOST] = "worker_lost",
     [TENSORD_STATE_LOST] = "state_lost",
+    [TENSORD_ENDED] = "ended",
 };
 
 const char *tensord_status_name(tensord_status status) {
@@ -56,7 +57,7 @@ void error_record(const char *format, ...) {
 
 tensord_status status_from_code(const char *code) {
   for (size_t status = TENSORD_INTERNAL; status < COUNT_OF(CODES); status++) {
-    if (!strcmp(code, CODES[status])) return (tensord_status)status;
+    if (status != TENSORD_ENDED && !strcmp(code, CODES[status])) return (tensord_status)status;
   }
   return TENSORD_INTERNAL;
 }

@@ -32,7 +32,7 @@ void error_record(const char *format, ...) __attribute__((format(printf, 1, 2), 
 // For a reply that makes no sense. `what` is a noun.
 #define FAIL_MALFORMED(what) FAIL(TENSORD_PROTOCOL, "the daemon sent a malformed %s", what)
 
-// The status of a code on the wire. It is never TENSORD_OK or TENSORD_PENDING.
+// The status of a code on the wire. It is always a failure.
 tensord_status status_from_code(const char *code);
 
 // Copies a struct that begins with `struct_size`, from any release's header, and zeroes what that release

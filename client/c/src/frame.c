@@ -22,6 +22,16 @@ static const struct {
 // In the record's order.
 static const tensord_dtype IMAGE_DTYPES[] = {TENSORD_UINT8, TENSORD_INT8, TENSORD_FLOAT16, TENSORD_FLOAT32};
 
+const char *pixel_format_name(tensord_pixel_format format) {
+  return (size_t)format < COUNT_OF(FORMATS) ? FORMATS[format].name : NULL;
+}
+
+const char *matrix_name(tensord_matrix matrix) {
+  return matrix == TENSORD_BT601 ? "bt601" : matrix == TENSORD_BT709 ? "bt709" : NULL;
+}
+
+uint32_t plane_count(tensord_pixel_format format) { return FORMATS[format].planes; }
+
 static tensord_status check_range(const char *what, int64_t value, int low, int high) {
   if (value >= low && value <= high) return TENSORD_OK;
   return FAIL(TENSORD_INVALID_ARGUMENT, "%s must be from %d to %d, not %lld", what, low, high,

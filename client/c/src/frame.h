@@ -28,6 +28,11 @@ static inline vision_placement placement_in(const Conversion *conversion) {
                             vision_box_of(conversion->source), vision_box_of(conversion->target)};
 }
 
+// The names that formats and matrices have on the wire. NULL for a number that is none.
+const char *pixel_format_name(tensord_pixel_format format);
+const char *matrix_name(tensord_matrix matrix);
+uint32_t plane_count(tensord_pixel_format format);
+
 // A port in one of its shapes, as the vision library takes it. It points into the port.
 vision_tensor vision_tensor_of(const tensord_port *port, const tensord_shape *shape);
 

@@ -97,11 +97,17 @@ static tensord_status new_memory(tensord_runtime *runtime, uint64_t nbytes, tens
       .shared.fd = -1,
       .foreign.fd = -1,
   };
-  return runtime_new_handle(runtime, &(*memory)->handle);
+  return TENSORD_OK;
+}
+
+// In a turn of the connection, so that no two threads do it.
+static tensord_status give_handle(tensord_memory *memory) {
+  return memory->handle ? TENSORD_OK : runtime_new_handle(memory->runtime, &memory->handle);
 }
 
 static tensord_status ask_for_memory(Connection *connection, void *context) {
   tensord_memory *memory = context;
+  TRY(give_handle(memory));
   size_t nbytes = memory->info.nbytes;
   SCOPED_REPLY reply = {0};
   json_t *request = json_pack("{s:s, s:I, s:I}", "type", "Allocate", "memory", (json_int_t)memory->handle,
@@ -133,6 +139,7 @@ tensord_status tensord_allocate_memory(tensord_runtime *runtime, size_t nbytes, 
 
 tensord_status memory_restore(Connection *connection, tensord_memory *memory) {
   if (memory->life == connection->life) return TENSORD_OK;
+  TRY(give_handle(memory));
   json_t *request =
       json_pack("{s:s, s:I, s:I, s:I}", "type", "ImportMemory", "memory", (json_int_t)memory->handle,
                 "nbytes", (json_int_t)memory->info.nbytes, "offset", (json_int_t)memory->shared.offset);
@@ -165,6 +172,43 @@ tensord_status tensord_import_memory(tensord_runtime *runtime, int fd, size_t nb
   TRY(runtime_call(runtime, zero_copy ? send_memory : ask_for_memory, made));
   publish(made, theirs);
   *memory = TAKE(made);
+  return TENSORD_OK;
+}
+
+tensord_status memory_adopt(tensord_runtime *runtime, int fd, size_t nbytes, tensord_memory **memory) {
+  SCOPED_FD ours = fd;
+  if (!cannot_vanish(ours) || check_window(ours, 0, nbytes)) return FAIL_MALFORMED("frame");
+  SCOPED_MEMORY *made = NULL;
+  TRY(new_memory(runtime, nbytes, &made));
+  TRY(map(&made->shared, take_fd(&ours), 0, nbytes));
+  publish(made, &made->shared);
+  *memory = TAKE(made);
+  return TENSORD_OK;
+}
+
+tensord_status memory_for_one_writer(tensord_runtime *runtime, size_t nbytes, tensord_memory **memory) {
+  SCOPED_MEMORY *made = NULL;
+  TRY(new_memory(runtime, nbytes, &made));
+  SCOPED_FD fd = memfd_create("tensord-frame", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  // With its pages reserved, a shortage is an error here and not a SIGBUS later.
+  if (fd < 0 || TEMP_FAILURE_RETRY(fallocate(fd, 0, 0, (off_t)nbytes))) return FAIL_SYSTEM("make a frame");
+  TRY(map(&made->shared, take_fd(&fd), 0, nbytes));
+  if (fcntl(made->shared.fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | SEAL_FUTURE_WRITE | F_SEAL_SEAL)) {
+    return FAIL_SYSTEM("seal a frame, which takes Linux 5.1");
+  }
+  publish(made, &made->shared);
+  *memory = TAKE(made);
+  return TENSORD_OK;
+}
+
+tensord_status memory_copy_read_only(const tensord_memory *original, tensord_memory **copy) {
+  size_t nbytes = original->info.nbytes;
+  SCOPED_MEMORY *made = NULL;
+  TRY(memory_for_one_writer(original->runtime, nbytes, &made));
+  memcpy(made->info.data, original->info.data, nbytes);
+  if (mprotect(made->info.data, nbytes, PROT_READ)) return FAIL_SYSTEM("protect a frame");
+  made->info.writable = made->shared.writable = false;
+  *copy = TAKE(made);
   return TENSORD_OK;
 }
 

@@ -15,7 +15,7 @@ struct tensord_memory {
   tensord_memory_info info;
   atomic_size_t references;
   tensord_runtime *runtime;
-  uint32_t handle;
+  uint32_t handle;             // 0 until the daemon is first told of it.
   atomic_uint_least64_t life;  // Of the connection on which the daemon knows the handle.
   Mapping shared;              // What the daemon knows.
   // Unless it is zero-copy: the application's memory, which the worker must not map. `shared` is its shadow.
@@ -25,6 +25,19 @@ struct tensord_memory {
 
 tensord_status memory_allocate(tensord_runtime *runtime, uint64_t nbytes, Limit limit,
                                tensord_memory **memory);
+
+// These three are for a camera's pictures. The daemon is told of one only if a run needs it.
+
+// Maps a frame that a camera sent. Takes `fd`, even if it fails.
+tensord_status memory_adopt(tensord_runtime *runtime, int fd, size_t nbytes, tensord_memory **memory);
+
+// Memory that can be written through this mapping alone, whoever gets its descriptor.
+tensord_status memory_for_one_writer(tensord_runtime *runtime, size_t nbytes, tensord_memory **memory);
+
+tensord_status memory_copy_read_only(const tensord_memory *original, tensord_memory **copy);
+
+// For a holder that lends it out: whether all who borrowed it have closed it.
+static inline bool memory_has_one_holder(const tensord_memory *memory) { return memory->references == 1; }
 
 // Registers it with this connection, unless that is done.
 tensord_status memory_restore(Connection *connection, tensord_memory *memory);

@@ -68,11 +68,13 @@ def test_names_are_those_of_python(c):
     assert c.text(c.raw.tensord_version()) == tensord.__version__
 
 
-def test_no_null_pointer_crashes_a_function(c, shared_daemon):
+def test_no_null_pointer_crashes_a_function(c, start_daemon):
     """Each pointer of each function in turn, among real handles and zeroed memory."""
     ffi = c.ffi
     with contextlib.ExitStack() as stack:
-        runtime = stack.enter_context(c.runtime(shared_daemon.runtime_dir))
+        daemon = start_daemon('[cameras.door]\nsource = "program"')
+        runtime = stack.enter_context(c.runtime(daemon.runtime_dir))
+        frame = c.struct("frame", format=c.constant("gray"), width=8, height=8)
         model = stack.enter_context(
             c.handle("model", "compile_bytes", runtime, fake.model(), len(fake.model()), None)
         )
@@ -82,6 +84,10 @@ def test_no_null_pointer_crashes_a_function(c, shared_daemon):
             "executor": stack.enter_context(c.handle("executor", "create_executor", model, None)),
             "memory": stack.enter_context(c.handle("memory", "allocate_memory", runtime, 64)),
             "graph": stack.enter_context(c.handle("graph", "graph_create")),
+            "subscription": stack.enter_context(
+                c.handle("subscription", "subscribe", runtime, None, 0, None)
+            ),
+            "feed": stack.enter_context(c.handle("feed", "create_feed", runtime, b"door", frame)),
         }
 
         def plausible(kind):

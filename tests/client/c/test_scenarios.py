@@ -9,15 +9,32 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import c_library, fake
+from tests.support import c_library, fake, spots
+from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
 SOURCES = sorted(Path(__file__).with_name("scenarios").glob("*.c"))
 ADDRESS, THREAD = "address,undefined", "thread"
 WITHOUT_RUNS = ("models.c", "misuse.c")
 """Their scenarios are the same for a burst."""
-SLOW = ("models.c", "recovery.c")
+SLOW = ("models.c", "recovery.c", "cameras.c")
 """Left to the system tests."""
+CAMERAS = """
+[cameras.door]
+source = "program"
+model = "spots"
+
+[cameras.yard]
+source = "program"
+model = "spots"
+zones = { porch = [[0, 0], [0.6, 0], [0.6, 1], [0, 1]] }
+lines = { gate = [[0.5, 0], [0.5, 1]] }
+then = { model = "tints" }
+
+[cameras.private]
+source = "program"
+group = 54321
+"""
 
 
 def cases(macro, builds):
@@ -57,6 +74,14 @@ class Director:
 
     def thaw(self):
         self.daemon.process.send_signal(signal.SIGCONT)
+
+    def kill_cameras(self):
+        process = psutil.Process(self.daemon.status().cameras[0].pid)
+        process.kill()
+        wait_until(lambda: not process.is_running())
+
+    def rename_camera(self, old, new):
+        self.daemon.reload(self.daemon.config_path.read_text().replace(f"cameras.{old}", f"cameras.{new}"))
 
     def change_served_model(self):
         (self.journal.path.parent / "served.fake").write_bytes(fake.model(shape=(5,)))
@@ -135,3 +160,17 @@ def test_crash(name, channel, sanitize, programs, start_daemon, journal):
     served.write_bytes(fake.model(add=100))
     daemon = start_daemon(f'[models.served]\nmodel_path = "{served}"\ndevice = "fake"')
     play(programs(sanitize), name, channel, sanitize, Director(daemon, journal))
+
+
+@pytest.fixture(scope="module")
+def camera_daemon(tmp_path_factory):
+    with Daemon(spots.served(tmp_path_factory.mktemp("models")) + CAMERAS) as daemon:
+        yield daemon
+
+
+@pytest.mark.parametrize(
+    ("name", "channel", "sanitize"), cases("CAMERA_SCENARIO", [("burst", ADDRESS), ("burst", THREAD)])
+)
+def test_cameras(name, channel, sanitize, programs, camera_daemon, journal):
+    wait_until(lambda: all(each.state == "connecting" for each in camera_daemon.status().cameras))
+    play(programs(sanitize), name, channel, sanitize, Director(camera_daemon, journal))

@@ -138,7 +138,7 @@ static ssize_t send_some(int socket, const char *data, size_t size, int fd) {
   return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static tensord_status send_request(Connection *connection, uint32_t id, const json_t *request, int fd) {
+tensord_status connection_send(Connection *connection, uint32_t id, const json_t *request, int fd) {
   size_t length = request ? json_dumpb(request, NULL, 0, JSON_COMPACT) : 0;
   if (length > MAX_REQUEST_BYTES) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "a request of %zu bytes is over the limit of %d", length,
@@ -227,8 +227,7 @@ static tensord_status receive_part(Connection *connection, void *part, size_t st
   return TENSORD_OK;
 }
 
-// After TENSORD_PROTOCOL the stream is beyond use.
-static tensord_status receive_message(Connection *connection, Reply *reply) {
+tensord_status connection_receive(Connection *connection, Reply *reply) {
   const MessageHeader *header = &connection->header;
   TRY(receive_part(connection, &connection->header, 0, sizeof *header));
   if (header->version != VERSION) {
@@ -263,7 +262,7 @@ static uint32_t next_id(Connection *connection) {
 static tensord_status await_answer(Connection *connection, uint32_t id, Reply *reply) {
   for (;;) {
     reply_clear(reply);
-    tensord_status status = receive_message(connection, reply);
+    tensord_status status = connection_receive(connection, reply);
     if (status == TENSORD_PROTOCOL) connection_close(connection);
     TRY(status);
     if (reply_is(reply, "Working")) continue;
@@ -289,7 +288,7 @@ tensord_status connection_call(Connection *connection, json_t *request, int fd, 
   SCOPED_REPLY unwanted = {0};
   if (!reply) reply = &unwanted;
   uint32_t id = next_id(connection);
-  TRY(send_request(connection, id, taken, fd));
+  TRY(connection_send(connection, id, taken, fd));
   TRY(await_answer(connection, id, reply));
   return judge(reply, expected);
 }
@@ -304,7 +303,7 @@ tensord_status connection_resume(Connection *connection, uint32_t handle, json_t
     SCOPED_HEAP OpenRequest *made = malloc(sizeof *made);
     if (!made) return FAIL_NO_MEMORY();
     *made = (OpenRequest){.next = connection->open_requests, .handle = handle, .id = next_id(connection)};
-    TRY(send_request(connection, made->id, taken, fd));
+    TRY(connection_send(connection, made->id, taken, fd));
     open = connection->open_requests = TAKE(made);
   }
   if (open->answer.body) {

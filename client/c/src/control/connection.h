@@ -82,6 +82,11 @@ tensord_status connection_call(Connection *connection, json_t *request, int fd, 
 tensord_status connection_resume(Connection *connection, uint32_t handle, json_t *request, int fd,
                                  const char *expected, Reply *reply);
 
+// The two halves of a call, for a camera's socket, on which either side may speak first. The id of what was
+// received is in `header`. After TENSORD_PROTOCOL the stream is beyond use.
+tensord_status connection_send(Connection *connection, uint32_t id, const json_t *request, int fd);
+tensord_status connection_receive(Connection *connection, Reply *reply);
+
 // Never blocks. False if the socket is full.
 bool connection_release(Connection *connection, uint32_t handle);
 

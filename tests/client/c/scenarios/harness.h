@@ -17,6 +17,8 @@
 #define SCENARIO(name) void scenario_##name(void)
 // One that kills the daemon or its worker.
 #define CRASH_SCENARIO(name) SCENARIO(name)
+// One whose daemon has cameras.
+#define CAMERA_SCENARIO(name) SCENARIO(name)
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define OK(call) CHECK((call) == TENSORD_OK)
