@@ -64,11 +64,16 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def connect_or_launch(arguments: argparse.Namespace) -> tensord.Runtime:
-    """The running daemon, or else a private one. A daemon that --runtime-dir names has to be there."""
+def running_daemon(arguments: argparse.Namespace) -> tensord.Runtime | None:
+    """A daemon that --runtime-dir names has to be there."""
     try:
         return tensord.connect(arguments.runtime_dir)
     except tensord.DaemonUnavailableError:
         if arguments.runtime_dir:
             raise
-    return tensord.launch()
+    return None
+
+
+def connect_or_launch(arguments: argparse.Namespace) -> tensord.Runtime:
+    """The running daemon, or else a private one."""
+    return running_daemon(arguments) or tensord.launch()

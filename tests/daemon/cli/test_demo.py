@@ -11,8 +11,11 @@ from tests.support.waiting import wait_until
 DEMO = [sys.executable, "-m", "tensord_daemon", "demo"]
 
 
-def test_every_camera_reads_its_own_digits(shared_daemon):
-    result = shared_daemon.cli("demo", "--json", "--cameras", 3, "--seconds", 1, "--rate", 100)
+@pytest.mark.parametrize("daemon", ["running", pytest.param("its own", marks=pytest.mark.system)])
+def test_every_camera_reads_its_own_digits(daemon, shared_daemon):
+    command = [*DEMO, "--json", "--cameras=3", "--seconds=1", "--rate=100"]
+    env = shared_daemon.env if daemon == "running" else None
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     report = json.loads(result.stdout)
     assert report["device"] == "native"
@@ -27,7 +30,7 @@ def test_every_camera_reads_its_own_digits(shared_daemon):
 def test_without_a_daemon_it_starts_its_own_and_prints_a_table():
     result = subprocess.run([*DEMO, "--cameras=1", "--seconds=0.2"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "frames/s" in result.stdout and "%" in result.stdout
+    assert "frames/s" in result.stdout and "%" in result.stdout and "tensord watch" in result.stdout
 
 
 def test_cameras_end_when_the_demo_is_killed(shared_daemon):

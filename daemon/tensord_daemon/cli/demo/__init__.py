@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import multiprocessing
+import shlex
 import signal
+import tempfile
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 
@@ -15,8 +17,8 @@ from rich.live import Live
 from rich.table import Table
 
 import tensord
-from tensord_daemon.cli.common import add_json, add_runtime_dir, connect_or_launch, print_json
-from tensord_daemon.cli.demo import camera
+from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json, running_daemon
+from tensord_daemon.cli.demo import camera, fed
 from tensord_daemon.cli.demo.camera import Tally
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH
 
@@ -32,9 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    with connect_or_launch(arguments) as runtime:
-        device = runtime.compile(camera.MODEL, device=arguments.device).device
-        with _cameras(runtime, device, arguments) as pipes:
+    running = running_daemon(arguments)
+    with running or _launch(arguments) as runtime:
+        # Only its configuration gives a daemon cameras, so on one that is running each process has a stream.
+        model = (
+            runtime.compile(camera.MODEL, device=arguments.device)
+            if running
+            else runtime.open(fed.MODEL_NAME)
+        )
+        device = model.device
+        with _cameras(runtime, device if running else None, arguments) as pipes:
             if arguments.json:
                 *_, tallies = _watch(pipes)
                 print_json({"device": device, "cameras": tallies})
@@ -45,6 +54,9 @@ def main(arguments: argparse.Namespace) -> int:
                 f"with one int8 model on the device {device!r}.",
                 flush=True,
             )
+            if not running:
+                watch = shlex.join(["tensord", "watch", f"--runtime-dir={runtime.runtime_dir}"])
+                print(f"Any program can subscribe to the answers meanwhile, such as: {watch}", flush=True)
             console = Console()
             with Live(console=console, auto_refresh=False, transient=True) as live:
                 for tallies in _watch(pipes):
@@ -54,9 +66,15 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _launch(arguments: argparse.Namespace) -> tensord.Runtime:
+    with tempfile.NamedTemporaryFile(prefix="tensord-demo-", suffix=".toml", buffering=0) as file:
+        file.write(fed.configuration(camera.MODEL, arguments.device, arguments.cameras))
+        return tensord.launch(config=file.name)
+
+
 @contextlib.contextmanager
 def _cameras(
-    runtime: tensord.Runtime, device: str, arguments: argparse.Namespace
+    runtime: tensord.Runtime, device: str | None, arguments: argparse.Namespace
 ) -> Iterator[list[Connection]]:
     """A pipe to each camera's process."""
     context = multiprocessing.get_context("spawn")

@@ -12,13 +12,15 @@ from pathlib import Path
 import msgspec
 
 import tensord
+from tensord_daemon.cli.demo.fed import FedCamera
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
 
 MODEL = Path(__file__).with_name("digits.tflite")
 _REPORT_INTERVAL = 0.25
 
+Pipeline = FedCamera | tensord.Stream
 Shown = deque[tuple[int, int]]
-"""The sequence number and the digit of each frame, from the latest that was answered."""
+"""The sequence number and the digit of each frame that is yet to be answered."""
 
 
 class Tally(msgspec.Struct, frozen=True):
@@ -35,12 +37,21 @@ class Tally(msgspec.Struct, frozen=True):
     latency_p99_ms: float = 0
 
 
-def run(number: int, runtime_dir: Path, device: str, rate: float, seconds: float, parent: Connection) -> None:
-    """Says when it is ready, waits for the word to start, sends tallies, and last None or its error."""
+def run(
+    number: int, runtime_dir: Path, device: str | None, rate: float, seconds: float, parent: Connection
+) -> None:
+    """Says when it is ready, waits for the word to start, sends tallies, and last None or its error.
+
+    Without a `device`, it feeds the daemon's camera of this number. With one, it runs a stream of its own there.
+    """
     try:
         with tensord.connect(runtime_dir) as runtime:
-            model = runtime.compile(MODEL, device=device)
-            stream = model.create_stream(WIDTH, HEIGHT, "nv12", fit="center_crop", filter="area")
+            stream: Pipeline
+            if device:
+                model = runtime.compile(MODEL, device=device)
+                stream = model.create_stream(WIDTH, HEIGHT, "nv12", fit="center_crop", filter="area")
+            else:
+                stream = FedCamera(runtime, number)
             tally, scene = Tally(number), Scene(number)
             parent.send(tally)
             parent.recv()
@@ -59,7 +70,7 @@ def run(number: int, runtime_dir: Path, device: str, rate: float, seconds: float
         pass  # The parent is gone, and with it anyone to tell.
 
 
-def _film(stream: tensord.Stream, scene: Scene, shown: Shown, rate: float, seconds: float) -> None:
+def _film(stream: Pipeline, scene: Scene, shown: Shown, rate: float, seconds: float) -> None:
     """Draws straight into the stream's shared frames, and notes each one's digit."""
     due = time.monotonic()
     end = due + seconds
@@ -75,20 +86,20 @@ def _film(stream: tensord.Stream, scene: Scene, shown: Shown, rate: float, secon
         stream.finish()
 
 
-def _check_answers(stream: tensord.Stream, shown: Shown, tally: Tally, parent: Connection) -> None:
+def _check_answers(stream: Pipeline, shown: Shown, tally: Tally, parent: Connection) -> None:
     started = reported = time.monotonic()
     latencies: list[float] = []
-    right = 0
+    right = dropped = 0
 
     def report() -> None:
         latencies.sort()
         parent.send(
             msgspec.structs.replace(
                 tally,
-                done=stream.done,
-                dropped=stream.dropped,
+                done=len(latencies),
+                dropped=dropped,
                 right=right,
-                rate=stream.done / (time.monotonic() - started),
+                rate=len(latencies) / (time.monotonic() - started),
                 latency_ms=statistics.median(latencies) * 1e3,
                 latency_p99_ms=latencies[len(latencies) * 99 // 100] * 1e3,
             )
@@ -97,7 +108,8 @@ def _check_answers(stream: tensord.Stream, shown: Shown, tally: Tally, parent: C
     for result in stream:
         while shown[0][0] < result.sequence:
             shown.popleft()
-        right += result.top_k(1)[0].index == shown[0][1]
+            dropped += 1
+        right += result.top_k(1)[0].index == shown.popleft()[1]
         now = time.monotonic()
         latencies.append(now - result.captured)
         if now - reported > _REPORT_INTERVAL:
