@@ -29,7 +29,7 @@ test-newest: build/python-$(NEWEST_PYTHON) ## `make test` on conda-forge's newes
 test-oldest: build/python-$(OLDEST_PYTHON) build/floors.txt ## The same on the oldest, with each dependency at its floor.
 	$(MAKE) PYTHON=$</bin/python VENV=build/oldest CONSTRAINTS=build/floors.txt build/oldest/.light test
 
-chaos: $(VENV)/.package $(VENV)/.test ## Ten minutes of random kills and bad neighbours. TENSORD_CHAOS_SEED picks others.
+chaos: $(VENV)/.package $(VENV)/.test ## Fifteen minutes of random kills and bad neighbours. TENSORD_CHAOS_SEED picks others.
 	TENSORD_CHAOS_SECONDS=300 $(PYTEST) -rP tests/daemon/test_chaos.py
 
 bench: everything $(VENV)/.bench build/triton/.installed ## Rewrite the figures of docs/performance.md. Needs the corpus.

@@ -1,6 +1,7 @@
 """Random kills under load, and badly behaved neighbours. `make chaos` runs each for five minutes."""
 
 import contextlib
+import io
 import os
 import random
 import re
@@ -9,18 +10,21 @@ import signal
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 import tensord
-from tests.support import fake
+from tests.support import fake, spots
+from tests.support.clips import write_clip
 from tests.support.waiting import wait_until
 
-KILLS = 200
+KILLS, CAMERA_KILLS = 200, 40
+CLIP_PICTURES = 12
 SECONDS = float(os.environ.get("TENSORD_CHAOS_SECONDS", 0))
 SEED = int(os.environ.get("TENSORD_CHAOS_SEED", 1))
 
@@ -31,7 +35,7 @@ from tests.daemon.test_chaos import client
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for line in sys.stdin:
     if not os.fork():
-        client(int(line))
+        client(*line.split())
 """
 SURVIVABLE = (tensord.WorkerLostError, tensord.DeadlineExceededError, tensord.StateLostError)
 
@@ -40,13 +44,13 @@ def say(text):
     os.write(1, f"{os.getpid()} {text}\n".encode())
 
 
-def client(seed):
+def client(role, seed):
     """Says "ok" after some right answers, whenever it gets SIGUSR1, and anything else when something is wrong."""
     asked = []
     signal.signal(signal.SIGUSR1, lambda *_: asked.append(1))
     say("born")
     try:
-        for _ in work(random.Random(seed)):
+        for _ in ROLES[role](connect(), random.Random(int(seed))):
             if asked:
                 asked.clear()
                 say("ok")
@@ -56,13 +60,15 @@ def client(seed):
     os._exit(1)
 
 
-def work(generator):
-    """Yields after each right answer."""
+def connect():
     while True:
         with contextlib.suppress(tensord.DaemonUnavailableError):
-            runtime = tensord.connect(timeout=100)
-            break
+            return tensord.connect(timeout=100)
         time.sleep(0.01)
+
+
+def work(runtime, generator):
+    """Like every role, it yields after each right answer."""
     stateful = generator.random() < 0.25
     own = runtime.compile(fake.model(shape=(-1,), add=3, stateful=stateful), device="fake")
     first = own.create_executor(
@@ -101,22 +107,73 @@ def work(generator):
             second = runtime.open("served").create_executor()
 
 
+def feed(runtime, generator):
+    while True:
+        try:
+            camera = runtime.feed("fed", 128, 128, "rgb")
+            break
+        except tensord.BusyError:  # The daemon has yet to notice that the one before is dead.
+            time.sleep(0.01)
+    while True:
+        camera.put(spots.numbered(camera.submitted))
+        time.sleep(generator.random() / 50)
+        yield
+
+
+def subscribe(runtime, generator):
+    """It keeps some results, and checks them all again after each new one."""
+    names = generator.choice([["fed"], ["follower"], ["clip"], []])
+    held = deque(maxlen=generator.choice([1, 3, 12]))
+    for result in runtime.subscribe(*names, backlog=generator.choice([1, 4])):
+        held.append(result)
+        for each in held:
+            number = each.sequence % CLIP_PICTURES if each.camera == "clip" else each.sequence
+            expected = spots.painted(spots.numbered(number))
+            assert spots.painted(each.frame.to_rgb()) == spots.found(each.detections()) == expected, each
+        time.sleep(generator.choice([0, 0, 0.05]))
+        yield
+    raise AssertionError("the subscription ended")
+
+
+def listen(runtime, _):
+    appeared = set()
+    for event in runtime.events():
+        if event.detection:
+            picture = np.asarray(Image.open(io.BytesIO(event.jpeg)))
+            assert spots.painted(picture) == spots.found([event.detection]), event
+            if event.kind == "appeared":
+                assert event.detection.track not in appeared
+                appeared.add(event.detection.track)
+            yield
+    raise AssertionError("the subscription ended")
+
+
+ROLES = {role.__name__: role for role in (work, feed, subscribe, listen)}
+
+
 class Clients:
     def __init__(self, nursery, generator):
         self.nursery = nursery
         self.generator = generator
         self.pids = []
+        self.roles = {}
         self.heard = b""
 
-    def add(self):
-        print(self.generator.randrange(2**32), file=self.nursery.stdin, flush=True)
+    def add(self, role="work"):
+        print(role, self.generator.randrange(2**32), file=self.nursery.stdin, flush=True)
         while (message := self.listen())[1] != "born":
             pass
         self.pids.append(message[0])
+        self.roles[message[0]] = role
 
     def kill(self, pid):
         self.pids.remove(pid)
         os.kill(pid, signal.SIGKILL)
+
+    def kill_all(self):
+        for pid in list(self.pids):
+            with contextlib.suppress(ProcessLookupError):
+                self.kill(pid)
 
     def await_progress(self, pids):
         waiting = set(pids)
@@ -192,9 +249,7 @@ def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tm
                 clients.kill(clients.pids[0])
                 clients.add()
         finally:
-            for pid in list(clients.pids):
-                with contextlib.suppress(ProcessLookupError):
-                    clients.kill(pid)
+            clients.kill_all()
 
     print({victim: kills.count(victim) for victim in set(kills)})
     wait_until(lambda: daemon.status().budgets == budgets)
@@ -203,6 +258,70 @@ def test_random_kills_bring_no_wrong_result_no_hang_and_no_leak(start_daemon, tm
     assert footprint(daemon)[0] - counts == Counter()
     print("megabytes gained:", gained := footprint(daemon)[1] - megabytes)
     assert (gained < 10).all()
+    assert "Traceback" not in daemon.log()
+
+
+def camera_process(daemon):
+    def alive():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return (pid := daemon.status().cameras[0].pid) and psutil.Process(pid)
+        return None
+
+    return wait_until(alive)
+
+
+@pytest.mark.system
+@pytest.mark.timeout(600 + SECONDS)
+def test_random_kills_never_pair_a_cameras_result_with_another_frame(start_daemon, tmp_path):
+    write_clip(tmp_path / "clip.mp4", map(spots.numbered, range(CLIP_PICTURES)))
+    daemon = start_daemon(
+        f"""{spots.served(tmp_path)}
+        [cameras]
+        fed = {{ source = "program", model = "spots" }}
+        follower = {{ source = "camera:fed", model = "spots", rate = 20 }}
+        clip = {{ source = "{tmp_path}/clip.mp4", model = "spots", loop = true }}
+        """
+    )
+    generator = random.Random(SEED)
+    end = time.monotonic() + SECONDS
+    kills = []
+
+    with daemon.python(NURSERY) as nursery:
+        clients = Clients(nursery, generator)
+        try:
+            for role in ("feed", "listen", "subscribe", "subscribe", "subscribe"):
+                clients.add(role)
+            while len(kills) < CAMERA_KILLS or time.monotonic() < end:
+                kills += generator.choices(
+                    ["client", "pause", "worker", "cameras", "supervisor"], [10, 4, 3, 2, 1]
+                )
+                if generator.random() < 0.7:
+                    clients.await_progress(clients.pids)
+                time.sleep(generator.random() / 50)
+                if kills[-1] == "worker":
+                    daemon.kill_worker()
+                elif kills[-1] == "cameras":
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        camera_process(daemon).kill()
+                elif kills[-1] == "supervisor":
+                    daemon.restart()
+                elif kills[-1] == "pause":  # The others go on, and its frames are the same when it wakes.
+                    paused = generator.choice([pid for pid in clients.pids if clients.roles[pid] != "feed"])
+                    os.kill(paused, signal.SIGSTOP)
+                    for _ in range(5):
+                        clients.await_progress(set(clients.pids) - {paused})
+                    os.kill(paused, signal.SIGCONT)
+                else:
+                    clients.kill(victim := generator.choice(clients.pids))
+                    clients.add(clients.roles[victim])
+            clients.await_progress(clients.pids)
+        finally:
+            clients.kill_all()
+
+    print(Counter(kills))
+    wait_until(lambda: daemon.used("subscriptions") == 0)
+    # The clip still plays, in a ring of at most eight frames. Each has a few mappings and descriptors.
+    wait_until(lambda: max(held(camera_process(daemon)).values()) <= 4 * 8)
     assert "Traceback" not in daemon.log()
 
 
