@@ -5,8 +5,11 @@ import re
 import shutil
 
 import pytest
+from PIL import Image
 
 from tensord_daemon.cli import COMMANDS
+from tests.support import spots
+from tests.support.clips import write_clip
 from tests.support.container import Container, run
 from tests.support.needs import ROOT, corpus, program
 from tests.support.resident import MODEL, Resident, furnish
@@ -20,6 +23,23 @@ DROP_IN = "/run/systemd/system/tensord.service.d/test.conf"
 PYTHON = "/usr/lib/tensord/env/bin/python"
 DETECTOR = "tflite/ssd_mobilenet_v1_coco_uint8_postprocess.tflite"
 SERVED = f'[models.dense]\nmodel_path = "{MODEL}"\n'
+CAMERAS = """
+[cameras]
+clip = { source = "/srv/cameras/clip.mp4", loop = true, model = "spots" }
+gate = { source_file = "gate.url", model = "spots", rate = 2, group = 777 }
+fed = { source = "program", model = "spots" }
+usb = { source = "/dev/video9" }
+"""
+SUBSCRIBER = """
+import sys, tensord
+with tensord.connect(timeout=60) as runtime:
+    seen = runtime.subscribe(sys.argv[1]).get(60)
+    picture = seen.frame.to_rgb()
+    assert picture[56, 40, 0] > 200 and not seen.frame.array.flags.writeable
+    results, feed = runtime.subscribe(sys.argv[2]), runtime.feed(sys.argv[2], 128, 128, "rgb")
+    feed.put(picture)
+    print(*(each.label for result in (seen, results.get(60)) for each in result.detections()))
+"""
 COUNT_DEVICES = """
 #include <neural_network_runtime/neural_network_runtime.h>
 int main(void) {
@@ -157,8 +177,8 @@ def test_systemd_never_gives_up_on_a_daemon_that_keeps_dying(board):
         client.check_run()
 
 
-def test_a_client_in_a_container_needs_only_the_directory_and_outlives_restarts(board):
-    """Another uid, without an account; its own IPC, PID, network and mount namespaces; the directory elsewhere."""
+def containment(board):
+    """A prefix for a command. Another uid, its own IPC, PID, network and mounts, and the directory elsewhere."""
     board.write(
         "/srv/contain.sh",
         """
@@ -168,7 +188,11 @@ def test_a_client_in_a_container_needs_only_the_directory_and_outlives_restarts(
         exec setpriv --reuid=4242 --regid=4242 "$@"
         """,
     )
-    contained = "unshare --ipc --pid --net --mount --fork --mount-proc sh -e /srv/contain.sh"
+    return "unshare --ipc --pid --net --mount --fork --mount-proc sh -e /srv/contain.sh"
+
+
+def test_a_client_in_a_container_needs_only_the_directory_and_outlives_restarts(board):
+    contained = containment(board)
     group = board.path("/run/tensord").stat().st_gid
     inode = board.path("/run/tensord").stat().st_ino
     with Resident(board, "root", f"{contained} --groups={group} python3") as client:
@@ -273,6 +297,41 @@ def test_runtimes_that_the_administrator_adds_work_in_the_sandbox(board, wheel):
     assert board.sh("python3 -c 'import onnxruntime'", check=False).returncode, (
         "it leaked into the system's Python"
     )
+
+
+def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containers(board, tmp_path):
+    red = spots.picture(("red", 2, 3))
+    write_clip(tmp_path / "clip.mp4", [red] * 10)
+    Image.fromarray(red).save(tmp_path / "still.jpg", quality=95)
+    models = spots.served(tmp_path).replace(str(tmp_path), "/srv/cameras")
+    for file in tmp_path.iterdir():
+        board.write(f"/srv/cameras/{file.name}", file.read_bytes())
+    run("/usr/bin/python3", "-m", "pip", "download", f"--dest={board.root}/srv/wheels", "av", cwd="/")
+    board.sh(f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[video]'")
+    # The node is that of /dev/null, so the daemon can open it and then finds that it is no camera.
+    board.sh(
+        "mknod --mode=660 /dev/video9 c 1 3; chgrp video /dev/video9\n"
+        "systemd-run --unit=snapshots python3 -m http.server --bind 127.0.0.1 --directory /srv/cameras 8080\n"
+        "echo http://127.0.0.1:8080/still.jpg > /etc/tensord/gate.url\n"
+        "chown tensord /etc/tensord/gate.url; chmod 600 /etc/tensord/gate.url"
+    )
+    board.write(CONFIG, models + CAMERAS)
+    board.write("/srv/subscribe.py", SUBSCRIBER)
+    board.sh("systemctl restart tensord")
+    try:
+        assert board.sh("python3 /srv/subscribe.py clip fed", user="member").stdout == "red red\n"
+        contained = f"{containment(board)} --groups={board.path('/run/tensord').stat().st_gid}"
+        assert board.sh(f"{contained},777 python3 /srv/subscribe.py gate fed").stdout == "red red\n"
+        assert (
+            "PermissionDenied" in board.sh(f"{contained} python3 /srv/subscribe.py gate", check=False).stderr
+        )
+        assert (
+            "as a V4L2 camera"
+            in next(each for each in status(board)["cameras"] if each["name"] == "usb")["error"]
+        )
+        assert board.path("/var/lib/tensord/track-numbers.json").exists()
+    finally:
+        board.sh("systemctl stop snapshots; rm /dev/video9 /etc/tensord/gate.url /var/lib/tensord/track-*")
 
 
 def test_it_is_serving_after_a_power_cut(board):

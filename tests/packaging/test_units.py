@@ -90,7 +90,7 @@ def test_the_shipped_configuration_is_the_default_and_its_examples_are_valid(tmp
         re.sub(r"^# (?=\[|\w+ = )", "", (FOLDER / "tensord.toml").read_text(), flags=re.MULTILINE)
     )
     loaded = config.load(examples)
-    assert loaded.models and loaded.devices and loaded.metrics
+    assert loaded.models and loaded.cameras and loaded.devices and loaded.metrics
 
 
 def test_check_says_whether_a_configuration_is_valid(tmp_path):
