@@ -38,7 +38,7 @@ def test_a_layer_can_round_to_even_in_single_precision(instruction_set, monkeypa
 def test_tables_sums_splits_and_concatenations_around_convolutions_take_no_step(driver):
     kinds, fused = Counter(), Counter()
     for seed in range(20):
-        case = make_case("split_convolution_block", seed)
+        case = make_case("split_block", seed)
         for step in bind(driver, case.model, case.inputs).binding.plan.steps:
             kinds[step.kind] += 1
             if isinstance(step, WeightedStep):

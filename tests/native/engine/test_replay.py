@@ -27,7 +27,9 @@ from tests.support.needs import program
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 
-SANITIZE = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+INSTRUMENTED = "-Og -g1 -Dalways_inline=unused"
+"""With their tiles inlined and unrolled, instrumented kernels would take minutes to build."""
+SANITIZE = f"{INSTRUMENTED} -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +130,7 @@ def test_nor_does_a_masked_access_which_the_sanitizer_cannot_see(release_build, 
 
 
 def test_threads_do_not_race(tmp_path):
-    executable, _ = build_replay(tmp_path, platform.machine(), "-O1 -g1 -fsanitize=thread")
+    executable, _ = build_replay(tmp_path, platform.machine(), f"{INSTRUMENTED} -fsanitize=thread")
     # ThreadSanitizer's shadow memory does not survive the address randomization of recent kernels.
     with Replayer(program("setarch"), "--addr-no-randomize", executable) as replayer:
         names = ("mlperf_vww_96_int8", "mlperf_resnet8_cifar10_int8", "ssd_slim_face_120x160_int8")

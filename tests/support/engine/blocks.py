@@ -25,7 +25,7 @@ def tiled_convolution(case):
     _convolve(case, x, channels, case.pick(*WIDTHS), 3, stride=stride, padding=padding, final=True)
 
 
-def split_convolution_block(case):
+def split_block(case):
     """As in YOLO: a tensor is split, one part goes through residual layers, and all parts are joined again."""
     dtype, width = case.pick("int8", *BYTES), case.pick(4, 8, 12, 16, 16, 32, 40, 64)
     shape = (case.pick(1, 1, 2), case.between(1, 9), case.between(1, 12))

@@ -10,7 +10,7 @@ from tensord_shm.specs import QuantParams
 from tests.support.engine.blocks import (
     convolution_of_each_channel,
     enlarging_block,
-    split_convolution_block,
+    split_block,
     tiled_convolution,
 )
 from tests.support.engine.case import BYTES, QUANTIZED, WIDTHS, Case
@@ -342,7 +342,7 @@ MAKERS = {
     "depthwise_convolution": depthwise_convolution,
     "transposed_convolution": transposed_convolution,
     "tiled_convolution": tiled_convolution,
-    "split_convolution_block": split_convolution_block,
+    "split_block": split_block,
     "enlarging_block": enlarging_block,
     "split_channels": convolution_of_each_channel,
     "fully_connected": fully_connected,

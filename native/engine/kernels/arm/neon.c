@@ -48,9 +48,10 @@ void td_neon_stage(const struct td_runs *runs) {
 
 /* The matrix product */
 
-TD_INLINE int8x16_t load_four(const uint8_t *address) {
+/* As load_next. */
+TD_INLINE int8x16_t load_four(const uint8_t **address) {
     int8x16_t four;
-    __asm__ volatile("ldr %s0, %1" : "=w"(four) : "m"(*(const uint8_t (*)[4])address));
+    __asm__ volatile("ldr %s0, [%1], #4" : "=w"(four), "+r"(*address));
     return four;
 }
 
@@ -89,10 +90,10 @@ TD_INLINE void widen_products(int32x4_t sums[4], const int16x8_t products[4], co
     }
 }
 
-/* Elements k to k + 3 of each patch. A row's products are widened while the next row's are under way. */
-TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int vectors,
+/* The next four elements of each patch. A row's products are widened while the next row's are under way. */
+TD_INLINE void add_four(struct tile *tile, const int rows, const int vectors,
                         const bool full_range) {
-    int8x16_t four = load_four(tile->patches[0] + k), weights[2][2];
+    int8x16_t four = load_four(&tile->patches[0]), weights[2][2];
     TD_UNROLL for (int panel = 0; panel < vectors / 2; panel++) {
         int8x16_t both[2];
         load_next_two(both, &tile->weights[panel]);
@@ -102,7 +103,7 @@ TD_INLINE void add_four(struct tile *tile, size_t k, const int rows, const int v
     int16x8_t products[MAX_ROWS][4];
     TD_UNROLL for (int row = 0; row < rows; row++) {
         const int8x16_t second = spread_pair(four, true);
-        if (row + 1 < rows) four = load_four(tile->patches[row + 1] + k);
+        if (row + 1 < rows) four = load_four(&tile->patches[row + 1]);
         start_products(products[row], first, weights[0], vectors);
         if (row + 1 < rows) first = spread_pair(four, false);
         if (row > 0) widen_products(tile->sums[row - 1], products[row - 1], vectors);
@@ -125,10 +126,10 @@ TD_INLINE void multiply_tile(const struct td_product *p, size_t pixel, size_t ch
     size_t segment = 0;
     do {
         begin_segment(&tile, p, pixel, segment, rows);
-        size_t k = 0;
+        size_t left = p->segment_bytes / 4;
         do {
-            add_four(&tile, k, rows, vectors, full_range);
-        } while ((k += 4) < p->segment_bytes);
+            add_four(&tile, rows, vectors, full_range);
+        } while (--left);
     } while (++segment < p->segment_count);
     end_tile(&tile, p, pixel, channel, rows, vectors);
 }
@@ -321,8 +322,7 @@ TD_INLINE blocks load_blocks(const uint8_t *pixel, size_t block) {
 
 TD_INLINE int32x4_t bias_of(const struct scales *scales, int vector) { return scales[vector / 2].bias[vector % 2]; }
 
-/* A group takes every register: 24 of sums, 6 of operands, and 2 of weights. An element that multiplies a vector
- * has to be in one of the first sixteen, which is what "x" asks for. */
+/* An element that multiplies a vector has to be in one of the first sixteen registers, which is what "x" asks for. */
 #define MULTIPLY_LANE(lane)                                                                          \
     case lane:                                                                                       \
         __asm__ volatile("smlal %0.4s, %2.4h, %3.h[" #lane "]\n\tsmlal2 %1.4s, %2.8h, %3.h[" #lane "]" \
@@ -343,19 +343,21 @@ TD_INLINE void multiply_lane(int32x4_t sums[2], int8x16_t weights, int8x16_t ope
     }
 }
 
-/* Each vector of weights is loaded while the one before it is in use. */
+/* A whole group's sums leave too few registers for all its operands, so it goes in two halves. Each vector of weights is
+ * loaded while the one before it is in use. */
 TD_INLINE void add_block(int32x4_t sums[][GROUP_VECTORS], const words *points, const uint8_t *weights, size_t panel_bytes,
                          const int tiles, const int vectors) {
-    const int panels = vectors / 2;
-    int8x16_t operands[GROUP_TILES], next = load_now((const int8_t *)weights);
-    TD_UNROLL for (int tile = 0; tile < tiles; tile++) operands[tile] = load_now((const int8_t *)(points + tile));
-    TD_UNROLL for (int i = 0; i < WORDS * panels; i++) {
-        const int8x16_t column = next;
-        if (i + 1 < WORDS * panels) {
-            next = load_now((const int8_t *)weights + (i + 1) % panels * panel_bytes + (i + 1) / panels * 16);
-        }
-        TD_UNROLL for (int tile = 0; tile < tiles; tile++) {
-            multiply_lane(sums[tile] + 2 * (i % panels), column, operands[tile], i / panels);
+    const int panels = vectors / 2, together = tiles == GROUP_TILES ? tiles / 2 : tiles;
+    TD_UNROLL for (int first = 0; first < tiles; first += together) {
+        const uint8_t *streams[2] = {weights, weights + panel_bytes};
+        int8x16_t operands[GROUP_TILES], next = load_next(&streams[0]);
+        TD_UNROLL for (int tile = 0; tile < together; tile++) operands[tile] = load_now((const int8_t *)(points + first + tile));
+        TD_UNROLL for (int i = 0; i < WORDS * panels; i++) {
+            const int8x16_t column = next;
+            if (i + 1 < WORDS * panels) next = load_next(&streams[(i + 1) % panels]);
+            TD_UNROLL for (int tile = 0; tile < together; tile++) {
+                multiply_lane(sums[first + tile] + 2 * (i % panels), column, operands[tile], i / panels);
+            }
         }
     }
 }
