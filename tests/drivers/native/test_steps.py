@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensord_drivers.runtimes.native import standing
-from tensord_drivers.runtimes.native.steps import tiling
+from tensord_drivers.runtimes.native.steps.convolution import tiling
 from tensord_drivers.runtimes.native.steps.records import Convolution, WeightedStep
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
 from tensord_native import engine

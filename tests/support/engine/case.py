@@ -9,7 +9,8 @@ import pytest
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.model.description import ABSENT, Subgraph, Tensor
 from tensord_drivers.runtimes.native import planner
-from tensord_drivers.runtimes.native.steps import banding, builder, fusion, matmul, tiling
+from tensord_drivers.runtimes.native.steps import builder, matmul
+from tensord_drivers.runtimes.native.steps.convolution import banding, fusion, tiling
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import compile_model, open_driver, run_once
 from tests.support.subjects import tflite_operation

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from tensord_drivers.model.arithmetic import RANGES
-from tensord_drivers.runtimes.native.steps.banding import Filter
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
-from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
+from tensord_drivers.runtimes.native.steps.convolution.banding import Filter
+from tensord_drivers.runtimes.native.steps.convolution.layers import WeightedLayer, convolve
 from tensord_drivers.runtimes.native.steps.plan import Plan
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Axis, Window

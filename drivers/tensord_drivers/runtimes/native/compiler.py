@@ -21,7 +21,7 @@ from tensord_drivers.passes.tables import look_up_before_enlarging, tabulate
 from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
 from tensord_drivers.runtimes.native.operators import emit
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.fusion import fuse
+from tensord_drivers.runtimes.native.steps.convolution.fusion import fuse
 from tensord_drivers.runtimes.native.steps.plan import Plan, needed
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value
 from tensord_shm.specs import MAX_PORTS, Shape

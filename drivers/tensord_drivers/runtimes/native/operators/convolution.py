@@ -1,4 +1,4 @@
-"""Operators with weights. All come down to the two kernels of banding.py."""
+"""Operators with weights. Each comes down to one or more of the layers of steps/convolution/."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import BYTES, QUANTIZED, RANGES
 from tensord_drivers.model.refusals import UnsupportedError, require
 from tensord_drivers.runtimes.native.node import Node, slide
-from tensord_drivers.runtimes.native.steps.banding import Filter
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
+from tensord_drivers.runtimes.native.steps.convolution.banding import Filter
+from tensord_drivers.runtimes.native.steps.convolution.layers import WeightedLayer, convolve
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native.packing import Array

@@ -7,9 +7,9 @@ from tensord_drivers.model.arithmetic import BYTES, product_factor
 from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators import convolution
-from tensord_drivers.runtimes.native.steps.banding import Filter
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
+from tensord_drivers.runtimes.native.steps.convolution.banding import Filter
+from tensord_drivers.runtimes.native.steps.convolution.layers import WeightedLayer, convolve
 from tensord_drivers.runtimes.native.steps.matmul import Scaled, multiply
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Axis, Window

@@ -11,9 +11,9 @@ from tensord_drivers.model.arithmetic import QUANTIZED, RANGES
 from tensord_drivers.model.fixedpoint import round_away, split_scale
 from tensord_drivers.model.refusals import UnsupportedError
 from tensord_drivers.runtimes.native.node import Node, check_settings, slide
-from tensord_drivers.runtimes.native.steps.banding import Filter, Finish, accumulate
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.layers import WeightedLayer, convolve
+from tensord_drivers.runtimes.native.steps.convolution.banding import Filter, Finish, accumulate
+from tensord_drivers.runtimes.native.steps.convolution.layers import WeightedLayer, convolve
 from tensord_drivers.runtimes.native.steps.records import ArgExtreme, Pool, Range, Scale, Softmax, Sum
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value

@@ -8,8 +8,8 @@ import numpy as np
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.model.fixedpoint import split_scale
 from tensord_drivers.model.refusals import UnsupportedError
-from tensord_drivers.runtimes.native.steps.banding import SLACK, Finish
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.convolution.banding import SLACK, Finish
 from tensord_drivers.runtimes.native.steps.records import Narrowing, Read, Rounding, Step, Written
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value

@@ -1,7 +1,14 @@
 """3x3 convolutions by Winograd's method: where it pays, and how its tiles are shared out."""
 
-from tensord_drivers.runtimes.native.steps.banding import SLACK, Filter, Finish, image_of, pack_scales, stage
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.convolution.banding import (
+    SLACK,
+    Filter,
+    Finish,
+    image_of,
+    pack_scales,
+    stage,
+)
 from tensord_drivers.runtimes.native.steps.records import Winograd
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
@@ -18,6 +25,7 @@ TASK_BYTES = 48 << 10
 _MIN_TASK_TILES = 24
 """Each task reads all the weights again."""
 _MIN_THREAD_TILES = 12
+"""With fewer for each, threads share out the channels instead, and each reads only its part of the weights."""
 _FETCH_MACS = 6
 """Multiply-adds that take as long as fetching one weight from memory."""
 
@@ -70,7 +78,6 @@ def convolve_in_tiles(
 
     tiles, tile_bytes = window.batch * _tiles(window), 2 * POINTS[stride] * depth
     threads = builder.threads_for(output.size * (filter.depth + 64) // 128)
-    # Threads share out few tiles by channel instead, so that each reads only its part of the weights.
     by_channel = tiles < threads * _MIN_THREAD_TILES
     pair = 2 * width
     slices = min(threads, -(-filter.channels // pair)) if by_channel else 1

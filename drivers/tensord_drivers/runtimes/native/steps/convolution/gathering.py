@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tensord_drivers.runtimes.native.steps.banding import SLACK
+from tensord_drivers.runtimes.native.steps.convolution.banding import SLACK
 from tensord_drivers.runtimes.native.steps.records import Convolution, Copy, Image, Source, Step, WeightedStep
 from tensord_drivers.runtimes.native.steps.values import Buffer, View
 from tensord_native import engine

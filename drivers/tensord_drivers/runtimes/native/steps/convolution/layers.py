@@ -6,11 +6,11 @@ import numpy as np
 
 from tensord_drivers.model.fixedpoint import split_scale
 from tensord_drivers.model.refusals import UnsupportedError
-from tensord_drivers.runtimes.native.steps.banding import Filter, Finish, accumulate
 from tensord_drivers.runtimes.native.steps.builder import Builder
+from tensord_drivers.runtimes.native.steps.convolution.banding import Filter, Finish, accumulate
+from tensord_drivers.runtimes.native.steps.convolution.tiling import convolve_in_tiles
 from tensord_drivers.runtimes.native.steps.records import Narrowing, Rounding
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
-from tensord_drivers.runtimes.native.steps.tiling import convolve_in_tiles
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native.packing import Array

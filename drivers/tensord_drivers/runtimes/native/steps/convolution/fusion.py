@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tensord_drivers.runtimes.native.steps.banding import SLACK, even_bands
-from tensord_drivers.runtimes.native.steps.enlarging import multiply_before_enlarging
-from tensord_drivers.runtimes.native.steps.gathering import gather_channels
+from tensord_drivers.runtimes.native.steps.convolution.banding import SLACK, even_bands
+from tensord_drivers.runtimes.native.steps.convolution.enlarging import multiply_before_enlarging
+from tensord_drivers.runtimes.native.steps.convolution.gathering import gather_channels
 from tensord_drivers.runtimes.native.steps.plan import needed
 from tensord_drivers.runtimes.native.steps.records import (
     Convolution,
