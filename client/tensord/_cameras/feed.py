@@ -133,19 +133,25 @@ class _Sender:
         self.closed = True
         self.inbox.put(None)
         if not self._session.forked and self._thread.ident != threading.get_ident():
-            self._thread.join(_CLOSING_SECONDS)
+            self._thread.join(2 * _CLOSING_SECONDS)
 
     def _work(self) -> None:
         try:
             while not (self.closed and self.inbox.empty()):
-                self._take_next_shot()
-                self._line.mend()
-                self._read_answers()
-                self._send_waiting_shot()
+                self._step()
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            while self._waiting and self._line.socket and time.monotonic() < deadline:
+                self._step()
             self._line.finish(_CLOSING_SECONDS)
         except Exception as fault:
             self.error, self.closed = as_error(fault), True
         self._line.drop()
+
+    def _step(self) -> None:
+        self._take_next_shot()
+        self._line.mend()
+        self._read_answers()
+        self._send_waiting_shot()
 
     def _take_next_shot(self) -> None:
         try:

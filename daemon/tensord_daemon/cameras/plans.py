@@ -1,18 +1,20 @@
 """Checks each camera of a configuration by itself, so that a fault in one leaves the others running."""
 
 import grp
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from tensord_daemon.cameras.address import OTHER_CAMERA, PROGRAM, Address, Medium, anchored
+from tensord_daemon.cameras.address import OTHER_CAMERA, PROGRAM, Address, Medium, is_url
 from tensord_daemon.config import Camera, Config, Shape
-from tensord_shm.errors import ConfigError, Error, InvalidArgumentError
+from tensord_shm.errors import ConfigError, Error
 from tensord_shm.protocol import status
-from tensord_shm.text import choices
+from tensord_shm.text import choices, printable
 
 MAX_CORNERS = 256
+_CONTROL_OR_SURROGATE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _MAX_SOURCE_BYTES = 8192
 _FOR_A_MODEL = (
     "threshold",
@@ -56,7 +58,7 @@ def plan_cameras(config: Config) -> dict[str, Plan | ConfigError]:
         try:
             plans[name] = _plan(name, config, ())
         except Error as error:
-            plans[name] = ConfigError(f"camera {name}: {error}")
+            plans[name] = ConfigError(printable(f"camera {name}: {error}"))
     return plans
 
 
@@ -75,6 +77,8 @@ def first_status(name: str, plan: Plan) -> status.Camera:
 def _plan(name: str, config: Config, followers: tuple[str, ...]) -> Plan:
     settings = config.cameras[name]
     source = _source_of(settings)
+    if _CONTROL_OR_SURROGATE.search(source.strip() + settings.source_file):
+        raise ConfigError("its source has a control character, or lies in a folder whose name is not UTF-8")
     _check_models(settings, config)
     _check_regions(settings)
     origin, address = _Origin(name, ()), None
@@ -137,9 +141,9 @@ def _source_of(settings: Camera) -> str:
     except UnicodeDecodeError:
         raise ConfigError(f"the source_file {path} is not UTF-8; save it as UTF-8") from None
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
-    if len(lines) != 1 or len(text) > _MAX_SOURCE_BYTES or not lines[0].isprintable():
-        raise InvalidArgumentError(f"the source_file {path} must hold one line, with the URL")
-    return anchored(lines[0], path.parent)
+    if len(lines) != 1 or len(text) > _MAX_SOURCE_BYTES or not is_url(lines[0]):
+        raise ConfigError(f"the source_file {path} must hold one line: the URL, without quotes")
+    return lines[0]
 
 
 def _check_models(settings: Camera, config: Config) -> None:

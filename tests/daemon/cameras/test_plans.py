@@ -46,6 +46,8 @@ def plans(folder, door):
         ('source = "camera:good"\nisolate = true', "put isolate there"),
         ('source = "me:hunter2@camera/1"', "begin it with rtsp://"),
         ('source = "rtsp://me:hunter2#@camera/1"', "percent-encode"),
+        ('source = "rtsp://me:hunter2@camera/1\\r\\nHeader: x"', "control character"),
+        ('source_file = "tensord.toml"', "must hold one line"),
         ('source_file = "absent"', "cannot read the source_file"),
     ],
 )

@@ -61,6 +61,9 @@ PATIENCE = 60
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     with Daemon(spots.served(tmp_path_factory.mktemp("models")) + CAMERAS) as started:
+        wait_until(
+            lambda: all(camera.error for camera in started.status().cameras)
+        )  # Each waits for its feed.
         yield started
 
 
@@ -288,6 +291,26 @@ def test_a_group_keeps_others_from_a_camera_and_from_those_that_share_its_frames
         for name in ("private", "peek"):
             with pytest.raises(tensord.PermissionDeniedError, match=name):
                 attempt(name)
+
+
+@pytest.mark.system
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can join a group at will")
+def test_a_member_of_the_group_may_subscribe(daemon):
+    code = "import tensord; runtime = tensord.connect(); runtime.subscribe('peek'); print(len(runtime.cameras()))"
+    with daemon.python(code, extra_groups=[*range(1000, 1400), 54321]) as member:
+        assert int(member.stdout.read()) == len(daemon.status().cameras)
+
+
+def test_a_feed_that_floods_and_closes_at_once_still_delivers_its_last_picture(runtime):
+    with runtime.subscribe("door") as door:
+        with runtime.feed("door", 128, 128, "rgb") as feed:
+            for number in range(100):
+                feed.put(spots.numbered(number))
+        for result in iter(lambda: door.get(PATIENCE), "never"):
+            assert np.array_equal(result.frame.array, spots.numbered(result.sequence))
+            assert spots.found(result.detections()) == spots.painted(result.frame.array)
+            if result.sequence == 99:
+                break
 
 
 @pytest.mark.parametrize(
