@@ -219,6 +219,18 @@ typedef struct tensord_metadata {
   uint32_t has_pad;          /* Not 0 to tell a pad of 0 from none. */
 } tensord_metadata;
 
+/* The shape that a dynamic input starts from. */
+typedef struct tensord_input_shape {
+  const char *input; /* Its name. */
+  tensord_shape shape;
+} tensord_input_shape;
+
+/* An output that becomes an input of the next run, both by name. The model then has neither among its ports. */
+typedef struct tensord_state_pair {
+  const char *output;
+  const char *input;
+} tensord_state_pair;
+
 /* But for `has_optimization_level` and `metadata`, the keys of [models.NAME] in the daemon's configuration. */
 typedef struct tensord_compile_options {
   size_t struct_size;
@@ -232,6 +244,10 @@ typedef struct tensord_compile_options {
   bool pin_memory;
   bool mixed_precision;
   const tensord_metadata *metadata;
+  size_t shape_count;
+  const tensord_input_shape *shapes;
+  size_t state_count;
+  const tensord_state_pair *state;
 } tensord_compile_options;
 
 /* Files that the model refers to, such as ONNX external data, are sent too, if they lie in its folder. So
@@ -282,6 +298,8 @@ typedef struct tensord_signature {
   const tensord_port *const *inputs;
   size_t output_count;
   const tensord_port *const *outputs;
+  size_t optional_input_count; /* Inputs with a default. See tensord_executor_set_optional_input. */
+  const tensord_port *const *optional_inputs;
 } tensord_signature;
 
 typedef struct tensord_model_info {
@@ -342,6 +360,7 @@ typedef struct tensord_executor_options {
   tensord_priority priority;
   bool burst;            /* Send runs over a socket of the executor's own, which is quicker than ZeroMQ. */
   const char *signature; /* Its name. By default, the first. */
+  tensord_executor *state_of; /* One of the same model, whose state the new one shares. */
 } tensord_executor_options;
 
 /* An executor has memory of its own for every port, and for a model with state, state of its own. */
@@ -365,6 +384,12 @@ TENSORD_API tensord_status tensord_executor_get_output(tensord_executor *executo
 TENSORD_API tensord_status tensord_executor_set_input(tensord_executor *executor, size_t index,
                                                       const void *data, size_t nbytes,
                                                       const tensord_shape *shape);
+
+/* The same for an input with a default, by its name. A NULL `shape` is that of the default, and NULL `data`
+ * goes back to the default. */
+TENSORD_API tensord_status tensord_executor_set_optional_input(tensord_executor *executor, const char *name,
+                                                               const void *data, size_t nbytes,
+                                                               const tensord_shape *shape);
 
 /* From now on, read the input from the start of `memory`, or if that is NULL from the executor's own, which
  * grows to fit. A NULL `shape` keeps the present one. With memory, this talks to the daemon only for a new
@@ -402,7 +427,7 @@ TENSORD_API tensord_status tensord_executor_get_fd(tensord_executor *executor, i
  * close, and a signal handler may call it. */
 TENSORD_API void tensord_executor_cancel(tensord_executor *executor);
 
-/* Put a model with state back to how it began. */
+/* Put a model with state back to how it began, also for the executors that share this one's. */
 TENSORD_API tensord_status tensord_executor_reset_state(tensord_executor *executor);
 
 /* At the present input shapes: the operations of one run, two for each multiply-add, and the bytes of

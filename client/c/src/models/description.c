@@ -103,6 +103,10 @@ static const tensord_signature *read_signature(Description *description, const j
   bool sound =
       read_ports(description, json_object_get(record, "inputs"), &made->inputs, &made->input_count) &&
       read_ports(description, json_object_get(record, "outputs"), &made->outputs, &made->output_count);
+  const json_t *optional = json_object_get(record, "optional_inputs");
+  if (sound && optional) {
+    sound = read_ports(description, optional, &made->optional_inputs, &made->optional_input_count);
+  }
   return sound ? made : NULL;
 }
 
@@ -216,7 +220,11 @@ static bool same_port(const tensord_port *first, const tensord_port *second) {
 
 static bool same_signature(const tensord_signature *first, const tensord_signature *second) {
   bool same = !strcmp(first->name, second->name) && first->input_count == second->input_count &&
-              first->output_count == second->output_count;
+              first->output_count == second->output_count &&
+              first->optional_input_count == second->optional_input_count;
+  for (size_t index = 0; same && index < first->optional_input_count; index++) {
+    same = same_port(first->optional_inputs[index], second->optional_inputs[index]);
+  }
   for (size_t index = 0; same && index < first->input_count; index++) {
     same = same_port(first->inputs[index], second->inputs[index]) &&
            shape_equal(&first->inputs[index]->default_shape, &second->inputs[index]->default_shape);
@@ -255,6 +263,10 @@ tensord_status tensord_find_input(const tensord_signature *signature, const char
   REQUIRE(name);
   REQUIRE(index);
   return find_port(signature->inputs, signature->input_count, "input", name, index);
+}
+
+tensord_status find_optional_input(const tensord_signature *signature, const char *name, size_t *index) {
+  return find_port(signature->optional_inputs, signature->optional_input_count, "optional input", name, index);
 }
 
 tensord_status tensord_find_output(const tensord_signature *signature, const char *name, size_t *index) {

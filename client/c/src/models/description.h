@@ -30,4 +30,6 @@ void description_clear(Description *description);
 // Whether buffers that were made for the one model suit the other, and mean the same.
 bool description_same_ports(const tensord_model_info *first, const tensord_model_info *second);
 
+tensord_status find_optional_input(const tensord_signature *signature, const char *name, size_t *index);
+
 #endif

@@ -6,6 +6,7 @@
 #include "models/files.h"
 #include "models/graph.h"
 #include "models/statement.h"
+#include "tensor.h"
 
 enum { MAX_COUNT_OPTION = 256, MAX_OPTIMIZATION_LEVEL = 3 };
 
@@ -142,6 +143,48 @@ static tensord_status check_compile_mode(const char *mode) {
               "compile_mode must be one of none, default, reduce_overhead, max_autotune, not '%s'", mode);
 }
 
+// Takes the reference to `value`.
+static tensord_status add_by_port(json_t *config, const char *option, const char *port, json_t *value) {
+  json_auto_t *taken = value;
+  if (!port) return FAIL(TENSORD_INVALID_ARGUMENT, "a name in %s is NULL", option);
+  TRY(check_text("a port's name", port));
+  if (!json_object_get(config, option) && json_object_set_new(config, option, json_object())) {
+    return FAIL_NO_MEMORY();
+  }
+  json_t *by_port = json_object_get(config, option);
+  if (json_object_get(by_port, port)) return FAIL(TENSORD_INVALID_ARGUMENT, "%s names '%s' twice", option, port);
+  return json_object_set(by_port, port, taken) ? FAIL_NO_MEMORY() : TENSORD_OK;
+}
+
+static tensord_status add_shapes_and_state(json_t *config, const tensord_compile_options *options) {
+  if (options->shape_count > MAX_PORTS || options->state_count > MAX_PORTS) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "shapes and state each name at most %d ports", MAX_PORTS);
+  }
+  if (options->shape_count) REQUIRE(options->shapes);
+  if (options->state_count) REQUIRE(options->state);
+  for (size_t index = 0; index < options->shape_count; index++) {
+    const tensord_input_shape *each = &options->shapes[index];
+    TRY(shape_check_rank(&each->shape));
+    if (shape_is_dynamic(&each->shape)) {
+      return FAIL(TENSORD_INVALID_ARGUMENT, "a shape to start from has sizes from 0, not %s",
+                  shape_text(&each->shape).text);
+    }
+    TRY(add_by_port(config, "shapes", each->input, shape_to_json(&each->shape)));
+  }
+  for (size_t index = 0; index < options->state_count; index++) {
+    const tensord_state_pair *pair = &options->state[index];
+    REQUIRE(pair->input);
+    TRY(check_text("a port's name", pair->input));
+    for (size_t earlier = 0; earlier < index; earlier++) {
+      if (!strcmp(options->state[earlier].input, pair->input)) {
+        return FAIL(TENSORD_INVALID_ARGUMENT, "state gives the input '%s' two outputs", pair->input);
+      }
+    }
+    TRY(add_by_port(config, "state", pair->output, json_string(pair->input)));
+  }
+  return TENSORD_OK;
+}
+
 // `path` is the model's, or NULL. `*config` and `*statement` are the caller's even after a failure.
 static tensord_status read_options(const tensord_compile_options *options, const char *path, json_t **config,
                                    json_t **statement) {
@@ -160,6 +203,7 @@ static tensord_status read_options(const tensord_compile_options *options, const
                 "pin_memory", chosen.pin_memory, "mixed_precision", chosen.mixed_precision,
                 "optimization_level", has_level ? json_integer(chosen.optimization_level) : json_null());
   if (!*config) return FAIL_NO_MEMORY();
+  TRY(add_shapes_and_state(*config, &chosen));
   TRY(add_count(*config, "batch_size", chosen.batch_size));
   TRY(add_count(*config, "num_workers", chosen.num_workers));
   return add_count(*config, "threads", chosen.threads);

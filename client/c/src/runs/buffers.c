@@ -146,23 +146,59 @@ tensord_status tensord_executor_get_output(tensord_executor *executor, size_t in
   return TENSORD_OK;
 }
 
+static tensord_status check_length(const PortBuffer *input, const tensord_shape *shape, size_t nbytes) {
+  TRY(buffer_check_room(input, "input", shape, nbytes));
+  uint64_t wanted = tensor_bytes(input->port->dtype, shape);
+  if (nbytes == wanted) return TENSORD_OK;
+  return FAIL(TENSORD_INVALID_ARGUMENT, "input '%s' takes %" PRIu64 " bytes for %s %s, not %zu",
+              input->port->name, wanted, tensord_dtype_name(input->port->dtype), shape_text(shape).text,
+              nbytes);
+}
+
 tensord_status tensord_executor_set_input(tensord_executor *executor, size_t index, const void *data,
                                           size_t nbytes, const tensord_shape *shape) {
   if (nbytes) REQUIRE(data);
   ENTER(executor);
   PortBuffer *input;
   TRY(begin_change(executor, index, &shape, &input));
-  TRY(buffer_check_room(input, "input", shape, nbytes));
-  uint64_t wanted = tensor_bytes(input->port->dtype, shape);
-  if (nbytes != wanted) {
-    return FAIL(TENSORD_INVALID_ARGUMENT, "input '%s' takes %" PRIu64 " bytes for %s %s, not %zu",
-                input->port->name, wanted, tensord_dtype_name(input->port->dtype), shape_text(shape).text,
-                nbytes);
-  }
+  TRY(check_length(input, shape, nbytes));
   // `data` may lie in the memory that the input is leaving.
   SCOPED_MEMORY *former = memory_retain(input->given ? input->given : input->own);
   TRY(bind_input(executor, input, shape, NULL, NULL));
   if (nbytes) memmove(buffer_view(input).data, data, nbytes);
+  return TENSORD_OK;
+}
+
+tensord_status tensord_executor_set_optional_input(tensord_executor *executor, const char *name,
+                                                   const void *data, size_t nbytes,
+                                                   const tensord_shape *shape) {
+  REQUIRE(name);
+  if (nbytes) REQUIRE(data);
+  ENTER(executor);
+  TRY(executor_check_idle(executor));
+  size_t index, count = executor->signature->optional_input_count;
+  TRY(find_optional_input(executor->signature, name, &index));
+  if (!executor->optional && !(executor->optional = calloc(count, sizeof *executor->optional))) {
+    return FAIL_NO_MEMORY();
+  }
+  PortBuffer *input = &executor->optional[index];
+  const tensord_port *port = data ? executor->signature->optional_inputs[index] : NULL;
+  if (port) {
+    if (!shape) shape = &port->default_shape;
+    TRY(port_check_shape(port, shape));
+    TRY(check_length(&(PortBuffer){.port = port}, shape, nbytes));
+    if (!input->own || nbytes > input->own_bytes) {
+      SCOPED_MEMORY *memory = NULL;
+      TRY(memory_allocate(executor->model->runtime, aligned(nbytes), NO_LIMIT, &memory));
+      replace(&input->own, memory);
+      input->own_bytes = memory->info.nbytes;
+    }
+    input->shape = *shape;
+    memcpy(input->own->shared.data, data, nbytes);
+  }
+  input->port = port;
+  while (count && !executor->optional[count - 1].port) count--;
+  executor->optional_count = count;
   return TENSORD_OK;
 }
 

@@ -64,6 +64,19 @@ static bool is_attached(const tensord_executor *executor) {
   return executor->runner->state != DETACHED && executor->life == executor->model->runtime->connection.life;
 }
 
+// NULL if memory ran out.
+static json_t *create_request(const tensord_executor *executor) {
+  json_auto_t *request = json_pack("{s:s, s:I, s:I, s:I, s:s, s:b}", "type", "CreateExecutor", "executor",
+                                   (json_int_t)executor->runner->handle, "model",
+                                   (json_int_t)executor->model->handle, "signature",
+                                   (json_int_t)executor->signature_index, "priority", executor->priority,
+                                   "burst", executor->burst);
+  if (!executor->model->description.info.stateful) return json_incref(request);
+  json_auto_t *state = json_pack("{s:I, s:b}", "state", (json_int_t)executor->state, "reset_state",
+                                 executor->resets_state || !executor->shares_state);
+  return json_object_update(request, state) ? NULL : json_incref(request);
+}
+
 // A later call goes on from wherever the deadline stops this one.
 static tensord_status attach(Connection *connection, tensord_executor *executor) {
   Runner *runner = executor->runner;
@@ -72,17 +85,18 @@ static tensord_status attach(Connection *connection, tensord_executor *executor)
   TRY(model_restore(connection, executor->model));
   if (!runner->handle) TRY(runtime_new_handle(runner->runtime, &runner->handle));
   SCOPED_REPLY attached = {0};
-  json_t *request = json_pack("{s:s, s:I, s:I, s:I, s:s, s:b}", "type", "CreateExecutor", "executor",
-                              (json_int_t)runner->handle, "model", (json_int_t)executor->model->handle,
-                              "signature", (json_int_t)executor->signature_index, "priority",
-                              executor->priority, "burst", executor->burst);
+  json_t *request = create_request(executor);
   TRY(connection_resume(connection, runner->handle, request, -1, "Attached", &attached));
   tensord_status status = runner_attach(runner, &attached, executor->burst);
   if (status) runner_detach(runner);
   TRY(status);
   executor->owes_resize = executor->admitted_bytes;
+  bool may_have_changed =
+      runner->sequence != executor->fresh_at || (executor->shares_state && executor->was_attached);
   executor->state_lost |=
-      executor->model->description.info.stateful && runner->sequence != executor->fresh_at;
+      executor->model->description.info.stateful && may_have_changed && !executor->resets_state;
+  executor->resets_state = false;
+  executor->was_attached = true;
   executor->fresh_at = runner->sequence;
   return TENSORD_OK;
 }
@@ -107,6 +121,9 @@ static tensord_status register_all(Connection *connection, void *context) {
     TRY(memory_restore(connection, memories[0]));
     if (memories[1]) TRY(memory_restore(connection, memories[1]));
   }
+  for (size_t index = 0; index < executor->optional_count; index++) {
+    if (executor->optional[index].port) TRY(memory_restore(connection, executor->optional[index].own));
+  }
   return TENSORD_OK;
 }
 
@@ -116,6 +133,9 @@ static bool is_registered(const tensord_executor *executor) {
     tensord_memory *memories[2];
     memories_in_use(&executor->buffers[index], memories);
     known = memories[0]->life == executor->life && (!memories[1] || memories[1]->life == executor->life);
+  }
+  for (size_t index = 0; known && index < executor->optional_count; index++) {
+    known = !executor->optional[index].port || executor->optional[index].own->life == executor->life;
   }
   return known;
 }
@@ -178,6 +198,9 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   if ((size_t)chosen.priority >= COUNT_OF(PRIORITIES)) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "%d is not a tensord_priority", (int)chosen.priority);
   }
+  if (chosen.state_of && chosen.state_of->model != model) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "state_of takes an executor that was created from this same model");
+  }
   size_t signature_index;
   TRY(find_signature(&model->description.info, chosen.signature, &signature_index));
   const tensord_signature *signature = model->description.info.signatures[signature_index];
@@ -192,9 +215,12 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   made->signature_index = signature_index;
   made->priority = PRIORITIES[chosen.priority];
   made->burst = chosen.burst;
+  static _Atomic uint64_t states;
+  made->state = chosen.state_of ? chosen.state_of->state : ++states;
+  if (chosen.state_of) made->shares_state = chosen.state_of->shares_state = true;
   made->port_count = port_count;
   made->outputs = made->buffers + signature->input_count;
-  if (!(made->record = malloc(sizeof(RequestHeader) + port_count * MAX_BYTES_PER_PORT))) {
+  if (!(made->record = malloc(sizeof(RequestHeader) + (port_count + signature->optional_input_count) * MAX_BYTES_PER_PORT))) {
     return FAIL_NO_MEMORY();
   }
   TRY(runner_create(model->runtime, port_count, &made->runner));
@@ -237,6 +263,10 @@ void tensord_executor_close(tensord_executor *executor) {
     claims_retire(executor->runner);
   }
   for (size_t index = 0; index < executor->port_count; index++) buffer_clear(&executor->buffers[index]);
+  for (size_t index = 0; executor->optional && index < executor->signature->optional_input_count; index++) {
+    buffer_clear(&executor->optional[index]);
+  }
+  free(executor->optional);
   tensord_model_close(executor->model);
   answers_clear(&executor->answers);
   free(executor->record);

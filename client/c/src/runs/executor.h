@@ -44,11 +44,18 @@ struct tensord_executor {
   size_t signature_index;
   const char *priority;
   bool burst;
+  uint64_t state;  // The number by which the daemon knows its state, which other executors may have too.
   Runner *runner;
   size_t port_count;
   PortBuffer *outputs;  // The end of `buffers`.
 
+  _Atomic bool shares_state;  // It never becomes false again.
+
   // For the holder of the runner's guard.
+  PortBuffer *optional;   // Of each optional input, once any was set. One that has its default has no `port`.
+  size_t optional_count;  // How many of them a run names: up to the last that is set.
+  bool was_attached;
+  bool resets_state;      // The next attachment puts a shared state back to how it began.
   Phase phase;
   Time deadline;
   bool has_run;

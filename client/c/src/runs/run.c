@@ -40,6 +40,10 @@ static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
   for (const PortBuffer *each = executor->buffers; each < executor->buffers + executor->port_count; each++) {
     end = put_port(end, entry_of(each), each < executor->outputs ? &each->shape : &NO_SHAPE);
   }
+  for (size_t index = 0; index < executor->optional_count; index++) {
+    const PortBuffer *input = &executor->optional[index];
+    end = input->port ? put_port(end, entry_of(input), &input->shape) : put_port(end, (PortEntry){0}, &NO_SHAPE);
+  }
   runner_send(executor->runner, kind, frames, executor->record, (size_t)(end - executor->record),
               executor->deadline);
   executor->phase = kind == KIND_RUN ? COMPUTING : COLLECTING;
@@ -287,5 +291,6 @@ tensord_status tensord_executor_reset_state(tensord_executor *executor) {
   runner_detach(executor->runner);
   executor->fresh_at = executor->runner->sequence;
   executor->state_lost = false;
+  executor->resets_state = true;
   return executor_recover(executor, executor->deadline);
 }
