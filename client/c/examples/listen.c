@@ -88,7 +88,8 @@ int main(int argc, char **argv) {
   bool speaking = false, awake = false;
   setvbuf(stdout, NULL, _IOLBF, 0);
   for (uint64_t heard = HOP; fread(hop, sizeof hop, 1, stdin) == 1; heard += HOP) {
-    float *newest = make_room((tensord_tensor){.data = samples, .nbytes = sizeof samples}, HOP * sizeof(float));
+    tensord_tensor history = {.data = samples, .nbytes = sizeof samples};
+    float *newest = make_room(history, HOP * sizeof *samples);
     for (size_t i = 0; i < HOP; i++) newest[i] = hop[i];
     if (heard % VOICE_STEP == 0) {
       float *window = input(voice, sound).data;

@@ -225,7 +225,7 @@ typedef struct tensord_input_shape {
   tensord_shape shape;
 } tensord_input_shape;
 
-/* An output that becomes an input of the next run, both by name. The model then has neither among its ports. */
+/* An output that becomes an input of the next run, both by name. Neither is then a port. */
 typedef struct tensord_state_pair {
   const char *output;
   const char *input;

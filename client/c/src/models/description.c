@@ -266,7 +266,8 @@ tensord_status tensord_find_input(const tensord_signature *signature, const char
 }
 
 tensord_status find_optional_input(const tensord_signature *signature, const char *name, size_t *index) {
-  return find_port(signature->optional_inputs, signature->optional_input_count, "optional input", name, index);
+  return find_port(signature->optional_inputs, signature->optional_input_count, "optional input", name,
+                   index);
 }
 
 tensord_status tensord_find_output(const tensord_signature *signature, const char *name, size_t *index) {

@@ -152,7 +152,9 @@ static tensord_status add_by_port(json_t *config, const char *option, const char
     return FAIL_NO_MEMORY();
   }
   json_t *by_port = json_object_get(config, option);
-  if (json_object_get(by_port, port)) return FAIL(TENSORD_INVALID_ARGUMENT, "%s names '%s' twice", option, port);
+  if (json_object_get(by_port, port)) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "%s names '%s' twice", option, port);
+  }
   return json_object_set(by_port, port, taken) ? FAIL_NO_MEMORY() : TENSORD_OK;
 }
 

@@ -220,9 +220,8 @@ tensord_status tensord_create_executor(tensord_model *model, const tensord_execu
   if (chosen.state_of) made->shares_state = chosen.state_of->shares_state = true;
   made->port_count = port_count;
   made->outputs = made->buffers + signature->input_count;
-  if (!(made->record = malloc(sizeof(RequestHeader) + (port_count + signature->optional_input_count) * MAX_BYTES_PER_PORT))) {
-    return FAIL_NO_MEMORY();
-  }
+  size_t entries = port_count + signature->optional_input_count;
+  if (!(made->record = malloc(sizeof(RequestHeader) + entries * MAX_BYTES_PER_PORT))) return FAIL_NO_MEMORY();
   TRY(runner_create(model->runtime, port_count, &made->runner));
   TRY(buffers_create(made));
   TRY(executor_recover(made, NEVER));

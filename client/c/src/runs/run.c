@@ -42,7 +42,8 @@ static tensord_status send_record(tensord_executor *executor, RecordKind kind) {
   }
   for (size_t index = 0; index < executor->optional_count; index++) {
     const PortBuffer *input = &executor->optional[index];
-    end = input->port ? put_port(end, entry_of(input), &input->shape) : put_port(end, (PortEntry){0}, &NO_SHAPE);
+    end = input->port ? put_port(end, entry_of(input), &input->shape)
+                      : put_port(end, (PortEntry){0}, &NO_SHAPE);
   }
   runner_send(executor->runner, kind, frames, executor->record, (size_t)(end - executor->record),
               executor->deadline);
