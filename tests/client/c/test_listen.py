@@ -1,11 +1,9 @@
 """The manual's audio example, in both languages, on synthesised speech and openWakeWord's published models."""
 
-import importlib.util
 import io
 import subprocess
 import sys
 import wave
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,8 +24,9 @@ def spoken(text):
 def test_both_hear_the_speech_and_only_the_wake_word(shared_daemon, tmp_path, tmp_path_factory):
     for runtime in ("ai_edge_litert", "onnxruntime"):
         pytest.importorskip(runtime)
-    package = importlib.util.find_spec("openwakeword") or pytest.skip("openwakeword is not installed")
-    folder = Path(package.origin).parent / "resources" / "models"
+    folder = needs.ROOT / "build/programs/openwakeword/resources/models"
+    if not folder.exists():
+        pytest.skip("openwakeword is not installed; `make everything` installs it")
     models = [
         needs.corpus("onnx/silero_vad_multi_io_stateful.onnx"),
         *(folder / f"{name}.tflite" for name in ("melspectrogram", "embedding_model", "hey_jarvis_v0.1")),
