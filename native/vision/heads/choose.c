@@ -177,7 +177,8 @@ static vision_decoder choose_among_lists(const vision_head *head, const vision_r
   if (takes(lay_out_yolov9_split, head, run, &layout) && part->scores.columns != 4)
     return VISION_YOLOV9_SPLIT;
   if (run->count > 1 && takes(lay_out_nanodet, head, run, &layout)) return VISION_NANODET;
-  if (takes(lay_out_yolov8, head, run, &layout)) {
+  // A map of whole numbers, as from DeepLab, can have any shape, and holds no boxes.
+  if (takes(lay_out_yolov8, head, run, &layout) && !is_integer(part->boxes.tensor)) {
     // YOLO-NAS has these shapes with corners, but never with a column for each cell.
     bool has_columns = part->boxes.row_step == 1;
     if (has_values(&part->boxes) ? has_reversed_boxes(&part->boxes) : has_columns) return VISION_YOLOV8;
