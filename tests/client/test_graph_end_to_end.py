@@ -85,11 +85,11 @@ def test_a_graph_can_be_saved_or_exported(runtime, litert, tmp_path):
 def test_compiling_succeeds_exactly_when_every_operation_is_available(runtime, litert):
     sketch, q = Sketch(), tensord.QuantParams([0.125], [0])
     x = sketch.input([4], "int8", quantization=q)
-    for op in ("RELU", "SIN", "RELU6"):
+    for op in ("RELU", "RELU6"):
         x = sketch.op(op, [x], [4], "int8", quantization=q)
-    graph = sketch.finish(x)
-    assert runtime.available_operations(graph, "native") == [True, False, True]
-    with pytest.raises(tensord.UnsupportedModelError, match="SIN"):
+    graph = sketch.finish(sketch.op("CAST", [x], [4], "uint32"))
+    assert runtime.available_operations(graph, "native") == [True, True, False]
+    with pytest.raises(tensord.UnsupportedModelError, match="CAST"):
         runtime.compile(graph, device="native")
     assert runtime.available_operations(graph, litert) == [True] * 3
     assert runtime.compile(graph).device == litert

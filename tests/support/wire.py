@@ -30,8 +30,10 @@ class WireClient:
     def __init__(self, runtime_dir, *, hello=True):
         self.runtime_dir = runtime_dir
         self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.connect(
+            str(runtime_dir / "control.sock")
+        )  # With a timeout it would fail on a full backlog.
         self.socket.settimeout(60)
-        self.socket.connect(str(runtime_dir / "control.sock"))
         self.fds = []
         self.dealer = None
         self.token = bytes(16)

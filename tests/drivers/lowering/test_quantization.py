@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tensord_drivers.formats.tflite.reader import read_model
-from tensord_shm.errors import InvalidModelError, UnsupportedModelError
+from tensord_shm.errors import InvalidModelError
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
+from tests.support.engine.case import floats_allowed
 from tests.support.graphs import Sketch, covering, lowered, quantized_network, run_tflite, symmetric
 
 
@@ -131,8 +132,9 @@ def test_native_does_not_skip_a_bound_that_matters():
     sketch = Sketch()
     bounded = sketch.op("CLIP", [sketch.input([2])], [2], min=-1, max=1)
     result = sketch.op("QUANT_DTYPE_CAST", [bounded], [2], "int8", quantization=QuantParams([0.1], [0]))
-    with pytest.raises(UnsupportedModelError, match="MAXIMUM"):
-        compile_model(open_driver("native"), lowered(sketch.finish(result)))
+    with floats_allowed():
+        program = compile_model(open_driver("native"), lowered(sketch.finish(result)))
+    assert run_once(program, np.float32([-5, 5]))[0].tolist() == [-10, 10]
 
 
 @pytest.mark.parametrize("dtype", ["int16", "int32"])

@@ -10,9 +10,9 @@ import pytest
 
 from tensord_drivers.runtimes.native.steps import builder
 from tensord_native import engine
-from tensord_shm.errors import DeviceUnavailableError, InvalidArgumentError
+from tensord_shm.errors import DeviceUnavailableError, InvalidArgumentError, RunFailedError
 from tests.support.drivers import Bound, assert_same, compile_model, open_driver, run_once
-from tests.support.engine.case import Case, reference
+from tests.support.engine.case import Case, floats_allowed, reference
 from tests.support.engine.makers import MAKERS, make_case
 from tests.support.subjects import dense, sample, tflite_dense
 from tests.support.waiting import wait_until
@@ -122,11 +122,18 @@ def test_no_step_reads_an_output_back_or_writes_an_input(driver):
 def test_a_client_that_scribbles_during_runs_spoils_only_those_runs(driver, name, monkeypatch):
     monkeypatch.setattr(builder, "MIN_TASK_WORK", 1)
     case = make_case(name, 3)
-    program = compile_model(driver, case.model, threads=2)
+    with floats_allowed():
+        program = compile_model(driver, case.model, threads=2)
+
+    def run_often():
+        for _ in range(10):
+            with contextlib.suppress(RunFailedError):  # A scribbled index or divisor.
+                bound.binding.run()
+
     with contextlib.closing(program.instantiate(0)) as instance:
         bound = Bound(instance, program.signatures[0], case.inputs)
         expected = bound.run()
-        runner = threading.Thread(target=lambda: [bound.binding.run() for _ in range(10)])
+        runner = threading.Thread(target=run_often)
         runner.start()
         while runner.is_alive():
             for array in (*bound.inputs, *bound.buffers):

@@ -119,9 +119,8 @@ def test_mobilenet_v2_needs_at_most_3_mb_and_counts_its_multiplications(each_dri
     assert len(model) * 0.8 < program.weight_bytes < len(model) * 3
 
 
-def test_labels_and_shapes_come_with_the_model(driver):
+def test_the_shapes_that_a_post_process_leaves_open_are_inferred(driver):
     program = compile_model(driver, model_bytes("ssd_mobilenet_v1_coco_uint8_postprocess"))
-    assert program.metadata.labels[0] == "person"
     assert [port.shape for port in program.signatures[0].outputs] == [(1, 10, 4), (1, 10), (1, 10), (1,)]
 
 

@@ -117,7 +117,7 @@ class FakeProgram(Program):
         self.options = options
         self.on_fallback = not plugged_in(options)
         self.defines_outputs = not model.get("careless")
-        self.table = np.repeat(np.arange(4, dtype=model["dtype"]), 4).reshape(4, 4)
+        self.table = np.repeat(np.arange(4).astype(model["dtype"]), 4).reshape(4, 4)
         self.stateful = model["stateful"]
         self.weight_bytes = model["weight_bytes"]
         shape = tuple(model["shape"])
