@@ -60,8 +60,10 @@ static void convolve(const struct td_convolution *step, const struct td_task *ta
 void td_convolution(const struct td_convolution *step, const struct td_task *task) {
     const uint32_t slices =
         (uint32_t)((step->output_channels + step->slice_channels - 1) / step->slice_channels);
-    const int32_t channel = (int32_t)(task->index % slices) * step->slice_channels;
-    const struct band band = find_band(&step->window, step->band_rows, task->index / slices);
+    const uint32_t bands =
+        task->count / slices; /* A thread takes adjacent tasks, and so keeps to one slice. */
+    const int32_t channel = (int32_t)(task->index / bands) * step->slice_channels;
+    const struct band band = find_band(&step->window, step->band_rows, task->index % bands);
     uint8_t *output = locate(task, step->output);
     output += first_pixel(&step->window, band) * step->output_channels * element_bytes(step->narrowing);
     convolve(step, task, band, channel, min32(step->slice_channels, step->output_channels - channel), output);

@@ -180,7 +180,8 @@ def _product(
 
     threads = builder.threads_for(pixels * filter.channels * (filter.depth + 16) // _MACS_PER_ELEMENT)
     # Threads share out few pixels by channel instead, so that each reads only its part of the weights.
-    by_channel = pixels < min(filter.channels, 2 * threads * _MIN_BAND_PIXELS)
+    # Whole rows make less even shares than the single pixels of a pointwise convolution do.
+    by_channel = pixels < min(filter.channels, (1 if pointwise else 2) * threads * _MIN_BAND_PIXELS)
     slices = min(threads, -(-filter.channels // _SLICE_CHANNELS)) if by_channel else 1
     slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 4)
     wanted = BAND_BYTES // (down.stride * row_bytes + across.output * filter.channels)
