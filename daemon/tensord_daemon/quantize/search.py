@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -96,10 +95,10 @@ class Search:
         raise RunFailedError(
             f"nothing was written: in int8 the model agrees with the float one by less than {100 * least:g}%. The best "
             f"was {best} on {best.samples} samples, with {count} of {len(self._layers.all)} layers in float. Try:\n"
-            "more samples, from where the model will work, in which the float model is sure of its answers;\n"
-            "`tensord inspect`, to see that it is fed as it was trained;\n"
-            "another model, or training that is aware of quantization: some networks do not bear 8 bits;\n"
-            f"--agreement {math.floor(100 * best.agreement)}, if that is enough; or serve the float model as it is"
+            "  more samples, from where the model will work, in which the float model is sure of its answers;\n"
+            "  `tensord inspect`, to see that it is fed as it was trained;\n"
+            "  another model, or training that is aware of quantization: some networks do not bear 8 bits;\n"
+            "  a lower --agreement, if that is enough; or serve the float model as it is"
         )
 
     def _calibrate(self) -> dict[TensorKey, Range]:

@@ -91,7 +91,7 @@ class _Clip(Source):
             from tensord_daemon.cameras.sources import Picture, VideoSource
         except ImportError as error:
             raise InvalidArgumentError(
-                f"it is no photo, and clips need PyAV ({error}): pip install 'tensord[quantize]'"
+                f"it is no photo, and clips need PyAV ({error}): pip install 'tensord[video]'"
             ) from None
         with contextlib.closing(VideoSource(Address(str(self.path), Medium.FILE, str(self.path)))) as video:
             yield from ((each, video.frame_count) for each in video if isinstance(each, Picture))

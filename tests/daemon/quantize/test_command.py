@@ -62,8 +62,12 @@ def unseen_pictures():
 
 @pytest.mark.system
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", ["derived_yolov8n_640_float.onnx", "yolov8n_320_dynamic_range.tflite"])
+@pytest.mark.parametrize(
+    "name",
+    ["derived_yolov8n_640_float.onnx", "yolov8n_320_dynamic_range.tflite", "yolox_nano_416_float.onnx"],
+)
 def test_a_detector_still_finds_the_objects_in_pictures_that_it_never_saw(runtime, tmp_path, name):
+    """YOLOX nano does so only with its worst layers left in float."""
     model, output = corpus(f"detectors/{name}"), tmp_path / name
     quantized(model, *sorted(corpus("images").iterdir())[::2], output=output)
     models = runtime.compile(model), runtime.compile(output)

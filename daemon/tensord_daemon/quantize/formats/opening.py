@@ -31,12 +31,12 @@ def open_model(path: Path, statement: Statement) -> Original:
     source = source_of(ModelFiles.from_path(path))
     read: Callable[[ModelSource], FloatModel]
     if is_tflite(source.data):
-        _require("ai_edge_litert")
+        _require("ai_edge_litert", extra="litert")
         from tensord_daemon.quantize.formats.tflite_model import TfliteModel
 
         read, suffix, device = TfliteModel, ".tflite", "litert"
     elif looks_like_onnx(source):
-        _require("onnx")
+        _require("onnx", extra="onnx-reader")
         from tensord_daemon.quantize.formats.onnx_model import OnnxModel
 
         read, suffix, device = OnnxModel, ".onnx", "onnxruntime"
@@ -55,6 +55,8 @@ def open_model(path: Path, statement: Statement) -> Original:
     )
 
 
-def _require(module: str) -> None:
+def _require(module: str, *, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise DeviceUnavailableError(f"quantizing this model needs {module}: pip install 'tensord[quantize]'")
+        raise DeviceUnavailableError(
+            f"quantizing this model needs {module}: pip install 'tensord[{extra}]', or 'tensord[quantize]' for all"
+        )
