@@ -78,12 +78,11 @@ class Report(msgspec.Struct, kw_only=True):
 def quantize(request: Request, progress: Progress) -> Report:
     """Writes the output, or raises and leaves whatever is there untouched."""
     original = open_model(request.model, request.statement)
-    layers = Layers(original.model.nodes)
     with contextlib.ExitStack() as stack:
         reference = stack.enter_context(contextlib.closing(original.runner))
         stack.enter_context(_writing(request.output))
         output = _checked_output(request, original)
-        _check_quantizable(layers, reference)
+        _check_quantizable(Layers(original.model.nodes), reference)
         feeder = Feeder(reference, request.filter, request.size)
         _check_options(request, reference.metadata)
         threshold = _USUAL_THRESHOLD if request.threshold is None else request.threshold
@@ -94,6 +93,8 @@ def quantize(request: Request, progress: Progress) -> Report:
         _check_sources(request, sources, output)
         picked = pick(sources, request.max_samples or _usual_limit(reference, feeder.metadata))
         split = _split(_findings(picked, reference, threshold, scratch, progress), reference)
+        original.model.prepare_for({sample.input_shapes for half in split for sample in half})
+        layers = Layers(original.model.nodes)
         search = Search(original, layers, feeder.metadata, split, threshold, progress)
         result = search.first_that_agrees(request.agreement)
         _replace(output, result.data, scratch)

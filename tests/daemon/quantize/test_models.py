@@ -98,6 +98,18 @@ def test_an_onnx_model_in_any_form_is_right_on_both_runtimes(tmp_path, store):
     assert_near(on_onnx_runtime(output, inputs[:1]), wanted)
 
 
+def test_a_model_that_counts_out_its_grid_is_fixed_to_the_shape_of_the_samples(tmp_path):
+    nodes = """a = Conv(x, w) sizes = Shape(a) width = Gather(sizes, last) columns = Range(zero, width, one)
+        grid = Cast <to = 1> (columns) y = Add(a, grid)"""
+    numbers = {"last": np.array(3), "zero": np.array(0), "one": np.array(1), "w": noise(2, 3, 3, 3)}
+    model = onnx_file(tmp_path / "m.onnx", nodes, "float[n,3,h,w] x", "float[n,2,r,c] y", **numbers)
+    samples, output = saved(tmp_path / "x.npy", noise(20, 3, 8, 12)), tmp_path / "q.onnx"
+    quantized(model, samples, output=output)
+    assert_near(on_native(output, noise(1, 3, 8, 12)), on_onnx_runtime(model, noise(1, 3, 8, 12)))
+    with pytest.raises(tensord.UnsupportedModelError, match="samples of one shape"):
+        quantized(model, samples, saved(tmp_path / "other.npy", noise(3, 9, 9)), output=output)
+
+
 def test_a_tflite_model_with_branches_and_a_float_island_is_exact_on_the_reference_kernels(tmp_path):
     made = Described()
 

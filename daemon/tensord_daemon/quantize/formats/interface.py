@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from tensord_daemon.quantize.layers import Node, Range, TensorKey
+from tensord_shm.specs import Shape
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -17,6 +18,9 @@ class FloatModel(Protocol):
 
     nodes: list[Node]
     outputs: Collection[TensorKey]
+
+    def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:
+        """Takes the shapes that the samples give the inputs. It may fix the inputs to them, and change `nodes`."""
 
     def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
         """A function from the model's inputs to the least and the greatest value of each of these tensors."""

@@ -15,6 +15,7 @@ from tensord_drivers.adapters import reason
 from tensord_drivers.formats.onnx import files
 from tensord_drivers.runtimes.onnxruntime.sessions import open_session, runtime
 from tensord_shm.errors import UnsupportedModelError
+from tensord_shm.specs import Shape
 
 _WEIGHING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOVING = (
@@ -37,7 +38,23 @@ _ROLES = {
 
 class OnnxModel:
     def __init__(self, source: ModelSource) -> None:
-        self._model = restored(files.load(source))
+        self._adopt(files.load(source))
+
+    def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:
+        """A YOLO for any size counts out its grid with Range, which `native` takes only if it is constant."""
+        if all(node.kind != "Range" for node in self.nodes):
+            return
+        if len(shapes) > 1:
+            raise UnsupportedModelError(
+                "the operator Range cannot be quantized for inputs of any shape; give samples of one shape, "
+                "which the result will then have"
+            )
+        for value, shape in zip(self._model.graph.input, min(shapes), strict=True):
+            value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
+        self._adopt(self._model)
+
+    def _adopt(self, model: onnx.ModelProto) -> None:
+        self._model = restored(model)
         graph = self._model.graph
         constants = {tensor.name for tensor in graph.initializer}
         floats = {

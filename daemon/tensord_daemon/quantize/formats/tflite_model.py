@@ -12,6 +12,7 @@ from tensord_daemon.quantize.layers import Node, Range, Role, TensorKey
 from tensord_drivers import ModelSource
 from tensord_drivers.runtimes.litert.runtime import interpreter_module, package
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
+from tensord_shm.specs import Shape
 
 _COMPUTING = (
     *AVERAGING, "ADD", "BATCH_MATMUL", "HARD_SWISH", "LEAKY_RELU", "MEAN", "PRELU", "RELU_0_TO_1", "SUB", "TANH",
@@ -37,6 +38,9 @@ class TfliteModel:
         _restore_weights(file)
         self.outputs: Collection[TensorKey] = set(file.graph.outputs)
         self.nodes = [_node(file, operator) for operator in file.graph.operators]
+
+    def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:
+        """`native` plans each operator of TFLite for whatever shapes come."""
 
     def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
         file = self._file.copy()
