@@ -133,6 +133,7 @@ def test_an_input_with_a_default_can_be_left_set_and_left_again(runtime):
         executor.set_input("gain", [1, 2])
 
 
+@pytest.mark.system
 def test_bench_and_inspect_take_shapes_and_samples(shared_daemon, tmp_path):
     open_driver("onnxruntime")
     model = needs.corpus(SILERO)

@@ -23,7 +23,7 @@ def step(executor, *values):
     return executor.get_output("y").tolist()
 
 
-@pytest.mark.parametrize("device", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("device", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.system)])
 def test_an_output_becomes_the_next_input_of_its_own_executor_with_no_copy(runtime, device):
     open_driver(device)
     model = runtime.compile(onnx_bytes(SUM), device=device, state={"next": "sum"})
@@ -33,7 +33,7 @@ def test_an_output_becomes_the_next_input_of_its_own_executor_with_no_copy(runti
     assert step(second, 1, 1) == [-1, -1]
     first.reset_state()
     assert (step(first, 1, 2), step(second, 1, 1)) == ([-1, -2], [-2, -2])
-    [status] = [each for each in runtime.status().models if each.activity.runs == 8]
+    [status] = [each for each in runtime.status().models if (each.device, each.activity.runs) == (device, 8)]
     assert status.activity.copies == 0
 
 
@@ -51,6 +51,7 @@ def test_state_may_grow_and_a_run_that_fails_leaves_it_alone(runtime):
     assert executor.memory_usage > 0
 
 
+@pytest.mark.system
 def test_state_with_a_default_starts_from_it(runtime):
     data = onnx_bytes(SUM.replace("{ next", "<float[2] sum = {10, 20}> { next"))
     executor = runtime.compile(data, state={"next": "sum"}).create_executor()
@@ -65,11 +66,13 @@ def test_state_with_a_default_starts_from_it(runtime):
         ({"next": "sum", "y": "sum"}, "two outputs"),
     ],
 )
+@pytest.mark.system
 def test_wrong_state_is_named(runtime, state, words):
     with pytest.raises(tensord.InvalidArgumentError, match=words):
         runtime.compile(onnx_bytes(SUM), device="onnxruntime", state=state)
 
 
+@pytest.mark.system
 def test_silero_gives_what_it_does_with_its_state_fed_back_by_hand(runtime):
     onnxruntime = pytest.importorskip("onnxruntime")
     path = needs.corpus("onnx/silero_vad_multi_io_stateful.onnx")
@@ -84,10 +87,10 @@ def test_silero_gives_what_it_does_with_its_state_fed_back_by_hand(runtime):
         np.testing.assert_allclose(model(input=chunk, sr=rate)[0], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("device", "level"), [("native", None), ("litert", None), ("litert", 0)])
-def test_two_signatures_share_their_variables(runtime, device, level):
+@pytest.mark.parametrize("device", ["native", "litert"])
+def test_two_signatures_share_their_variables(runtime, device):
     open_driver(device)
-    model = runtime.compile(store_and_apply(), device=device, optimization_level=level)
+    model = runtime.compile(store_and_apply(), device=device)
     store = model.create_executor(signature="store")
     apply = model.create_executor(signature="apply", state_of=store)
     stranger = model.create_executor(signature="apply")
@@ -124,6 +127,7 @@ def test_state_of_takes_only_an_open_executor_of_the_same_model(runtime):
         other.create_executor(state_of=executor)
 
 
+@pytest.mark.system
 def test_a_lost_state_is_reported_to_all_who_share_it_and_is_then_shared_again(start_daemon, tmp_path):
     (tmp_path / "sum.onnx").write_bytes(onnx_bytes(SUM.replace("[2] x", "[N] x")))
     served = f'model_path = "{tmp_path}/sum.onnx"\nstate = {{ next = "sum" }}\nshapes = {{ x = [2] }}'

@@ -78,7 +78,7 @@ def test_a_high_run_does_not_wait_for_lower_ones_which_leave_its_core_meanwhile(
     assert cores_of_threads()[:2] == [max(cores - 1, 1)] * 2
     journal.open_gate(1)
     held.result()
-    assert cores_of_threads()[0] == cores
+    wait_until(lambda: cores_of_threads()[0] == cores)
     assert journal.runs() == [1, 2, 4, 5]
     journal.open_gate()
     assert [future.result() for future in (*lower, waiting)] == [None] * 3

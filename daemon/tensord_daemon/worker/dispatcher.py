@@ -159,6 +159,10 @@ class Dispatcher:
         # The client that a reply wakes may take this thread's core, so replies are sent without the lock.
         for peer, reply in replies:
             peer.send(reply)
+        if batch[0].overtakes and not following:
+            os.sched_yield()  # The client may be waiting for this very core.
+            with self.lock:
+                self._right_of_way.send_back()
         if lane.device_lost:  # Only a new process can be trusted to open the device again.
             log.error("the device was lost: %s", lane.device_lost)
             os._exit(worker_protocol.DEVICE_LOST_EXIT_CODE)
