@@ -73,6 +73,7 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.package
 
 $(VENV)/.everything: pyproject.toml | $(VENV)/.dev
 	$(INSTALL) --group heavy $(EDITABLE) '.[openvino,mnn,torch,systemd]'
+	$(INSTALL) --group programs --no-deps --upgrade --target $(VENV)/programs
 	touch $@
 
 # Every runtime but PyTorch, whose older releases bring gigabytes of CUDA with them.

@@ -58,12 +58,17 @@ class PrivateDaemon:
                 env=_environment(self.runtime_dir),
                 start_new_session=True,  # Ctrl-C is for the application, which may still want to finish a run.
             )
+        self._lifeline = ours
         self._stop = weakref.finalize(self, _stop, process, ours, folder, os.getpid())
         try:
             _await_start(ours)
         except BaseException:
             self.close()
             raise
+
+    def keep_across_exec(self) -> None:
+        """Have it last until the program that replaces this one has ended."""
+        self._lifeline.set_inheritable(True)
 
     def close(self) -> None:
         self._stop()

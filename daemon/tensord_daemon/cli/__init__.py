@@ -25,6 +25,7 @@ COMMANDS = {
     "serve": "run the daemon in the foreground",
     "demo": "let several cameras share one small model, and show how they do",
     "run": "run a model on photos, videos, cameras or .npy arrays",
+    "exec": "run an unchanged Python program, with the daemon in the place of LiteRT and ONNX Runtime",
     "inspect": "show a model's ports, operators and cost, and which devices can run it",
     "bench": "time a model on every device that can run it",
     "quantize": "make a fast int8 model of a float one, and check that it gives the same answers",

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tensord_daemon import logs
 from tensord_daemon.supervisor.main import Supervisor
+from tensord_shm import exec_settings
 from tensord_shm.errors import ConfigError, Error, PermissionDeniedError
 from tensord_shm.protocol import framing
 from tensord_shm.protocol.control import SOCKET_NAME, Done, Failure, runtime_dirs
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     logs.configure(arguments.log_level)
+    os.environ.pop(exec_settings.VARIABLE, None)  # Even under `tensord exec`, workers need the real runtimes.
     runtime_dir = runtime_dirs(arguments.runtime_dir)[0]
     if arguments.launcher is None:
         try:

@@ -50,6 +50,9 @@ class Hello(Message, frozen=True):
 class ListDevices(Message, frozen=True):
     """Answered by Devices."""
 
+    driver: Name | None = None
+    """Only its devices, which spares the time that it takes to load every other runtime."""
+
 
 class GetStatus(Message, frozen=True):
     """Answered by StatusReport."""
@@ -218,6 +221,8 @@ class Welcome(Message, frozen=True):
     trusts_unsealed_memory: bool
     max_model_bytes: int = 0
     """No larger file can fit the budgets, until a reload raises them. 0 from a daemon that does not say."""
+    max_threads: int = 1
+    """The most that a model on the CPU can be compiled for."""
 
 
 class Devices(Message, frozen=True):

@@ -20,6 +20,10 @@ class Device(_Record, frozen=True):
     """Of the runtime."""
     reason: str = ""
     """Why it is unavailable, and what to do."""
+    target: str | None = None
+    """As configured: a delegate's library, an execution provider, or the runtime's name for a device."""
+    options: dict[str, str | int | float | bool] = {}
+    """Those that the configuration hands to the target."""
 
 
 class Percentiles(_Record, frozen=True):

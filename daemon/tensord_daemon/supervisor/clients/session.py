@@ -146,7 +146,7 @@ class Session:
             raise ProtocolError("the first request must be Hello")
         match request:
             case control.ListDevices():
-                return control.Devices(devices=tuple(await services.devices.describe())), ()
+                return control.Devices(devices=tuple(await services.devices.describe(request.driver))), ()
             case control.GetStatus():
                 status = await self._status()
                 seen = services.cameras.seen_by(self.peer, status.cameras, for_status=True)
@@ -196,6 +196,7 @@ class Session:
             version=__version__,
             trusts_unsealed_memory=config.service.trust_unsealed_memory,
             max_model_bytes=int(min(config.limits.model_memory, config.limits.client.model_memory)),
+            max_threads=self._services.workers.threads,
         )
 
     async def _connect_to_camera(self, handle: int, request: control.Subscribe | control.Feed) -> Descriptor:

@@ -95,11 +95,12 @@ class Devices:
         assert isinstance(ranked, worker_protocol.Ranking)
         return [self.known[driver] for driver in ranked.drivers if driver in self.known]
 
-    async def describe(self) -> list[status.Device]:
+    async def describe(self, driver: str | None) -> list[status.Device]:
         """This has a throwaway of its own, so that it waits for nobody's trials."""
         async with self._probing:
             with contextlib.closing(TrialProcess(self._workers)) as trial:
-                return [await self._describe(trial, device) for device in list(self.known.values())]
+                devices = [each for each in self.known.values() if driver in (None, each.recipe.driver)]
+                return [await self._describe(trial, device) for device in devices]
 
     async def _describe(self, trial: TrialProcess, device: Device) -> status.Device:
         if device.name in self._probed:
@@ -119,6 +120,8 @@ class Devices:
             available=not reason,
             version=version,
             reason=reason,
+            target=device.recipe.settings.target,
+            options=device.recipe.settings.options,
         )
         self._probed[device.name] = (device, report, time.monotonic())
         return report
