@@ -53,6 +53,18 @@ def import_runtime(module: str, *, extra: str) -> ModuleType:
         ) from error
 
 
+def require_release(runtime: ModuleType, oldest: str) -> None:
+    """pip does not hold a vendor's or a distribution's build to the floor that an extra declares."""
+
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)]
+
+    if numbers(runtime.__version__) < numbers(oldest):
+        raise DeviceUnavailableError(
+            f"{runtime.__name__} {runtime.__version__} is too old; install {oldest} or later"
+        )
+
+
 def reason(error: object) -> str:
     """A runtime's message on one line. It can quote the model at any length."""
     text = " ".join(str(error).split())

@@ -32,7 +32,7 @@ def test_squeezenet_names_the_macaw_and_costs_what_was_published(device, tmp_pat
     pixels = (parrot()[..., ::-1] - np.float32([104, 117, 123])).transpose(2, 0, 1)[None]
     [scores] = run_once(program, pixels)
     assert scores.argmax() == MACAW
-    assert scores.max() == pytest.approx(0.9847, abs=1e-3)
+    assert scores.max() == pytest.approx(0.9847, abs=3e-3)  # The pixels vary with the release of Pillow.
     cost = program.cost(0, [pixels.shape])
     # SqueezeNet 1.1 takes 0.35 G multiply-adds. Its first convolution alone makes 64 × 111 × 111 floats.
     assert cost.flops == pytest.approx(2 * 0.35e9, rel=0.05)

@@ -56,7 +56,9 @@ from tensord_drivers.runtimes.litert import runtime
 runtime.c_library = lambda package: None
 run_once(compile_model(open_driver("litert"), tflite_dense()), sample(0, "float32"))
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    end_of_life = "-Wignore:ai-edge-litert support for Python:FutureWarning"
+    command = [sys.executable, end_of_life, "-c", script]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 

@@ -209,6 +209,8 @@ def test_a_blob_that_computes_something_else_is_not_exported(driver):
     }"""
     model = onnx_model(text)
     model.opset_import[0].version = 23
+    if driver.operations(source_of(model.SerializeToString())) == [("RotaryEmbedding", False)]:
+        pytest.skip(f"OpenVINO {driver.version} has no RotaryEmbedding")
     program = compile_model(driver, model.SerializeToString())
     restored = compile_model(driver, model.SerializeToString(), exported=program.export())
     rng = np.random.default_rng(1)

@@ -1,6 +1,7 @@
 """Vendors' builds and plug-ins of ONNX Runtime, on a machine without their hardware."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -10,6 +11,7 @@ import pytest
 
 from tensord_drivers import DeviceSettings, DeviceUnavailableError
 from tensord_drivers.adapters import import_runtime
+from tensord_drivers.runtimes.onnxruntime.sessions import runtime
 from tests.support.drivers import open_driver
 from tests.support.needs import ROOT
 
@@ -57,6 +59,19 @@ def test_a_vendors_build_that_was_overwritten_is_said_to_be(tmp_path, monkeypatc
         DeviceUnavailableError, match=r"overwritten the files of onnxruntime-gpu.*onnx-reader"
     ):
         open_driver("onnxruntime", target="CUDAExecutionProvider")
+
+
+@pytest.mark.parametrize(
+    ("device", "version"),
+    [("onnxruntime", "1.9.0"), ("onnxruntime", "1.22.1"), ("openvino", "2025.4.1-20426-8a")],
+)
+def test_a_build_below_the_declared_floor_is_refused(device, version, monkeypatch):
+    driver = type(open_driver(device))
+    [floor] = {found[1] for need in requires("tensord") if (found := re.match(rf"{device}>=([\d.]+)", need))}
+    monkeypatch.setattr(sys.modules[device], "__version__", version)
+    runtime.cache_clear()
+    with pytest.raises(DeviceUnavailableError, match=f"{version} is too old; install {floor} or later"):
+        driver(DeviceSettings())
 
 
 def test_no_advice_would_overwrite_a_runtime_that_is_installed(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Small clips, written through PyAV."""
 
+import struct
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,4 +21,17 @@ def write_clip(path, pictures, *, codec="libx264", pixels="yuv420p", prepare=Non
         for picture in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")))
         container.mux(stream.encode())
+    return path
+
+
+def write_phone_clip(path, pictures):
+    """A QuickTime clip that is stored on its side, and whose track's matrix turns it upright."""
+
+    def matrix(*turn):
+        a, b, c, d = (each << 16 for each in turn)
+        return struct.pack(">9i", a, b, 0, c, d, 0, 0, 0, 1 << 30)
+
+    write_clip(path, [np.rot90(picture) for picture in pictures])
+    before, _, after = Path(path).read_bytes().rpartition(matrix(1, 0, 0, 1))
+    Path(path).write_bytes(before + matrix(0, 1, -1, 0) + after)
     return path

@@ -95,7 +95,8 @@ class Case:
             )
         own = run_once(program, *self.inputs)
         for actual, near in zip(own, wanted, strict=True):
-            np.testing.assert_allclose(actual, near, self.tolerance, self.tolerance, strict=True)
+            assert (actual.shape, actual.dtype) == (near.shape, near.dtype)
+            np.testing.assert_allclose(actual, near, self.tolerance, self.tolerance)
         return own
 
     def pick(self, *choices):

@@ -158,7 +158,8 @@ def softmax(case):
         case.between(-1, len(shape) - 1),
         [case.constant(1 / 256, "float32"), case.constant(np.iinfo(case.dtype).min, case.dtype)],
     )
-    if case.pick(True, False, False):
+    # Over a single value, ONNX Runtime 1.23's own operator overflows and gives a probability of 0.
+    if case.pick(True, False, False) and shape[axis] > 1:
         case.output(case.apply("QLinearSoftmax", *case.input(shape), *unit, axis=axis, opset=case.opset))
     else:
         case.output(case.apply("QuantizeLinear", case.apply("Softmax", case.reals(shape), axis=axis), *unit))

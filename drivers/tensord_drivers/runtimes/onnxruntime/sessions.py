@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from tensord_drivers.adapters import import_runtime, reason
+from tensord_drivers.adapters import import_runtime, reason, require_release
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 
 CPU = "CPUExecutionProvider"
@@ -24,6 +24,7 @@ def runtime() -> Any:
     # Official builds start an uploader on import, before any call could switch it off.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     module = import_runtime("onnxruntime", extra="onnx")
+    require_release(module, "1.23")
     module.disable_telemetry_events()
     module.set_default_logger_severity(FATAL_ONLY)
     return module

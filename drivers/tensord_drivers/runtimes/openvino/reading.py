@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import msgspec
 import numpy as np
 
-from tensord_drivers.adapters import checked_signature, import_runtime, reason, smallest
+from tensord_drivers.adapters import checked_signature, import_runtime, reason, require_release, smallest
 from tensord_drivers.formats.onnx import looks_like_onnx
 from tensord_drivers.formats.tflite.reader import is_tflite, read_model
 from tensord_drivers.formats.tflite.survey import Entry
@@ -35,7 +35,9 @@ def import_openvino() -> Any:
     # The package imports its converter, which reports that to Intel. None in `sys.modules` bars an import.
     for module in ("openvino_telemetry", "openvino.tools.ovc"):
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
-    return import_runtime("openvino", extra="openvino")
+    openvino = import_runtime("openvino", extra="openvino")
+    require_release(openvino, "2026")
+    return openvino
 
 
 def explain(error: Exception) -> str:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
 from tests.support import http_camera, rtsp
-from tests.support.clips import write_clip
+from tests.support.clips import write_clip, write_phone_clip
 from tests.support.findings import best, boxes, digit_pictures
 from tests.support.pictures import assert_two_dogs, photo
 
@@ -24,11 +24,7 @@ def test_every_frame_of_several_clips_gets_its_own_answer(run, av):
     pictures, digits = digit_pictures(12)
     clips = [
         write_clip("plain.mp4", pictures),
-        write_clip(
-            "phone.mov",
-            [np.rot90(picture) for picture in pictures],
-            prepare=lambda stream: stream.set_display_rotation(-90),
-        ),
+        write_phone_clip("phone.mov", pictures),
         write_clip("ten-bit.mkv", pictures, pixels="yuv422p10le"),
         write_clip("webcam.avi", pictures, codec="mjpeg", pixels="yuvj420p"),
         write_clip("odd.nut", [each[1:, 1:] for each in pictures], codec="rawvideo", pixels="nv12"),
