@@ -17,6 +17,7 @@ import tensord
 from tensord import compat
 from tensord_daemon.cli import main
 from tests.support.delegates import build_delegate, negation
+from tests.support.engine.variables import store_and_apply
 from tests.support.subjects import onnx_dense, tflite_dense
 from tests.support.waiting import wait_until
 
@@ -113,6 +114,26 @@ def test_a_forked_child_goes_on_with_what_its_parent_made(shared_daemon):
 
 
 @pytest.mark.system
+def test_a_forked_child_never_starts_quietly_from_another_state(shared_daemon):
+    Path("variables.tflite").write_bytes(store_and_apply())
+    program = script("""
+        import os, numpy as np
+        from tflite_runtime.interpreter import Interpreter
+        interpreter = Interpreter("variables.tflite")
+        def call(key):
+            runner = interpreter.get_signature_runner(key)
+            runner(**dict.fromkeys(runner.get_input_details(), np.int32([5, 7])))
+        call("store")
+        if os.fork() == 0:
+            call("apply")
+        else:
+            os.wait()
+    """)
+    result = shared_daemon.cli("exec", "--", sys.executable, program)
+    assert "does not support keeping a model's state across a fork" in result.stderr
+
+
+@pytest.mark.system
 @pytest.mark.parametrize(("flags", "device"), [([], "litert"), (["--device", "auto"], "native")])
 def test_only_auto_leaves_the_runtime_that_the_program_imports(shared_daemon, flags, device):
     Path(name := f"on-{device}.tflite").write_bytes(tflite_dense("int8", batch=7 + len(flags)))
@@ -149,6 +170,7 @@ def test_an_unknown_device_is_refused(shared_daemon):
 @pytest.mark.system
 def test_an_environment_without_tensord_or_a_runtime_borrows_the_client(shared_daemon):
     venv.create("other")
+    Path("tensord").mkdir()  # As where the source was cloned beside the program.
     packages = Path(sysconfig.get_path("purelib", vars={"base": "other"}))
     for part in Path(np.__file__).parents[1].glob("numpy*"):
         (packages / part.name).symlink_to(part)

@@ -113,7 +113,8 @@ def _import_stand_ins() -> None:
     advice = f"install tensord for {sys.executable}, or run the program with another Python"
     # None of these is an ImportError, after which a program would try another runtime and say nothing.
     try:
-        if find_spec("tensord") is None:
+        spec = find_spec("tensord")
+        if spec is None or spec.origin is None:  # Any folder by that name passes for a namespace package.
             if settings["python"] != EXTENSION_SUFFIXES[0]:
                 raise RuntimeError(
                     f"this Python is not of the same release as that of `tensord exec`; {advice}"

@@ -29,11 +29,6 @@ class _Allocation:
     output_shapes: list[Shape] | None = None
     """What they will be. Found when first asked for, if that is before a run."""
 
-    def check_state_is_initial(self, purpose: str) -> None:
-        """State lives in the daemon, and cannot move to another executor."""
-        if self.variant.stateful and self.has_run:
-            raise unsupported(f"{purpose} whose state has changed; make a new Interpreter")
-
 
 class Tensors:
     def __init__(self, file: ModelFile, subgraph: int, variants: Variants) -> None:
@@ -81,12 +76,8 @@ class Tensors:
                 inputs[index] = former.inputs[index]
             else:
                 inputs[index] = np.zeros(shape, self.graph.tensors[index].dtype)
-        allocation = self._allocate_for(inputs)
-        if former and former.variant is not allocation.variant and not self._has_variable_tensors:
-            former.check_state_is_initial("resizing a fixed dimension of a model")
-        self._allocation = allocation
-        if former:
-            self.reset_variables()  # As LiteRT does whenever it allocates anew.
+        self.reset_variables()  # As LiteRT does whenever it allocates anew.
+        self._allocation = self._allocate_for(inputs)
         self._allocated = True
 
     def view(self, index: int) -> NDArray[Any]:
@@ -117,6 +108,7 @@ class Tensors:
 
     def invoke(self) -> None:
         allocation = self._ready(RuntimeError)
+        self._variants.claim_state(allocation.variant)
         allocation.has_run = True
         try:
             allocation.executor.run(timeout=None)
@@ -125,13 +117,10 @@ class Tensors:
 
     def reset_variables(self) -> None:
         """LiteRT resets variable tensors, such as an LSTM's, and leaves resource variables as they are."""
-        allocation = self._allocation
-        if self._has_variable_tensors and allocation:
-            allocation.has_run &= (
-                allocation.process == os.getpid()
-            )  # A forked child need not miss that state.
+        if self._has_variable_tensors and self._allocation:
             with raising(RuntimeError):
-                self._own(allocation).executor.reset_state()
+                self._own(self._allocation).executor.reset_state()
+            self._variants.release_state()
 
     def _tensor(self, index: int) -> Tensor:
         if not 0 <= operator.index(index) < len(self.graph.tensors):
@@ -147,7 +136,6 @@ class Tensors:
         """A forked child must not use its parent's executor or memory, so it gets its own, with the same inputs."""
         if allocation.process == os.getpid():
             return allocation
-        allocation.check_state_is_initial("a forked child's use of an Interpreter")
         self._allocation = self._allocate_for(allocation.inputs)
         return self._allocation
 

@@ -53,6 +53,8 @@ class Variants:
         self._placement = placement
         self._process = os.getpid()
         self._kept: dict[_Reshaping, Variant] = {}
+        self._holds_state: Variant | None = None
+        """The one whose runs have changed the model's state."""
 
     def for_shapes(self, subgraph: int, shapes: Mapping[int, Shape]) -> Variant:
         if self._process != os.getpid():
@@ -66,3 +68,16 @@ class Variants:
             variant = Variant(self._file, self._placement.compile(source))
             self._kept = dict([*self._kept.items(), (key, variant)][-_KEPT_VARIANTS:])
         return self._kept[key]
+
+    def claim_state(self, variant: Variant) -> None:
+        """Call before a run. State lives in the daemon, and cannot move to another variant."""
+        if variant.stateful and self._holds_state is not variant:
+            if self._holds_state:
+                raise unsupported(
+                    "keeping a model's state across a fork, or a resize of a fixed dimension; make a new Interpreter"
+                )
+            self._holds_state = variant
+
+    def release_state(self) -> None:
+        """Call once the state is the initial one again."""
+        self._holds_state = None
