@@ -52,6 +52,19 @@ def test_state_may_grow_and_a_run_that_fails_leaves_it_alone(runtime):
 
 
 @pytest.mark.system
+def test_state_that_grows_without_end_is_stopped(runtime):
+    text = """(uint8[1] x, uint8[N] past) => (uint8[1] y, uint8[M] twice)
+        { y = Identity(x) twice = Concat<axis = 0>(past, past) }"""
+    model = runtime.compile(onnx_bytes(text), state={"twice": "past"}, shapes={"past": (20 << 20,)})
+    executor = model.create_executor()
+    for _ in range(2):
+        assert [step(executor, 1), step(executor, 2)] == [[1], [2]]
+        with pytest.raises(tensord.BudgetExceededError, match="reset_state"):
+            executor.run()
+        executor.reset_state()
+
+
+@pytest.mark.system
 def test_state_with_a_default_starts_from_it(runtime):
     data = onnx_bytes(SUM.replace("{ next", "<float[2] sum = {10, 20}> { next"))
     executor = runtime.compile(data, state={"next": "sum"}).create_executor()

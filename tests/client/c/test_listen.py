@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ def spoken(text):
 def test_both_hear_the_speech_and_only_the_wake_word(shared_daemon, tmp_path, tmp_path_factory):
     for runtime in ("ai_edge_litert", "onnxruntime"):
         pytest.importorskip(runtime)
-    folder = needs.ROOT / "build/programs/openwakeword/resources/models"
+    folder = Path(sys.prefix, "programs/openwakeword/resources/models")
     if not folder.exists():
         pytest.skip("openwakeword is not installed; `make everything` installs it")
     models = [

@@ -19,8 +19,8 @@ from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFai
 from tensord_shm.specs import PortSpec, Shape, Signature
 from tensord_shm.text import choices, size
 
-MAX_GROWTH_BYTES = 16 << 20
-"""By how much one state may outgrow the size that it starts from, which is what the budgets count."""
+MAX_GROWTH_BYTES = 64 << 20
+"""By how much all of an instance's state may outgrow the size that it starts from, which is what the budgets count."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,6 @@ class _Slot:
         if not self.port.takes(result.shape):
             raise RunFailedError(
                 f"the state {self.port.name!r} came out as {result.shape}, but the model takes {self.port.shape}"
-            )
-        if result.nbytes > self.first_bytes + MAX_GROWTH_BYTES:
-            raise BudgetExceededError(
-                f"the state {self.port.name!r} would grow by more than {size(MAX_GROWTH_BYTES)}; call reset_state"
             )
 
     def take(self, result: NDArray[Any]) -> None:
@@ -239,6 +235,10 @@ class _CarryingBinding(Binding):
         state = [(slot, results[index]) for slot, index in zip(self._instance.slots, indices, strict=True)]
         for slot, result in state:
             slot.check(result)
+        if sum(result.nbytes - slot.first_bytes for slot, result in state) > MAX_GROWTH_BYTES:
+            raise BudgetExceededError(
+                f"the state would grow by more than {size(MAX_GROWTH_BYTES)}; call reset_state"
+            )
         settled = all(
             result.shape == slot.shape and result.ctypes.data == slot.memory[1].ctypes.data
             for slot, result in state
