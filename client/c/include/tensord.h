@@ -725,7 +725,7 @@ TENSORD_API tensord_status tensord_feed_submit(tensord_feed *feed, tensord_memor
 TENSORD_API tensord_status tensord_feed_put(tensord_feed *feed, const void *pixels, size_t nbytes,
                                             double captured, uint64_t *sequence);
 
-/* The camera goes offline. */
+/* The camera takes the last picture, for which this waits up to a second, and then goes offline. */
 TENSORD_API void tensord_feed_close(tensord_feed *feed);
 
 /* ---- Graphs: models built in code ----

@@ -12,6 +12,7 @@
 enum { MAX_UNANSWERED = 12 };
 
 #define LATEST_MOMENT 1e12
+#define CLOSING_PATIENCE SECOND
 
 // A buffer that is lent or answered is free once the application has closed its memory.
 typedef enum { LENT, WAITING, SENT, ANSWERED } Stage;
@@ -50,11 +51,11 @@ static Buffer *waiting_buffer(const tensord_feed *feed) {
   return buffer;
 }
 
-static void send_waiting_picture(tensord_feed *feed) {
+static void send_waiting_picture(tensord_feed *feed, size_t max_unanswered) {
   size_t unanswered = 0;
   for (Buffer *each = feed->buffers; each; each = each->next) unanswered += each->stage == SENT;
   Buffer *buffer = waiting_buffer(feed);
-  if (!buffer || !line_is_open(&feed->line) || unanswered >= MAX_UNANSWERED) return;
+  if (!buffer || !line_is_open(&feed->line) || unanswered >= max_unanswered) return;
   json_t *picture =
       json_pack("{s:s, s:I, s:f, s:o}", "type", "Picture", "sequence", (json_int_t)buffer->sequence,
                 "captured", buffer->captured, "layout", frame_to_json(&feed->frame));
@@ -77,7 +78,7 @@ static void received(void *owner, uint32_t id, Reply *answer) {
   } else if (*link) {
     drop_buffer(link);  // A subscriber keeps it, so it must never be written again.
   }
-  send_waiting_picture(feed);
+  send_waiting_picture(feed, MAX_UNANSWERED);
 }
 
 static void changed(void *owner, tensord_status refusal) {
@@ -91,7 +92,7 @@ static void changed(void *owner, tensord_status refusal) {
     }
   }
   if (refusal && waiting_buffer(feed)) keep_error(feed, refusal);
-  send_waiting_picture(feed);
+  send_waiting_picture(feed, MAX_UNANSWERED);
 }
 
 tensord_status tensord_create_feed(tensord_runtime *runtime, const char *name, const tensord_frame *frame,
@@ -167,7 +168,7 @@ static tensord_status enqueue(tensord_feed *feed, tensord_memory *memory, double
   buffer->captured = captured;
   buffer->sequence = feed->submitted++;
   if (sequence) *sequence = buffer->sequence;
-  send_waiting_picture(feed);
+  send_waiting_picture(feed, MAX_UNANSWERED);
   return TENSORD_OK;
 }
 
@@ -200,6 +201,10 @@ tensord_status tensord_feed_put(tensord_feed *feed, const void *pixels, size_t n
 
 void tensord_feed_close(tensord_feed *feed) {
   if (!feed || runtime_is_inherited(feed->runtime)) return;
+  pthread_mutex_lock(&feed->line.lock);
+  send_waiting_picture(feed, SIZE_MAX);
+  pthread_mutex_unlock(&feed->line.lock);
+  line_finish(&feed->line, now() + CLOSING_PATIENCE);
   line_close(&feed->line);
   while (feed->buffers) drop_buffer(&feed->buffers);
   tensord_runtime_close(feed->runtime);

@@ -86,6 +86,14 @@ static void *keep_open(void *context) {
 
 tensord_status line_start(Line *line) { return background_start(&line->background, keep_open, line); }
 
+void line_finish(Line *line, Time deadline) {
+  background_stop(&line->background);
+  if (!line_is_open(line)) return;
+  shutdown(line->socket.fd, SHUT_WR);
+  struct pollfd end = {.fd = line->socket.fd, .events = POLLRDHUP};
+  while (!end.revents && now() < deadline) poll_until(&end, 1, deadline);
+}
+
 void line_close(Line *line) {
   background_stop(&line->background);
   hang_up(line);

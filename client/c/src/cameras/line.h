@@ -34,6 +34,9 @@ tensord_status line_open(Line *line);
 
 tensord_status line_start(Line *line);
 
+// Stops the thread, and waits until the camera has read all that was sent, which it shows by hanging up.
+void line_finish(Line *line, Time deadline);
+
 // The daemon hears of it before any later request of the runtime.
 void line_close(Line *line);
 

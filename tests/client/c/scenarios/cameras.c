@@ -113,8 +113,14 @@ CAMERA_SCENARIO(held_frames_never_change_and_nobody_can_write_them) {
     check_pairing(newest);
     tensord_result_close(newest);
   }
-  tensord_subscription_close(idle);
+
+  // The last picture has a result, although the feed closes at once.
+  show(feed, 40);
   tensord_feed_close(feed);
+  CHECK((newest = next_result(idle))->sequence == 40);
+  check_pairing(newest);
+  tensord_result_close(newest);
+  tensord_subscription_close(idle);
   for (size_t number = 0; number < 20; number++) {
     check_pairing(held[number]);
     CHECK(!tensord_memory_get_info(held[number]->memory)->writable);
