@@ -306,8 +306,11 @@ def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containe
     models = spots.served(tmp_path).replace(str(tmp_path), "/srv/cameras")
     for file in tmp_path.iterdir():
         board.write(f"/srv/cameras/{file.name}", file.read_bytes())
-    run("/usr/bin/python3", "-m", "pip", "download", f"--dest={board.root}/srv/wheels", "av", cwd="/")
-    board.sh(f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[video]'")
+    download = "/usr/bin/python3", "-m", "pip", "download", f"--dest={board.root}/srv/wheels"
+    run(*download, "av", "ai-edge-litert", cwd="/")
+    board.sh(
+        f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[video,litert]'"
+    )
     # The node is that of /dev/null, so the daemon can open it and then finds that it is no camera.
     board.sh(
         "mknod --mode=660 /dev/video9 c 1 3; chgrp video /dev/video9\n"
@@ -331,7 +334,7 @@ def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containe
         )
         assert board.path("/var/lib/tensord/track-numbers.json").exists()
     finally:
-        board.sh("systemctl stop snapshots; rm /dev/video9 /etc/tensord/gate.url /var/lib/tensord/track-*")
+        board.sh("systemctl stop snapshots; rm -f /dev/video9 /etc/tensord/gate.url /var/lib/tensord/track-*")
 
 
 def test_it_is_serving_after_a_power_cut(board):
