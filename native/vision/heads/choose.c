@@ -127,8 +127,27 @@ static bool choose_among_cells(vision_head *head, const vision_run *run, const T
   return true;
 }
 
-// A few hundred rows that the model has picked itself.
-static vision_decoder choose_among_finished_rows(const vision_head *head, const vision_run *run) {
+// Whether a row's sixth field is a class number, and what follows it is too large throughout for scores.
+// Those are the keypoints or the angle of an end-to-end YOLO.
+static bool has_class_and_extras(const Table *table) {
+  if (!has_values(table) || table->columns <= 6) return false;
+  Table classes = some_columns(*table, 5, 1), extras = some_columns(*table, 6, table->columns - 6);
+  return holds_whole_numbers(&classes) && mean_magnitude(&extras) > 0.1f;
+}
+
+// Whether a table may hold a few hundred rows that the model has picked itself. Their number is a round one,
+// which at some sizes is also that of a grid's cells, or of the fields of a head with a column for each cell.
+static bool may_be_finished(const Table *table, const vision_image *image) {
+  bool rows_are_cells = grid_with(table->rows, image).level_count;
+  bool columns_are_cells = grid_with(table->columns, image).level_count;
+  if (table->rows > MAX_FINISHED_ROWS) return false;
+  if (!rows_are_cells && !columns_are_cells) return true;
+  if (table->rows % 100 || (columns_are_cells && table->columns > table->rows)) return false;
+  return !shows_its_grid(table, image);
+}
+
+static vision_decoder choose_among_finished_rows(const vision_head *head, const vision_run *run,
+                                                 const Table *table) {
   Layout layout;
   const Table *boxes = &layout.parts[0].boxes;
   if (takes(lay_out_yolov10, head, run, &layout) && !are_centres(boxes)) return VISION_YOLOV10;
@@ -137,7 +156,8 @@ static vision_decoder choose_among_finished_rows(const vision_head *head, const 
     return VISION_NO_DECODER;
   bool may_be_centres = !has_values(boxes) || (holds_probabilities(boxes) && range_of(boxes).high > 0);
   bool fits = are_centres(boxes) || (boxes->rows == USUAL_QUERIES && may_be_centres);
-  return fits && head->task != VISION_POSE ? VISION_RTDETR : VISION_NO_DECODER;
+  bool is_other = head->task == VISION_POSE || has_class_and_extras(table);
+  return fits && !is_other ? VISION_RTDETR : VISION_NO_DECODER;
 }
 
 static bool choose_among_single_tables(vision_head *head, const vision_run *run, const Table *table,
@@ -145,10 +165,8 @@ static bool choose_among_single_tables(vision_head *head, const vision_run *run,
   const vision_image *image = &run->image;
   bool rows_are_cells = grid_with(table->rows, image).level_count;
   bool columns_are_cells = grid_with(table->columns, image).level_count;
-  // At some sizes the customary 100 or 300 finished rows are also the cells of a grid.
-  bool may_be_finished = !(rows_are_cells || columns_are_cells) || table->rows == 100 || table->rows == 300;
-  if (may_be_finished && table->rows <= MAX_FINISHED_ROWS) {
-    if ((head->decoder = choose_among_finished_rows(head, run))) return true;
+  if (may_be_finished(table, image)) {
+    if ((head->decoder = choose_among_finished_rows(head, run, table))) return true;
   }
   size_t longer = table->rows > table->columns ? table->rows : table->columns;
   if (columns_are_cells && table->rows > 4 && (longer == table->columns || !rows_are_cells)) {

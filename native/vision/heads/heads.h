@@ -78,6 +78,9 @@ Table table_of_cells(const vision_tensor *output, const vision_image *image);
 bool centres_cross_the_picture(const Table *table, const vision_image *image);
 bool yolox_is_decoded(const Table *table, const vision_image *image);
 
+// For any table: whether it has a row for each cell of a grid, and values whose centres cross the picture.
+bool shows_its_grid(const Table *table, const vision_image *image);
+
 // The only output, if it is one row of class scores. Zeroed otherwise.
 Table class_scores(const vision_run *run);
 

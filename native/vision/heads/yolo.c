@@ -100,6 +100,11 @@ bool centres_cross_the_picture(const Table *table, const vision_image *image) {
   return 2 * growing > rows;
 }
 
+bool shows_its_grid(const Table *table, const vision_image *image) {
+  return has_values(table) && table->columns && grid_with(table->rows, image).level_count &&
+         centres_cross_the_picture(table, image);
+}
+
 bool yolox_is_decoded(const Table *table, const vision_image *image) {
   Table centres = some_columns(*table, 0, 2);
   return centres_cross_the_picture(table, image) || range_of(&centres).high > LARGEST_OFFSET;
@@ -148,10 +153,13 @@ static bool is_sparse(const Table *table) {
 }
 
 // Settles the head's keypoints, if the columns after a box and its scores look like some.
-static void find_keypoints(vision_head *head, const Table *table) {
+static void find_keypoints(vision_head *head, const Table *table, const vision_image *image) {
+  // Where only the objects' rows are filled, a few scores may follow their boxes by chance.
+  bool has_grid = shows_its_grid(table, image);
+  uint32_t fewest = has_grid ? 1 : 3;
   for (uint32_t fields = 3; has_values(table) && fields >= 2; fields--) {
     uint32_t count = count_keypoints(table, fields);
-    if (count >= 3 && count * fields > head->keypoint_count * head->keypoint_fields) {
+    if (count >= fewest && count * fields > head->keypoint_count * head->keypoint_fields) {
       head->keypoint_count = count;
       head->keypoint_fields = fields;
     }
@@ -163,7 +171,7 @@ static void find_keypoints(vision_head *head, const Table *table) {
   if (has_values(table)) {
     Table rest = some_columns(*table, 5, table->columns - 5);
     Range range = range_of(&rest);
-    all_quiet = range.high > 0 && range.high <= 0.25f;
+    all_quiet = (has_grid || range.high > 0) && range.high <= 0.25f;
   }
   if (!has_values(table) || !(all_quiet || is_sparse(table))) {
     head->keypoint_count = COCO_KEYPOINTS;
@@ -190,7 +198,7 @@ bool lay_out_yolov8(vision_head *head, const vision_run *run, Layout *layout) {
   if (!table.tensor && run->count == 2) return lay_out_apart(head, run, layout);
   if (!take_boxes_and_masks(run, layout, &table)) return false;
   bool is_open = !head->task && !head->keypoint_count && !layout->prototypes.pixels.tensor;
-  if (is_open && head->label_count != table.columns) find_keypoints(head, &whole);
+  if (is_open && head->label_count != table.columns) find_keypoints(head, &whole, &run->image);
   size_t classes =
       head->task == VISION_POSE && !head->keypoint_count && head->label_count ? head->label_count : 1;
   if (!take_keypoints(head, layout->parts, &table, classes)) return false;

@@ -162,6 +162,25 @@ def test_a_transposed_table_that_is_zero_but_for_its_objects_is_yolov8s():
     assert_scene(detect({"output": rows[None]}))
 
 
+@pytest.mark.parametrize("classes", [96, 296])
+def test_a_yolo_with_as_many_fields_as_a_transformer_has_queries_is_still_a_yolo(classes):
+    outputs, blank = (heads.yolov8(each, classes=classes, unit=SIZE * 2) for each in (PREDICTIONS, []))
+    blank["output0"][0, 4:] = np.random.default_rng(0).uniform(0, 1e-4, (classes, 1680))
+    model = Model(outputs, blank)
+    assert model.metadata.decoder == "yolov8"
+    assert_scene(model.detect(outputs))
+
+
+def test_finished_rows_may_be_as_many_as_the_cells_of_a_grid():
+    """At this size, the strides 16 and 32 have 400 cells."""
+    outputs, blank = ({"y": heads.padded(heads.yolov10(each)["output0"][0], 400)} for each in (SCENE, []))
+    for model in (Model(outputs, blank), Model(outputs, outputs)):
+        assert_scene(model.detect(outputs))
+    tiny = {"y": heads.yolo_rows([], classes=2, unit=SIZE * 2)[None, -400:]}
+    tiny["y"][0, 7, 5] = 0.9
+    assert Model(tiny, tiny).metadata.decoder == "yolov8"
+
+
 def test_yolo_of_any_size_gets_640_pixels():
     outputs = {"output": np.zeros((1, 84, 1344))}  # For the 256 pixels of the blank picture.
     assert Model(outputs, outputs, shape=(1, 3, -1, -1)).metadata.input_shape == (1, 3, 640, 640)

@@ -37,7 +37,7 @@ def assert_skeleton(found, count, fields):
 
 
 @pytest.mark.parametrize(("box_unit", "keypoint_unit"), [((1, 1), (1, 1)), (SIZE, SIZE), (SIZE, (1, 1))])
-@pytest.mark.parametrize(("count", "fields"), [(17, 3), (21, 3), (4, 3), (12, 2)])
+@pytest.mark.parametrize(("count", "fields"), [(17, 3), (21, 3), (4, 3), (12, 2), (2, 3), (1, 3), (2, 2)])
 def test_keypoints_are_told_from_classes_with_nothing_said(count, fields, box_unit, keypoint_unit):
     outputs, blank = (pose_head(objects, count, fields, box_unit, keypoint_unit) for objects in (SCENE, []))
     model = Model(outputs, blank)
@@ -51,7 +51,8 @@ def test_fifty_two_classes_are_no_skeleton():
     outputs = heads.yolov8(SCENE, classes=52)
     quiet = {"output0": np.maximum(heads.yolov8([], classes=52)["output0"], 1e-4)}
     named = Model(outputs, None, labels=[f"card {number}" for number in range(52)])
-    for model in (Model(outputs, quiet), Model(outputs, outputs), named):
+    silent = heads.yolov8([], classes=52)  # As 8 bits round the scores of a blank picture.
+    for model in (Model(outputs, quiet), Model(outputs, silent), Model(outputs, outputs), named):
         assert model.metadata.task == "detect"
         assert_scene(model.detect(outputs))
 
@@ -63,6 +64,17 @@ def test_an_end_to_end_head_has_keypoints_after_its_class(count, sidecar):
     outputs = {"output": np.hstack([rows, skeletons(centres, count, 3)])[None]}
     model = Model(outputs, {"output": 0 * outputs["output"]}, sidecar=sidecar)
     assert_skeleton(model.detect(outputs, PLACEMENT)[0], count, 3)
+
+
+@pytest.mark.parametrize("unit", [(1, 1), SIZE], ids=["pixels", "fractions"])
+@pytest.mark.parametrize(("count", "fields"), [(21, 3), (4, 3), (12, 2)])
+def test_an_end_to_end_head_with_an_unknown_skeleton_is_not_taken_for_rtdetr(count, fields, unit):
+    centres = heads.queries([], 1)[0] * (SIZE * 2)
+    corners = np.hstack([centres[:, :2] - centres[:, 2:] / 2, centres[:, :2] + centres[:, 2:] / 2])
+    rows = [corners / (unit * 2), np.full((300, 2), (0.01, 0)), skeletons(centres, count, fields, unit)]
+    outputs = {"output": np.hstack(rows)[None]}
+    with pytest.raises(UnsupportedModelError, match="no decoder recognises"):
+        Model(outputs, outputs).detect(outputs)
 
 
 def test_movenet_gives_a_box_around_what_it_sees():
