@@ -47,3 +47,15 @@ def test_ties_go_to_the_even_number(each_driver, op):
     values = np.arange(-128, 128, dtype=np.int8).reshape(shape)
     outputs = run_once(compile_model(each_driver, case.model), values, np.full(shape, op == "Mul", np.int8))
     assert_same(outputs, [np.rint(values / 2).astype(np.int8)])
+
+
+@pytest.mark.parametrize("block", [1, 2, 3])
+def test_space_to_depth_orders_its_channels_as_onnx_runtime_does(block):
+    case, shape = OnnxCase(0), (2, 3, 6, 12)
+    unit = case.constant(0.5, "float32"), case.constant(3, "int8")
+    x = case.apply("DequantizeLinear", case.port("int8", shape), *unit)
+    case.output(case.apply("QuantizeLinear", case.apply("SpaceToDepth", x, blocksize=block), *unit))
+    values = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+    assert_same(
+        run_once(compile_model(open_driver("native"), case.model), values), oracle(case.model, [values])
+    )

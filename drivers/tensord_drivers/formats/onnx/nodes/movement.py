@@ -163,6 +163,13 @@ def _depth_to_space(b: GraphBuilder, node: Reading) -> Operand:
     return layout.regroup(b, mixed, [[0], [1], [2, 3], [4, 5]])
 
 
+def _space_to_depth(b: GraphBuilder, node: Reading) -> Operand:
+    x, block = node.input(), node.get("blocksize", 0)
+    require(x.rank == 4 and block > 0, "it needs four axes and a positive block size")
+    gathered = b.emit(ops.SpaceToDepth(block), layout.transpose(b, x, (0, 2, 3, 1)))
+    return layout.transpose(b, gathered, (0, 3, 1, 2))
+
+
 READERS: dict[str, NodeReader] = {
     "Concat": _concat,
     "Constant": _constant,
@@ -178,6 +185,7 @@ READERS: dict[str, NodeReader] = {
     "Reshape": _reshape,
     "Shape": _shape,
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": lambda b, node: b.emit(ops.Squeeze(node.integers(1, "axes")), node.input()),
     "Tile": lambda b, node: b.emit(ops.Tile(), node.input(), node.indices(1)),
