@@ -299,7 +299,7 @@ def test_runtimes_that_the_administrator_adds_work_in_the_sandbox(board, wheel):
     )
 
 
-def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containers(board, tmp_path):
+def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containers(board, wheel, tmp_path):
     red = spots.picture(("red", 2, 3))
     write_clip(tmp_path / "clip.mp4", [red] * 10)
     Image.fromarray(red).save(tmp_path / "still.jpg", quality=95)
@@ -307,7 +307,7 @@ def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containe
     for file in tmp_path.iterdir():
         board.write(f"/srv/cameras/{file.name}", file.read_bytes())
     download = "/usr/bin/python3", "-m", "pip", "download", f"--dest={board.root}/srv/wheels"
-    run(*download, "av", "ai-edge-litert", cwd="/")
+    run(*download, f"{wheel}[video,litert]", cwd="/")
     board.sh(
         f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[video,litert]'"
     )
