@@ -5,6 +5,7 @@ the cell with half a cell around it. The classifier `tints` says which of those 
 """
 
 import numpy as np
+import pytest
 
 from tensord_drivers.model.description import Tensor
 from tests.support.subjects import constant, tflite_model
@@ -49,6 +50,7 @@ def found(detections, size=(128, 128)):
 
 def served(folder):
     """Writes the models, and returns the configuration that serves them."""
+    pytest.importorskip("ai_edge_litert")  # They are float, which native does not run.
     (folder / "spots.tflite").write_bytes(_detector())
     (folder / "tints.tflite").write_bytes(_classifier())
     (folder / "colours.txt").write_text("\n".join(COLOURS))
