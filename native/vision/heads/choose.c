@@ -140,7 +140,8 @@ static bool has_class_and_extras(const Table *table) {
 static bool may_be_finished(const Table *table, const vision_image *image) {
   bool rows_are_cells = grid_with(table->rows, image).level_count;
   bool columns_are_cells = grid_with(table->columns, image).level_count;
-  if (table->rows > MAX_FINISHED_ROWS) return false;
+  bool is_map = table->rows == (size_t)image->height && table->columns == (size_t)image->width;
+  if (is_map || table->rows > MAX_FINISHED_ROWS) return false;
   if (!rows_are_cells && !columns_are_cells) return true;
   if (table->rows % 100 || (columns_are_cells && table->columns > table->rows)) return false;
   return !shows_its_grid(table, image);

@@ -83,12 +83,6 @@ static bool with_objectness(vision_head *head, const vision_run *run, Layout *la
   return true;
 }
 
-bool lay_out_yolov5(vision_head *head, const vision_run *run, Layout *layout) {
-  layout->form = CENTRE_AND_SIZE;
-  layout->convention = &YOLO_CONVENTION;
-  return with_objectness(head, run, layout, predictions(run));
-}
-
 bool centres_cross_the_picture(const Table *table, const vision_image *image) {
   int32_t stride = grid_with(table->rows, image).strides[0];
   size_t columns = cells_along(image->width, stride), rows = cells_along(image->height, stride), growing = 0;
@@ -152,11 +146,10 @@ static bool is_sparse(const Table *table) {
   return fullest && fullest < COCO_KEYPOINTS / 2;
 }
 
-// Settles the head's keypoints, if the columns after a box and its scores look like some.
-static void find_keypoints(vision_head *head, const Table *table, const vision_image *image) {
+// Settles the head's keypoints, if the columns after a box and its scores move like some.
+static void find_moving_keypoints(vision_head *head, const Table *table, const vision_image *image) {
   // Where only the objects' rows are filled, a few scores may follow their boxes by chance.
-  bool has_grid = shows_its_grid(table, image);
-  uint32_t fewest = has_grid ? 1 : 3;
+  uint32_t fewest = shows_its_grid(table, image) ? 1 : 3;
   for (uint32_t fields = 3; has_values(table) && fields >= 2; fields--) {
     uint32_t count = count_keypoints(table, fields);
     if (count >= fewest && count * fields > head->keypoint_count * head->keypoint_fields) {
@@ -164,6 +157,29 @@ static void find_keypoints(vision_head *head, const Table *table, const vision_i
       head->keypoint_fields = fields;
     }
   }
+}
+
+static bool has_prototypes(const vision_run *run) {
+  for (size_t index = 0; index < run->count; index++) {
+    if (run->outputs[index].rank == 4) return true;
+  }
+  return false;
+}
+
+bool lay_out_yolov5(vision_head *head, const vision_run *run, Layout *layout) {
+  Table table = predictions(run);
+  layout->form = CENTRE_AND_SIZE;
+  layout->convention = &YOLO_CONVENTION;
+  bool is_open = !head->task && !head->keypoint_count && !has_prototypes(run);
+  if (is_open && head->label_count + 5 != table.columns) {
+    find_moving_keypoints(head, &table, &run->image);
+  }
+  return with_objectness(head, run, layout, table);
+}
+
+// For a head without objectness, whose number of columns may also point to a person's keypoints.
+static void find_keypoints(vision_head *head, const Table *table, const vision_image *image) {
+  find_moving_keypoints(head, table, image);
   if (head->keypoint_count || table->columns != 5 + 3 * COCO_KEYPOINTS) return;
   // A person's skeleton is far more common than 52 classes. But if a trained head's boxes run across the
   // picture and nothing else does, it has none.
@@ -171,7 +187,7 @@ static void find_keypoints(vision_head *head, const Table *table, const vision_i
   if (has_values(table)) {
     Table rest = some_columns(*table, 5, table->columns - 5);
     Range range = range_of(&rest);
-    all_quiet = (has_grid || range.high > 0) && range.high <= 0.25f;
+    all_quiet = range.high <= 0.25f && (range.high > 0 || shows_its_grid(table, image));
   }
   if (!has_values(table) || !(all_quiet || is_sparse(table))) {
     head->keypoint_count = COCO_KEYPOINTS;

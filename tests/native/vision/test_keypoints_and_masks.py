@@ -47,6 +47,25 @@ def test_keypoints_are_told_from_classes_with_nothing_said(count, fields, box_un
     assert_skeleton(model.detect(outputs, PLACEMENT)[0], count, fields)
 
 
+@pytest.mark.parametrize("unit", [(1, 1), SIZE], ids=["pixels", "fractions"])
+def test_keypoints_may_follow_objectness_and_scores(unit):
+    def head(objects):
+        rows = heads.yolo_rows(objects, anchors=3, objectness=True)
+        return {
+            "output": np.hstack([rows[:, :4] / (unit * 2), rows[:, 4:], skeletons(rows, 17, 3, unit)])[None]
+        }
+
+    model = Model(head(SCENE), head([]))
+    assert (model.metadata.task, model.metadata.decoder) == ("pose", "yolov5")
+    assert_scene(model.detect(head(SCENE)))
+    assert_skeleton(model.detect(head(SCENE), PLACEMENT)[0], 17, 3)
+
+
+def test_a_matte_of_300_pixels_is_no_table_of_300_queries():
+    outputs = {"matte": np.full((1, 300, 300), 0.01)}
+    assert Model(outputs, outputs, shape=(1, 3, 300, 300)).metadata.task is None
+
+
 def test_fifty_two_classes_are_no_skeleton():
     outputs = heads.yolov8(SCENE, classes=52)
     quiet = {"output0": np.maximum(heads.yolov8([], classes=52)["output0"], 1e-4)}
