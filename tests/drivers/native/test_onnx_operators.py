@@ -13,6 +13,8 @@ from tests.support.engine.onnx_makers import ONNX_MAKERS, make_onnx_case
 @pytest.mark.parametrize("name", ONNX_MAKERS)
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 40), marks=pytest.mark.system)], ids=repr)
 def test_it_is_within_a_step_of_onnx_runtime_and_the_same_everywhere(name, seeds, monkeypatch):
+    if name == "AveragePool" and open_driver("onnxruntime").version.startswith("1.23."):
+        pytest.skip("with count_include_pad, ONNX Runtime 1.23 averages some padded windows wrongly")
     drivers = [open_driver("native", options={"instruction_set": each}) for each in engine.instruction_sets()]
     differing = []
     for seed in seeds:
