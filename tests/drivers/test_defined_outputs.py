@@ -24,7 +24,7 @@ def check_rows_after_the_count_are_zero(program):
 def test_litert_leaves_nothing_in_the_rows_after_a_detectors_count(monkeypatch, path, then):
     driver = open_driver("litert")
     if path == "Interpreter":
-        monkeypatch.setattr(runtime, "c_library", lambda: None)
+        monkeypatch.setattr(runtime, "c_library", lambda package: None)
     program = compile_model(driver, tflite_detector(then))
     assert program.signatures[0].outputs[0].zero_copy == (path == "C API" and not then)
     check_rows_after_the_count_are_zero(program)

@@ -11,6 +11,7 @@ from tests.support.needs import corpus
 from tests.support.subjects import BIAS, WEIGHTS, dense, onnx_dense, sample, to_mnn, torch_dense
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("device", "name"), MODELS)
 def test_the_daemon_gives_what_the_runtime_gives_in_process(runtime, device, name):
     open_driver(device)
@@ -49,6 +50,7 @@ def test_auto_finds_the_driver_of_a_format_with_its_weights_beside_it(runtime, t
         assert_same(model(x), [dense(x)])
 
 
+@pytest.mark.system
 def test_torch_runs_only_what_the_configuration_names(start_daemon, tmp_path):
     path = tmp_path / "dense.pt2"
     path.write_bytes(torch_dense())

@@ -255,13 +255,14 @@ def test_priority_1_goes_first_and_a_request_past_its_timeout_never_runs(bridge,
         try:
             waiting = [threads.submit(call, bridge, *command(100, fake.GATE, 1))]
             gates.await_run(100)
-            for level in (3, 2, 1):
+            for level in (3, 2):
                 waiting.append(threads.submit(call, bridge, *command(100 + level, priority=level)))
                 await_queue(daemon, len(waiting) - 1)
+            assert call(bridge, *command(101, priority=1))[0] == 200  # It does not even wait for the lane.
             status, reply = call(bridge, *command(199, timeout=50_000))
         finally:
             gates.open_gate(1)
-        assert [each.result()[0] for each in waiting] == [200] * 4
+        assert [each.result()[0] for each in waiting] == [200] * 3
     assert (status, list(reply)) == (504, ["error"])
     assert [value for value in gates.runs() if value >= 100] == [100, 101, 102, 103]
 
