@@ -143,7 +143,10 @@ def _pair(
     # Detectors waver between classes, such as car and truck, but that is believed only of a box much like the last.
     same_class = np.equal.outer([track.latest.index for track in tracks], [one.index for one in sightings])
     growth = np.divide.outer([_area(track.box) for track in tracks], [_area(one.box) for one in sightings])
-    alike = (differences <= 2 * _NEAR) & (np.maximum(growth, 1 / growth) <= _MOST_GROWTH_IN_ANOTHER_CLASS)
+    intervals = np.array([[2 if track.misses else 1] for track in tracks])
+    alike = (differences <= 2 * _NEAR * intervals) & (
+        np.maximum(growth, 1 / growth) <= _MOST_GROWTH_IN_ANOTHER_CLASS
+    )
     rows, columns = np.nonzero((differences <= reach) & (same_class | alike))
     costs = (differences + _OTHER_CLASS_COST * ~same_class)[rows, columns]
     # A track that was clearly there goes before one that may have left, or may never have been an object.
