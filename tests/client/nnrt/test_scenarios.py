@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import socket
 import subprocess
 import tempfile
@@ -183,20 +182,22 @@ def test_tensors_and_executors_outlive_the_daemon(start, model, start_daemon):
 
 def test_priority_decides_who_runs_first(start, model, journal, daemon):
     path = model(journal=journal)
-    low, high = start("prioritized", path, 1), start("prioritized", path, 3)
-    low.reaches("ready")
-    high.reaches("ready")
+    low, medium, high = players = [start("prioritized", path, priority) for priority in (1, 2, 3)]
+    for player in players:
+        player.reaches("ready")
     with daemon.connect() as runtime:
-        blocker = runtime.compile(fake.model(journal=journal)).create_executor(priority="high")
+        blocker = runtime.compile(fake.model(journal=journal)).create_executor(priority="low")
         running = fake.prepare(blocker, 9, fake.GATE).submit()
         journal.await_run(9)
-        for queued, player in enumerate((low, high), 1):
+        for queued, player in enumerate((low, medium), 1):
             player.go_on()
             wait_until(lambda queued=queued: sum(w.queued for w in runtime.status().workers) == queued)
+        high.go_on()
+        journal.await_run(3)  # It does not wait for the lane.
         journal.open_gate()
         running.result()
-    assert [low.process.wait(), high.process.wait()] == [0, 0]
-    assert journal.runs() == [9, 3, 1]
+    assert [player.process.wait() for player in players] == [0, 0, 0]
+    assert journal.runs() == [9, 3, 2, 1]
 
 
 def test_destroyed_memory_goes_back_to_the_daemon(start, model, daemon):
@@ -348,7 +349,8 @@ def test_options_reach_the_daemon(play, model, tmp_path):
     ]
     assert play("configured", model(), tmp_path, "mali", *settings) == "gives 0"
     (cache,) = tmp_path.glob("*/model.nncache")
-    config = json.loads(re.search(rb'"config":({.*?})', cache.read_bytes())[1])
+    after_key = cache.read_bytes().partition(b'"config":')[2]
+    config, _ = json.JSONDecoder().raw_decode(after_key.decode(errors="replace"))
     wanted = {"batch_size": 4, "optimization_level": 0, "compile_mode": "default", "mixed_precision": True}
     assert config == config | wanted | {"device": "mali", "num_workers": 1}
 
