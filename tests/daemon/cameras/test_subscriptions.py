@@ -383,10 +383,11 @@ def test_a_listener_that_falls_too_far_behind_is_told_how_many_it_missed(runtime
         assert total == 9 * 2 * 64
         framing.send(wire.socket, wire.after_states()[0], control.Done())
         assert total - 1001 <= wire.after_states()[1].count <= total + 18 - 1001
+    wait_until(lambda: behind.dropped)  # Its thread may still be receiving, and taking any would make room.
     heard = []
     while len(heard) + behind.dropped < total + 18:
         heard.append(behind.get(PATIENCE))
-    assert behind.dropped and heard[-1].kind == "offline"
+    assert heard[-1].kind == "offline"
 
 
 def test_a_feed_whose_memory_subscribers_could_change_is_refused_and_goes_on(runtime):
