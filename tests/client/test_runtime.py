@@ -282,6 +282,8 @@ def test_a_client_that_closes_nothing_exits_in_silence(shared_daemon, journal):
 
 def test_a_forked_child_is_told_to_connect_again_and_spares_its_parent(shared_daemon, journal):
     code = f"""{CLIENT}
+import warnings
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # Python 3.12 warns of any fork beside a thread.
 executor.submit().result()
 for child in range(1, 5):
     if not os.fork():

@@ -67,7 +67,8 @@ def test_the_daemon_serves_without_a_home_and_without_standard_streams(tmp_path)
 
 
 def test_a_user_who_is_in_no_list_of_accounts_is_told_how_to_keep_a_cache(monkeypatch, caplog):
-    monkeypatch.setattr(os, "environ", {})
+    for name in ("HOME", "CACHE_DIRECTORY", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     assert default_folder("cache").is_relative_to(os.devnull)
     assert "set XDG_CACHE_HOME" in caplog.text
