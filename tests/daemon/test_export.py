@@ -127,6 +127,7 @@ def test_a_served_model_is_exported_only_if_everybody_may_read_it_or_its_table_s
         wait_until(lambda: not exports(models["allowed"]))
 
 
+@pytest.mark.system
 def test_the_cache_outlives_the_daemon_and_is_rebuilt_when_damaged_or_outdated(start_daemon, journal):
     daemon = start_daemon()
 

@@ -180,6 +180,7 @@ def test_devices_lists_the_unavailable_with_the_reason(start_daemon):
     assert "unavailable: the fake device is not plugged in" in daemon.cli("devices").stdout
 
 
+@pytest.mark.system
 def test_inspect_shows_ports_operators_cost_and_devices(shared_daemon):
     path = needs.corpus("tflite/mlperf_kws_dscnn_int8.tflite")
     report = json.loads(shared_daemon.cli("inspect", path, "--json").stdout)

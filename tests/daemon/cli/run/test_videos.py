@@ -130,6 +130,7 @@ def test_cameras_that_differ_only_in_their_query_are_told_apart(run, av):
     assert {line["source"] for line in outcome.lines} == {f"{url}/snap", f"{url}/snap (2)"}
 
 
+@pytest.mark.system
 def test_a_camera_outlives_a_crash_of_the_worker(start_daemon, av):
     daemon = start_daemon()
     (picture,), (digit,) = digit_pictures(1)
