@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from tensord_drivers.formats.onnx.nodes import READERS
 from tests.support.engine.case import WIDTHS
 from tests.support.engine.onnx_case import OnnxCase, mutate, onnx
 
@@ -438,6 +437,8 @@ def make_onnx_case(name, seed):
 
 
 def mutated_onnx_graph(seed):
+    from tensord_drivers.formats.onnx.nodes import READERS  # It needs the onnx package.
+
     return mutate(make_onnx_case(list(ONNX_MAKERS)[seed % len(ONNX_MAKERS)], seed), list(READERS))
 
 
