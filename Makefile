@@ -45,7 +45,7 @@ dev: $(VENV)/.package $(VENV)/.test $(VENV)/.dev ## Add the usual runtimes, the 
 
 everything: dev $(VENV)/.everything ## Add every runtime, so that no test is skipped for lack of one.
 
-deb: ## Debian packages, in dist/. docs/deployment.md lists what the build needs.
+deb: ## Debian packages, in dist/. docs/guide/deployment.md lists what the build needs.
 	packaging/debian/build dist
 
 clean:

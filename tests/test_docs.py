@@ -9,7 +9,11 @@ import pytest
 from tensord_daemon import config
 from tests.support import needs
 
-PAGES = [needs.ROOT / "README.md", *sorted(needs.ROOT.glob("docs/*.md"))]
+PAGES = [needs.ROOT / "README.md", *sorted(needs.ROOT.glob("docs/**/*.md"))]
+
+
+def name(page):
+    return str(page.relative_to(needs.ROOT))
 
 
 def blocks(page, language):
@@ -17,9 +21,7 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
-    )
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=name)
 
 
 @pages_with("python")
@@ -30,7 +32,7 @@ def test_the_python_examples_run(page, shared_daemon, start_daemon, tmp_path):
         for path in needs.corpus(folder).iterdir():
             (tmp_path / path.name).symlink_to(path)
     daemon = shared_daemon
-    if page.name == "subscribing.md":
+    if name(page) == "docs/guide/cameras.md":
         pytest.importorskip("av")
         configuration = re.sub(r'"(?=[\w.-]+\.(tflite|mp4)")', f'"{tmp_path}/', blocks(page, "toml")[0])
         daemon = start_daemon(configuration)
@@ -50,7 +52,7 @@ def test_the_configurations_are_valid(page, tmp_path):
             assert config.load(tmp_path / "tensord.toml") != config.Config()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         path = page.parent / target if target else page

@@ -1,4 +1,4 @@
-# libtensord, and the libraries that are built on it. docs/c.md says how to build and use them.
+# libtensord, and the libraries that are built on it. docs/howto/c.md says how to build and use them.
 cmake_minimum_required(VERSION 3.18)
 
 # One release number serves the whole repository.

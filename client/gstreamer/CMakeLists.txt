@@ -1,4 +1,4 @@
-# The GStreamer plugin. It is a part of client/c's build; docs/gstreamer.md describes it.
+# The GStreamer plugin. It is a part of client/c's build; docs/howto/gstreamer.md describes it.
 
 pkg_check_modules(GSTREAMER REQUIRED IMPORTED_TARGET gstreamer-1.0>=1.20 gstreamer-base-1.0 gstreamer-video-1.0)
 pkg_check_modules(GSTREAMER_ANALYTICS IMPORTED_TARGET gstreamer-analytics-1.0>=1.24)

@@ -1,4 +1,4 @@
-// A frame's results as a GstStructure. docs/gstreamer.md lists its fields.
+// A frame's results as a GstStructure. docs/howto/gstreamer.md lists its fields.
 #pragma once
 
 #include "frame.h"

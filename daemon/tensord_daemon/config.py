@@ -1,4 +1,4 @@
-"""The TOML configuration. docs/configuration.md describes every key."""
+"""The TOML configuration. docs/reference/configuration.md describes every key."""
 
 import ipaddress
 import math

@@ -1,4 +1,4 @@
-/* The rounding primitives. docs/native.md derives them, and the SIMD forms of scale_twice. */
+/* The rounding primitives. docs/reference/native.md derives them, and the SIMD forms of scale_twice. */
 #ifndef TENSORD_FIXEDPOINT_H
 #define TENSORD_FIXEDPOINT_H
 

@@ -1,5 +1,5 @@
 // One pass from a camera frame to a model's input: crop, resize, convert colour, normalise, quantize.
-// docs/cameras.md describes the conversion record.
+// docs/reference/protocol.md describes the conversion record.
 #ifndef TENSORD_FRAMES_H
 #define TENSORD_FRAMES_H
 

@@ -1,4 +1,4 @@
-"""Each of CompileOptions does something that can be observed, or warns. docs/devices.md has the table."""
+"""Each of CompileOptions does something that can be observed, or warns. docs/reference/devices.md has the table."""
 
 import subprocess
 import sys

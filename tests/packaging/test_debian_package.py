@@ -446,7 +446,7 @@ def test_the_package_is_for_one_minor_release_of_python_as_the_manual_says(debs)
     depends = run("dpkg-deb", "--field", debs["tensord"], "Depends").stdout
     least, beyond = (int(re.search(rf"python3 \({sign} 3\.(\d+)", depends)[1]) for sign in (">=", "<<"))
     assert beyond == least + 1
-    assert "build the package again on the new release" in (ROOT / "docs/deployment.md").read_text()
+    assert "build the package again on the new release" in (ROOT / "docs/guide/deployment.md").read_text()
 
 
 def next_release(package, folder):

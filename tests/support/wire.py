@@ -1,4 +1,4 @@
-"""A client written from docs/protocol.md alone. It shares no code with ours, and can misbehave."""
+"""A client written from docs/reference/protocol.md alone. It shares no code with ours, and can misbehave."""
 
 import fcntl
 import json

@@ -1,4 +1,4 @@
-# NNRt's C API. docs/nnrt.md describes it.
+# NNRt's C API. docs/howto/nnrt.md describes it.
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(neural_network_runtime SHARED ${sources})

@@ -5,7 +5,7 @@
 #include "tensord.h"
 #include "vision.h"
 
-// The conversion record, as it travels. docs/cameras.md specifies it.
+// The conversion record, as it travels. docs/reference/protocol.md specifies it.
 typedef struct {
   uint8_t format, matrix, full_range, filter, order, layout, dtype, pad;
   uint32_t frame_width, frame_height;

@@ -1,5 +1,5 @@
 /* Winograd's method for 3x3 convolutions, exact in integers, written once for every instruction set that gains
- * by it. docs/native.md derives it, and tensord_native/winograd.py transforms the weights.
+ * by it. docs/reference/native.md derives it, and tensord_native/winograd.py transforms the weights.
  *
  * The input under a tile of 4x4 outputs is transformed into 6x6 points, or 9x9 for a stride of 2. Each point is
  * one matrix product of int16 over the channels, and the sums are transformed back. All arithmetic wraps.

@@ -1,4 +1,4 @@
-"""A built graph as bytes: a header, a JSON description, then the constants. docs/graphs.md specifies it."""
+"""A built graph as bytes: a header, a JSON description, then the constants. docs/reference/graphs.md specifies it."""
 
 import struct
 

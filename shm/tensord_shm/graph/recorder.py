@@ -107,7 +107,7 @@ class GraphRecorder:
             raise InvalidArgumentError(f"a graph can have at most {MAX_OPERATIONS:,} operations")
         if not isinstance(op, str) or op.upper() not in OPERATIONS:
             close = difflib.get_close_matches(str(op)[:40].upper(), OPERATIONS, 1)
-            advice = f"did you mean {close[0]}?" if close else "docs/graphs.md lists the operations"
+            advice = f"did you mean {close[0]}?" if close else "docs/reference/graphs.md lists the operations"
             raise InvalidArgumentError(f"operation {index}: there is no {reprlib.repr(op)}; {advice}")
         op = op.upper()
         who, kind = f"operation {index} ({op})", OPERATIONS[op]

@@ -1,4 +1,4 @@
-"""The names of a model's classes. docs/labels.md states the rules.
+"""The names of a model's classes. docs/reference/labels.md states the rules.
 
 There are two steps, because a file alone does not tell which class its first name belongs to. `read_labels`,
 `parse_labels` and `labels_from` give what a list says. `fit_labels` lines that up with a model's classes.

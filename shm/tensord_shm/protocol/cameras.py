@@ -1,4 +1,6 @@
-"""The messages between a camera and a program that subscribes to it or feeds it. docs/protocol.md describes them.
+"""The messages between a camera and a program that subscribes to it or feeds it.
+
+docs/reference/protocol.md describes them.
 
 They are framed as on the control socket. A message with an id is held by its receiver until that answers it, and
 the sender bounds how many are held. So a receiver that is slow, stopped or dead never holds up a sender.

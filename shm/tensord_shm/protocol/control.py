@@ -1,4 +1,4 @@
-"""The messages of the control socket. docs/protocol.md describes them for other languages.
+"""The messages of the control socket. docs/reference/protocol.md describes them for other languages.
 
 A connection's requests are served in order. A client numbers its own handles, so they mean nothing on
 another connection, and they can stay the same when it registers everything again after a restart.

@@ -1,4 +1,7 @@
-"""What is said about a model, and what the daemon makes of it. docs/vision.md gives the order of precedence."""
+"""What is said about a model, and what the daemon makes of it.
+
+docs/reference/vision.md gives the order of precedence.
+"""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The records of the run path, all little-endian. docs/protocol.md describes them byte by byte.
+"""The records of the run path, all little-endian. docs/reference/protocol.md describes them byte by byte.
 
     request   REQUEST, then the frame entries, then a port entry for each input and each output
     reply     REPLY, then each output's shape, or the JSON of a Failure

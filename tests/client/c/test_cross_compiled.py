@@ -38,7 +38,7 @@ def test_the_manuals_toolchain_file_builds_a_client_for_arm(shared_daemon, tmp_p
     compiler, qemu = needs.program("aarch64-linux-gnu-gcc"), needs.program("qemu-aarch64")
     sysroot = request.getfixturevalue("sysroot")
     (toolchain,) = re.findall(
-        r"```cmake\n(.*?)```", (needs.ROOT / "docs/cross-compiling.md").read_text(), re.DOTALL
+        r"```cmake\n(.*?)```", (needs.ROOT / "docs/howto/cross-compiling.md").read_text(), re.DOTALL
     )
     (tmp_path / "aarch64.cmake").write_text(toolchain.replace("/opt/board/sysroot", str(sysroot)))
     options = [f"-DCMAKE_TOOLCHAIN_FILE={tmp_path}/aarch64.cmake", "-DCMAKE_INSTALL_PREFIX=/usr"]

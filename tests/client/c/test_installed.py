@@ -124,7 +124,7 @@ def test_the_camera_finds_pythons_boxes_before_and_after_a_restart(prefix, start
 def test_the_manuals_program_runs(prefix, shared_daemon, tmp_path):
     pytest.importorskip("ai_edge_litert")
     program, *fragments = re.findall(
-        r"^```c\n(.*?)^```", (needs.ROOT / "docs" / "c.md").read_text(), re.DOTALL | re.MULTILINE
+        r"^```c\n(.*?)^```", (needs.ROOT / "docs/howto/c.md").read_text(), re.DOTALL | re.MULTILINE
     )
     start, closing = program.split("  tensord_executor_close(executor);")
     source = tmp_path / "manual.c"

@@ -10,7 +10,7 @@ from tests.support.needs import ROOT, corpus, program
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("gstreamer")]
 
-MANUAL = (ROOT / "docs" / "gstreamer.md").read_text()
+MANUAL = (ROOT / "docs/howto/gstreamer.md").read_text()
 
 
 @pytest.fixture(scope="module")

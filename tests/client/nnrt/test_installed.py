@@ -49,7 +49,7 @@ def test_the_quantized_convolution_runs_in_both_styles(run, device, needs):
 
 
 def test_the_program_in_the_manual_runs(run, tmp_path):
-    (code,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/nnrt.md").read_text(), re.S)
+    (code,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/howto/nnrt.md").read_text(), re.S)
     (tmp_path / "app.c").write_text(code)
     assert run(tmp_path / "app.c", corpus("tflite/mobilenet_v1_0.25_128_uint8.tflite")) == ["1001 values"]
 

@@ -19,7 +19,7 @@ def test_the_example_of_the_manual_gives_a_model_that_needs_no_options(shared_da
     for name in ("tflite/mlperf_vww_96_float.tflite", "labels/person_2.txt", "images"):
         (tmp_path / corpus(name).name).symlink_to(corpus(name))
     lines = re.findall(
-        r"^tensord (.*person\.tflite.*)", (ROOT / "docs/quantize.md").read_text(), re.MULTILINE
+        r"^tensord (.*person\.tflite.*)", (ROOT / "docs/guide/quantizing.md").read_text(), re.MULTILINE
     )
     made, ran = (shared_daemon.cli(*shlex.split(line), cwd=tmp_path) for line in lines)
     assert "calibrating (10)" in made.stderr

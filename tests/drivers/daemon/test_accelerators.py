@@ -124,7 +124,7 @@ def test_a_delegate_that_aborts_fails_its_probe_and_harms_no_other_device(
 
 
 def test_the_documented_boards_are_a_valid_configuration(start_daemon):
-    [boards] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.DOTALL)
+    [boards] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/reference/devices.md").read_text(), re.DOTALL)
     open_driver("litert")
     runtime = start_daemon(boards).connect()
     with pytest.raises(tensord.DeviceUnavailableError, match=r"libedgetpu\.so\.1"):

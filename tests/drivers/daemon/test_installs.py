@@ -24,7 +24,7 @@ def pip_install(python, *arguments):
 
 def test_the_documented_driver_installs_as_a_package_of_its_own(start_daemon, tmp_path):
     blocks = dict(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/writing-a-driver.md").read_text(), re.DOTALL)
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/howto/writing-a-driver.md").read_text(), re.DOTALL)
     )
     package = tmp_path / "package"
     package.mkdir()

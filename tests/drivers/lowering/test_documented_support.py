@@ -1,4 +1,4 @@
-"""Keeps the table of operations in docs/graphs.md true."""
+"""Keeps the table of operations in docs/reference/graphs.md true."""
 
 import re
 
@@ -22,7 +22,7 @@ CASES = {"no": 2, "yes": 3, "some": 12}
 
 def documented():
     """From each operation to its row. A row may list several."""
-    text = (ROOT / "docs" / "graphs.md").read_text()
+    text = (ROOT / "docs/reference/graphs.md").read_text()
     header, _, *rows = (
         [cell.strip(" `") for cell in line.split("|")[1:-1]]
         for line in re.search(r"^\| Operation \|.*?\n\n", text, re.DOTALL | re.MULTILINE)[0]

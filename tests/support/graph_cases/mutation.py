@@ -11,7 +11,7 @@ NUMBERS = [-(2**31), -3, -1, 0, 1, 2, 3, 5, 2**31 - 1]
 
 
 def parts(serialized):
-    """The description and the constants, as docs/graphs.md lays them out."""
+    """The description and the constants, as docs/reference/graphs.md lays them out."""
     _, _, length = struct.unpack_from("<8sII", serialized)
     return json.loads(serialized[16 : 16 + length]), bytearray(serialized[16 + length :])
 

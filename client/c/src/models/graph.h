@@ -4,7 +4,7 @@
 
 #include "models/files.h"
 
-// The form that docs/graphs.md specifies.
+// The form that docs/reference/graphs.md specifies.
 tensord_status graph_serialize(const tensord_graph *graph, tensord_runtime *runtime, Files *files);
 
 #endif

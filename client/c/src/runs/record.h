@@ -1,4 +1,4 @@
-// The records of the run path. docs/protocol.md describes them byte by byte.
+// The records of the run path. docs/reference/protocol.md describes them byte by byte.
 #ifndef TENSORD_RUNS_RECORD_H
 #define TENSORD_RUNS_RECORD_H
 

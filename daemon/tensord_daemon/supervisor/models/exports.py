@@ -1,4 +1,7 @@
-"""The blob of `export()`: a model's source, and what was compiled from it. docs/export.md gives the format."""
+"""The blob of `export()`: a model's source, and what was compiled from it.
+
+docs/reference/export.md gives the format.
+"""
 
 import asyncio
 import functools

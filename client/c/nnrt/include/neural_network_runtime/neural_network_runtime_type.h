@@ -111,7 +111,7 @@ typedef enum {
   OH_NN_FLOAT64 = 12,
 } OH_NN_DataType;
 
-// tensord's docs/graphs.md gives each operation's inputs, attributes and defaults.
+// tensord's docs/reference/graphs.md gives each operation's inputs, attributes and defaults.
 typedef enum {
   OH_NN_OPS_ADD = 1,
   OH_NN_OPS_AVG_POOL = 2,
