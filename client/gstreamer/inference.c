@@ -123,7 +123,8 @@ static gboolean start(Inference *self, GError **error) {
       !g_str_equal(model->fit, "top_left")) {
     return REFUSE(error, "pad is for fit=letterbox or fit=top-left: no other fit leaves bars");
   }
-  tensord_executor_options options = {.struct_size = sizeof options, .priority = self->settings.priority};
+  tensord_executor_options options = {
+      .struct_size = sizeof options, .priority = self->settings.priority, .burst = true};
   if (!succeeded(tensord_create_executor(self->model, &options, &self->executor), error)) {
     return FALSE;
   }

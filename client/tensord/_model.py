@@ -129,7 +129,7 @@ class CompiledModel(Owner):
     def _run_on_copies(self, arrays: Mapping[int, ArrayLike], call: Call) -> list[NDArray[Any]]:
         handle = self._open()
         executor = self._executor = self._executor or Executor(
-            self._session, handle, 0, "medium", False, call
+            self._session, handle, 0, "medium", burst=True, call=call
         )
         return executor._run_on_copies(arrays, call.started)
 
@@ -142,7 +142,7 @@ class CompiledModel(Owner):
 
 def executor_for(caller: str, model: CompiledModel, priority: Priority) -> Executor:
     """For the bridges: a burst whose inputs, should they end the worker, are blamed on this caller alone."""
-    return Executor(model._session, model._open(), 0, priority, True, Call(), caller)
+    return Executor(model._session, model._open(), 0, priority, burst=True, call=Call(), caller=caller)
 
 
 def meaning_of(model: CompiledModel) -> Meaning:

@@ -183,7 +183,7 @@ class Stream(Owner):
         return frame
 
     def _new_executor(self, model: ModelHandle) -> Executor:
-        return Executor(self._session, model, 0, self._priority, False, Call())
+        return Executor(self._session, model, 0, self._priority, burst=True, call=Call())
 
     # The stream's own thread.
 

@@ -166,3 +166,20 @@ def test_misuse_is_named(stream_of, runtime):
         stream.submit(runtime.allocate_frame(16, 16, "gray"))
     with pytest.raises(tensord.InvalidArgumentError, match="takes no image"):
         runtime.compile(fake.model()).create_stream(16, 16, "gray")
+
+
+STREAM_AND_CALL = """
+import sys, numpy as np, tensord
+from tests.support import fake
+
+model = tensord.connect().compile(fake.model(shape=(1, 8, 8, 1), dtype="uint8"))
+stream = model.create_stream(16, 16, "gray")
+stream.put(np.zeros((16, 16), np.uint8))
+assert stream.get().sequence == 0
+model(*(np.zeros(port.shape, port.dtype) for port in model.inputs))
+assert "zmq" not in sys.modules
+"""
+
+
+def test_streams_and_calls_are_bursts_and_do_not_even_load_zeromq(shared_daemon):
+    assert shared_daemon.python(STREAM_AND_CALL).wait(100) == 0

@@ -49,7 +49,8 @@ int main(int argc, char **argv) {
   struct pollfd events[] = {{.fd = STDIN_FILENO, .events = POLLIN}, {.events = POLLIN}};
   check(tensord_connect(NULL, &runtime));
   check(tensord_compile_file(runtime, argv[1], NULL, &model));
-  check(tensord_create_executor(model, NULL, &executor));
+  tensord_executor_options burst = {sizeof burst, .burst = true};
+  check(tensord_create_executor(model, &burst, &executor));
   check(tensord_executor_get_fd(executor, &events[1].fd));
   check(tensord_frame_complete(&frame, &nbytes));
   check(tensord_allocate_memory(runtime, nbytes, &filling));

@@ -7,7 +7,7 @@ from tensord._link.connection import Connection
 from tensord._link.control_thread import Handle
 from tensord._link.model_handle import ModelHandle
 from tensord._link.session import Session
-from tensord._runs.channel import BurstChannel, Channel, ZmqChannel
+from tensord._runs.channel import BurstChannel, Channel
 from tensord_shm.errors import InvalidStateError
 from tensord_shm.protocol import control
 from tensord_shm.specs import Priority, Shape
@@ -124,9 +124,11 @@ class Registration:
         self.resets_state = False
         if self._admitted:
             connection.call(control.Resize(executor=handle.number, shapes=self._admitted), control.Done)
-        channel = (
-            BurstChannel(ends[1], ends[0])
-            if self._burst
-            else ZmqChannel(session.runtime_dir / attached.endpoint, ends[0])
-        )
+        channel: Channel
+        if self._burst:
+            channel = BurstChannel(ends[1], ends[0])
+        else:
+            from tensord._runs.zmq_channel import ZmqChannel
+
+            channel = ZmqChannel(session.runtime_dir / attached.endpoint, ends[0])
         return Attachment(handle, connection, channel, bytes.fromhex(attached.token))

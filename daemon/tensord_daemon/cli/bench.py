@@ -143,7 +143,7 @@ def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _Report
 
 
 def _warm_executor(model: tensord.CompiledModel, samples: shapes.Samples) -> tensord.Executor:
-    executor = model.create_executor()
+    executor = model.create_executor(burst=True)
     generator = np.random.default_rng(0)
     for port in model.inputs:
         tensor = executor.get_input(port.index)

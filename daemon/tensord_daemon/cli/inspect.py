@@ -102,7 +102,7 @@ def _obstacle(runtime: tensord.Runtime, path: Path, device: tensord.Device) -> s
 
 
 def _describe(model: tensord.CompiledModel, signature: str, resized: dict[str, Shape]) -> _Signature:
-    with model.create_executor(signature=signature) as executor:
+    with model.create_executor(burst=True, signature=signature) as executor:
         for port in executor.inputs:
             if port.name in resized:
                 executor.set_input(port.index, np.zeros(resized[port.name], port.dtype))

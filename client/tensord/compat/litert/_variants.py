@@ -29,12 +29,14 @@ class Variant:
         if subgraph not in self._executors:
             first = next(iter(self._executors.values()), None) if self.stateful else None
             position = self._position(subgraph)
-            self._executors[subgraph] = self.model.create_executor(signature=position, state_of=first)
+            self._executors[subgraph] = self.model.create_executor(
+                burst=True, signature=position, state_of=first
+            )
         return self._executors[subgraph]
 
     def spare_executor(self, subgraph: int) -> Executor:
         """One whose runs leave the Interpreter's tensors and state alone."""
-        return self.model.create_executor(signature=self._position(subgraph))
+        return self.model.create_executor(burst=True, signature=self._position(subgraph))
 
     def ports(self, subgraph: int) -> Signature:
         return self.model._open().compiled.signatures[self._position(subgraph)]

@@ -96,7 +96,7 @@ class InferenceSession(StandIn):
             try:
                 executor = loaded.idle.pop()
             except IndexError:
-                executor = loaded.model.create_executor()
+                executor = loaded.model.create_executor(burst=True)
             try:
                 for name, array in arrays.items():
                     executor.set_input(name, array)

@@ -18,7 +18,7 @@ class Model:
         with runtime.open(name) as model:
             self.name = name
             self.metadata = model.metadata
-            self._executor = model.create_executor(priority=settings.priority)
+            self._executor = model.create_executor(priority=settings.priority, burst=True)
             try:
                 self._check_suits_a_camera(runtime, meaning_of(model).head)
             except (InvalidArgumentError, UnsupportedModelError) as error:

@@ -136,7 +136,7 @@ class Jobs:
 
     def _new_executor(self) -> tensord.Executor:
         return self._model.create_executor(
-            priority=self._arguments.priority, signature=self._arguments.signature
+            priority=self._arguments.priority, burst=True, signature=self._arguments.signature
         )
 
     def _deliver_tensors(self, source: Source) -> bool:
