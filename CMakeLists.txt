@@ -23,9 +23,22 @@ if(TENSORD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_subdirectory(native/engine)
-add_subdirectory(native/frames)
-add_subdirectory(native/vision)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+# Builds native/NAME, and installs it with the module that describes its header to cffi.
+function(add_bound_library name header)
+  add_subdirectory(native/${name})
+  set(inputs ${PROJECT_SOURCE_DIR}/native/describe.py ${PROJECT_SOURCE_DIR}/native/${name}/${header})
+  set(module ${PROJECT_BINARY_DIR}/_${name}_header.py)
+  add_custom_command(OUTPUT ${module} COMMAND Python::Interpreter ${inputs} ${module} DEPENDS ${inputs} VERBATIM)
+  add_custom_target(${name}_header ALL DEPENDS ${module})
+  install(TARGETS tensord_${name} LIBRARY DESTINATION tensord_native)
+  install(FILES ${module} DESTINATION tensord_native)
+endfunction()
+
+add_bound_library(engine engine.h)
+add_bound_library(frames frames.h)
+add_bound_library(vision include/vision.h)
 
 # What `tensord service install` writes.
 install(DIRECTORY packaging/systemd DESTINATION tensord_daemon)

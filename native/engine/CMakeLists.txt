@@ -44,7 +44,3 @@ target_include_directories(tensord_engine PUBLIC .)
 target_compile_options(tensord_engine PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
 target_compile_definitions(tensord_engine PRIVATE _GNU_SOURCE)
 target_link_libraries(tensord_engine PRIVATE Threads::Threads m)
-
-# The binding reads its declarations from engine.h.
-install(TARGETS tensord_engine LIBRARY DESTINATION tensord_native)
-install(FILES engine.h DESTINATION tensord_native)

@@ -11,5 +11,3 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(tensord_frames PRIVATE rows/neon.c)
 endif()
-
-install(TARGETS tensord_frames LIBRARY DESTINATION tensord_native)

@@ -3,23 +3,17 @@
 import functools
 import itertools
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from importlib import resources
 from typing import Any
 
-import cffi
+from tensord_native import libraries
 
 MAX_THREADS = 64
 
 
-@functools.cache
-def _load() -> tuple[cffi.FFI, Any]:
-    files = resources.files("tensord_native")
-    ffi = cffi.FFI()
-    ffi.cdef(re.sub(r"(?m)^#.*$", "", (files / "engine.h").read_text()))
-    return ffi, ffi.dlopen(str(files / "libtensord_engine.so"))
+def _load() -> tuple[Any, Any]:
+    return libraries.load("engine")
 
 
 @functools.cache

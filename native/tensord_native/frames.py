@@ -1,39 +1,19 @@
 """Work on a camera frame's pixels: the binding of native/frames/frames.h."""
 
-import functools
-from importlib import resources
-from typing import Any
-
-import cffi
 import numpy as np
 from numpy.typing import NDArray
 
-_DECLARATIONS = """
-typedef struct tensord_converter tensord_converter;
-const char *tensord_frames_instruction_set(size_t index);
-tensord_converter *tensord_converter_create(size_t instruction_set);
-void tensord_converter_destroy(tensord_converter *converter);
-const char *tensord_converter_run(tensord_converter *converter, const char *record, size_t record_size,
-                                  uintptr_t source, size_t source_size, uintptr_t target, size_t target_size);
-void tensord_coarsen(const uint8_t *luma, ptrdiff_t row_step, ptrdiff_t pixel_step, size_t cell_side, uint8_t *cells,
-                     size_t cell_rows, size_t cell_columns);
-"""
+from tensord_native import libraries
+
 _LARGEST_CELL_SIDE = 1024
-
-
-@functools.cache
-def _load() -> tuple[cffi.FFI, Any]:
-    ffi = cffi.FFI()
-    ffi.cdef(_DECLARATIONS)
-    return ffi, ffi.dlopen(str(resources.files("tensord_native") / "libtensord_frames.so"))
 
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this CPU runs, fastest first. All give the same bytes."""
-    ffi, library = _load()
+    ffi, library = libraries.load("frames")
     names: list[str] = []
     while name := library.tensord_frames_instruction_set(len(names)):
-        names.append(_text(ffi, name))
+        names.append(ffi.string(name).decode())
     return tuple(names)
 
 
@@ -41,7 +21,7 @@ class Converter:
     """Carries out conversion records. It keeps scratch memory, so each thread needs its own."""
 
     def __init__(self, instruction_set: str | None = None) -> None:
-        self._ffi, library = _load()
+        self._ffi, library = libraries.load("frames")
         index = 0 if instruction_set is None else instruction_sets().index(instruction_set)
         handle = library.tensord_converter_create(index)
         if not handle:
@@ -60,21 +40,15 @@ class Converter:
             self._handle, record, len(record), source_address, source_nbytes, target_address, target_nbytes
         )
         if refusal:
-            raise ValueError(_text(self._ffi, refusal))
+            raise ValueError(self._ffi.string(refusal).decode())
 
 
 def coarsen(luma: NDArray[np.uint8], cell_side: int) -> NDArray[np.uint8]:
     """The mean brightness of each whole square of `cell_side` pixels. `luma` may have any strides."""
     if luma.dtype != np.uint8 or luma.ndim != 2 or not 0 < cell_side <= _LARGEST_CELL_SIDE:
         raise ValueError(f"cannot coarsen {luma.dtype} of shape {luma.shape} by {cell_side}")
-    ffi, library = _load()
+    ffi, library = libraries.load("frames")
     cells = np.empty([side // cell_side for side in luma.shape], np.uint8)
     source, target = (ffi.cast("uint8_t *", array.ctypes.data) for array in (luma, cells))
     library.tensord_coarsen(source, *luma.strides, cell_side, target, *cells.shape)
     return cells
-
-
-def _text(ffi: cffi.FFI, string: Any) -> str:
-    data = ffi.string(string)
-    assert isinstance(data, bytes)
-    return data.decode()

@@ -11,8 +11,6 @@ else()
   add_library(tensord_vision SHARED ${sources})
   target_compile_definitions(tensord_vision PRIVATE VISION_SHARED)
   target_link_libraries(tensord_vision PRIVATE m)
-  install(TARGETS tensord_vision LIBRARY DESTINATION tensord_native)
-  install(FILES include/vision.h DESTINATION tensord_native)
 endif()
 
 target_include_directories(tensord_vision PUBLIC include PRIVATE .)

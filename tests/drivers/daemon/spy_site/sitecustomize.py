@@ -53,12 +53,24 @@ class Library:
         return observed(lambda: self.library.td_run(job), addresses)
 
 
-def spy_on_cffi():
+def spy_on_native():
+    from tensord_native import libraries
+
+    load = libraries.load
+
+    def spying(name):
+        ffi, library = load(name)
+        return ffi, Library(ffi, library)
+
+    libraries.load = spying
+
+
+def spy_on_litert():
     dlopen = cffi.FFI.dlopen
 
     def spying(ffi, name, *flags):
         library = dlopen(ffi, name, *flags)
-        return Library(ffi, library) if str(name).endswith(("libLiteRt.so", "_engine.so")) else library
+        return Library(ffi, library) if str(name).endswith("libLiteRt.so") else library
 
     cffi.FFI.dlopen = spying
 
@@ -81,7 +93,4 @@ def spy_on_onnxruntime():
     )
 
 
-if os.environ["SPY_ON"] == "onnxruntime":
-    spy_on_onnxruntime()
-else:
-    spy_on_cffi()
+{"native": spy_on_native, "litert": spy_on_litert, "onnxruntime": spy_on_onnxruntime}[os.environ["SPY_ON"]]()
