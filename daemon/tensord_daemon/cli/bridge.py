@@ -9,7 +9,7 @@ from typing import get_args
 
 from tensord import ConfigError
 from tensord_daemon import logs
-from tensord_daemon.bridges.kserve.access import Address, read_token
+from tensord_daemon.bridges.access import Address, read_token
 from tensord_daemon.cli.common import add_runtime_dir
 from tensord_daemon.supervisor.models.cache import default_folder
 from tensord_daemon.supervisor.systemd import ServiceManager

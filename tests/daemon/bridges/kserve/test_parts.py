@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tensord import ConfigError, InvalidArgumentError
+from tensord_daemon.bridges.access import Address, read_token
 from tensord_daemon.bridges.kserve import wire
-from tensord_daemon.bridges.kserve.access import Address, read_token
 from tensord_daemon.cli import bridge
 
 DTYPES = st.sampled_from(list(wire.DATATYPES))

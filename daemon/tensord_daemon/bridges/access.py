@@ -1,4 +1,4 @@
-"""Where the bridge listens, and who may use it there."""
+"""Where an HTTP bridge listens, and who may use it there."""
 
 import codecs
 import ipaddress
