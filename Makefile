@@ -11,7 +11,7 @@ OLDEST_PYTHON := 3.10
 # The newest for which LiteRT and ONNX Runtime have wheels.
 NEWEST_PYTHON := 3.14
 
-.PHONY: demo test test-system test-newest test-oldest chaos bench lint dev everything deb clean
+.PHONY: demo test test-system test-newest test-oldest chaos corpus bench lint dev everything deb clean
 
 demo: $(VENV)/.package ## Several cameras share one model through a private daemon.
 	$(BIN)/tensord demo
@@ -31,6 +31,9 @@ test-oldest: build/python-$(OLDEST_PYTHON) build/floors.txt ## The same on the o
 
 chaos: $(VENV)/.package $(VENV)/.test ## Fifteen minutes of random kills and bad neighbours. TENSORD_CHAOS_SEED picks others.
 	TENSORD_CHAOS_SECONDS=300 $(PYTEST) -rP tests/daemon/test_chaos.py
+
+corpus: dev ## Download and verify the real models, photos and clips, without which many tests are skipped.
+	$(BIN)/python -m tests.corpus
 
 bench: everything $(VENV)/.bench build/triton/.installed ## Rewrite the figures of docs/performance.md. Needs the corpus.
 	$(BIN)/python -m tests.benchmarks $(ONLY)

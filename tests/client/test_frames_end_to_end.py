@@ -1,8 +1,6 @@
 """Frames in and answers out, through a daemon and real models, against OpenCV, LiteRT and the corpus."""
 
-import csv
 import itertools
-import json
 import subprocess
 import sys
 
@@ -113,12 +111,17 @@ def test_ssd_finds_the_people_that_opencv_and_litert_find_in_the_clip(ssd, ssd_p
     assert people >= 10
 
 
-def test_a_float_onnx_detector_finds_the_faces_that_the_corpus_lists(runtime):
-    pytest.importorskip("onnxruntime")
+def test_a_float_onnx_detector_finds_the_faces_that_onnx_runtime_and_opencv_do(runtime):
+    onnxruntime, cv2 = pytest.importorskip("onnxruntime"), pytest.importorskip("cv2")
     name, rgb = "onnx/ultraface_rfb_320.onnx", photo("face.jpg")
-    with corpus("EXPECTED.tsv").open() as table:
-        rows = csv.reader(table, delimiter="\t", quoting=csv.QUOTE_NONE)
-        faces = next(json.loads(row[3]) for row in rows if row[:2] == [name, "images/face.jpg"])
+    pixels = np.asarray(Image.fromarray(rgb).resize((320, 240), Image.BILINEAR), np.float32)
+    planes = (pixels.transpose(2, 0, 1)[None] - 127) / 128
+    [scores], [boxes] = onnxruntime.InferenceSession(corpus(name)).run(None, {"input": planes})
+    boxes = boxes * (rgb.shape[1::-1] * 2)
+    faces = boxes[
+        cv2.dnn.NMSBoxes(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), scores[:, 1], 0.7, 0.3)
+    ]
+    assert len(faces) >= 2
     executor = runtime.compile(corpus(name)).create_executor()
     frame = shared_frame(runtime, rgb, padded_layout(rgb, "yuyv"))
     executor.set_input_frame(frame, filter="area", mean=127, scale=1 / 128)
@@ -126,7 +129,7 @@ def test_a_float_onnx_detector_finds_the_faces_that_the_corpus_lists(runtime):
     found = executor.detections(threshold=0.7, iou=0.3)
     assert [each.index for each in found] == [1] * len(faces)
     for face in faces:
-        assert max(overlap(each.box, np.multiply(face["xyxy"], rgb.shape[1::-1] * 2)) for each in found) > 0.9
+        assert max(overlap(each.box, face) for each in found) > 0.9
 
 
 @pytest.mark.parametrize("name", [CLASSIFIER, "tflite/mobilenet_v1_0.25_224_float_metadata.tflite"])

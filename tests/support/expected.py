@@ -19,12 +19,14 @@ table does, since the two round differently. That photo's keypoints are checked 
 
 def models():
     """Names to parametrize over. Without the corpus, one for which `rows_of` skips."""
-    return list(dict.fromkeys(row["model"] for row in _rows())) if (CORPUS / TABLE).exists() else ["none"]
+    if not (CORPUS / TABLE).exists():
+        return ["none"]
+    return list(dict.fromkeys(row["model"] for row in rows(CORPUS / TABLE)))
 
 
 def rows_of(model):
     """The photos' paths, each with the objects in it."""
-    return {corpus(row["image"]): json.loads(row["found"]) for row in _rows() if row["model"] == model}
+    return {corpus(row["image"]): row["found"] for row in rows(corpus(TABLE)) if row["model"] == model}
 
 
 def assert_matches(found, expected, photo):
@@ -49,9 +51,10 @@ def assert_matches(found, expected, photo):
     assert all(each["score"] < THRESHOLD + NEAR_THRESHOLD for each in left), f"{photo.name}: also {left}"
 
 
-def _rows():
-    with corpus(TABLE).open() as table:
-        return list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
+def rows(path):
+    with path.open() as table:
+        lines = csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE)
+        return [row | {"found": json.loads(row["found"])} for row in lines]
 
 
 def _overlap(first, second):

@@ -7,14 +7,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-CORPUS = Path(os.environ.get("TENSORD_CORPUS", ROOT.parent / "shared" / "corpus"))
+_BESIDE_THE_CHECKOUT = ROOT.parent / "shared" / "corpus"
+CORPUS = Path(
+    os.environ.get("TENSORD_CORPUS")
+    or (_BESIDE_THE_CHECKOUT if _BESIDE_THE_CHECKOUT.is_dir() else ROOT / "corpus")
+)
 
 
 def corpus(name):
     """The path of a corpus file, such as "images/parrot.jpg"."""
     path = CORPUS / name
     if not path.exists():
-        pytest.skip(f"{name} is not in the corpus; set TENSORD_CORPUS to its folder")
+        pytest.skip(f"{name} is not in the corpus; `make corpus` downloads it")
     return path
 
 
