@@ -100,7 +100,7 @@ static void handle_failure(GstTensordInfer *self, const Frame *frame, const GErr
   self->failing = TRUE;
 }
 
-static GstStructure *examine(GstTensordInfer *self, const Frame *frame) {
+static GstStructure *infer(GstTensordInfer *self, const Frame *frame) {
   g_autoptr(GError) error = NULL;
   gboolean copied;
   GstStructure *results = inference_run(self->inference, frame, &copied, &error);
@@ -141,8 +141,8 @@ static void attach_latest(GstTensordInfer *self, GstBuffer *buffer) {
   GST_OBJECT_UNLOCK(self);
 }
 
-static void examine_and_post(gpointer self, const Frame *frame) {
-  GstStructure *results = examine(self, frame);
+static void infer_and_post(gpointer self, const Frame *frame) {
+  GstStructure *results = infer(self, frame);
   keep_as_latest(self, results ? gst_structure_copy(results) : NULL);
   if (results) {
     post_results(self, results);
@@ -213,7 +213,7 @@ static GstFlowReturn transform_ip(GstBaseTransform *base, GstBuffer *buffer) {
     }
   } else {
     mailbox_drain(self->mailbox);  // The source may have been live until now.
-    GstStructure *results = examine(self, &frame);
+    GstStructure *results = infer(self, &frame);
     if (results) {
       attach_results(buffer, results);
       post_results(self, results);
@@ -306,7 +306,7 @@ static gboolean start(GstBaseTransform *base) {
   }
   g_mutex_lock(&self->lifetime);
   self->inference = inference;
-  self->mailbox = mailbox_new(examine_and_post, self);
+  self->mailbox = mailbox_new(infer_and_post, self);
   g_mutex_unlock(&self->lifetime);
   return TRUE;
 }

@@ -2,7 +2,7 @@
 
 A KeyboardInterrupt can be raised between any two instructions of the main thread. A lock that is taken in one
 instruction and given back in another can therefore stay taken for ever, and so can a `threading.Condition`. The
-client uses neither. A call stands in a line instead, and leaving a line is safe to repeat, so `Turns.take` leaves
+client uses neither. A call stands in a line instead, and leaving a line is safe to repeat, so `CallQueue.take` leaves
 it once more if anything at all was raised.
 """
 
@@ -59,13 +59,13 @@ class Call:
             raise RunCancelledError("the run was cancelled")
 
 
-class Run(Call):
+class RunCall(Call):
     """A call that runs a model."""
 
     is_run = True
 
 
-class Turns:
+class CallQueue:
     """Lets one call in at a time, in the order in which they came."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class Turns:
         return True
 
 
-class Mutex(Turns):
+class Mutex(CallQueue):
     """For work that never waits. A signal handler that interrupts such work on its own thread is let in."""
 
     def hold(self, work: Callable[[Unpack[_Arguments]], _T], *arguments: Unpack[_Arguments]) -> _T:

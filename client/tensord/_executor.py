@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory, _preprocess
-from tensord._calls import Call, Run
+from tensord._calls import Call, RunCall
 from tensord._link.model_handle import ModelHandle
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import Frame, Memory, whole_number
-from tensord._owner import Owner
+from tensord._owner import Closeable
 from tensord._ports import Key, Port, as_tensor, find, ports_of
 from tensord._preprocess import Filter, PerChannel
-from tensord._result import Answers, Evidence
+from tensord._result import Answers, RunOutputs
 from tensord._runs.buffers import PortBuffer, check_room
 from tensord._runs.core import ExecutorCore
 from tensord._runs.registration import ModelState, Registration
@@ -32,12 +32,12 @@ _EXPIRY_NOTICE_SECONDS = 0.005
 """How long the worker may take to say that it has dropped a run whose deadline has passed."""
 
 
-class Executor(Owner, Answers):
+class Executor(Closeable, Answers):
     """Runs a model on shared memory. Any thread may use it, for one run at a time."""
 
     def __init__(
         self,
-        session: Session,
+        session: DaemonSession,
         model: ModelHandle,
         signature: int,
         priority: Priority,
@@ -155,11 +155,11 @@ class Executor(Owner, Answers):
 
     def run(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """Run once. The timeout, in seconds, covers waiting, queueing and running."""
-        self._core.run_in_turn(Run(timeout))
+        self._core.run_in_turn(RunCall(timeout))
 
     def submit(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> Future[None]:
         """Start a run and return at once. Cancelling the future cancels the run."""
-        run, runner = Run(timeout), self._core.runner
+        run, runner = RunCall(timeout), self._core.runner
         future: Future[None] = Future()
 
         def report(error: BaseException | None) -> None:
@@ -238,7 +238,7 @@ class Executor(Owner, Answers):
 
     def _run_on_copies(self, arrays: Mapping[int, ArrayLike], started: int) -> list[NDArray[Any]]:
         """For `CompiledModel.__call__`. The patience with an absent daemon counts from when that `started`."""
-        change, run = Call(), Run(DEFAULT_TIMEOUT)
+        change, run = Call(), RunCall(DEFAULT_TIMEOUT)
         change.started = run.started = started
         for place in list(self._core.tensors.optional_inputs):
             if len(self.inputs) + place not in arrays:
@@ -259,12 +259,12 @@ class Executor(Owner, Answers):
             check_room(side, buffer.spec, buffer.spec.shape, whole_number("length", length))
         return _memory.allocate(self._session, length)
 
-    def _evidence(self) -> Evidence:
+    def _evidence(self) -> RunOutputs:
         tensors = self._core.tensors
         outputs = [self.get_output(index) for index in range(len(tensors.outputs))]
         picture = tensors.picture()
         self._core.check_open()
-        return Evidence(outputs, self._meaning, *picture)
+        return RunOutputs(outputs, self._meaning, *picture)
 
     def _input(self, key: Key) -> tuple[int, PortBuffer]:
         buffers = (

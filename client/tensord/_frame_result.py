@@ -5,12 +5,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensord._memory import Frame
-from tensord._owner import Owner
+from tensord._owner import Closeable
 from tensord._result import Answers
 from tensord_shm.errors import InvalidStateError
 
 
-class Result(Answers, Owner):
+class Result(Answers, Closeable):
     """It never changes, and neither does its frame."""
 
     sequence: int

@@ -17,10 +17,10 @@ from numpy.typing import ArrayLike, NDArray
 from tensord import _pictures
 from tensord._calls import Call
 from tensord._claims import Claims
-from tensord._link.connection import Connection
+from tensord._link.connection import ControlConnection
 from tensord._link.control_thread import Handle
-from tensord._link.session import Session
-from tensord._owner import Owner
+from tensord._link.session import DaemonSession
+from tensord._owner import Closeable
 from tensord._preprocess import frame_array
 from tensord_shm import memory
 from tensord_shm.errors import (
@@ -57,8 +57,8 @@ class Region:
         self._offset = offset
 
     @classmethod
-    def allocate(cls, session: Session, nbytes: int, call: Call | None = None) -> Region:
-        def work(connection: Connection) -> Region:
+    def allocate(cls, session: DaemonSession, nbytes: int, call: Call | None = None) -> Region:
+        def work(connection: ControlConnection) -> Region:
             handle = session.control.new_handle()
             _, files = connection.call(control.Allocate(memory=handle.number, nbytes=nbytes), control.Done)
             handle.known_to = connection
@@ -68,8 +68,8 @@ class Region:
         return session.call(work, call)
 
     @classmethod
-    def share(cls, session: Session, file: Descriptor, offset: int, nbytes: int) -> Region:
-        def work(connection: Connection) -> Region:
+    def share(cls, session: DaemonSession, file: Descriptor, offset: int, nbytes: int) -> Region:
+        def work(connection: ControlConnection) -> Region:
             region = cls(session.control.new_handle(), file, offset, nbytes)
             region.restore(connection)
             session.memories[region.handle.number] = region
@@ -77,7 +77,7 @@ class Region:
 
         return session.call(work)
 
-    def restore(self, connection: Connection) -> None:
+    def restore(self, connection: ControlConnection) -> None:
         if self.handle.known_to is not connection:
             number = self.handle.number
             request = control.ImportMemory(memory=number, nbytes=self.array.nbytes, offset=self._offset)
@@ -110,10 +110,10 @@ class _Foreign:
         raise BudgetExceededError("cannot write an output to imported memory: it has no room left")
 
 
-class Memory(Owner):
+class Memory(Closeable):
     """Bytes that the worker reads and writes in place. Runtime and Executor make it."""
 
-    def __init__(self, session: Session, region: Region, foreign: _Foreign | None = None) -> None:
+    def __init__(self, session: DaemonSession, region: Region, foreign: _Foreign | None = None) -> None:
         self._session = session
         self._region: Region | None = region
         self._foreign = foreign
@@ -159,7 +159,7 @@ class Memory(Owner):
 class KeptMemory(Memory):
     """A read-only view of a stream's frame. A weak reference to `array` dies with the last view of it."""
 
-    def __init__(self, session: Session, region: Region) -> None:
+    def __init__(self, session: DaemonSession, region: Region) -> None:
         super().__init__(session, region)
         self._array = np.frombuffer(region.array.data.toreadonly(), np.uint8)
 
@@ -174,7 +174,7 @@ class CameraMemory(Memory):
     `file` is what `array` maps. Without one, the array is a private copy.
     """
 
-    def __init__(self, session: Session, array: NDArray[np.uint8], file: Descriptor | None) -> None:
+    def __init__(self, session: DaemonSession, array: NDArray[np.uint8], file: Descriptor | None) -> None:
         self._session = session
         self._region = self._foreign = None
         self._nbytes = array.nbytes
@@ -197,7 +197,7 @@ class CameraMemory(Memory):
         return self._region
 
 
-class Frame(Owner):
+class Frame(Closeable):
     """A picture in shared memory, as a camera or a decoder delivers it."""
 
     def __init__(self, memory: Memory, layout: FrameLayout, *, owns_memory: bool) -> None:
@@ -269,13 +269,13 @@ def fill(frame: Frame, picture: ArrayLike, taker: str) -> None:
     target[...] = pixels.reshape(target.shape)
 
 
-def allocate(session: Session, nbytes: int) -> Memory:
+def allocate(session: DaemonSession, nbytes: int) -> Memory:
     shared = Memory(session, Region.allocate(session, whole_number("nbytes", nbytes, 1)))
     session.adopt(shared)
     return shared
 
 
-def import_memory(session: Session, fd_or_name: int | str, nbytes: int, offset: int) -> Memory:
+def import_memory(session: DaemonSession, fd_or_name: int | str, nbytes: int, offset: int) -> Memory:
     nbytes, offset = whole_number("nbytes", nbytes, 1), whole_number("offset", offset)
     file = _open_segment(fd_or_name) if isinstance(fd_or_name, str) else _duplicate(fd_or_name)
     with typed_system_errors():

@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from tensord._calls import Call, Turns
+from tensord._calls import Call, CallQueue
 from tensord._executor import DEFAULT_TIMEOUT, Executor, share_state
 from tensord._link.model_handle import ModelHandle
-from tensord._link.session import Session
-from tensord._owner import Owner
+from tensord._link.session import DaemonSession
+from tensord._owner import Closeable
 from tensord._ports import Key, Port, find, ports_of
 from tensord._result import Meaning
 from tensord._stream import Stream
@@ -21,10 +21,10 @@ from tensord_shm.protocol.frames import FrameLayout
 from tensord_shm.specs import Metadata, Priority
 
 
-class CompiledModel(Owner):
+class CompiledModel(Closeable):
     """A model on a device. Runtime makes it."""
 
-    def __init__(self, session: Session, handle: ModelHandle) -> None:
+    def __init__(self, session: DaemonSession, handle: ModelHandle) -> None:
         compiled = handle.compiled
         self.inputs: tuple[Port, ...] = ports_of(compiled.signatures[0].inputs)
         self.outputs: tuple[Port, ...] = ports_of(compiled.signatures[0].outputs)
@@ -39,7 +39,7 @@ class CompiledModel(Owner):
         self._session = session
         self._handle: ModelHandle | None = handle
         self._backend = compiled.backend
-        self._calling = Turns()
+        self._calling = CallQueue()
         self._executor: Executor | None = None
         session.adopt(self)
 

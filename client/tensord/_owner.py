@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing_extensions import Self
 
 
-class Owner(ABC):
+class Closeable(ABC):
     @abstractmethod
     def close(self) -> None:
         """Free what this owns. Safe to call twice."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord._answers import DECODERS, Classification, Detection, Image, Placement, Run, Selection
+from tensord._answers import DECODERS, BoxFilter, Classification, Detection, ImageLayout, Placement, RunArrays
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.control import Compiled
 from tensord_shm.protocol.frames import check_choice
@@ -19,7 +19,7 @@ from tensord_shm.protocol.metadata import Head
 from tensord_shm.specs import PortSpec, Shape
 
 if TYPE_CHECKING:
-    from tensord._answers.reader import Reader
+    from tensord._answers.reader import AnswerReader
 
 
 class Meaning:
@@ -32,13 +32,13 @@ class Meaning:
         self.head = compiled.head if signature == 0 else Head()
 
     @functools.cached_property
-    def reader(self) -> Reader:
-        from tensord._answers.reader import Reader
+    def reader(self) -> AnswerReader:
+        from tensord._answers.reader import AnswerReader
 
-        return Reader(self._ports, self.head, self._labels)
+        return AnswerReader(self._ports, self.head, self._labels)
 
 
-class Evidence(NamedTuple):
+class RunOutputs(NamedTuple):
     outputs: Sequence[NDArray[Any]]
     meaning: Meaning
     image: tuple[PortSpec, Shape] | None
@@ -48,7 +48,7 @@ class Evidence(NamedTuple):
 
 class Answers(ABC):
     @abstractmethod
-    def _evidence(self) -> Evidence: ...
+    def _evidence(self) -> RunOutputs: ...
 
     def top_k(self, k: int = 5, *, labels: Sequence[str] | None = None) -> list[Classification]:
         """A classifier's best classes, best first. `labels` replace those of the model's metadata."""
@@ -65,7 +65,7 @@ class Answers(ABC):
         labels: Sequence[str] | None = None,
     ) -> list[Detection]:
         """A detector's objects, best first: in the frame's pixels, or the input's if it was filled with an array."""
-        selection = Selection(checked_fraction("threshold", threshold), checked_fraction("iou", iou))
+        selection = BoxFilter(checked_fraction("threshold", threshold), checked_fraction("iou", iou))
         reader, run = self._reading(decoder, labels)
         return reader.detections(run, selection)
 
@@ -74,9 +74,9 @@ class Answers(ABC):
         reader, run = self._reading(None, None)
         return reader.class_map(run)
 
-    def _reading(self, decoder: str | None, labels: Sequence[str] | None) -> tuple[Reader, Run]:
+    def _reading(self, decoder: str | None, labels: Sequence[str] | None) -> tuple[AnswerReader, RunArrays]:
         outputs, meaning, image, placement = self._evidence()
-        run = Run(outputs, image and _image_of(*image), placement)
+        run = RunArrays(outputs, image and _image_of(*image), placement)
         if decoder is None and labels is None:
             return meaning.reader, run
         if decoder is not None:
@@ -85,7 +85,7 @@ class Answers(ABC):
 
 
 @functools.lru_cache(maxsize=64)
-def _image_of(port: PortSpec, shape: Shape) -> Image | None:
+def _image_of(port: PortSpec, shape: Shape) -> ImageLayout | None:
     from tensord._answers.fitting import image_of
 
     return image_of(port, shape)

@@ -19,13 +19,13 @@ from tensord._cameras.records import Event
 from tensord._cameras.subscription import Subscription, subscribe_to_events, subscribe_to_results
 from tensord._frame_result import Result
 from tensord._graph import Graph
-from tensord._link.connection import Connection, LostError
+from tensord._link.connection import ControlConnection, LostError
 from tensord._link.launch import PrivateDaemon
 from tensord._link.model_handle import ModelHandle
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import Frame, Memory
 from tensord._model import CompiledModel
-from tensord._owner import Owner
+from tensord._owner import Closeable
 from tensord._statement import KEYWORDS, statement_of
 from tensord_shm import memory
 from tensord_shm.errors import (
@@ -67,7 +67,7 @@ def connect(
     absences = []
     for folder in control.runtime_dirs(runtime_dir):
         try:
-            return Runtime(Session(folder, timeout))
+            return Runtime(DaemonSession(folder, timeout))
         except LostError as error:
             absences.append(str(error))
     raise DaemonUnavailableError(
@@ -80,16 +80,16 @@ def launch(*, config: str | os.PathLike[str] | None = None) -> Runtime:
     with typed_system_errors():
         daemon = PrivateDaemon(config)
     try:
-        return Runtime(Session(daemon.runtime_dir, DEFAULT_PATIENCE), daemon)
+        return Runtime(DaemonSession(daemon.runtime_dir, DEFAULT_PATIENCE), daemon)
     except BaseException:
         daemon.close()
         raise
 
 
-class Runtime(Owner):
+class Runtime(Closeable):
     """Made by `connect` or `launch`. Any thread may use it; a forked child must make its own."""
 
-    def __init__(self, session: Session, daemon: PrivateDaemon | None = None) -> None:
+    def __init__(self, session: DaemonSession, daemon: PrivateDaemon | None = None) -> None:
         self.runtime_dir: Path = session.runtime_dir
         """What other processes pass to `connect`, to share this daemon."""
         self._session = session
@@ -234,7 +234,7 @@ class Runtime(Owner):
     ) -> CompiledModel | control.NeedFiles:
         session = self._session
 
-        def work(connection: Connection) -> ModelHandle | control.NeedFiles:
+        def work(connection: ControlConnection) -> ModelHandle | control.NeedFiles:
             handle = session.control.new_handle()
             expected: tuple[type[Any], ...] = (control.Compiled, control.NeedFiles)
             request = request_for(handle.number)
@@ -270,7 +270,7 @@ def list_operations(runtime: Runtime, source: Source, device: str) -> control.Op
 
 
 def _with_companions(
-    session: Session, source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]
+    session: DaemonSession, source: object, attempt: Callable[[ModelFiles], _T | control.NeedFiles]
 ) -> _T:
     """Send a model, and again with the further files that the daemon asks for."""
     if isinstance(source, Graph):
@@ -295,13 +295,13 @@ def _with_companions(
     return answer
 
 
-def _sealed_copy(session: Session, data: bytes | bytearray | memoryview) -> Descriptor:
+def _sealed_copy(session: DaemonSession, data: bytes | bytearray | memoryview) -> Descriptor:
     _check_model_size(session, memoryview(data).nbytes)
     with typed_system_errors():
         return memory.immutable([bytes(data)])
 
 
-def _check_model_size(session: Session, nbytes: int) -> None:
+def _check_model_size(session: DaemonSession, nbytes: int) -> None:
     """Refuse what the daemon would, before a copy of it has filled the board's memory."""
     if 0 < session.control.welcome.max_model_bytes < nbytes:
         session.call(session.control.greet)  # A reload may have raised the limit.

@@ -17,10 +17,10 @@ from tensord._executor import Executor, report_dropped
 from tensord._frame_result import Result
 from tensord._link.control_thread import start_thread
 from tensord._link.model_handle import ModelHandle
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import Frame, KeptMemory
-from tensord._owner import Owner
-from tensord._result import Evidence
+from tensord._owner import Closeable
+from tensord._result import RunOutputs
 from tensord_shm.errors import (
     DeadlineExceededError,
     Error,
@@ -39,22 +39,22 @@ _POOL = 3
 class _StreamResult(Result):
     """It owns its arrays."""
 
-    def __init__(self, sequence: int, captured: float, evidence: Evidence, frame: Frame | None) -> None:
+    def __init__(self, sequence: int, captured: float, evidence: RunOutputs, frame: Frame | None) -> None:
         super().__init__(sequence, captured, time.time() - (time.monotonic() - captured), frame)
         self.outputs = tuple(map(np.array, evidence.outputs))
         self._held = evidence._replace(outputs=self.outputs)
 
-    def _evidence(self) -> Evidence:
+    def _evidence(self) -> RunOutputs:
         return self._held
 
 
-class _Shot(NamedTuple):
+class _Submission(NamedTuple):
     frame: Frame
     sequence: int
     captured: float
 
 
-class Stream(Owner):
+class Stream(Closeable):
     """The newest frame wins, and so does the newest result. One thread may feed it while another reads.
 
     A frame is `done` when `get` has returned its result. One that was overtaken, timed out or failed is `dropped`.
@@ -65,7 +65,7 @@ class Stream(Owner):
 
     def __init__(
         self,
-        session: Session,
+        session: DaemonSession,
         model: ModelHandle,
         layout: FrameLayout,
         priority: Priority,
@@ -95,7 +95,7 @@ class Stream(Owner):
             self._executor.set_input_frame(self._free[0], **conversion)
         except TypeError as error:
             raise InvalidArgumentError(f"cannot create the stream: {error}") from None
-        self._waiting: _Shot | None = None
+        self._waiting: _Submission | None = None
         self._running = False
         self._result: Result | None = None
         self._error: Error | None = None
@@ -199,7 +199,7 @@ class Stream(Owner):
                 self._leave_abandoned_run()
         self._executor.close()
 
-    def _run(self, shot: _Shot) -> Result:
+    def _run(self, shot: _Submission) -> Result:
         executor = self._executor
         executor.set_input_frame(shot.frame, **self._conversion)
         if self._unreported:
@@ -240,7 +240,7 @@ class Stream(Owner):
         self._check_accepting()
         if not isinstance(frame, Frame) or frame not in self._lent:
             raise InvalidArgumentError("submit takes a frame from this stream's acquire, once")
-        shot, overtaken = _Shot(self._lent.pop(frame), self.submitted, captured), self._waiting
+        shot, overtaken = _Submission(self._lent.pop(frame), self.submitted, captured), self._waiting
         self.submitted += 1
         self._waiting = shot
         if overtaken:
@@ -248,7 +248,7 @@ class Stream(Owner):
             self._unreported += 1
         return shot.sequence
 
-    def _take_shot(self) -> _Shot | Literal[False] | None:
+    def _take_shot(self) -> _Submission | Literal[False] | None:
         if shot := self._waiting:
             self._waiting, self._running = None, True
             return shot
@@ -258,7 +258,7 @@ class Stream(Owner):
         unreported, self._unreported = self._unreported, 0
         return unreported
 
-    def _publish(self, shot: _Shot, outcome: Result | Error) -> None:
+    def _publish(self, shot: _Submission, outcome: Result | Error) -> None:
         if not self._model:
             return
         if not (self._keep_frames and isinstance(outcome, Result)):

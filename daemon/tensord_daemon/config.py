@@ -50,11 +50,11 @@ class Bytes(int):
     """Written as a number of bytes, or as text such as "64MiB"."""
 
 
-class _Table(msgspec.Struct, frozen=True, kw_only=True):
+class _ConfigTable(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
-class Service(_Table, frozen=True):
+class ServiceTable(_ConfigTable, frozen=True):
     threads: Annotated[int, Meta(ge=1, le=256)] | None = None
     run_timeout: Seconds = 30
     load_timeout: Seconds = 900
@@ -64,7 +64,7 @@ class Service(_Table, frozen=True):
     cache_size: Bytes = Bytes(512 << 20)
 
 
-class ClientLimits(_Table, frozen=True):
+class ClientLimits(_ConfigTable, frozen=True):
     shared_memory: Bytes = Bytes(_RAM // 8)
     model_memory: Bytes = Bytes(_RAM // 3)
     buffers: Count = 512
@@ -85,7 +85,7 @@ class Limits(ClientLimits, frozen=True):
     client: ClientLimits = ClientLimits()
 
 
-class Metrics(_Table, frozen=True):
+class Metrics(_ConfigTable, frozen=True):
     port: Annotated[int, Meta(ge=1, le=65535)] = 9464
     address: str = "127.0.0.1"
 
@@ -94,7 +94,7 @@ class Metrics(_Table, frozen=True):
             ipaddress.ip_address(self.address)
 
 
-class Device(DeviceSettings, frozen=True, kw_only=True):
+class DeviceTable(DeviceSettings, frozen=True, kw_only=True):
     driver: str
     hardware: str | None = None
     exclusive: bool = True
@@ -113,12 +113,12 @@ class ServedModel(ModelConfig, frozen=True, kw_only=True):
     decoder: Decoder | None = None
 
 
-class SecondModel(_Table, frozen=True):
+class SecondModel(_ConfigTable, frozen=True):
     model: str
     classes: tuple[str, ...] | None = None
 
 
-class Camera(_Table, frozen=True):
+class CameraTable(_ConfigTable, frozen=True):
     """Only the types are checked here. cameras/plans.py checks the rest, for each camera by itself."""
 
     source: str = ""
@@ -145,14 +145,14 @@ class Camera(_Table, frozen=True):
         return [name for name in (self.model, self.then.model if self.then else None) if name is not None]
 
 
-class Config(_Table, frozen=True):
+class Config(_ConfigTable, frozen=True):
     version: int = VERSION
-    service: Service = Service()
+    service: ServiceTable = ServiceTable()
     limits: Limits = Limits()
     metrics: Metrics | None = None
-    devices: dict[str, Device] = {}
+    devices: dict[str, DeviceTable] = {}
     models: dict[str, ServedModel] = {}
-    cameras: dict[str, Camera] = {}
+    cameras: dict[str, CameraTable] = {}
 
 
 def load(path: Path | None) -> Config:

@@ -22,7 +22,7 @@ class Link:
         self._socket = sock
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
-        self._reader = framing.Reader(max_bytes)
+        self._reader = framing.EnvelopeReader(max_bytes)
         self._inbox: asyncio.Queue[Envelope | None] = asyncio.Queue()
         self._outbox: deque[tuple[memoryview, Sequence[Descriptor]]] = deque()
         self._reading = True

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from tensord_shm.protocol.metadata import Head, Output, Statement
+from tensord_shm.protocol.metadata import Head, OutputFacts, Statement
 from tensord_shm.specs import PortSpec, Shape
 
 
-class Picture(msgspec.Struct, frozen=True, kw_only=True):
+class PictureInput(msgspec.Struct, frozen=True, kw_only=True):
     """The input that takes a picture."""
 
     port: PortSpec
@@ -21,8 +21,8 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
 
     statements: tuple[tuple[str, Statement], ...] = ()
     """The file's own, each with where it comes from, the strongest first."""
-    picture: Picture | None = None
-    outputs: tuple[Output, ...] | None = None
+    picture: PictureInput | None = None
+    outputs: tuple[OutputFacts, ...] | None = None
     """None if their shapes are dynamic, and no run has shown them."""
     head: Head = Head()
     """As the shapes, the graph and a run on a blank picture show it."""

@@ -33,7 +33,7 @@ def executor_number(token: bytes) -> int:
     return int.from_bytes(token[:8], "little")
 
 
-class Run(NamedTuple):
+class RunningEntry(NamedTuple):
     lane: int
     model: int
     since: int
@@ -81,10 +81,10 @@ class RunningTable:
 
     # For the supervisor.
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunningEntry]:
         rows = ((lane, self.row(lane).tolist()) for lane in self._lanes)
         return [
-            Run(lane, row[MODEL], row[SINCE], row[EXECUTOR], row[_THREAD], bool(row[MAY_COMPILE]))
+            RunningEntry(lane, row[MODEL], row[SINCE], row[EXECUTOR], row[_THREAD], bool(row[MAY_COMPILE]))
             for lane, row in rows
             if row[SINCE]
         ]

@@ -117,7 +117,7 @@ class Team:
         _load()[0].release(self.pointer)
 
 
-class Job:
+class EngineJob:
     """Steps joined to memory, which the caller keeps alive. `scratch` has an address for each thread."""
 
     def __init__(

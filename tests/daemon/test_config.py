@@ -21,7 +21,7 @@ def load(folder, content):
 
 def test_a_file_of_format_version_1_opens_whole():
     loaded = config.load(FIXTURE)
-    assert loaded.service == config.Service(
+    assert loaded.service == config.ServiceTable(
         threads=3,
         run_timeout=5,
         load_timeout=60,
@@ -35,7 +35,7 @@ def test_a_file_of_format_version_1_opens_whole():
     assert loaded.limits == config.Limits(shared_memory=2**28, model_memory=2**30, client=client, **counts)
     assert loaded.metrics == config.Metrics(port=9000, address="::1")
     assert loaded.devices == {
-        "coral": config.Device(
+        "coral": config.DeviceTable(
             driver="litert",
             target="libedgetpu.so.1",
             options={"device": "usb"},

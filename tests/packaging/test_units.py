@@ -68,7 +68,7 @@ def test_systemd_accepts_the_units_of_a_pip_install(tmp_path, user):
     python = tmp_path / "a b %n é;" / "python"
     python.parent.mkdir()
     python.symlink_to(sys.executable)
-    for path, text in units.render(units.Scope(user), python).items():
+    for path, text in units.render(units.UnitScope(user), python).items():
         (tmp_path / path.name).write_text(text)
         assert not (
             user and re.search(r"^(User|Group|SocketGroup|LogRate\w+|Protect\w+)=", text, re.MULTILINE)
@@ -80,7 +80,7 @@ def test_systemd_accepts_the_units_of_a_pip_install(tmp_path, user):
 @pytest.mark.parametrize("folder", ["a\nExecStartPre=x", 'a"b', "a'b", "a\\b", "${HOME}", "a\udcffb"])
 def test_a_path_that_would_change_the_units_meaning_is_refused(folder):
     with pytest.raises(tensord.InvalidArgumentError, match="/opt/tensord"):
-        units.render(units.Scope(user=False), Path("/opt", folder, "python"))
+        units.render(units.UnitScope(user=False), Path("/opt", folder, "python"))
 
 
 def test_the_shipped_configuration_is_the_default_and_its_examples_are_valid(tmp_path):

@@ -15,7 +15,7 @@ U32, U64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
 def test_messages_come_out_whole_however_the_stream_is_cut(names, step):
     sent = [control.Hello(name=name) for name in names]
     stream = b"".join(framing.encode(number, message) for number, message in enumerate(sent))
-    reader, received = framing.Reader(1000), []
+    reader, received = framing.EnvelopeReader(1000), []
     for start in range(0, len(stream), step):
         reader.feed(stream[start : start + step])
         while envelope := reader.pop():

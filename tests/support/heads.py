@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tensord._answers import Image, Run, Selection
-from tensord._answers.reader import Reader
+from tensord._answers import BoxFilter, ImageLayout, RunArrays
+from tensord._answers.reader import AnswerReader
 from tensord._statement import statement_of
 from tensord_daemon.worker.meaning.settling import settle
 from tensord_daemon.worker.meaning.studying import study
@@ -255,13 +255,13 @@ class Model:
         self.facts = study(program, source, lambda _: blank and stored(blank, quantization))
         self.settled = settle(self.facts, statement_of(keywords, keywords.get("sidecar")), Statement())
         self.metadata = self.settled.metadata
-        self.reader = Reader(ports, self.settled.head, self.metadata.labels)
+        self.reader = AnswerReader(ports, self.settled.head, self.metadata.labels)
 
     def run(self, outputs, placement=None):
-        return Run(stored(outputs, self.quantization), Image(*SIZE, 3, True), placement)
+        return RunArrays(stored(outputs, self.quantization), ImageLayout(*SIZE, 3, True), placement)
 
     def detect(self, outputs, placement=None, threshold=0.5, iou=0.45):
-        return self.reader.detections(self.run(outputs, placement), Selection(threshold, iou))
+        return self.reader.detections(self.run(outputs, placement), BoxFilter(threshold, iou))
 
 
 def assert_scene(found, least_overlap=0.999):

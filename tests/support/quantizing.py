@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensord._statement import KEYWORDS, statement_of
-from tensord_daemon.quantize.job import Request, quantize
+from tensord_daemon.quantize.job import QuantizeRequest, quantize
 
 
 def quantized(model, *samples, output, agreement=0.9, **options):
@@ -14,7 +14,7 @@ def quantized(model, *samples, output, agreement=0.9, **options):
     for module in ("ai_edge_litert", "onnx"):
         pytest.importorskip(module)
     statement = statement_of({key: options.pop(key) for key in KEYWORDS if key in options})
-    request = Request(
+    request = QuantizeRequest(
         model=model, samples=samples, output=output, statement=statement, agreement=agreement, **options
     )
     with warnings.catch_warnings():

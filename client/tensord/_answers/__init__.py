@@ -29,7 +29,7 @@ class Placement(NamedTuple):
     frame_size: tuple[int, int]
 
 
-class Image(NamedTuple):
+class ImageLayout(NamedTuple):
     """How an input holds a picture."""
 
     width: int
@@ -38,16 +38,16 @@ class Image(NamedTuple):
     channels_first: bool = False
 
 
-class Run(NamedTuple):
+class RunArrays(NamedTuple):
     """What one run gave. The arrays are C-contiguous."""
 
     arrays: Sequence[NDArray[Any]]
-    image: Image | None
+    image: ImageLayout | None
     placement: Placement | None = None
     """Without one, answers are in the input's pixels."""
 
 
-class Selection(NamedTuple):
+class BoxFilter(NamedTuple):
     threshold: float
     iou: float
     across_classes: bool = False

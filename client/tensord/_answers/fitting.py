@@ -3,42 +3,42 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensord._answers import Image
-from tensord._answers.structs import FIT_NAMES, Tensors, exception_of
+from tensord._answers import ImageLayout
+from tensord._answers.structs import FIT_NAMES, VisionTensors, exception_of
 from tensord_native.vision import ffi, library
 from tensord_shm.protocol.frames import Box
-from tensord_shm.protocol.metadata import Output
+from tensord_shm.protocol.metadata import OutputFacts
 from tensord_shm.specs import Metadata, PortSpec, Shape
 
 
-class Plan(NamedTuple):
-    image: Image
+class Fitting(NamedTuple):
+    image: ImageLayout
     source: Box
     target: Box
     gain: tuple[float, float, float]
     bias: tuple[float, float, float]
 
 
-def image_of(port: PortSpec, shape: Shape) -> Image | None:
-    tensors, image = Tensors([Output(port, shape)]), ffi.new("vision_image *")
+def image_of(port: PortSpec, shape: Shape) -> ImageLayout | None:
+    tensors, image = VisionTensors([OutputFacts(port, shape)]), ffi.new("vision_image *")
     return _image(image) if library.vision_image_of(tensors.array, image, ffi.new("vision_error *")) else None
 
 
 def plan(
     port: PortSpec, shape: Shape, wishes: Metadata, frame_size: tuple[int, int], crop: Box | None
-) -> Plan:
-    tensors, wanted = Tensors([Output(port, shape)]), _Wishes(wishes)
+) -> Fitting:
+    tensors, wanted = VisionTensors([OutputFacts(port, shape)]), _Wishes(wishes)
     made, error = ffi.new("vision_plan *"), ffi.new("vision_error *")
     box = ffi.NULL if crop is None else ffi.new("vision_box *", crop)
     if not library.vision_plan_frame(tensors.array, wanted.struct, *frame_size, box, made, error):
         raise exception_of(error)
     source, target = made.placement.source, made.placement.target
-    return Plan(_image(made.image), _box(source), _box(target), _three(made.gain), _three(made.bias))
+    return Fitting(_image(made.image), _box(source), _box(target), _three(made.gain), _three(made.bias))
 
 
 def keeps_levels(port: PortSpec, scale: Sequence[float]) -> bool:
     """Whether an 8-bit input still shows a picture after this scale."""
-    tensors, wanted = Tensors([Output(port, ())]), _Wishes(Metadata(scale=tuple(scale)))
+    tensors, wanted = VisionTensors([OutputFacts(port, ())]), _Wishes(Metadata(scale=tuple(scale)))
     return bool(library.vision_keeps_levels(tensors.array, wanted.struct))
 
 
@@ -54,8 +54,8 @@ class _Wishes:
         self.struct = ffi.new("vision_wishes *", fields | {"mean": self._mean, "scale": self._scale})
 
 
-def _image(image: Any) -> Image:
-    return Image(image.width, image.height, image.channels, bool(image.channels_first))
+def _image(image: Any) -> ImageLayout:
+    return ImageLayout(image.width, image.height, image.channels, bool(image.channels_first))
 
 
 def _box(box: Any) -> Box:

@@ -7,26 +7,26 @@ import msgspec
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tensord._answers import Image
-from tensord._answers.structs import FIT_NAMES, Tensors, exception_of, head_from_c, head_to_c
+from tensord._answers import ImageLayout
+from tensord._answers.structs import FIT_NAMES, VisionTensors, exception_of, head_from_c, head_to_c
 from tensord_native.vision import ffi, library
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.labels import Labels, fit_labels
-from tensord_shm.protocol.metadata import Head, Output, Statement
+from tensord_shm.protocol.metadata import Head, OutputFacts, Statement
 
 
 class Shapes(NamedTuple):
     """Of one run."""
 
-    image: Image | None
-    outputs: Sequence[Output]
+    image: ImageLayout | None
+    outputs: Sequence[OutputFacts]
 
 
 def recognize(
     head: Head, shapes: Shapes, labels: Labels | None = None, arrays: Sequence[NDArray[Any]] | None = None
 ) -> Head:
     """With as many of its questions answered as the shapes allow, and the values if there are any."""
-    tensors, error = Tensors(shapes.outputs), ffi.new("vision_error *")
+    tensors, error = VisionTensors(shapes.outputs), ffi.new("vision_error *")
     if arrays is not None:
         tensors.point_at(arrays)
     struct = head_to_c(head, len(labels.readings[0]) if labels else 0)
@@ -74,13 +74,13 @@ def name_classes(head: Head, labels: Labels | None) -> tuple[Head, tuple[str, ..
 
 def fits(head: Head, shapes: Shapes) -> bool:
     """Whether the head's decoder is one for these shapes, even if it refuses them for another reason."""
-    tensors = Tensors(shapes.outputs)
+    tensors = VisionTensors(shapes.outputs)
     return bool(library.vision_fits(head_to_c(head, 0), tensors.as_run(shapes.image)))
 
 
 def convention(head: Head, shapes: Shapes) -> Statement:
     """How the head's family is customarily fed."""
-    tensors = Tensors(shapes.outputs)
+    tensors = VisionTensors(shapes.outputs)
     wishes = library.vision_convention(head_to_c(head, 0), tensors.as_run(shapes.image))
     if not wishes:
         return Statement()

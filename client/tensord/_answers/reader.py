@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord._answers import Classification, Detection, Run, Selection, heads
-from tensord._answers.structs import Tensors, exception_of, head_to_c
+from tensord._answers import BoxFilter, Classification, Detection, RunArrays, heads
+from tensord._answers.structs import VisionTensors, exception_of, head_to_c
 from tensord_native.vision import ffi, library
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.labels import Labels
-from tensord_shm.protocol.metadata import Head, Output
+from tensord_shm.protocol.metadata import Head, OutputFacts
 from tensord_shm.specs import PortSpec
 
 _HEAD_BYTES = ffi.sizeof("vision_head")
 
 
-class Reader:
+class AnswerReader:
     """Any thread may use it."""
 
     def __init__(self, ports: Sequence[PortSpec], head: Head, labels: tuple[str, ...]) -> None:
@@ -28,10 +28,12 @@ class Reader:
         self._ports = ports
         self._settled = head_to_c(head, len(labels))
         self._idle: list[_Workspace] = []
-        self._variant: tuple[object, Reader] | None = None
+        self._variant: tuple[object, AnswerReader] | None = None
         """The latest that `overruled` made, since a loop asks for the same again and again."""
 
-    def overruled(self, run: Run, decoder: str | None, labels: tuple[str, ...] | None = None) -> Reader:
+    def overruled(
+        self, run: RunArrays, decoder: str | None, labels: tuple[str, ...] | None = None
+    ) -> AnswerReader:
         """A reader with this decoder and these labels in place of the model's."""
         variant = self._variant
         if variant is None or variant[0] != (decoder, labels):
@@ -39,19 +41,19 @@ class Reader:
             listed = Labels(source="the list of labels", readings=(names,)) if names else None
             head = heads.overrule(self.head, self._shapes(run), decoder, listed)
             head, fitted = heads.name_classes(head, listed)
-            variant = self._variant = (decoder, labels), Reader(self._ports, head, fitted)
+            variant = self._variant = (decoder, labels), AnswerReader(self._ports, head, fitted)
         return variant[1]
 
-    def recognize(self, run: Run) -> Head:
+    def recognize(self, run: RunArrays) -> Head:
         """The head, or what this run shows of it if nothing has been settled."""
         if self.head.decoder or self.head.refusal:
             return self.head
         return heads.recognize(self.head, self._shapes(run), arrays=run.arrays)
 
-    def takes(self, run: Run, decoder: str) -> bool:
+    def takes(self, run: RunArrays, decoder: str) -> bool:
         return heads.fits(heads.blank(self.head, decoder), self._shapes(run))
 
-    def top_k(self, run: Run, k: int) -> list[Classification]:
+    def top_k(self, run: RunArrays, k: int) -> list[Classification]:
         if not self.head.decoder:  # What is wrong with a detector is that it is no classifier.
             self._check_labels()
         with self._workspace(run) as space:
@@ -60,7 +62,7 @@ class Reader:
             best = classes[0][0 : space.count[0]]
             return [Classification(each.index, self._label(each.index), each.score) for each in best]
 
-    def detections(self, run: Run, selection: Selection) -> list[Detection]:
+    def detections(self, run: RunArrays, selection: BoxFilter) -> list[Detection]:
         with self._workspace(run) as space:
             found = self._detect(space, selection, library.VISION_MAX_DETECTIONS)
             has_keypoints, has_masks = space.head.keypoint_count, space.head.task == library.VISION_SEGMENT
@@ -79,21 +81,21 @@ class Reader:
                 )
             return detections
 
-    def boxes(self, run: Run, selection: Selection, limit: int) -> list[tuple[int, float, list[float]]]:
+    def boxes(self, run: RunArrays, selection: BoxFilter, limit: int) -> list[tuple[int, float, list[float]]]:
         """Only each object's class, score and corners, which are not rounded to whole pixels."""
         with self._workspace(run) as space:
             return [
                 (each.index, each.score, list(each.corners)) for each in self._detect(space, selection, limit)
             ]
 
-    def class_map(self, run: Run) -> NDArray[np.int32]:
+    def class_map(self, run: RunArrays) -> NDArray[np.int32]:
         width, height = run.placement.frame_size if run.placement else run.image[:2] if run.image else (0, 0)
         classes = np.empty((height, width), np.int32)
         with self._workspace(run) as space:
             space.call(library.vision_class_map, space.placement, ffi.from_buffer("int32_t[]", classes))
         return classes
 
-    def _detect(self, space: _Workspace, selection: Selection, limit: int) -> Any:
+    def _detect(self, space: _Workspace, selection: BoxFilter, limit: int) -> Any:
         if self.head.refusal:
             raise UnsupportedModelError(self.head.refusal)
         if self.head.task != "classify":  # What is wrong with a classifier is that it is no detector.
@@ -117,11 +119,11 @@ class Reader:
     def _label(self, index: int) -> str:
         return (self.labels[index] if index < len(self.labels) else "") or str(index)
 
-    def _shapes(self, run: Run) -> heads.Shapes:
+    def _shapes(self, run: RunArrays) -> heads.Shapes:
         ports = zip(self._ports, run.arrays, strict=True)
-        return heads.Shapes(run.image, [Output(port, array.shape) for port, array in ports])
+        return heads.Shapes(run.image, [OutputFacts(port, array.shape) for port, array in ports])
 
-    def _workspace(self, run: Run) -> _Workspace:
+    def _workspace(self, run: RunArrays) -> _Workspace:
         key = [run.image, *[array.shape for array in run.arrays]]
         try:
             space = self._idle.pop()
@@ -142,7 +144,7 @@ class _Workspace:
     def __init__(self, shapes: heads.Shapes, key: object, idle: list[_Workspace]) -> None:
         self.key = key
         self._idle = idle
-        self._tensors = Tensors(shapes.outputs)
+        self._tensors = VisionTensors(shapes.outputs)
         self._run = self._tensors.as_run(shapes.image)
         self._error = ffi.new("vision_error *")
         self._placed = ffi.new("vision_placement *")
@@ -159,7 +161,7 @@ class _Workspace:
     def __exit__(self, *_: object) -> None:
         self._idle.append(self)
 
-    def load(self, run: Run) -> None:
+    def load(self, run: RunArrays) -> None:
         self._tensors.point_at(run.arrays)
         self.placement = ffi.NULL
         if placement := run.placement:

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
-from tensord._answers import Image
+from tensord._answers import ImageLayout
 from tensord_native.vision import ffi, library
 from tensord_shm.errors import Error, error_from_code
-from tensord_shm.protocol.metadata import Head, Output
+from tensord_shm.protocol.metadata import Head, OutputFacts
 
 _ANSWERS = (None, False, True)
 _QUESTIONS = ("logits", "background", "in_pixels", "keypoints_in_pixels", "swapped", "decoded")
@@ -34,10 +34,10 @@ def exception_of(error: Any) -> Error:
     )
 
 
-class Tensors:
+class VisionTensors:
     """An array of `vision_tensor`, and the memory that it points to."""
 
-    def __init__(self, outputs: Sequence[Output]) -> None:
+    def __init__(self, outputs: Sequence[OutputFacts]) -> None:
         self._fields = [_tensor_fields(output) for output in outputs]
         self.array = ffi.new("vision_tensor[]", self._fields)
         self._elements = list(self.array)
@@ -47,11 +47,11 @@ class Tensors:
         for tensor, array in zip(self._elements, arrays, strict=True):
             tensor.data = ffi.from_buffer(array)
 
-    def as_run(self, image: Image | None, *, takes_size: bool = False) -> Any:
+    def as_run(self, image: ImageLayout | None, *, takes_size: bool = False) -> Any:
         return ffi.new("vision_run *", [image or (), takes_size, len(self.array), self.array])
 
 
-def _tensor_fields(output: Output) -> dict[str, Any]:
+def _tensor_fields(output: OutputFacts) -> dict[str, Any]:
     port = output.port
     fields = {
         "name": ffi.new("char[]", port.name.encode(errors="replace")),

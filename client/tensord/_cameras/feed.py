@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
 from tensord._calls import Mutex
-from tensord._cameras.line import Line
+from tensord._cameras.line import CameraLine
 from tensord._link.control_thread import start_thread
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import CameraMemory, Frame
-from tensord._owner import Owner
+from tensord._owner import Closeable
 from tensord_shm import memory
 from tensord_shm.errors import Error, InvalidArgumentError, InvalidStateError, as_error, typed_system_errors
 from tensord_shm.memory import Descriptor
@@ -30,27 +30,27 @@ _GLANCE_SECONDS = 0.1
 _CLOSING_SECONDS = 1.0
 
 
-class _Buffer(NamedTuple):
+class _FeedBuffer(NamedTuple):
     file: Descriptor
     array: NDArray[np.uint8]
 
 
-class _Shot(NamedTuple):
-    buffer: _Buffer
+class _FedPicture(NamedTuple):
+    buffer: _FeedBuffer
     picture: cameras.Picture
 
 
-class Feed(Owner):
+class Feed(Closeable):
     """It never waits for the camera, and outlives its restarts. While there is none, the newest picture waits."""
 
-    def __init__(self, session: Session, name: str, layout: FrameLayout) -> None:
+    def __init__(self, session: DaemonSession, name: str, layout: FrameLayout) -> None:
         self.submitted = 0
         self._session = session
         self._name = name
         self._layout = layout
         self._mutex = Mutex()
-        self._lent: weakref.WeakKeyDictionary[Frame, _Buffer] = weakref.WeakKeyDictionary()
-        self._sender = _Sender(session, name)
+        self._lent: weakref.WeakKeyDictionary[Frame, _FeedBuffer] = weakref.WeakKeyDictionary()
+        self._sender = _PictureSender(session, name)
         weakref.finalize(self, self._sender.close)
         session.adopt(self)
 
@@ -63,7 +63,7 @@ class Feed(Owner):
             with typed_system_errors():
                 file, mapping = memory.for_one_writer(self._layout.nbytes)
             memory.reserve(file, self._layout.nbytes)
-            buffer = _Buffer(file, np.frombuffer(mapping, np.uint8))
+            buffer = _FeedBuffer(file, np.frombuffer(mapping, np.uint8))
         frame = Frame(CameraMemory(self._session, buffer.array, buffer.file), self._layout, owns_memory=False)
         self._lent[frame] = buffer
         return frame
@@ -107,24 +107,24 @@ class Feed(Owner):
             raise InvalidArgumentError("submit takes a frame from this feed's acquire, once")
         picture = cameras.Picture(sequence=self.submitted, captured=captured, layout=self._layout)
         self.submitted += 1
-        self._sender.inbox.put(_Shot(self._lent.pop(frame), picture))
+        self._sender.inbox.put(_FedPicture(self._lent.pop(frame), picture))
         frame.close()
         return picture.sequence
 
 
-class _Sender:
+class _PictureSender:
     """The thread's side. It does not refer to the feed, so that forgetting that closes it."""
 
-    def __init__(self, session: Session, name: str) -> None:
-        self.inbox: SimpleQueue[_Shot | None] = SimpleQueue()
-        self.free: SimpleQueue[_Buffer] = SimpleQueue()
+    def __init__(self, session: DaemonSession, name: str) -> None:
+        self.inbox: SimpleQueue[_FedPicture | None] = SimpleQueue()
+        self.free: SimpleQueue[_FeedBuffer] = SimpleQueue()
         self.closed = False
         self.error: Error | None = None
         """Why the camera has refused a picture or the feed, until that is raised."""
         self._session = session
-        self._line = Line(session, lambda handle: control.Feed(feed=handle, camera=name))
-        self._waiting: _Shot | None = None
-        self._unanswered: dict[int, _Buffer] = {}
+        self._line = CameraLine(session, lambda handle: control.Feed(feed=handle, camera=name))
+        self._waiting: _FedPicture | None = None
+        self._unanswered: dict[int, _FeedBuffer] = {}
         self._line.open()
         self._thread = threading.Thread(target=self._work, name="tensord-feed", daemon=True)
         start_thread(self._thread)

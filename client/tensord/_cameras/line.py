@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from queue import Empty
 from typing import Generic, TypeVar
 
-from tensord._link.connection import Connection
-from tensord._link.control_thread import Handle, Job
-from tensord._link.session import Session
+from tensord._link.connection import ControlConnection
+from tensord._link.control_thread import ControlJob, Handle
+from tensord._link.session import DaemonSession
 from tensord_shm.errors import ConfigError, Error, NotFoundError, PermissionDeniedError, ProtocolError
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import control, framing
@@ -28,17 +28,17 @@ _T = TypeVar("_T")
 class Errand(Generic[_T]):
     """A job for the control thread, for a thread that must not wait for it."""
 
-    def __init__(self, session: Session, work: Callable[[Connection], _T]) -> None:
+    def __init__(self, session: DaemonSession, work: Callable[[ControlConnection], _T]) -> None:
         self._session = session
         self._work = work
-        self._job: Job[_T] | None = None
+        self._job: ControlJob[_T] | None = None
         self._due = 0.0
 
     def poll(self) -> _T | Error | None:
         """Starts the job if it is due. Its outcome, once there is one."""
         if self._job is None:
             if time.monotonic() >= self._due:
-                self._job = Job(self._work)
+                self._job = ControlJob(self._work)
                 self._session.control.submit(self._job)
             return None
         try:
@@ -52,19 +52,19 @@ class Errand(Generic[_T]):
         self._due = time.monotonic() + seconds
 
 
-class Line:
+class CameraLine:
     """After `open`, it belongs to one thread. Only `interrupt` is for others."""
 
-    def __init__(self, session: Session, request_for: Callable[[int], Message]) -> None:
+    def __init__(self, session: DaemonSession, request_for: Callable[[int], Message]) -> None:
         self.socket: socket.socket | None = None
         self.refusal: Error | None = None
         """Why the latest request for a socket failed."""
         self._session = session
         self._handle: Handle | None = None
-        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
+        self._reader = framing.EnvelopeReader(framing.MAX_REPLY_BYTES)
         self._pause = _SHORTEST_PAUSE
 
-        def ask(connection: Connection) -> tuple[Handle, Descriptor]:
+        def ask(connection: ControlConnection) -> tuple[Handle, Descriptor]:
             handle = session.control.new_handle()
             _, (end,) = connection.call(request_for(handle.number), control.Done)
             return handle, end
@@ -144,7 +144,7 @@ class Line:
 
     def _adopt(self, handle: Handle, end: Descriptor) -> None:
         self._handle, self.refusal = handle, None
-        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
+        self._reader = framing.EnvelopeReader(framing.MAX_REPLY_BYTES)
         self.socket = socket.socket(fileno=os.dup(end.fileno()))
         self.socket.setblocking(True)
 
@@ -153,7 +153,7 @@ class Line:
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
-_L = TypeVar("_L", bound=Line)
+_L = TypeVar("_L", bound=CameraLine)
 
 
 def wait_for_news(lines: Iterable[_L]) -> list[_L]:

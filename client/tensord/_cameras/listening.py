@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord._cameras.line import Line
+from tensord._cameras.line import CameraLine
 from tensord._cameras.records import CameraResult, Event, from_wire
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import CameraMemory, Frame, map_file
 from tensord_shm.errors import Error
 from tensord_shm.protocol import cameras, control
@@ -22,8 +22,8 @@ Topic = Literal["frames", "results", "events"]
 News = CameraResult | Event | cameras.Missed
 
 
-class Listener(Line):
-    def __init__(self, session: Session, camera: str, topic: Topic) -> None:
+class Listener(CameraLine):
+    def __init__(self, session: DaemonSession, camera: str, topic: Topic) -> None:
         super().__init__(
             session,
             lambda handle: control.Subscribe(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensord._answers import Classification, Detection
 from tensord._frame_result import Result
 from tensord._memory import Frame
-from tensord._result import Evidence, checked_count, checked_fraction
+from tensord._result import RunOutputs, checked_count, checked_fraction
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.protocol import cameras
 from tensord_shm.protocol.frames import Box
@@ -75,7 +75,7 @@ class CameraResult(Result):
         lowest = checked_fraction("threshold", threshold)
         return [from_wire(found) for found in self._message.detections or () if found.score >= lowest]
 
-    def _evidence(self) -> Evidence:
+    def _evidence(self) -> RunOutputs:
         raise UnsupportedModelError(
             "a camera passes on detections and classes; run this model on result.frame"
         )

@@ -16,9 +16,9 @@ from tensord._cameras.listening import Listener, News, Topic
 from tensord._cameras.records import Event
 from tensord._frame_result import Result
 from tensord._link.control_thread import start_thread
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import whole_number
-from tensord._owner import Owner
+from tensord._owner import Closeable
 from tensord_shm.errors import ConfigError, Error, NotFoundError, as_error
 from tensord_shm.protocol import cameras, control
 
@@ -28,10 +28,10 @@ _LISTING_SECONDS = 1.0
 _T = TypeVar("_T", Result, Event)
 
 
-class Subscription(Owner, Generic[_T]):
+class Subscription(Closeable, Generic[_T]):
     """It outlives restarts of a camera, a worker and the daemon. Any thread may use it."""
 
-    def __init__(self, session: Session, receiver: _Receiver[_T]) -> None:
+    def __init__(self, session: DaemonSession, receiver: _Receiver[_T]) -> None:
         self._session = session
         self._receiver: _Receiver[_T] = receiver
         weakref.finalize(self, receiver.close)
@@ -88,7 +88,9 @@ class Subscription(Owner, Generic[_T]):
 class _Receiver(Generic[_T]):
     """The thread's side. It does not refer to the subscription, so that forgetting that closes it."""
 
-    def __init__(self, session: Session, names: Sequence[str], topic: Topic, backlog: Backlog[_T]) -> None:
+    def __init__(
+        self, session: DaemonSession, names: Sequence[str], topic: Topic, backlog: Backlog[_T]
+    ) -> None:
         self.dropped = 0
         self.monitor = Monitor()
         self.wakers: set[Callable[[], None]] = set()
@@ -189,12 +191,12 @@ class _Receiver(Generic[_T]):
 
 
 def subscribe_to_results(
-    session: Session, names: Sequence[str], frames: bool, backlog: int
+    session: DaemonSession, names: Sequence[str], frames: bool, backlog: int
 ) -> Subscription[Result]:
     waiting = NewestResults(whole_number("backlog", backlog, 1))
     topic: Topic = "frames" if frames else "results"
     return Subscription(session, _Receiver(session, list(dict.fromkeys(names)), topic, waiting))
 
 
-def subscribe_to_events(session: Session, names: Sequence[str]) -> Subscription[Event]:
+def subscribe_to_events(session: DaemonSession, names: Sequence[str]) -> Subscription[Event]:
     return Subscription(session, _Receiver(session, list(dict.fromkeys(names)), "events", OrderedEvents()))

@@ -19,14 +19,14 @@ class LostError(DaemonUnavailableError):
     """The daemon is not there. It may be restarting, so this is worth another try."""
 
 
-class Connection:
+class ControlConnection:
     """One socket to one life of the daemon. It blocks without limit, so only the control thread uses it."""
 
     def __init__(self, path: Path, on_message: Callable[[], None]) -> None:
         self.closed = False
         self._path = path
         self._on_message = on_message
-        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
+        self._reader = framing.EnvelopeReader(framing.MAX_REPLY_BYTES)
         self._ids = itertools.count()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)  # Nothing could wake a thread that waits for room in a full backlog.

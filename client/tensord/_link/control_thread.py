@@ -22,7 +22,7 @@ from time import monotonic_ns
 from typing import Any, Generic, TypeVar
 
 from tensord._calls import NEVER
-from tensord._link.connection import Connection, LostError
+from tensord._link.connection import ControlConnection, LostError
 from tensord_shm.errors import BudgetExceededError, Error, as_error
 from tensord_shm.protocol import control
 
@@ -31,8 +31,8 @@ _STOP_SECONDS = 1.0
 _T = TypeVar("_T")
 
 
-class Job(Generic[_T]):
-    def __init__(self, work: Callable[[Connection], _T]) -> None:
+class ControlJob(Generic[_T]):
+    def __init__(self, work: Callable[[ControlConnection], _T]) -> None:
         self.work = work
         self.outcome: SimpleQueue[_T | Error] = SimpleQueue()
 
@@ -42,7 +42,7 @@ class Handle:
 
     def __init__(self, number: int, inbox: SimpleQueue[Any]) -> None:
         self.number = number
-        self.known_to: Connection | None = None
+        self.known_to: ControlConnection | None = None
         """The connection on which the daemon knows it."""
         self._inbox = inbox
         # The callback is a C function, so the garbage collector can neither block in it nor be interrupted.
@@ -72,8 +72,8 @@ class ControlThread:
         """Since when it has wanted a word from the daemon in vain."""
         self.absence = ""
         """Why the latest job found no daemon, until one is heard from."""
-        self._connection: Connection | None = None
-        self._jobs: deque[Job[Any]] = deque()
+        self._connection: ControlConnection | None = None
+        self._jobs: deque[ControlJob[Any]] = deque()
         self._inbox: SimpleQueue[object] = SimpleQueue()
         """Anything in it wakes the thread."""
         self._numbers = itertools.count(1)
@@ -83,11 +83,11 @@ class ControlThread:
         self._thread = threading.Thread(target=self._serve, name="tensord-control", daemon=True)
         start_thread(self._thread)
 
-    def submit(self, job: Job[Any]) -> None:
+    def submit(self, job: ControlJob[Any]) -> None:
         self._jobs.append(job)
         self._inbox.put(None)
 
-    def withdraw(self, job: Job[Any]) -> None:
+    def withdraw(self, job: ControlJob[Any]) -> None:
         """Drop the job, unless it has begun."""
         if job in self._jobs:
             with contextlib.suppress(ValueError):
@@ -99,7 +99,7 @@ class ControlThread:
         self._receipts[handle.number] = handle.receipt
         return handle
 
-    def greet(self, connection: Connection) -> None:
+    def greet(self, connection: ControlConnection) -> None:
         """For a job. A reload of the daemon can change what it says."""
         name = self._name or os.fsencode(Path(sys.argv[0] if sys.argv else "").name).decode(errors="replace")
         self.welcome, _ = connection.call(control.Hello(name=name[:256]), control.Welcome)
@@ -140,7 +140,7 @@ class ControlThread:
             return
         job.outcome.put(self._attempt(job.work))
 
-    def _attempt(self, work: Callable[[Connection], _T]) -> _T | Error:
+    def _attempt(self, work: Callable[[ControlConnection], _T]) -> _T | Error:
         self.silent_since = min(self.silent_since, monotonic_ns())
         outcome: _T | Error
         try:
@@ -155,9 +155,9 @@ class ControlThread:
             self.silent_since, self.absence = NEVER, ""
         return outcome
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> ControlConnection:
         if self._connection is None or self._connection.closed:
-            self._connection = Connection(self.path, self._hear)
+            self._connection = ControlConnection(self.path, self._hear)
             if self._stopped:  # `stop` has interrupted the former connection.
                 self._connection.interrupt()
             try:

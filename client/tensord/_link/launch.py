@@ -103,7 +103,7 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _await_start(sock: socket.socket) -> None:
-    reader = framing.Reader(framing.MAX_REPLY_BYTES)
+    reader = framing.EnvelopeReader(framing.MAX_REPLY_BYTES)
     sock.settimeout(_START_SECONDS)
     try:
         while (envelope := reader.pop()) is None:

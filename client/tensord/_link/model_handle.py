@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tensord._link.connection import Connection
+from tensord._link.connection import ControlConnection
 from tensord._link.control_thread import Handle
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._result import Meaning
 from tensord_shm.errors import InvalidStateError
 from tensord_shm.memory import Descriptor
@@ -16,7 +16,7 @@ class ModelHandle:
     """The daemon keeps the model for as long as a CompiledModel or an executor holds this."""
 
     def __init__(
-        self, session: Session, handle: Handle, compiled: control.Compiled, origin: Descriptor | str
+        self, session: DaemonSession, handle: Handle, compiled: control.Compiled, origin: Descriptor | str
     ) -> None:
         self.compiled = compiled
         self.stateful = compiled.stateful
@@ -28,7 +28,7 @@ class ModelHandle:
         """The daemon's own sealed copy of the files, or the name that it serves the model under."""
         self._costs: dict[tuple[int, tuple[Shape, ...]], Cost] = {}
 
-    def restore(self, connection: Connection) -> None:
+    def restore(self, connection: ControlConnection) -> None:
         if self._handle.known_to is connection:
             return
         old, number = self.compiled, self.number
@@ -49,7 +49,7 @@ class ModelHandle:
         self._handle.known_to = connection
 
     def request(self, request: Any, expected: type[Any]) -> tuple[Any, list[Descriptor]]:
-        def work(connection: Connection) -> tuple[Any, list[Descriptor]]:
+        def work(connection: ControlConnection) -> tuple[Any, list[Descriptor]]:
             self.restore(connection)
             return connection.call(request, expected)
 

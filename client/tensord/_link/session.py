@@ -12,8 +12,8 @@ from time import monotonic_ns
 from typing import Protocol, TypeVar
 
 from tensord._calls import GLANCE_SECONDS, NEVER, Call, Mutex
-from tensord._link.connection import Connection, LostError
-from tensord._link.control_thread import ControlThread, Job
+from tensord._link.connection import ControlConnection, LostError
+from tensord._link.control_thread import ControlJob, ControlThread
 from tensord_shm.errors import DaemonUnavailableError, DeadlineExceededError, Error, InvalidStateError
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import control
@@ -26,7 +26,7 @@ _M = TypeVar("_M", bound=Message)
 
 
 class Restorable(Protocol):
-    def restore(self, connection: Connection) -> None:
+    def restore(self, connection: ControlConnection) -> None:
         """Register with this connection, unless that is done."""
 
 
@@ -34,7 +34,7 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Session:
+class DaemonSession:
     """Raises LostError at once if no daemon listens. `patience` is in seconds.
 
     `name` is what the status calls this client, by default the program's name.
@@ -67,7 +67,7 @@ class Session:
         """Close it with the session."""
         self._dependents[id(dependent)] = dependent
 
-    def call(self, work: Callable[[Connection], _T], call: Call | None = None) -> _T:
+    def call(self, work: Callable[[ControlConnection], _T], call: Call | None = None) -> _T:
         """Have the control thread do the work on a live connection, and again if the daemon restarts meanwhile.
 
         The work may go on after this has raised, so it must change nothing that the caller's thread changes.
@@ -110,8 +110,8 @@ class Session:
         if self.private_daemon:
             self.private_daemon.close()
 
-    def _try_once(self, work: Callable[[Connection], _T], call: Call) -> _T:
-        job = Job(work)
+    def _try_once(self, work: Callable[[ControlConnection], _T], call: Call) -> _T:
+        job = ControlJob(work)
         try:
             self.control.submit(job)
             outcome = self._await(job, call)
@@ -127,7 +127,7 @@ class Session:
                 outcome
             )  # Its traceback refers to this frame, and a circle would keep the callers' objects alive.
 
-    def _await(self, job: Job[_T], call: Call) -> _T | Error:
+    def _await(self, job: ControlJob[_T], call: Call) -> _T | Error:
         overdue = False
         while True:
             try:
@@ -173,7 +173,7 @@ def _not_back(absence: str) -> DaemonUnavailableError:
     return DaemonUnavailableError(f"{absence}, and it has not come back")
 
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_sessions: weakref.WeakSet[DaemonSession] = weakref.WeakSet()
 
 
 def _after_fork() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord._calls import Call
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import Frame, Memory, Region
 from tensord._preprocess import Conversion
 from tensord_shm.errors import BufferTooSmallError
@@ -29,7 +29,7 @@ class OwnMemory:
         self._view: NDArray[Any] | None = None
 
     @classmethod
-    def allocate(cls, session: Session, nbytes: int, call: Call) -> OwnMemory:
+    def allocate(cls, session: DaemonSession, nbytes: int, call: Call) -> OwnMemory:
         return cls(Region.allocate(session, _aligned(nbytes), call), 0, _aligned(nbytes))
 
     def view(self, spec: PortSpec, shape: Shape) -> NDArray[Any]:
@@ -38,7 +38,7 @@ class OwnMemory:
             view = self._view = _shaped(self.region.array[self.offset :], spec, shape)
         return view
 
-    def successor(self, session: Session, nbytes: int, call: Call) -> OwnMemory:
+    def successor(self, session: DaemonSession, nbytes: int, call: Call) -> OwnMemory:
         """New memory that holds `nbytes`. If that is more, it has room to spare, in case it grows again."""
         nbytes = _aligned(max(nbytes, self.nbytes * 3 // 2)) if nbytes > self.nbytes else self.nbytes
         return OwnMemory.allocate(session, nbytes, call)
@@ -81,7 +81,7 @@ def check_room(side: str, spec: PortSpec, shape: Shape, nbytes: int) -> None:
 
 
 def allocate_buffers(
-    session: Session, signature: Signature, call: Call
+    session: DaemonSession, signature: Signature, call: Call
 ) -> tuple[list[PortBuffer], list[PortBuffer]]:
     """For all inputs and all outputs, at their default shapes, in one piece of memory."""
     sizes = [_aligned(spec.nbytes(spec.default_shape)) for spec in signature.inputs]

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from typing_extensions import TypeVarTuple, Unpack
 
-from tensord._calls import Call, Run
+from tensord._calls import Call, RunCall
 from tensord._claims import Claims, claim_all
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._memory import Frame, Memory
 from tensord._preprocess import Conversion
 from tensord._runs.background import Background
@@ -19,7 +19,7 @@ from tensord._runs.buffers import OwnMemory, PortBuffer, allocate_buffers, check
 from tensord._runs.registration import Registration
 from tensord._runs.runner import Runner
 from tensord._runs.state import IN_FLIGHT
-from tensord._runs.tensors import Tensors
+from tensord._runs.tensors import ExecutorTensors
 from tensord_shm.errors import (
     BusyError,
     Error,
@@ -41,10 +41,12 @@ _Arguments = TypeVarTuple("_Arguments")
 class ExecutorCore:
     """Any thread may call `take_turn`, `run_in_turn`, `start` and `close`. The other methods are work for a turn."""
 
-    def __init__(self, session: Session, registration: Registration, call: Call) -> None:
+    def __init__(self, session: DaemonSession, registration: Registration, call: Call) -> None:
         compiled = registration.model.compiled
         self.registration = registration
-        self.tensors = Tensors(*allocate_buffers(session, compiled.signatures[registration.signature], call))
+        self.tensors = ExecutorTensors(
+            *allocate_buffers(session, compiled.signatures[registration.signature], call)
+        )
         self.runner = Runner(registration.attach(call))
         self.closed = False
         self._session = session
@@ -73,8 +75,8 @@ class ExecutorCore:
             if self.closed:
                 self._release_unless_in_use()
 
-    def run_in_turn(self, run: Run) -> None:
-        """`take_turn` for `run`, spelt out as in `Turns.take`: the layers between would cost microseconds a run."""
+    def run_in_turn(self, run: RunCall) -> None:
+        """`take_turn` for `run`, spelt out as in `CallQueue.take`: the layers between would cost microseconds a run."""
         turns = self.runner.turns
         try:
             try:
@@ -90,10 +92,10 @@ class ExecutorCore:
             self._end_turn(run)
             raise
 
-    def start(self, run: Run, report: Callable[[BaseException | None], None]) -> None:
+    def start(self, run: RunCall, report: Callable[[BaseException | None], None]) -> None:
         """Take the turn, and hand it to a thread that makes the run and then reports how it ended."""
         leaver: dict[
-            Run, str
+            RunCall, str
         ] = {}  # Who ends the turn: that thread, unless this one fails before it has begun.
 
         def in_background() -> None:
@@ -193,7 +195,7 @@ class ExecutorCore:
             self.check_open()
         return work(*arguments)
 
-    def _end_turn(self, run: Run) -> None:
+    def _end_turn(self, run: RunCall) -> None:
         self.runner.turns.leave(run)
         if self.closed:
             self._release_unless_in_use()

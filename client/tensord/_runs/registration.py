@@ -3,10 +3,10 @@
 import itertools
 
 from tensord._calls import Call
-from tensord._link.connection import Connection
+from tensord._link.connection import ControlConnection
 from tensord._link.control_thread import Handle
 from tensord._link.model_handle import ModelHandle
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._runs.channel import BurstChannel, Channel
 from tensord_shm.errors import InvalidStateError
 from tensord_shm.protocol import control
@@ -16,7 +16,7 @@ from tensord_shm.specs import Priority, Shape
 class Attachment:
     """One executor in one life of a worker, and the way to it. A model's state lasts as long as this does."""
 
-    def __init__(self, handle: Handle, connection: Connection, channel: Channel, token: bytes) -> None:
+    def __init__(self, handle: Handle, connection: ControlConnection, channel: Channel, token: bytes) -> None:
         self.handle = handle
         self.connection = connection
         self.channel = channel
@@ -44,7 +44,7 @@ class Registration:
 
     def __init__(
         self,
-        session: Session,
+        session: DaemonSession,
         model: ModelHandle,
         signature: int,
         state: ModelState,
@@ -82,7 +82,7 @@ class Registration:
     def admit(self, shapes: tuple[Shape, ...], nbytes: int, call: Call) -> None:
         """Have the daemon budget for inputs of these shapes, unless it has done so for larger ones."""
 
-        def work(connection: Connection) -> None:
+        def work(connection: ControlConnection) -> None:
             if attachment := self._open_on(connection):  # Otherwise the next attachment will ask.
                 connection.call(
                     control.Resize(executor=attachment.handle.number, shapes=shapes), control.Done
@@ -93,17 +93,17 @@ class Registration:
         if nbytes > self._admitted_bytes:
             self._session.call(work, call)
 
-    def _open_on(self, connection: Connection) -> Attachment | None:
+    def _open_on(self, connection: ControlConnection) -> Attachment | None:
         latest = self._latest
         return latest if latest and not latest.closed and latest.connection is connection else None
 
-    def _attach(self, connection: Connection) -> Attachment:
+    def _attach(self, connection: ControlConnection) -> Attachment:
         attachment = self._open_on(connection) or self._create(connection)
         if self._model:  # Otherwise it was released meanwhile, and nobody will come for this.
             self._latest = attachment
         return attachment
 
-    def _create(self, connection: Connection) -> Attachment:
+    def _create(self, connection: ControlConnection) -> Attachment:
         session, model = self._session, self.model
         for reference in session.memories.valuerefs():
             if memory := reference():

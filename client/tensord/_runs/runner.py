@@ -9,7 +9,7 @@ from time import monotonic_ns
 
 import msgspec
 
-from tensord._calls import LONGEST_SLEEP_MS, Call, Turns
+from tensord._calls import LONGEST_SLEEP_MS, Call, CallQueue
 from tensord._runs.channel import HungUpError
 from tensord._runs.polling import WINDOW_NS, Polling
 from tensord._runs.registration import Attachment
@@ -28,7 +28,7 @@ _REPLY_BYTES = REPLY.size
 _LONGEST_WAIT_FOR_A_TURN = 10 * 10**9
 
 
-class _ExecutorTurns(Turns):
+class _ExecutorTurns(CallQueue):
     """A call is refused behind a run. It waits behind anything else, and behind a run that is on its way out."""
 
     def _waits_for(self, first: Call, call: Call) -> bool:

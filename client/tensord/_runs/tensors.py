@@ -13,7 +13,7 @@ Picture = tuple[tuple[PortSpec, Shape] | None, Placement | None]
 """The input that held a picture, and where a frame was placed in it."""
 
 
-class Tensors:
+class ExecutorTensors:
     """Only the call that has the executor's turn changes it.
 
     What it remembers for speed is forgotten before a change and not after, so that no interrupt leaves it stale.

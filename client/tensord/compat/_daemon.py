@@ -81,7 +81,7 @@ def best_match(devices: Sequence[Device], options: Mapping[Any, Any]) -> Device:
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeviceChoice:
     """Where and how a model runs."""
 
     device: str
@@ -96,7 +96,7 @@ class Placement:
 
 def place(
     driver: str, accelerator: Device | None, device: str | None, threads: int | None, level: int | None
-) -> Placement:
+) -> DeviceChoice:
     """`driver` is the runtime that is stood in for. The rest is what the program asked for, or None."""
     settings = exec_settings.current()
     if accelerator and device:
@@ -105,7 +105,7 @@ def place(
     if level is None and (accelerator or device == driver):
         level = 3  # The runtime's own default. Without a level, the driver may improve on its arithmetic.
     threads = threads or settings.threads
-    return Placement(device, 1 if threads == 1 else min(threads, _most_threads(driver, device)), level)
+    return DeviceChoice(device, 1 if threads == 1 else min(threads, _most_threads(driver, device)), level)
 
 
 def _most_threads(driver: str, device: str) -> int:

@@ -15,13 +15,13 @@ _TOKEN = re.compile(rb"[!-~]{16,1024}")
 
 
 @dataclass(frozen=True)
-class Address:
+class ListenAddress:
     family: socket.AddressFamily
     where: Any
     """As `socket.bind` takes it. A name is resolved once, so that what is checked is what is bound."""
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str) -> "ListenAddress":
         if text.startswith("unix:") and (path := text.removeprefix("unix:")):
             return cls(socket.AF_UNIX, path)
         if not (match := re.fullmatch(r"\[?(.+?)\]?:([0-9]{1,5})", text)) or int(match[2]) > 65535:

@@ -51,7 +51,7 @@ def serve(application: web.Application, listener: socket.socket, on_ready: Calla
         make_protocol = runner.server
         assert make_protocol is not None
         server = await loop.create_server(
-            lambda: Connection(make_protocol()), sock=listener, backlog=socket.SOMAXCONN
+            lambda: HttpConnection(make_protocol()), sock=listener, backlog=socket.SOMAXCONN
         )
         on_ready()
         await stopping.wait()
@@ -61,7 +61,7 @@ def serve(application: web.Application, listener: socket.socket, on_ready: Calla
     uvloop.run(main())
 
 
-class Connection(asyncio.Protocol):
+class HttpConnection(asyncio.Protocol):
     """Stands between a socket and aiohttp's protocol, passes everything on, and watches how the bytes move."""
 
     def __init__(self, http: asyncio.Protocol) -> None:
@@ -160,7 +160,7 @@ class Connection(asyncio.Protocol):
 async def _tell_connection(request: web.Request, handler: Handler) -> web.StreamResponse:
     # A client that has left gets no reply, and aiohttp would log the error as a failure of ours.
     with contextlib.suppress(ConnectionError):
-        if request.transport and isinstance(connection := request.transport.get_protocol(), Connection):
+        if request.transport and isinstance(connection := request.transport.get_protocol(), HttpConnection):
             connection.begin(request)
             try:
                 return await handler(request)

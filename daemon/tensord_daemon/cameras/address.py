@@ -36,7 +36,7 @@ class Medium(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Address:
+class SourceAddress:
     name: str
     """For messages, logs and status. It holds no password."""
     medium: Medium
@@ -44,7 +44,7 @@ class Address:
     """A path or a URL, only for opening it."""
 
     @classmethod
-    def parse(cls, text: str) -> Address:
+    def parse(cls, text: str) -> SourceAddress:
         """A URL, the path of a V4L2 device, which need not exist yet, or the path of a file."""
         if url := _URL.fullmatch(text.strip()):
             if url["scheme"].lower() == "file://":
@@ -74,7 +74,7 @@ def anchored(source: str, folder: Path) -> str:
     if source == PROGRAM or source.startswith(OTHER_CAMERA) or is_url(source):
         return source
     path = folder / os.path.expanduser(source)  # noqa: PTH111
-    # What may be a login stays as it is, for `Address.parse` to refuse: as a path, it would be shown.
+    # What may be a login stays as it is, for `SourceAddress.parse` to refuse: as a path, it would be shown.
     return source if _LOGIN.search(source) and not os.path.lexists(path) else str(path)
 
 

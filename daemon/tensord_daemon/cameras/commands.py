@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tensord_daemon.cameras.plans import Plan
+from tensord_daemon.cameras.plans import CameraPlan
 from tensord_shm.protocol import control
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.status import Camera
@@ -11,7 +11,7 @@ from tensord_shm.protocol.status import Camera
 class SetCameras(Message, frozen=True):
     """Run these and no others. Those whose plans are as before go on undisturbed."""
 
-    plans: dict[str, Plan]
+    plans: dict[str, CameraPlan]
     runtime_dir: bytes
     state_dir: bytes
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensord_daemon.cameras.address import OTHER_CAMERA, PROGRAM, Address, Medium, is_url
-from tensord_daemon.config import Camera, Config, Shape
+from tensord_daemon.cameras.address import OTHER_CAMERA, PROGRAM, Medium, SourceAddress, is_url
+from tensord_daemon.config import CameraTable, Config, Shape
 from tensord_shm.errors import ConfigError, Error
 from tensord_shm.protocol import status
 from tensord_shm.text import choices, printable
@@ -30,10 +30,10 @@ _FOR_A_MODEL = (
 )
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
+class CameraPlan(msgspec.Struct, frozen=True, kw_only=True):
     """All that a camera runs by. A reload starts it anew only if this changes."""
 
-    settings: Camera
+    settings: CameraTable
     source: str
     """From `source` or `source_file`. It may hold a password."""
     shown_source: str
@@ -46,14 +46,14 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return f"<Plan for {self.shown_source}>"
 
 
-class _Origin(NamedTuple):
+class _SourceOrigin(NamedTuple):
     name: str
     groups: tuple[int, ...]
 
 
-def plan_cameras(config: Config) -> dict[str, Plan | ConfigError]:
+def plan_cameras(config: Config) -> dict[str, CameraPlan | ConfigError]:
     """It reads each `source_file`. An error names its camera."""
-    plans: dict[str, Plan | ConfigError] = {}
+    plans: dict[str, CameraPlan | ConfigError] = {}
     for name in config.cameras:
         try:
             plans[name] = _plan(name, config, ())
@@ -62,7 +62,7 @@ def plan_cameras(config: Config) -> dict[str, Plan | ConfigError]:
     return plans
 
 
-def first_status(name: str, plan: Plan) -> status.Camera:
+def first_status(name: str, plan: CameraPlan) -> status.Camera:
     settings = plan.settings
     return status.Camera(
         name=name,
@@ -74,20 +74,20 @@ def first_status(name: str, plan: Plan) -> status.Camera:
     )
 
 
-def _plan(name: str, config: Config, followers: tuple[str, ...]) -> Plan:
+def _plan(name: str, config: Config, followers: tuple[str, ...]) -> CameraPlan:
     settings = config.cameras[name]
     source = _source_of(settings)
     if _CONTROL_OR_SURROGATE.search(source.strip() + settings.source_file):
         raise ConfigError("its source has a control character, or lies in a folder whose name is not UTF-8")
     _check_models(settings, config)
     _check_regions(settings)
-    origin, address = _Origin(name, ()), None
+    origin, address = _SourceOrigin(name, ()), None
     if source.startswith(OTHER_CAMERA):
         origin = _origin_of(source.removeprefix(OTHER_CAMERA), config, (*followers, name))
         if settings.isolate:
             raise ConfigError(f"it shares the process of the camera {origin.name}; put isolate there")
     elif source != PROGRAM:
-        address = Address.parse(source)
+        address = SourceAddress.parse(source)
     shown = address.name if address else source
     if settings.hardware_decoding and not address:
         raise ConfigError(
@@ -95,7 +95,7 @@ def _plan(name: str, config: Config, followers: tuple[str, ...]) -> Plan:
         )
     if settings.loop and (not address or address.medium is Medium.DEVICE):
         raise ConfigError(f"loop is for a video file, not for the source {shown!r}")
-    return Plan(
+    return CameraPlan(
         settings=settings,
         source=source,
         shown_source=shown,
@@ -104,7 +104,7 @@ def _plan(name: str, config: Config, followers: tuple[str, ...]) -> Plan:
     )
 
 
-def group_numbers(settings: Camera) -> tuple[int, ...]:
+def group_numbers(settings: CameraTable) -> tuple[int, ...]:
     if not isinstance(group := settings.group, str):
         return () if group is None else (group,)
     try:
@@ -113,7 +113,7 @@ def group_numbers(settings: Camera) -> tuple[int, ...]:
         raise ConfigError(f"group: this machine has no group {group!r}") from None
 
 
-def _origin_of(name: str, config: Config, followers: tuple[str, ...]) -> _Origin:
+def _origin_of(name: str, config: Config, followers: tuple[str, ...]) -> _SourceOrigin:
     if name in followers:
         raise ConfigError(
             f"source: these cameras take their pictures from each other: {', '.join(followers)}"
@@ -124,10 +124,10 @@ def _origin_of(name: str, config: Config, followers: tuple[str, ...]) -> _Origin
         plan = _plan(name, config, followers)
     except ConfigError as error:
         raise ConfigError(f"its source, the camera {name}, cannot start: {error}") from None
-    return _Origin(plan.origin, plan.groups)
+    return _SourceOrigin(plan.origin, plan.groups)
 
 
-def _source_of(settings: Camera) -> str:
+def _source_of(settings: CameraTable) -> str:
     if bool(settings.source) == bool(settings.source_file):
         raise ConfigError("give it either source or source_file")
     if not settings.source_file:
@@ -146,9 +146,9 @@ def _source_of(settings: Camera) -> str:
     return lines[0]
 
 
-def _check_models(settings: Camera, config: Config) -> None:
+def _check_models(settings: CameraTable, config: Config) -> None:
     if settings.model is None:
-        default = Camera()
+        default = CameraTable()
         if idle := [key for key in _FOR_A_MODEL if getattr(settings, key) != getattr(default, key)]:
             raise ConfigError(f"{idle[0]} does nothing without a model")
     for model in settings.models:
@@ -162,7 +162,7 @@ def _check_models(settings: Camera, config: Config) -> None:
             raise ConfigError(f"{key} is empty; leave it out to have all classes")
 
 
-def _check_regions(settings: Camera) -> None:
+def _check_regions(settings: CameraTable) -> None:
     for name in (*settings.zones, *settings.lines):
         if not (name.isprintable() and 0 < len(name) <= 64):
             raise ConfigError(

@@ -23,7 +23,7 @@ _SAMPLE_RATE = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
 """The names of an input for which zero is no sensible value."""
 
 
-class _Timing(msgspec.Struct):
+class _BenchTiming(msgspec.Struct):
     device: str
     runs: int
     median_ms: float
@@ -34,8 +34,8 @@ class _Timing(msgspec.Struct):
     """Of the inputs that were timed."""
 
 
-class _Report(msgspec.Struct):
-    devices: list[_Timing]
+class _BenchReport(msgspec.Struct):
+    devices: list[_BenchTiming]
     unable: dict[str, str]
 
 
@@ -84,7 +84,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _timed_shapes(report: _Report) -> list[str]:
+def _timed_shapes(report: _BenchReport) -> list[str]:
     devices: dict[str, list[str]] = {}
     for each in report.devices:
         devices.setdefault(_listed(each.shapes), []).append(each.device)
@@ -102,7 +102,7 @@ def _shapes_of(executor: tensord.Executor) -> dict[str, Shape]:
     return {port.name: executor.get_input(port.index).shape for port in executor.inputs}
 
 
-def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _Report:
+def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _BenchReport:
     executors = {}
     unable = {}
     samples, wanted = shapes.read_inputs(runtime, arguments, (arguments.device or ["auto"])[0])
@@ -129,7 +129,7 @@ def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _Report
                 if now >= end:
                     break
     timings = [
-        _Timing(
+        _BenchTiming(
             device,
             runs=len(seconds),
             median_ms=statistics.median(seconds) * 1e3,
@@ -139,7 +139,7 @@ def _compare(runtime: tensord.Runtime, arguments: argparse.Namespace) -> _Report
         )
         for device, seconds in laps.items()
     ]
-    return _Report(sorted(timings, key=lambda timing: timing.median_ms), unable)
+    return _BenchReport(sorted(timings, key=lambda timing: timing.median_ms), unable)
 
 
 def _warm_executor(model: tensord.CompiledModel, samples: shapes.Samples) -> tensord.Executor:

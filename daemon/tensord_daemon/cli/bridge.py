@@ -9,7 +9,7 @@ from typing import get_args
 
 from tensord import ConfigError
 from tensord_daemon import logs
-from tensord_daemon.bridges.access import Address, read_token
+from tensord_daemon.bridges.access import ListenAddress, read_token
 from tensord_daemon.cli.common import add_runtime_dir
 from tensord_daemon.supervisor.models.cache import default_folder
 from tensord_daemon.supervisor.systemd import ServiceManager
@@ -101,12 +101,12 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _frigate(arguments: argparse.Namespace) -> None:
-    from tensord_daemon.bridges.frigate.models import Models
+    from tensord_daemon.bridges.frigate.models import FrigateModels
     from tensord_daemon.bridges.frigate.server import Server
     from tensord_daemon.bridges.frigate.store import Store
 
     store = Store(arguments.state_dir or default_folder("state") / "frigate")
-    models = Models(store, arguments.runtime_dir, arguments.device, arguments.priority)
+    models = FrigateModels(store, arguments.runtime_dir, arguments.device, arguments.priority)
     server = Server(
         store, models, timeout=arguments.timeout_ms / 1e3, max_model_bytes=arguments.max_model_mib << 20
     )
@@ -126,7 +126,7 @@ def _frigate(arguments: argparse.Namespace) -> None:
 
 
 def _kserve(arguments: argparse.Namespace) -> None:
-    address = Address.parse(arguments.listen)
+    address = ListenAddress.parse(arguments.listen)
     token = read_token(arguments.token_file) if arguments.token_file else None
     address.check_exposure(
         has_token=token is not None,
@@ -149,7 +149,7 @@ def _kserve(arguments: argparse.Namespace) -> None:
         max_body_bytes=arguments.max_body_mib << 20,
     )
     with address.listen() as listener:
-        bound = Address(address.family, listener.getsockname())
+        bound = ListenAddress(address.family, listener.getsockname())
         serve(routes.application(), listener, lambda: _announce(str(bound)))
 
 

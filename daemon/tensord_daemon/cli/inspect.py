@@ -20,7 +20,7 @@ from tensord_shm.specs import DYNAMIC, Shape, image_sides
 from tensord_shm.text import size
 
 
-class _Port(msgspec.Struct):
+class _PortReport(msgspec.Struct):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -28,21 +28,21 @@ class _Port(msgspec.Struct):
     zero_copy: bool
 
 
-class _Signature(msgspec.Struct):
+class _SignatureReport(msgspec.Struct):
     name: str
-    inputs: list[_Port]
-    outputs: list[_Port]
-    optional_inputs: list[_Port]
+    inputs: list[_PortReport]
+    outputs: list[_PortReport]
+    optional_inputs: list[_PortReport]
     input_shapes: list[tuple[int, ...]]
     """Those that the figures hold for, since a port's shape may be dynamic."""
     flops: int
     memory_bytes: int
 
 
-class _Report(msgspec.Struct):
+class _InspectReport(msgspec.Struct):
     device: str
     """The one that the ports and figures are from."""
-    signatures: list[_Signature]
+    signatures: list[_SignatureReport]
     metadata: tensord.Metadata
     origins: dict[str, str]
     """Where each field of the metadata came from."""
@@ -82,7 +82,9 @@ def main(arguments: argparse.Namespace) -> int:
         ]
         meaning = meaning_of(model)
     counts = dict(operators.most_common())
-    report = _Report(model.device, signatures, model.metadata, meaning.origins, meaning.head, counts, devices)
+    report = _InspectReport(
+        model.device, signatures, model.metadata, meaning.origins, meaning.head, counts, devices
+    )
     if arguments.json:
         print_json(report)
     else:
@@ -101,23 +103,25 @@ def _obstacle(runtime: tensord.Runtime, path: Path, device: tensord.Device) -> s
     return f"cannot run {', '.join(sorted(missing))}" if missing else None
 
 
-def _describe(model: tensord.CompiledModel, signature: str, resized: dict[str, Shape]) -> _Signature:
+def _describe(model: tensord.CompiledModel, signature: str, resized: dict[str, Shape]) -> _SignatureReport:
     with model.create_executor(burst=True, signature=signature) as executor:
         for port in executor.inputs:
             if port.name in resized:
                 executor.set_input(port.index, np.zeros(resized[port.name], port.dtype))
         inputs, outputs, optional = (
             [
-                _Port(port.name, port.dtype.name, port.shape, port.quantization, port.zero_copy)
+                _PortReport(port.name, port.dtype.name, port.shape, port.quantization, port.zero_copy)
                 for port in ports
             ]
             for ports in (executor.inputs, executor.outputs, executor.optional_inputs)
         )
         sizes = [executor.get_input(port.index).shape for port in executor.inputs]
-        return _Signature(signature, inputs, outputs, optional, sizes, executor.flops, executor.memory_usage)
+        return _SignatureReport(
+            signature, inputs, outputs, optional, sizes, executor.flops, executor.memory_usage
+        )
 
 
-def _view(report: _Report) -> list[RenderableType]:
+def _view(report: _InspectReport) -> list[RenderableType]:
     parts: list[RenderableType] = []
     for signature in report.signatures:
         name = f"signature {signature.name}: " if signature.name else ""
@@ -152,7 +156,7 @@ def _view(report: _Report) -> list[RenderableType]:
     ]
 
 
-def _choices(report: _Report) -> Iterator[tuple[str, str, str]]:
+def _choices(report: _InspectReport) -> Iterator[tuple[str, str, str]]:
     """What was settled, with where it came from."""
     metadata, head = report.metadata, report.head
     values = {
@@ -179,7 +183,7 @@ def _choices(report: _Report) -> Iterator[tuple[str, str, str]]:
         yield "boxes", *_answer(head.in_pixels, "in pixels", "in fractions of the input")
 
 
-def _defaults(report: _Report) -> dict[str, tuple[str, str]]:
+def _defaults(report: _InspectReport) -> dict[str, tuple[str, str]]:
     metadata = report.metadata
     defaults = {"fit": "stretch", "channel_order": "rgb"}
     if metadata.fit in ("letterbox", "top_left"):

@@ -14,7 +14,7 @@ from tensord._statement import statement_of
 from tensord_daemon.cli.common import add_json, print_json
 from tensord_daemon.cli.model_options import METADATA, add_answers, add_conversion, count, fraction, given
 from tensord_daemon.cli.tables import line, show, table
-from tensord_daemon.quantize.job import Report, Request, quantize
+from tensord_daemon.quantize.job import QuantizeReport, QuantizeRequest, quantize
 from tensord_shm.protocol.metadata import read_sidecar
 from tensord_shm.text import size
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    request = Request(
+    request = QuantizeRequest(
         statement=statement_of(given(arguments, METADATA), read_sidecar(arguments.model)),
         **given(
             arguments,
@@ -79,7 +79,7 @@ def _progress(items: Iterable[_Item], stage: str, total: int) -> Iterable[_Item]
     return items
 
 
-def _show(report: Report) -> None:
+def _show(report: QuantizeReport) -> None:
     rows = [
         (each.path, size(each.bytes), each.device, f"{each.median_ms:.3f}")
         for each in (report.before, report.after)

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     names = arguments.cameras
     with tensord.connect(arguments.runtime_dir) as runtime:
-        cameras = _Cameras(runtime, names)
+        cameras = _SilenceReporter(runtime, names)
         if not (names or cameras.latest):
             raise tensord.NotFoundError(
                 "the daemon has no camera that you may see; add a [cameras.NAME] to its configuration"
@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-class _Cameras:
+class _SilenceReporter:
     """Says why a camera is silent. That takes a thread, since a daemon that is away keeps a caller waiting."""
 
     def __init__(self, runtime: tensord.Runtime, names: Sequence[str]) -> None:

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord._answers import Detection, Run, Selection
-from tensord._answers.reader import Reader
+from tensord._answers import BoxFilter, Detection, RunArrays
+from tensord._answers.reader import AnswerReader
 from tensord_shm.protocol.frames import Box
 from tensord_shm.protocol.metadata import Head
 from tensord_shm.specs import Metadata
@@ -51,11 +51,11 @@ class Agreement(msgspec.Struct, kw_only=True, omit_defaults=True):
 class Answer(NamedTuple):
     """One model's outputs for a sample."""
 
-    reader: Reader
-    run: Run
+    reader: AnswerReader
+    run: RunArrays
 
 
-class Tally(ABC):
+class AgreementTally(ABC):
     """Takes the answers of the float model and of another, one sample at a time."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Tally(ABC):
         """Returns the sample's damage."""
 
 
-def tally_for(metadata: Metadata, head: Head, threshold: float) -> Tally:
+def tally_for(metadata: Metadata, head: Head, threshold: float) -> AgreementTally:
     if metadata.task == "classify":
         return _Classes()
     if metadata.task is None or head.refusal:
@@ -87,7 +87,7 @@ def tally_for(metadata: Metadata, head: Head, threshold: float) -> Tally:
     return _ClassMaps() if metadata.decoder == "class_map" else _Objects(threshold)
 
 
-class _Objects(Tally):
+class _Objects(AgreementTally):
     def __init__(self, threshold: float) -> None:
         super().__init__()
         self._threshold = threshold
@@ -138,7 +138,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _detections(answer: Answer, threshold: float) -> list[Detection]:
-    return answer.reader.detections(answer.run, Selection(threshold, _SUPPRESSION_OVERLAP))
+    return answer.reader.detections(answer.run, BoxFilter(threshold, _SUPPRESSION_OVERLAP))
 
 
 def _pairs(
@@ -186,7 +186,7 @@ def _window(part: Sequence[int], box: Box) -> tuple[slice, slice]:
     return slice(part[1] - box[1], part[3] - box[1]), slice(part[0] - box[0], part[2] - box[0])
 
 
-class _Classes(Tally):
+class _Classes(AgreementTally):
     def __init__(self) -> None:
         super().__init__()
         self._alike = 0
@@ -211,7 +211,7 @@ def _scores(answer: Answer) -> dict[int, float]:
     return {each.index: each.score for each in best}
 
 
-class _ClassMaps(Tally):
+class _ClassMaps(AgreementTally):
     """Pixels that both take for class 0, the background, are left out: most would agree on it anyway."""
 
     def __init__(self) -> None:
@@ -232,7 +232,7 @@ class _ClassMaps(Tally):
         return float(np.mean(old != new))
 
 
-class _Cosines(Tally):
+class _Cosines(AgreementTally):
     """Of each output over all the samples, so that it also means something for a single number. The worst counts."""
 
     def __init__(self) -> None:

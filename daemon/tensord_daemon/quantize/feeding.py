@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensord import _preprocess
 from tensord_daemon.media.photos import usual_filter
 from tensord_daemon.quantize.formats.interface import Arrays
-from tensord_daemon.quantize.running import Runner
+from tensord_daemon.quantize.running import SampleRunner
 from tensord_native.frames import Converter
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.frames import FrameLayout
@@ -19,7 +19,7 @@ from tensord_shm.specs import DYNAMIC, PortSpec, image_sides, sized_shape
 
 class Feeder:
     def __init__(
-        self, model: Runner, filter: _preprocess.Filter | None, size: tuple[int, int] | None
+        self, model: SampleRunner, filter: _preprocess.Filter | None, size: tuple[int, int] | None
     ) -> None:
         self.metadata = model.metadata
         """With the size that the pictures get."""

@@ -18,10 +18,10 @@ from tensord_daemon.quantize.feeding import Feeder
 from tensord_daemon.quantize.formats.interface import Arrays
 from tensord_daemon.quantize.formats.opening import Original, open_model
 from tensord_daemon.quantize.layers import Layers
-from tensord_daemon.quantize.running import Runner
+from tensord_daemon.quantize.running import SampleRunner
 from tensord_daemon.quantize.samples import Sample
-from tensord_daemon.quantize.search import Progress, Result, Search, Split
-from tensord_daemon.quantize.sources import Source, find_sources, has_pictures, pick
+from tensord_daemon.quantize.search import Progress, SampleSplit, Search, SearchResult
+from tensord_daemon.quantize.sources import SampleSource, find_sources, has_pictures, pick
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.protocol.metadata import Statement
 from tensord_shm.specs import DYNAMIC, Metadata
@@ -35,7 +35,7 @@ _CONVINCING_COUNT = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class QuantizeRequest:
     model: Path
     samples: Sequence[Path]
     output: Path
@@ -49,7 +49,7 @@ class Request:
     size: tuple[int, int] | None = None
 
 
-class Version(msgspec.Struct):
+class ModelSummary(msgspec.Struct):
     """The model before or after."""
 
     path: str
@@ -58,9 +58,9 @@ class Version(msgspec.Struct):
     median_ms: float
 
 
-class Report(msgspec.Struct, kw_only=True):
-    before: Version
-    after: Version
+class QuantizeReport(msgspec.Struct, kw_only=True):
+    before: ModelSummary
+    after: ModelSummary
     speed_up: float
     calibration_samples: int
     held_out: Agreement
@@ -75,7 +75,7 @@ class Report(msgspec.Struct, kw_only=True):
     metadata: Metadata
 
 
-def quantize(request: Request, progress: Progress) -> Report:
+def quantize(request: QuantizeRequest, progress: Progress) -> QuantizeReport:
     """Writes the output, or raises and leaves whatever is there untouched."""
     original = open_model(request.model, request.statement)
     with contextlib.ExitStack() as stack:
@@ -100,9 +100,9 @@ def quantize(request: Request, progress: Progress) -> Report:
         _replace(output, result.data, scratch)
 
     _warn_of_doubts(result)
-    return Report(
-        before=Version(str(request.model), original.nbytes, original.device, result.float_ms),
-        after=Version(str(request.output), len(result.data), "native", result.integer_ms),
+    return QuantizeReport(
+        before=ModelSummary(str(request.model), original.nbytes, original.device, result.float_ms),
+        after=ModelSummary(str(request.output), len(result.data), "native", result.integer_ms),
         speed_up=result.float_ms / result.integer_ms,
         calibration_samples=len(split.calibration),
         held_out=result.held_out,
@@ -114,7 +114,7 @@ def quantize(request: Request, progress: Progress) -> Report:
     )
 
 
-def _checked_output(request: Request, original: Original) -> Path:
+def _checked_output(request: QuantizeRequest, original: Original) -> Path:
     output = Path(os.path.realpath(request.output))
     if os.path.lexists(output):
         if not output.is_file():
@@ -128,7 +128,7 @@ def _checked_output(request: Request, original: Original) -> Path:
     return output
 
 
-def _check_quantizable(layers: Layers, reference: Runner) -> None:
+def _check_quantizable(layers: Layers, reference: SampleRunner) -> None:
     if reference.stateful:
         raise UnsupportedModelError(
             f"the model keeps state from run to run, which cannot be quantized; it has the operators "
@@ -141,7 +141,7 @@ def _check_quantizable(layers: Layers, reference: Runner) -> None:
         )
 
 
-def _check_options(request: Request, metadata: Metadata) -> None:
+def _check_options(request: QuantizeRequest, metadata: Metadata) -> None:
     """Raises if an option would have no effect with this model."""
     said = request.statement
     if request.threshold is not None and (
@@ -156,14 +156,14 @@ def _check_options(request: Request, metadata: Metadata) -> None:
         raise InvalidArgumentError("--pad is for a fit that leaves bars: letterbox or top_left")
 
 
-def _check_sources(request: Request, sources: Sequence[Source], output: Path) -> None:
+def _check_sources(request: QuantizeRequest, sources: Sequence[SampleSource], output: Path) -> None:
     if output.exists() and any(output.samefile(source.path) for source in sources):
         raise InvalidArgumentError(f"--output {request.output} is one of the samples; choose another name")
     if request.filter and not has_pictures(sources):
         raise InvalidArgumentError("--filter is for pictures, and there is none among the samples")
 
 
-def _usual_limit(reference: Runner, metadata: Metadata) -> int:
+def _usual_limit(reference: SampleRunner, metadata: Metadata) -> int:
     ports = (*reference.signature.inputs, *reference.signature.outputs)
     nbytes = sum(port.nbytes(port.default_shape) for port in ports)
     if metadata.input_shape and DYNAMIC not in metadata.input_shape:
@@ -173,8 +173,8 @@ def _usual_limit(reference: Runner, metadata: Metadata) -> int:
 
 
 def _findings(
-    picked: Sequence[tuple[Source, list[int]]],
-    reference: Runner,
+    picked: Sequence[tuple[SampleSource, list[int]]],
+    reference: SampleRunner,
     threshold: float,
     folder: Path,
     progress: Progress,
@@ -191,13 +191,13 @@ def _findings(
     return findings
 
 
-def _read(picked: Iterable[tuple[Source, list[int]]]) -> Iterator[Arrays]:
+def _read(picked: Iterable[tuple[SampleSource, list[int]]]) -> Iterator[Arrays]:
     for source, indices in picked:
         with source.blamed():
             yield from source.read(indices)
 
 
-def _split(findings: dict[Sample, int], reference: Runner) -> Split:
+def _split(findings: dict[Sample, int], reference: SampleRunner) -> SampleSplit:
     """Deals the samples out in the order of what is found in them, so that both halves get some of everything."""
     if len(findings) < FEWEST_SAMPLES:
         raise InvalidArgumentError(
@@ -216,10 +216,10 @@ def _split(findings: dict[Sample, int], reference: Runner) -> Split:
             stacklevel=1,
         )
     ordered = sorted(findings, key=findings.__getitem__, reverse=True)
-    return Split(calibration=ordered[1::2], held_out=ordered[::2])
+    return SampleSplit(calibration=ordered[1::2], held_out=ordered[::2])
 
 
-def _warn_of_doubts(result: Result) -> None:
+def _warn_of_doubts(result: SearchResult) -> None:
     if result.held_out.measure == "objects":
         count, things = (result.held_out.kept or 0) + (result.held_out.lost or 0), "objects"
     else:

@@ -30,7 +30,7 @@ class Role(enum.Enum):
     FLOAT_ONLY = enum.auto()
 
 
-class Node(NamedTuple):
+class FileOperator(NamedTuple):
     """An operator of the file. Only tensors of floats that are computed during a run are listed."""
 
     name: str
@@ -47,7 +47,7 @@ class Layers:
     scores, and joins pixels with probabilities in one tensor, which no 8-bit scale can hold.
     """
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[FileOperator]) -> None:
         """`nodes` are in the order in which they run."""
         self.nodes = nodes
         self._producers = {key: index for index, node in enumerate(nodes) for key in node.outputs}
@@ -118,7 +118,7 @@ class Layers:
                         ranges[key] = ranges[node.outputs[0]]
         return ranges
 
-    def _need(self, node: Node, key: TensorKey, needs: Mapping[TensorKey, Range]) -> Range:
+    def _need(self, node: FileOperator, key: TensorKey, needs: Mapping[TensorKey, Range]) -> Range:
         """The values of an input beyond which the node's results no longer change."""
         if node.role in (Role.MOVES, Role.JOINS):
             return _hull([needs.get(output, _EVERYTHING) for output in node.outputs])
@@ -128,7 +128,7 @@ class Layers:
         is_silu = any(each and each.role is Role.SIGMOID and each.inputs == (key,) for each in factors)
         return (_SIGMOID_FLOOR, math.inf) if node.role is Role.SIGMOID or is_silu else _EVERYTHING
 
-    def _decodes(self, node: Node) -> bool:
+    def _decodes(self, node: FileOperator) -> bool:
         """Whether it weighs the results of a softmax, as YOLOv8 does to turn a distribution into a distance."""
         source = self._producer(node.inputs[0])
         while source and source.role is Role.MOVES:
@@ -138,7 +138,7 @@ class Layers:
     def _has_integer_form(self, index: int) -> bool:
         return self.nodes[index].role not in (Role.SOFTMAX, Role.FLOAT_ONLY)
 
-    def _producer(self, key: TensorKey) -> Node | None:
+    def _producer(self, key: TensorKey) -> FileOperator | None:
         return self.nodes[self._producers[key]] if key in self._producers else None
 
     def _followers(self, index: int) -> list[int]:

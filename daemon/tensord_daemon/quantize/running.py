@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord._answers import Run, fitting
-from tensord._answers.reader import Reader
+from tensord._answers import RunArrays, fitting
+from tensord._answers.reader import AnswerReader
 from tensord_daemon.quantize.formats.interface import Arrays
 from tensord_daemon.worker.buffers import RunBuffers, private_buffers
 from tensord_daemon.worker.devices import driver_class
@@ -31,7 +31,7 @@ def open_driver(name: str) -> Driver:
     return driver_class(name)(DeviceSettings())
 
 
-class Runner:
+class SampleRunner:
     """A model's first signature, on one thread."""
 
     def __init__(self, device: str, source: ModelSource, statement: Statement) -> None:
@@ -44,18 +44,18 @@ class Runner:
         facts = study(self._program, source, functools.partial(answer, self._instance))
         settled = settle(facts, statement, Statement())
         self.metadata, self.head, self.picture = settled.metadata, settled.head, facts.picture
-        self.reader = Reader(self.signature.outputs, self.head, ())
+        self.reader = AnswerReader(self.signature.outputs, self.head, ())
 
     def outputs(self, inputs: Arrays) -> list[NDArray[Any]]:
         with self._instance.results(self._holding(inputs)) as results:
             return [np.array(result) for result in results]
 
-    def as_run(self, inputs: Arrays, outputs: Arrays) -> Run:
+    def as_run(self, inputs: Arrays, outputs: Arrays) -> RunArrays:
         """For the reader. Its answers are in the input's pixels."""
         if self.picture is None:
-            return Run(outputs, None)
+            return RunArrays(outputs, None)
         shape = inputs[self.signature.inputs.index(self.picture.port)].shape
-        return Run(outputs, fitting.image_of(self.picture.port, shape))
+        return RunArrays(outputs, fitting.image_of(self.picture.port, shape))
 
     def seconds(self, inputs: Arrays) -> float:
         buffers = self._holding(inputs)
@@ -77,7 +77,7 @@ class Runner:
         return self._buffers
 
 
-def median_milliseconds(runners: Sequence[Runner], inputs: Arrays) -> list[float]:
+def median_milliseconds(runners: Sequence[SampleRunner], inputs: Arrays) -> list[float]:
     """The runners take turns, so that a board that heats up slows them all."""
     rounds: list[list[float]] = []
     end = time.monotonic() + _TIMING_SECONDS

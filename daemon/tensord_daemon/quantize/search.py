@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from tensord_daemon.quantize.agreement import Agreement, Answer, Tally, tally_for
+from tensord_daemon.quantize.agreement import Agreement, AgreementTally, Answer, tally_for
 from tensord_daemon.quantize.formats.opening import Original
 from tensord_daemon.quantize.layers import Layers, Range, TensorKey
 from tensord_daemon.quantize.ranking import worst_first
-from tensord_daemon.quantize.running import Runner, median_milliseconds
+from tensord_daemon.quantize.running import SampleRunner, median_milliseconds
 from tensord_daemon.quantize.samples import Sample
 from tensord_daemon.worker.devices import source_of
 from tensord_drivers.formats.metadata.files import with_metadata
@@ -33,12 +33,12 @@ class Progress(Protocol):
         """Passes the items on, and shows how many have been dealt with."""
 
 
-class Split(NamedTuple):
+class SampleSplit(NamedTuple):
     calibration: Sequence[Sample]
     held_out: Sequence[Sample]
 
 
-class Result(NamedTuple):
+class SearchResult(NamedTuple):
     data: bytes
     float_layers: Collection[int]
     held_out: Agreement
@@ -53,7 +53,7 @@ class Search:
         original: Original,
         layers: Layers,
         metadata: Metadata,
-        split: Split,
+        split: SampleSplit,
         threshold: float,
         progress: Progress,
     ) -> None:
@@ -66,7 +66,7 @@ class Search:
         self._progress = progress
         self._ranges = self._calibrate()
 
-    def first_that_agrees(self, least: float) -> Result:
+    def first_that_agrees(self, least: float) -> SearchResult:
         """It must agree on `native` with the held-out samples, and on the stock runtime with all of them."""
         split, shortfalls = self._split, []
         for floats in self._float_layers_to_try():
@@ -89,7 +89,7 @@ class Search:
                 if latest.agreement >= least:
                     inputs, _ = split.held_out[0].load()
                     float_ms, integer_ms = median_milliseconds((self._reference, candidate), inputs)
-                    return Result(data, floats, held_out, latest, float_ms, integer_ms)
+                    return SearchResult(data, floats, held_out, latest, float_ms, integer_ms)
             shortfalls.append((latest, len(floats)))
         best, count = max(shortfalls, key=lambda each: each[0].agreement)
         raise RunFailedError(
@@ -140,7 +140,7 @@ class Search:
         data = self._original.model.quantized(self._layers.integer_nodes(layers), self._ranges)
         return with_metadata(data, self._metadata)
 
-    def _compare(self, candidate: Runner, samples: Iterable[Sample]) -> Tally:
+    def _compare(self, candidate: SampleRunner, samples: Iterable[Sample]) -> AgreementTally:
         reference = self._reference
         tally = tally_for(reference.metadata, reference.head, self._threshold)
         for sample in samples:
@@ -165,6 +165,6 @@ class Search:
         )
 
 
-def _runner(device: str, data: bytes) -> Runner:
+def _runner(device: str, data: bytes) -> SampleRunner:
     """With nothing said about it, so that it is read as it will be when it is served."""
-    return Runner(device, source_of(ModelFiles.from_bytes(data)), Statement())
+    return SampleRunner(device, source_of(ModelFiles.from_bytes(data)), Statement())

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensord_daemon.cameras.address import Address, Medium
+from tensord_daemon.cameras.address import Medium, SourceAddress
 from tensord_daemon.media.arrays import read_array
 from tensord_daemon.media.photos import is_photo, read_photo, shrink_factor
 from tensord_daemon.quantize.feeding import Feeder
@@ -23,7 +23,7 @@ from tensord_shm.errors import Error, InvalidArgumentError, NotFoundError
 from tensord_shm.protocol.frames import FrameLayout
 
 if TYPE_CHECKING:
-    from tensord_daemon.cameras.sources import Picture
+    from tensord_daemon.cameras.sources import DecodedPicture
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _CLIP_SUFFIXES = (
@@ -33,7 +33,7 @@ _CLIP_SUFFIXES = (
 """In a folder, only these are taken for clips. Data sets keep labels and notes beside their pictures."""
 
 
-class Source(ABC):
+class SampleSource(ABC):
     def __init__(self, path: Path, feeder: Feeder, *, was_named: bool) -> None:
         self.path = path
         self._feeder = feeder
@@ -57,7 +57,7 @@ class Source(ABC):
             warnings.warn(f"passing over {self.path}: {error}", stacklevel=1)
 
 
-class _Photo(Source):
+class _Photo(SampleSource):
     def count(self) -> int:
         return 1
 
@@ -68,7 +68,7 @@ class _Photo(Source):
         yield self._feeder.from_frame(layout, np.asarray(photo))
 
 
-class _Clip(Source):
+class _VideoSamples(SampleSource):
     def count(self) -> int:
         count = 0
         for _, stated in self._pictures():
@@ -85,19 +85,21 @@ class _Clip(Source):
                 picture.copy_to(frame)
                 yield self._feeder.from_frame(picture.layout, frame)
 
-    def _pictures(self) -> Iterator[tuple["Picture", int | None]]:
+    def _pictures(self) -> Iterator[tuple["DecodedPicture", int | None]]:
         """Each with the number of frames that the clip's header states."""
         try:
-            from tensord_daemon.cameras.sources import Picture, VideoSource
+            from tensord_daemon.cameras.sources import DecodedPicture, VideoSource
         except ImportError as error:
             raise InvalidArgumentError(
                 f"it is no photo, and clips need PyAV ({error}): pip install 'tensord[video]'"
             ) from None
-        with contextlib.closing(VideoSource(Address(str(self.path), Medium.FILE, str(self.path)))) as video:
-            yield from ((each, video.frame_count) for each in video if isinstance(each, Picture))
+        with contextlib.closing(
+            VideoSource(SourceAddress(str(self.path), Medium.FILE, str(self.path)))
+        ) as video:
+            yield from ((each, video.frame_count) for each in video if isinstance(each, DecodedPicture))
 
 
-class _Arrays(Source):
+class _Arrays(SampleSource):
     def __init__(self, path: Path, feeder: Feeder, scratch: Path, *, was_named: bool) -> None:
         super().__init__(path, feeder, was_named=was_named)
         self._scratch = scratch
@@ -131,12 +133,12 @@ class _Arrays(Source):
             yield self._feeder.stacks(arrays)
 
 
-def find_sources(paths: Sequence[Path], feeder: Feeder, scratch: Path) -> list[Source]:
-    sources: list[Source] = []
+def find_sources(paths: Sequence[Path], feeder: Feeder, scratch: Path) -> list[SampleSource]:
+    sources: list[SampleSource] = []
     for named in paths:
         if not os.access(named, os.R_OK) or not (named.is_dir() or named.is_file()):
             raise NotFoundError(
-                f"{Address.parse(str(named)).name} is no file or folder that can be read; "
+                f"{SourceAddress.parse(str(named)).name} is no file or folder that can be read; "
                 "samples are photos, clips, .npy and .npz files, or folders of them"
             )
         for path in _files_in(named) if named.is_dir() else [named]:
@@ -146,7 +148,7 @@ def find_sources(paths: Sequence[Path], feeder: Feeder, scratch: Path) -> list[S
             elif is_photo(path):
                 sources.append(_Photo(path, feeder, was_named=was_named))
             elif was_named or suffix in _CLIP_SUFFIXES:
-                sources.append(_Clip(path, feeder, was_named=was_named))
+                sources.append(_VideoSamples(path, feeder, was_named=was_named))
     if not sources:
         raise InvalidArgumentError(
             f"there are no samples: no photo, clip, .npy or .npz file is in {', '.join(map(str, paths))}"
@@ -156,17 +158,17 @@ def find_sources(paths: Sequence[Path], feeder: Feeder, scratch: Path) -> list[S
     return sources
 
 
-def has_pictures(sources: Sequence[Source]) -> bool:
+def has_pictures(sources: Sequence[SampleSource]) -> bool:
     return not all(isinstance(source, _Arrays) for source in sources)
 
 
-def pick(sources: Sequence[Source], limit: int) -> list[tuple[Source, list[int]]]:
+def pick(sources: Sequence[SampleSource], limit: int) -> list[tuple[SampleSource, list[int]]]:
     """At most `limit` samples. Each file gets an equal share, so that one long clip does not crowd out the photos."""
     counts = {}
     for index in _spread(len(sources), limit):
         with (source := sources[index]).blamed():
             counts[source] = source.count()
-    shares: dict[Source, int] = {}
+    shares: dict[SampleSource, int] = {}
     for source in sorted(counts, key=counts.__getitem__):
         shares[source] = min(counts[source], limit // (len(counts) - len(shares)))
         limit -= shares[source]

@@ -79,7 +79,7 @@ class Suspect(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class DeathEvidence:
     cause: Cause
     signal: int = 0
     on_accelerator: bool = False
@@ -93,28 +93,28 @@ class Evidence:
     """Those for whom the supervisor killed the worker."""
 
 
-class Finding(NamedTuple):
+class Blame(NamedTuple):
     cause: Cause
     suspects: frozenset[Suspect] = frozenset()
 
 
-def judge(evidence: Evidence) -> Finding:
+def judge(evidence: DeathEvidence) -> Blame:
     def of_lanes(lanes: Collection[int]) -> frozenset[Suspect]:
         return frozenset(suspect for lane in lanes for suspect in evidence.runs.get(lane, ()))
 
     if evidence.cause is Cause.OVERRUN:
-        return Finding(Cause.OVERRUN, frozenset(evidence.overdue))
+        return Blame(Cause.OVERRUN, frozenset(evidence.overdue))
     if evidence.cause is not Cause.CRASH:
-        return Finding(evidence.cause)
+        return Blame(evidence.cause)
     if evidence.crashed_lanes:
-        return Finding(Cause.CRASH, of_lanes(evidence.crashed_lanes))
+        return Blame(Cause.CRASH, of_lanes(evidence.crashed_lanes))
     if evidence.a_command_crashed:
-        return Finding(Cause.CRASH, frozenset(evidence.commands))
+        return Blame(Cause.CRASH, frozenset(evidence.commands))
     # The thread that crashed is one that a runtime started for itself. That is where libedgetpu aborts when a
     # USB transfer fails, as it does with a weak supply or cable, whichever model is running.
     if evidence.on_accelerator and evidence.signal == signal.SIGABRT and not evidence.commands:
-        return Finding(Cause.DEVICE_LOST)
-    return Finding(Cause.CRASH, of_lanes(evidence.runs.keys()).union(evidence.commands))
+        return Blame(Cause.DEVICE_LOST)
+    return Blame(Cause.CRASH, of_lanes(evidence.runs.keys()).union(evidence.commands))
 
 
 class _Strike(NamedTuple):

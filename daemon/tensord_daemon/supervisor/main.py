@@ -11,10 +11,10 @@ from pathlib import Path
 from tensord_daemon import __version__, config
 from tensord_daemon.link import Link
 from tensord_daemon.supervisor.clients.peers import Peers
-from tensord_daemon.supervisor.clients.session import Session
+from tensord_daemon.supervisor.clients.session import ClientSession
 from tensord_daemon.supervisor.directory import RuntimeDirectory
-from tensord_daemon.supervisor.models.served import Version
-from tensord_daemon.supervisor.processes.devices import Device, catalogue
+from tensord_daemon.supervisor.models.served import ServedVersion
+from tensord_daemon.supervisor.processes.devices import KnownDevice, catalogue
 from tensord_daemon.supervisor.processes.workers import CPU
 from tensord_daemon.supervisor.report import report
 from tensord_daemon.supervisor.services import Services
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _COLLECTION_SECONDS = 2.0
 
 
-def read_config(path: Path | None) -> tuple[config.Config, dict[str, Device]]:
+def read_config(path: Path | None) -> tuple[config.Config, dict[str, KnownDevice]]:
     loaded = config.load(path)
     try:
         return loaded, catalogue(loaded.devices)
@@ -46,7 +46,7 @@ class Supervisor:
         self._directory = RuntimeDirectory(runtime_dir)
         self._services = Services(self._directory, loaded, devices, self._swap)
         self._peers = Peers(self._services.budgets, self._services.cameras.serves_cameras)
-        self._sessions: set[Session] = set()
+        self._sessions: set[ClientSession] = set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         loop, services = asyncio.get_running_loop(), self._services
@@ -108,7 +108,7 @@ class Supervisor:
         except BudgetExceededError as error:
             Link(sock, 0, lambda: None).refuse(Failure.of(error))
             return
-        session = Session(sock, peer, self._services, self._status)
+        session = ClientSession(sock, peer, self._services, self._status)
         self._sessions.add(session)
 
         def forget(_: object) -> None:
@@ -138,7 +138,7 @@ class Supervisor:
         services.reconfigure(new, devices)
         log.info("reloaded the configuration")
 
-    async def _swap(self, name: str, version: Version) -> None:
+    async def _swap(self, name: str, version: ServedVersion) -> None:
         if moves := [move for session in self._sessions for move in session.resources.follow(name, version)]:
             await asyncio.wait(moves)
         self._services.cameras.follow(name)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection
 
 from tensord_daemon import __version__, worker_protocol
-from tensord_daemon.supervisor.clients.session import Session
-from tensord_daemon.supervisor.models.model import Model
+from tensord_daemon.supervisor.clients.session import ClientSession
+from tensord_daemon.supervisor.models.model import StoredModel
 from tensord_daemon.supervisor.services import Services
 from tensord_shm.protocol.status import Activity, ClientStatus, DeviceStatus, ModelStatus, Status
 
@@ -15,7 +15,7 @@ _PATIENCE = 1.0
 _COUNTS = ("runs", "failed", "dropped", "copies", "busy_seconds", "rate")
 
 
-async def report(services: Services, sessions: Collection[Session]) -> Status:
+async def report(services: Services, sessions: Collection[ClientSession]) -> Status:
     asked = {
         worker: worker.process.child.tell(worker_protocol.ReportActivity())
         for worker in services.workers
@@ -70,7 +70,7 @@ async def report(services: Services, sessions: Collection[Session]) -> Status:
 
 
 def _models(services: Services, activities: dict[int, Activity]) -> list[ModelStatus]:
-    def loaded(model: Model, name: str, *, served: bool, reason: str = "") -> ModelStatus:
+    def loaded(model: StoredModel, name: str, *, served: bool, reason: str = "") -> ModelStatus:
         set_aside = services.strikes.why_set_aside(model.identity)
         failure = model.load_error
         if pids := [suspect.sender for suspect in services.strikes.refused(model.identity)]:

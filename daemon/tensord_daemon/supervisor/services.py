@@ -8,22 +8,22 @@ from tensord_daemon.config import Config
 from tensord_daemon.machine_limits import thread_budget
 from tensord_daemon.supervisor.blame import Strikes
 from tensord_daemon.supervisor.budgets import Budgets
-from tensord_daemon.supervisor.cameras.registry import Cameras
+from tensord_daemon.supervisor.cameras.registry import CameraRegistry
 from tensord_daemon.supervisor.clients.lifetimes import FileLifetimes
 from tensord_daemon.supervisor.directory import RuntimeDirectory
 from tensord_daemon.supervisor.models.cache import Cache, default_folder
 from tensord_daemon.supervisor.models.exports import Exports
 from tensord_daemon.supervisor.models.served import OnSwap, ServedModels
-from tensord_daemon.supervisor.models.store import Models
+from tensord_daemon.supervisor.models.store import ModelStore
 from tensord_daemon.supervisor.models.trials import Trials
-from tensord_daemon.supervisor.processes.devices import Device, Devices
+from tensord_daemon.supervisor.processes.devices import DeviceRegistry, KnownDevice
 from tensord_daemon.supervisor.processes.worker import WorkerContext
 from tensord_daemon.supervisor.processes.workers import Workers
 
 
 class Services:
     def __init__(
-        self, directory: RuntimeDirectory, config: Config, devices: dict[str, Device], on_swap: OnSwap
+        self, directory: RuntimeDirectory, config: Config, devices: dict[str, KnownDevice], on_swap: OnSwap
     ) -> None:
         self.config = config
         self.config_error = ""
@@ -38,15 +38,15 @@ class Services:
         self.workers = Workers(
             WorkerContext(directory, settings, self.strikes), settings.threads or thread_budget()
         )
-        self.devices = Devices(devices, self.workers)
+        self.devices = DeviceRegistry(devices, self.workers)
         cache = Cache(default_folder("cache"), settings.cache_size)
         self.trials = Trials(self.devices, self.workers, self.budgets, cache)
         self.exports = Exports(default_folder("state"), self.devices, cache)
-        self.models = Models(self.devices, self.trials, self.workers, self.budgets, self.strikes)
+        self.models = ModelStore(self.devices, self.trials, self.workers, self.budgets, self.strikes)
         self.served = ServedModels(self.models, self.trials, self.budgets, on_swap)
-        self.cameras = Cameras(self.workers.context)
+        self.cameras = CameraRegistry(self.workers.context)
 
-    def reconfigure(self, config: Config, devices: dict[str, Device]) -> None:
+    def reconfigure(self, config: Config, devices: dict[str, KnownDevice]) -> None:
         self.config, self.config_error = config, ""
         self.budgets.set_limits(config.limits)
         self.devices.known = devices

@@ -10,7 +10,7 @@ _KEPT_FOR_OTHERS = 2
 """An owner that has a place gets another only if this many then stay free."""
 
 
-class Turns:
+class FairTurns:
     """A free place goes to the waiting owner who has fewest, and among equals to each in turn."""
 
     def __init__(self) -> None:

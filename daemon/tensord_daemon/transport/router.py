@@ -29,12 +29,12 @@ _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Connection:
+class RouterConnection:
     """Its socket closes with the last reference, so that a late reply cannot reach whoever reuses the descriptor."""
 
     __slots__ = ("decoder", "held_bytes", "last_heard", "number", "owner", "socket")
 
-    def __init__(self, sock: socket.socket, number: int, owner: str, decoder: zmtp.Decoder) -> None:
+    def __init__(self, sock: socket.socket, number: int, owner: str, decoder: zmtp.ZmtpDecoder) -> None:
         self.socket = sock
         self.number = number
         """No other connection of the router ever has the same."""
@@ -67,7 +67,7 @@ class Router:
         self,
         listener: socket.socket,
         poller: Poller,
-        on_message: Callable[[list[zmtp.Part], Connection], None],
+        on_message: Callable[[list[zmtp.Part], RouterConnection], None],
         *,
         max_message_bytes: int,
         max_held_bytes: int,
@@ -80,9 +80,9 @@ class Router:
         self._max_held_bytes = max_held_bytes
         # The other half of the descriptors is left for the rest of the process.
         self._max_connections = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _MOST_CONNECTIONS)
-        self._by_owner: dict[str, dict[int, Connection]] = {}
+        self._by_owner: dict[str, dict[int, RouterConnection]] = {}
         self._connections = 0
-        self._unfinished: dict[Connection, float] = {}
+        self._unfinished: dict[RouterConnection, float] = {}
         """The connections that have sent a piece of a message, and when that began. The oldest is first."""
         self.held_bytes = 0
         self._numbers = itertools.count(1)
@@ -121,7 +121,9 @@ class Router:
         else:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             owner = address[0]
-        connection = Connection(sock, next(self._numbers), owner, zmtp.Decoder(self._max_message_bytes))
+        connection = RouterConnection(
+            sock, next(self._numbers), owner, zmtp.ZmtpDecoder(self._max_message_bytes)
+        )
         try:
             self._poller.watch(sock.fileno(), partial(self._read, connection))
         except (
@@ -142,7 +144,7 @@ class Router:
         self._hang_up(victim, "there are too many connections")
         return True
 
-    def _read(self, connection: Connection, flags: int) -> None:
+    def _read(self, connection: RouterConnection, flags: int) -> None:
         decoder = connection.decoder
         try:
             room = decoder.room()
@@ -168,7 +170,7 @@ class Router:
         if connection.held_bytes or decoder.held_bytes():
             self._count_held_bytes(connection, began_anew=bool(messages))
 
-    def _count_held_bytes(self, connection: Connection, *, began_anew: bool) -> None:
+    def _count_held_bytes(self, connection: RouterConnection, *, began_anew: bool) -> None:
         held = connection.decoder.held_bytes()
         self.held_bytes += held - connection.held_bytes
         connection.held_bytes = held
@@ -179,7 +181,7 @@ class Router:
         while self.held_bytes > self._max_held_bytes:
             self._hang_up(next(iter(self._unfinished)), "too many messages are unfinished")
 
-    def _hang_up(self, connection: Connection, reason: str = "") -> None:
+    def _hang_up(self, connection: RouterConnection, reason: str = "") -> None:
         if reason:
             log.debug("hung up on the peer %s: %s", connection.owner, reason)
         self._poller.unwatch(connection.socket.fileno())

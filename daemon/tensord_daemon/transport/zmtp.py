@@ -46,7 +46,7 @@ def encode(*parts: bytes) -> bytes:
     return data + _frame(0, parts[-1])
 
 
-class Decoder:
+class ZmtpDecoder:
     """Turns the bytes of one connection into messages: receive into `room()`, and then call `advance`."""
 
     __slots__ = (

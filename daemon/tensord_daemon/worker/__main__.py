@@ -20,17 +20,17 @@ from tensord_shm.protocol import framing
 from tensord_shm.protocol.control import Done, Failure
 
 if TYPE_CHECKING:
-    from tensord_daemon.worker.service import Service
+    from tensord_daemon.worker.service import WorkerService
 
 log = logging.getLogger("tensord_daemon.worker")
 
 
-class _Link:
+class _SupervisorLink:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._sending = threading.Lock()
-        self._reader = framing.Reader(framing.MAX_REPLY_BYTES)
-        self._service: Service | None = None
+        self._reader = framing.EnvelopeReader(framing.MAX_REPLY_BYTES)
+        self._service: WorkerService | None = None
 
     def obey_next(self) -> None:
         while (envelope := self._reader.pop()) is None:
@@ -45,9 +45,9 @@ class _Link:
         if isinstance(command, worker_protocol.TrialCommand):
             return lambda: self._run_trial(command, descriptors)
         if isinstance(command, worker_protocol.Serve):
-            from tensord_daemon.worker.service import Service
+            from tensord_daemon.worker.service import WorkerService
 
-            self._service = Service(command, descriptors[0])
+            self._service = WorkerService(command, descriptors[0])
             return Done(), ()
         assert self._service is not None
         result = self._service.obey(command, descriptors)
@@ -77,7 +77,7 @@ class _Link:
 
 
 def main() -> None:
-    link = _Link(join_supervisor())
+    link = _SupervisorLink(join_supervisor())
     with contextlib.suppress(ConnectionError):
         while True:
             link.obey_next()

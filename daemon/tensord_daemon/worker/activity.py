@@ -11,7 +11,7 @@ _WINDOW_NS = 5 * 10**9
 
 
 @dataclass(eq=False, slots=True)
-class Tally:
+class RunTally:
     runs: int = 0
     failed: int = 0
     dropped: int = 0
@@ -21,7 +21,7 @@ class Tally:
     recent: deque[tuple[int, int, int]] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
     """When the latest runs were queued, started and finished."""
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RunTally") -> None:
         self.runs += other.runs
         self.failed += other.failed
         self.dropped += other.dropped
@@ -29,8 +29,8 @@ class Tally:
         self.busy += other.busy
 
 
-def summarise(tallies: Iterable[Tally], now: int) -> Activity:
-    total = Tally()
+def summarise(tallies: Iterable[RunTally], now: int) -> Activity:
+    total = RunTally()
     samples: list[tuple[int, int, int]] = []
     rate = 0.0
     for tally in tallies:

@@ -70,7 +70,7 @@ def driver_for(recipe: Recipe) -> Driver:
     return open_device(recipe.device)
 
 
-class _Source(ModelSource):
+class _OpenModelSource(ModelSource):
     """Keeps open the descriptor that `path` names."""
 
     file: Descriptor
@@ -80,7 +80,7 @@ def source_of(files: ModelFiles) -> ModelSource:
     view = files.file.view()
     data, *others = (view[part.offset : part.offset + part.nbytes] for part in files.parts)
     companions = {part.name: other for part, other in zip(files.parts[1:], others, strict=True)}
-    source = _Source(files.name, data, f"/proc/self/fd/{files.file.fileno()}", companions)
+    source = _OpenModelSource(files.name, data, f"/proc/self/fd/{files.file.fileno()}", companions)
     source.file = files.file
     return source
 

@@ -15,10 +15,10 @@ from tensord_daemon import worker_protocol
 from tensord_daemon.running_table import RunningTable
 from tensord_daemon.transport.burst import Burst
 from tensord_daemon.transport.poller import Poller
-from tensord_daemon.transport.router import BACKLOG, Connection, Router
+from tensord_daemon.transport.router import BACKLOG, Router, RouterConnection
 from tensord_daemon.transport.zmtp import Part
 from tensord_daemon.worker.cores import unequal_cores
-from tensord_daemon.worker.executor import Executor, Peer, Run
+from tensord_daemon.worker.executor import Peer, RunRequest, WorkerExecutor
 from tensord_daemon.worker.lane import Lane
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, failed
 from tensord_daemon.worker.overtaking import RightOfWay
@@ -51,17 +51,17 @@ class Dispatcher:
     def __init__(self, command: worker_protocol.Serve, running_table: RunningTable) -> None:
         self.lock = threading.Lock()
         """Guards the sockets, the scheduler and the executors."""
-        self.executors: dict[bytes, Executor] = {}
-        self._leaving: dict[bytes, Executor] = {}
+        self.executors: dict[bytes, WorkerExecutor] = {}
+        self._leaving: dict[bytes, WorkerExecutor] = {}
         """Removed executors whose last run may still be in flight. If a cancel for that run were refused, its
         client would take the answer to mean that the run has let go of its memory."""
-        self._scheduler: Scheduler[Run] = Scheduler(command.max_lanes, 0, 0)
+        self._scheduler: Scheduler[RunRequest] = Scheduler(command.max_lanes, 0, 0)
         self._merges_runs = True
         self._cores = unequal_cores()
         self._runs_share_hardware = not command.one_run_at_a_time
         self._right_of_way = RightOfWay()
         self._lanes: list[Lane] = []
-        self._started: Run | None = None
+        self._started: RunRequest | None = None
         """A run that could start as soon as it was read, for the reading thread to execute."""
         self._alarm = NEVER
         """When some idle thread will wake by itself."""
@@ -91,12 +91,12 @@ class Dispatcher:
         self._scheduler.allows_overtaking = self._runs_share_hardware and command.merge_runs
         self._poller.wake_one()
 
-    def add(self, executor: Executor, burst_socket: Descriptor | None) -> None:
+    def add(self, executor: WorkerExecutor, burst_socket: Descriptor | None) -> None:
         if burst_socket:
             executor.burst = Burst(burst_socket, self._poller, self._on_record)
         self.executors[executor.token] = executor
 
-    def remove(self, executor: Executor) -> None:
+    def remove(self, executor: WorkerExecutor) -> None:
         """It takes no more runs. Call `forget` when its last has ended."""
         del self.executors[executor.token]
         self._leaving[executor.token] = executor
@@ -106,7 +106,7 @@ class Dispatcher:
             executor.burst.stop_reading()
             executor.burst = None
 
-    def forget(self, executor: Executor) -> None:
+    def forget(self, executor: WorkerExecutor) -> None:
         del self._leaving[executor.token]
 
     # The run path: the loop of each thread.
@@ -128,7 +128,7 @@ class Dispatcher:
             while batch:
                 batch, timeout = self._execute(lane, batch)
 
-    def _execute(self, lane: Lane, batch: list[Run]) -> tuple[list[Run] | None, float]:
+    def _execute(self, lane: Lane, batch: list[RunRequest]) -> tuple[list[RunRequest] | None, float]:
         """Execute and reply. Returns what to execute next, and how long to sleep if that is nothing."""
         scheduler = self._scheduler
         lane.current = batch[0]
@@ -175,7 +175,7 @@ class Dispatcher:
             lower = [thread for thread, run in running if run.level and run.group.width == 1]
             self._right_of_way.begin(lane.thread, lower)
 
-    def _unless_over_budget(self, executor: Executor, outcome: Outcome) -> Outcome:
+    def _unless_over_budget(self, executor: WorkerExecutor, outcome: Outcome) -> Outcome:
         """Outputs wait for their client to make room, but only as many as its budget could ever make room for."""
         others = (each for each in self.executors.values() if each is not executor)
         waiting = [
@@ -193,7 +193,7 @@ class Dispatcher:
             )
         )
 
-    def _next_batch(self) -> list[Run] | None:
+    def _next_batch(self) -> list[RunRequest] | None:
         """Take what this thread should execute, and answer the waiting runs whose deadline has passed."""
         started, self._started = self._started, None
         if self._scheduler.waiting:
@@ -204,7 +204,7 @@ class Dispatcher:
                 return self._scheduler.start(now)
         return [started] if started else None
 
-    def _look_after_waiting_runs(self, batch: list[Run] | None) -> float:
+    def _look_after_waiting_runs(self, batch: list[RunRequest] | None) -> float:
         """See that some thread is awake when a waiting run can start or is due. Returns this thread's timeout."""
         now = monotonic_ns()
         due = self._scheduler.next_event(now)
@@ -218,7 +218,7 @@ class Dispatcher:
 
     # The run path: what the sockets have received.
 
-    def _on_message(self, parts: list[Part], connection: Connection) -> None:
+    def _on_message(self, parts: list[Part], connection: RouterConnection) -> None:
         self._on_record(bytes(parts[0]) if len(parts) == 1 else b"", connection)
 
     def _on_record(self, record: bytes, peer: Peer) -> bool:
@@ -252,7 +252,7 @@ class Dispatcher:
                 raise ProtocolError(f"the run record is cut short, or over {runs.MAX_RECORD_BYTES} bytes")
             ports = record[split:]
             buffers = executor.known_buffers.get(ports) or executor.add_buffers(ports)
-            run = Run(executor, peer, sequence, buffers, monotonic_ns(), deadline)
+            run = RunRequest(executor, peer, sequence, buffers, monotonic_ns(), deadline)
             if frames:
                 run.frames = executor.read_frames(record[_HEADER_BYTES:split], buffers)
         except Exception as fault:
@@ -275,19 +275,19 @@ class Dispatcher:
         self._scheduler.submit(run)
         return False
 
-    def _still_running(self, token: bytes) -> Executor:
+    def _still_running(self, token: bytes) -> WorkerExecutor:
         executor = self._leaving.get(token)
         if executor is None or not executor.run:
             raise NotFoundError("no executor has this token")
         return executor
 
-    def _cancel(self, run: Run) -> None:
+    def _cancel(self, run: RunRequest) -> None:
         run.cancelled = True
         if self._scheduler.cancel(run):
             _drop(run, CANCELLED)
 
 
-def _drop(run: Run, outcome: Outcome) -> None:
+def _drop(run: RunRequest, outcome: Outcome) -> None:
     """End a run that never started."""
     now = monotonic_ns()
     run.peer.send(run.executor.end_run(run, outcome, now, now))

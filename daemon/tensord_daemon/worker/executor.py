@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 from tensord_daemon import worker_protocol
 from tensord_daemon.running_table import executor_number
 from tensord_daemon.transport.burst import Burst
-from tensord_daemon.transport.router import Connection
-from tensord_daemon.worker.activity import Tally
+from tensord_daemon.transport.router import RouterConnection
+from tensord_daemon.worker.activity import RunTally
 from tensord_daemon.worker.buffers import RunBuffers, client_buffers, find_mapping
 from tensord_daemon.worker.mapping import Mapping
 from tensord_daemon.worker.outcome import Outcome
-from tensord_daemon.worker.pools import Pool
+from tensord_daemon.worker.pools import InstancePool
 from tensord_daemon.worker.scheduler import PRIORITIES, Account, Ticket
 from tensord_shm.errors import ProtocolError
 from tensord_shm.protocol import runs
 
-Peer = Connection | Burst
+Peer = RouterConnection | Burst
 """Where a record came from, and its reply goes."""
 
 _KEPT_BUFFERS = 64
@@ -33,13 +33,19 @@ class FrameJob(NamedTuple):
     target: NDArray[Any]
 
 
-class Run(Ticket):
+class RunRequest(Ticket):
     """From the arrival of its record until its reply. The lane that executes it reads it without a lock."""
 
     __slots__ = ("buffers", "cancelled", "collects", "executor", "frames", "peer", "pool", "sequence")
 
     def __init__(
-        self, executor: "Executor", peer: Peer, sequence: int, buffers: RunBuffers, queued: int, deadline: int
+        self,
+        executor: "WorkerExecutor",
+        peer: Peer,
+        sequence: int,
+        buffers: RunBuffers,
+        queued: int,
+        deadline: int,
     ) -> None:
         self.pool = pool = executor.pool
         """A reload can give the executor another pool while this run is in flight."""
@@ -54,11 +60,15 @@ class Run(Ticket):
         self.cancelled = False
 
 
-class Executor:
+class WorkerExecutor:
     """Guarded by the dispatcher's lock."""
 
     def __init__(
-        self, command: worker_protocol.Attach, account: Account, pool: Pool, memories: dict[int, Mapping]
+        self,
+        command: worker_protocol.Attach,
+        account: Account,
+        pool: InstancePool,
+        memories: dict[int, Mapping],
     ) -> None:
         self.token = command.token
         self.number = executor_number(command.token)
@@ -69,12 +79,12 @@ class Executor:
         self.max_uncollected_bytes = command.max_uncollected_bytes
         self.pool = pool
         self.burst: Burst | None = None
-        self.tally = Tally()
+        self.tally = RunTally()
         self.known_buffers: dict[bytes, RunBuffers] = {}
         """By the port entries that name them."""
         self.uncollected: list[NDArray[Any]] | None = None
         """The outputs of the latest run, if they did not fit their memory."""
-        self.run: Run | None = None
+        self.run: RunRequest | None = None
         """The one in flight."""
         self._memories = memories
         """All of its connection's, by handle."""
@@ -111,7 +121,7 @@ class Executor:
             jobs.append(FrameJob(record, source, buffers.inputs[port]))
         return jobs
 
-    def end_run(self, run: Run, outcome: Outcome, started: int, finished: int) -> bytes:
+    def end_run(self, run: RunRequest, outcome: Outcome, started: int, finished: int) -> bytes:
         """Returns the reply."""
         self.run = None
         self.uncollected = outcome.uncollected

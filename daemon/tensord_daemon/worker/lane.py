@@ -10,10 +10,10 @@ import numpy as np
 
 from tensord_daemon.running_table import EXECUTOR, MAY_COMPILE, MODEL, SEVERAL_EXECUTORS, SINCE
 from tensord_daemon.worker.buffers import RunBuffers
-from tensord_daemon.worker.executor import Run
+from tensord_daemon.worker.executor import RunRequest
 from tensord_daemon.worker.instances import ManagedInstance
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, deliver, failed
-from tensord_daemon.worker.pools import LoadedModel, Pool
+from tensord_daemon.worker.pools import InstancePool, LoadedModel
 from tensord_native.frames import Converter
 from tensord_shm.errors import DeviceUnavailableError, Error, InvalidArgumentError, RunFailedError
 from tensord_shm.specs import Shape
@@ -30,12 +30,12 @@ class Lane:
         self.waited = 0
         """Nanoseconds spent waiting for an accelerator, for the dispatcher to read and reset."""
         self.thread = threading.get_native_id()
-        self.current: Run | None = None
+        self.current: RunRequest | None = None
         """The run that it executes, or the first of a batch. The dispatcher sets it."""
         self._row = row
         self._converter = Converter()
 
-    def execute(self, run: Run) -> Outcome:
+    def execute(self, run: RunRequest) -> Outcome:
         try:
             if run.collects is not None:
                 return deliver(run.collects, run.buffers, run.pool.signature)
@@ -46,7 +46,7 @@ class Lane:
         except Exception as error:
             return self._failure(error)
 
-    def execute_batch(self, batch: list[Run]) -> list[Outcome]:
+    def execute_batch(self, batch: list[RunRequest]) -> list[Outcome]:
         """Execute all as one. If that fails, execute each alone, so that nobody fails for another's input."""
         if len(batch) == 1:
             return [self.execute(batch[0])]
@@ -64,7 +64,7 @@ class Lane:
             log.warning("runs could not be merged and go one by one: %s", error)
             return [self.execute(run) for run in batch]
 
-    def _call_driver(self, run: Run) -> Outcome:
+    def _call_driver(self, run: RunRequest) -> Outcome:
         pool, buffers, row = run.pool, run.buffers, self._row
         instance = pool.take(buffers.input_bytes)
         row[MODEL] = pool.model.id
@@ -78,7 +78,7 @@ class Lane:
             row[SINCE] = 0
             pool.idle.append(instance)
 
-    def _call_driver_merged(self, pool: Pool, all_buffers: list[RunBuffers]) -> list[Outcome]:
+    def _call_driver_merged(self, pool: InstancePool, all_buffers: list[RunBuffers]) -> list[Outcome]:
         row = self._row
         instance = pool.take(max(buffers.input_bytes for buffers in all_buffers))
         row[MODEL] = pool.model.id
@@ -100,7 +100,7 @@ class Lane:
             yield
 
     @contextlib.contextmanager
-    def _prepared(self, run: Run) -> Iterator[None]:
+    def _prepared(self, run: RunRequest) -> Iterator[None]:
         """Within the block the inputs hold the run's frames, and the CPU owns any dma-buf."""
         frames = run.frames or ()
         dma_bufs = {*run.buffers.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
@@ -128,7 +128,7 @@ class Lane:
         return failed(RunFailedError(f"the run failed in the driver: {error!r}"))
 
 
-def _dropped_late(run: Run) -> Outcome | None:
+def _dropped_late(run: RunRequest) -> Outcome | None:
     """A run that the scheduler has started can still be dropped, after preprocessing or waiting for an accelerator."""
     return CANCELLED if run.cancelled else EXPIRED if monotonic_ns() >= run.deadline else None
 

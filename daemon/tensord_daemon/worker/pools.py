@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from tensord_daemon import worker_protocol
-from tensord_daemon.worker.activity import Tally
+from tensord_daemon.worker.activity import RunTally
 from tensord_daemon.worker.buffers import RunBuffers
 from tensord_daemon.worker.cores import at_home
 from tensord_daemon.worker.instances import ManagedInstance
@@ -20,7 +20,7 @@ _SLACK = 2
 """An instance keeps its working memory while runs have at least half the input bytes of its largest."""
 
 
-class Pool:
+class InstancePool:
     """Interchangeable instances of one signature. There are never fewer than runs that can use them at once."""
 
     def __init__(
@@ -148,14 +148,14 @@ class LoadedModel:
         self.group = Group(
             command.num_workers or 2 * lanes, command.recipe.options.threads, command.batch_size
         )
-        self.closed_executors = Tally()
+        self.closed_executors = RunTally()
         """What the executors that have since been closed did."""
         self._sources = sources
         """They must stay valid until the program is closed."""
         self._states: WeakValueDictionary[tuple[int, int], SharedState] = WeakValueDictionary()
         self._finding_state = threading.Lock()
         capacity = 1 if accelerator_lock else min(self.group.limit, lanes)
-        self.shared_pools = [Pool(self, index, capacity) for index in range(len(program.signatures))]
+        self.shared_pools = [InstancePool(self, index, capacity) for index in range(len(program.signatures))]
 
     def state(self, client: int, number: int, *, reset: bool) -> SharedState | None:
         """The one that this connection's executors share under that number. Number 0 is never shared."""
@@ -170,9 +170,9 @@ class LoadedModel:
                 state.reset()
         return state
 
-    def join(self, signature: int, state: SharedState | None = None, *, high: bool = False) -> Pool:
+    def join(self, signature: int, state: SharedState | None = None, *, high: bool = False) -> InstancePool:
         """The instances for one more executor. Slow: it may make one."""
-        pool = Pool(self, signature, 1, state) if self.stateful else self.shared_pools[signature]
+        pool = InstancePool(self, signature, 1, state) if self.stateful else self.shared_pools[signature]
         pool.join(high=high)
         return pool
 

@@ -16,13 +16,13 @@ from weakref import WeakValueDictionary
 
 from tensord_daemon import heap, worker_protocol
 from tensord_daemon.running_table import RunningTable
-from tensord_daemon.worker.activity import Tally, summarise
+from tensord_daemon.worker.activity import RunTally, summarise
 from tensord_daemon.worker.cores import at_home
 from tensord_daemon.worker.devices import driver_for, sources_of
 from tensord_daemon.worker.dispatcher import Dispatcher
-from tensord_daemon.worker.executor import Executor
+from tensord_daemon.worker.executor import WorkerExecutor
 from tensord_daemon.worker.mapping import Mapping
-from tensord_daemon.worker.pools import LoadedModel, Pool
+from tensord_daemon.worker.pools import InstancePool, LoadedModel
 from tensord_daemon.worker.programs import with_options
 from tensord_daemon.worker.scheduler import Account
 from tensord_shm.memory import Descriptor
@@ -38,7 +38,7 @@ _SHRINK_DELAY_SECONDS = 1.0
 """How long working memory that runs have stopped using is kept, in case they come back to it."""
 
 
-class Service:
+class WorkerService:
     def __init__(self, command: worker_protocol.Serve, running_table: Descriptor) -> None:
         heap.keep_freed_memory(_KEPT_HEAP_BYTES)
         self.running_table = RunningTable(running_table)
@@ -132,7 +132,7 @@ class Service:
         pool = model.join(command.signature, state, high=command.priority == "high")
         with self._lock:
             account = self._accounts.setdefault(command.process, Account())
-            executor = Executor(command, account, pool, self._memories.setdefault(command.client, {}))
+            executor = WorkerExecutor(command, account, pool, self._memories.setdefault(command.client, {}))
             self._dispatcher.add(executor, descriptors[0] if descriptors else None)
         return Done()
 
@@ -163,7 +163,7 @@ class Service:
         leave()
         return Done()
 
-    def _prepare_to_leave_pool(self, executor: Executor) -> Callable[[], None]:
+    def _prepare_to_leave_pool(self, executor: WorkerExecutor) -> Callable[[], None]:
         """Needs the lock. Returns the slow part, which must be called without it."""
         pool, idle, all_buffers = executor.pool, executor.when_idle(), executor.drop_buffers()
 
@@ -216,7 +216,7 @@ class Service:
             if sum(map(_shrink, self._shared_pools())):
                 heap.give_back_freed_memory()
 
-    def _shared_pools(self) -> list[Pool]:
+    def _shared_pools(self) -> list[InstancePool]:
         with self._lock:
             return [pool for model in self._models.values() for pool in model.shared_pools]
 
@@ -229,7 +229,7 @@ class Service:
         )
 
     def _report_activity(self) -> Message:
-        clients: dict[int, list[Tally]] = defaultdict(list)
+        clients: dict[int, list[RunTally]] = defaultdict(list)
         with self._lock:
             models = {number: [model.closed_executors] for number, model in self._models.items()}
             for executor in self._executors.values():
@@ -244,7 +244,7 @@ class Service:
         )
 
 
-def _shrink(pool: Pool) -> bool:
+def _shrink(pool: InstancePool) -> bool:
     """A driver that fails here keeps the instance that it has."""
     try:
         return pool.shrink()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.description import Operation, Origin, Subgraph, Tensor
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.shapes import INDEX_DTYPES, Inferred, infer_outputs
 from tensord_drivers.model.sizes import is_known
 from tensord_shm.graph.recorder import MAX_TENSOR_BYTES
@@ -156,7 +156,7 @@ class GraphBuilder:
             outputs.append(Operand(encoding, shape, elements=elements))
         most = _MAX_KERNEL_RANK - (type(operator) is ops.Pad)
         if any(value.rank > most for value in (*inputs, *outputs)):
-            raise UnsupportedError(f"its kernels take at most {most} dimensions")
+            raise UnsupportedOperationError(f"its kernels take at most {most} dimensions")
         self.operators.append(Emitted(operator, inputs, outputs, self.origin))
         return outputs
 
@@ -212,5 +212,5 @@ def _name_uniquely(tensors: Sequence[Tensor], first: Sequence[int]) -> None:
 
 def fixed_shape(value: Operand, what: str) -> Shape:
     if not is_known(value.shape):
-        raise UnsupportedError(f"{what} must not have a dynamic shape")
+        raise UnsupportedOperationError(f"{what} must not have a dynamic shape")
     return value.shape

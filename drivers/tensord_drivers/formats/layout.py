@@ -17,7 +17,7 @@ from tensord_drivers.formats.builder import (
     scalar_like,
 )
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.sizes import UNKNOWN, is_known, of_rank
 from tensord_shm.specs import Shape
 
@@ -140,7 +140,7 @@ def sizes_in(b: GraphBuilder, sizes: Operand) -> list[Size]:
     """Undoes `vector`."""
     (count,) = of_rank(sizes.shape, 1, "a list of sizes")
     if count is UNKNOWN or count > ops.MAX_TRACKED:
-        raise UnsupportedError("a list of sizes is long, or of unknown length")
+        raise UnsupportedOperationError("a list of sizes is long, or of unknown length")
     known = enumerate(sizes.elements or (UNKNOWN,) * count)
     return [b.emit(ops.Gather(), sizes, integers([i])) if size is UNKNOWN else size for i, size in known]
 

@@ -13,7 +13,7 @@ from tensord_drivers.model import fixedpoint
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.fixedpoint import Integers, round_away, scale_twice
 from tensord_drivers.model.operators import Array
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_shm.specs import QuantParams
 
 BYTES = ("int8", "uint8")
@@ -34,14 +34,14 @@ class Scaling(NamedTuple):
     @classmethod
     def of(cls, dtype: str, quantization: QuantParams | None) -> "Scaling":
         if quantization is None or dtype not in RANGES:
-            raise UnsupportedError(f"its {dtype} tensors are not quantized")
+            raise UnsupportedOperationError(f"its {dtype} tensors are not quantized")
         if len(quantization.scales) > 1:
-            raise UnsupportedError("only weights can be quantized per channel")
+            raise UnsupportedOperationError("only weights can be quantized per channel")
         (zero_point,), (low, high) = quantization.zero_points, RANGES[dtype]
         if not low <= zero_point <= high:
             raise MalformedError(f"the zero point {zero_point} does not fit {dtype}")
         if dtype == "int16" and zero_point:
-            raise UnsupportedError("int16 needs a zero point of 0")
+            raise UnsupportedOperationError("int16 needs a zero point of 0")
         return cls(dtype, np.float32(quantization.scales[0]), zero_point)
 
     def every_value(self) -> Integers:
@@ -213,7 +213,7 @@ def _hard_swish(q: Integers, x: Scaling, y: Scaling) -> Integers:
     output_multiplier, output_shift = split(fine_scale / y.scale)
     gate_multiplier, gate_shift = split(fine_scale / np.float32(3 / 32768))
     if output_shift > 0:
-        raise UnsupportedError("its input's scale is more than 128 times its output's")
+        raise UnsupportedOperationError("its input's scale is more than 128 times its output's")
     gate = fixedpoint.saturate(fine << max(gate_shift - 1, 0), 16)
     gate = fixedpoint.multiply_high(gate, gate_multiplier, 16)
     gate = (

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 
 Integers = NDArray[np.int64]
 
@@ -27,7 +27,9 @@ def split_scale(real: ArrayLike, max_shift: int = _MAX_SHIFT) -> tuple[Integers,
     carries = multiplier == 2**31
     multiplier, shift = np.where(carries, 2**30, multiplier), shift + carries
     if not (np.isfinite(reals) & (reals >= 0) & (shift <= max_shift)).all():
-        raise UnsupportedError(f"its scales call for a factor outside the range from 0 to 2^{max_shift}")
+        raise UnsupportedOperationError(
+            f"its scales call for a factor outside the range from 0 to 2^{max_shift}"
+        )
     vanishes = (shift < -31) | (multiplier == 0)
     return np.where(vanishes, 0, multiplier).astype(np.int64), np.where(vanishes, -1, shift).astype(np.int64)
 

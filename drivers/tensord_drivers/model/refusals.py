@@ -5,7 +5,7 @@ class RefusalError(Exception):
     """The reason is worded to follow the operation's name."""
 
 
-class UnsupportedError(RefusalError):
+class UnsupportedOperationError(RefusalError):
     """The operation may be sound, but cannot be expressed or run here."""
 
 

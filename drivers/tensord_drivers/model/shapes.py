@@ -31,7 +31,7 @@ class Inferred(NamedTuple):
     elements: tuple[int, ...] | None = None
 
 
-class Inference(NamedTuple):
+class ShapeInference(NamedTuple):
     known: list[Inferred]
     """Of each tensor."""
     shapes: list[Shape]
@@ -91,7 +91,7 @@ def _elements(operator: Operator, op: Operands, result: Shape) -> tuple[int, ...
     return tuple(x if abs(x) <= _MAX_SIZE else UNKNOWN for x in np.asarray(array, object).flat)
 
 
-def infer(graph: Subgraph, shapes: Sequence[Shape] | None = None) -> Inference:
+def infer(graph: Subgraph, shapes: Sequence[Shape] | None = None) -> ShapeInference:
     """For inputs of these shapes, in which sizes may be DYNAMIC, or else of their usual ones."""
     known = [as_declared(tensor) for tensor in graph.tensors]
     for index, shape in zip(graph.inputs, shapes or (), strict=False):
@@ -109,7 +109,7 @@ def infer(graph: Subgraph, shapes: Sequence[Shape] | None = None) -> Inference:
             outputs = _estimate(graph, operation, inputs)
         for index, output in zip(operation.outputs, outputs, strict=True):
             known[index] = output
-    return Inference(
+    return ShapeInference(
         known, [_guessed(x.shape, t) for x, t in zip(known, graph.tensors, strict=True)], failures
     )
 

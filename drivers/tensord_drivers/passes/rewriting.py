@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
 from tensord_drivers.model.operators import Identity, Opaque, Operator
-from tensord_drivers.model.refusals import RefusalError, UnsupportedError
+from tensord_drivers.model.refusals import RefusalError, UnsupportedOperationError
 from tensord_drivers.model.shapes import as_declared
 from tensord_shm.specs import QuantParams
 
@@ -47,13 +47,13 @@ class Draft:
         array = np.asarray(values)
         self.room -= array.nbytes
         if self.room < 0:
-            raise UnsupportedError("its constants would be out of all proportion to the file")
+            raise UnsupportedOperationError("its constants would be out of all proportion to the file")
         return self.add_tensor(Tensor.constant(array, quantization))
 
     def add(self, like: Operation, operator: Operator, inputs: Sequence[int], output: Tensor) -> int:
         """Add an operation of the same origin as another, and return its output."""
         if len(self.operations) > MAX_OPERATIONS:
-            raise UnsupportedError(f"the model takes more than {MAX_OPERATIONS:,} operations")
+            raise UnsupportedOperationError(f"the model takes more than {MAX_OPERATIONS:,} operations")
         result = self.add_tensor(replace(output, data=None))
         self.add_operation(Operation(operator, tuple(inputs), (result,), like.origin))
         return result

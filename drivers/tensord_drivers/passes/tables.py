@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED, Scaling, function_of
 from tensord_drivers.model.description import Operation, Subgraph
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.passes.rewriting import Draft, as_pass, rewritten
 
 MAX_TABLE_BYTES = 64 << 20
@@ -47,7 +47,7 @@ def tabulate(graph: Subgraph) -> Subgraph:
         if (function := function_of(operation.operator, scalings, result)) is None:
             return None
         if spent > MAX_TABLE_BYTES:
-            raise UnsupportedError(f"its tables would take more than {MAX_TABLE_BYTES:,} bytes")
+            raise UnsupportedOperationError(f"its tables would take more than {MAX_TABLE_BYTES:,} bytes")
         table = (function(*operands) + result.zero_point).astype(y.dtype).tobytes()
         spent += len(table)
         return replace(operation, operator=ops.Lookup(table), inputs=tuple(sources))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tensord_drivers.model.description import ABSENT, Model, Operation, Subgraph, Tensor
 from tensord_drivers.model.operators import Identity, Opaque
-from tensord_drivers.model.refusals import RefusalError, UnsupportedError, require
+from tensord_drivers.model.refusals import RefusalError, UnsupportedOperationError, require
 from tensord_drivers.passes.rewriting import refused
 
 Variables = Mapping[Hashable, Tensor]
@@ -75,7 +75,7 @@ def thread_variables(graph: Subgraph, initial: Mapping[int, Variables]) -> Subgr
 
     def passed_on(operation: Operation, source: int, target: int) -> Operation:
         if tensors[source].dtype != tensors[target].dtype:
-            raise UnsupportedError(
+            raise UnsupportedOperationError(
                 f"its variable is both {tensors[source].dtype} and {tensors[target].dtype}"
             )
         return replace(operation, operator=Identity(), inputs=(source,), outputs=(target,))
@@ -85,7 +85,7 @@ def thread_variables(graph: Subgraph, initial: Mapping[int, Variables]) -> Subgr
         name = handles[operation.inputs[0]]
         if operation.outputs:
             if name not in latest:
-                raise UnsupportedError("its variable has no constant to begin with")
+                raise UnsupportedOperationError("its variable has no constant to begin with")
             return passed_on(operation, latest[name], operation.outputs[0])
         latest[name] = computed_like(tensors[operation.inputs[1]])
         return passed_on(operation, operation.inputs[1], latest[name])
@@ -100,7 +100,7 @@ def thread_variables(graph: Subgraph, initial: Mapping[int, Variables]) -> Subgr
             elif kind != "CALL_ONCE":
                 operations.append(access(operation) if kind else operation)
             elif options.get("init_subgraph_index", 0) not in initial:
-                raise UnsupportedError("it does more than give variables constants")
+                raise UnsupportedOperationError("it does more than give variables constants")
         except RefusalError as refusal:
             operations.append(refused(operation, refusal))
     outputs = (*graph.outputs, *(latest[name] for name in variables))

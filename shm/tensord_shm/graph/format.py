@@ -16,23 +16,23 @@ _HEADER = struct.Struct("<8sII")
 """MAGIC, the version, and the description's length."""
 
 
-class _Record(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+class _StoredRecord(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     pass
 
 
-class _Quantization(_Record):
+class _Quantization(_StoredRecord):
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     num_bits: int
     axis: int | None = None
 
 
-class _Span(_Record):
+class _Span(_StoredRecord):
     offset: int
     length: int
 
 
-class _Tensor(_Record):
+class _StoredTensor(_StoredRecord):
     dtype: str
     shape: tuple[int, ...]
     name: str = ""
@@ -41,16 +41,16 @@ class _Tensor(_Record):
     default_shape: tuple[int, ...] | None = None
 
 
-class _Operation(_Record):
+class _StoredOperation(_StoredRecord):
     op: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     attributes: dict[str, bool | int | float | str | tuple[bool | int | float, ...]] = {}
 
 
-class _Description(_Record):
-    tensors: list[_Tensor]
-    operations: list[_Operation]
+class _StoredGraph(_StoredRecord):
+    tensors: list[_StoredTensor]
+    operations: list[_StoredOperation]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -60,7 +60,7 @@ def serialize(graph: RecordedGraph) -> bytes:
     tensors, constants = [], []
     offset = 0
     for tensor in graph.tensors:
-        record = _Tensor(tensor.dtype, tensor.shape, tensor.name, default_shape=tensor.default_shape)
+        record = _StoredTensor(tensor.dtype, tensor.shape, tensor.name, default_shape=tensor.default_shape)
         if (q := tensor.quantization) is not None:
             record.quantization = _Quantization(q.scales, q.zero_points, q.num_bits, q.axis)
         if tensor.data is not None:
@@ -69,9 +69,10 @@ def serialize(graph: RecordedGraph) -> bytes:
             offset += len(tensor.data)
         tensors.append(record)
     operations = [
-        _Operation(o.op, o.inputs, o.outputs, dict(sorted(o.attributes.items()))) for o in graph.operations
+        _StoredOperation(o.op, o.inputs, o.outputs, dict(sorted(o.attributes.items())))
+        for o in graph.operations
     ]
-    description = msgspec.json.encode(_Description(tensors, operations, graph.inputs, graph.outputs))
+    description = msgspec.json.encode(_StoredGraph(tensors, operations, graph.inputs, graph.outputs))
     return b"".join([_HEADER.pack(MAGIC, VERSION, len(description)), description, *constants])
 
 
@@ -103,7 +104,7 @@ def deserialize(data: memoryview) -> tuple[RecordedGraph, list[int]]:
     return recorder.form, recorder.order
 
 
-def _sections(data: memoryview) -> tuple[_Description, memoryview]:
+def _sections(data: memoryview) -> tuple[_StoredGraph, memoryview]:
     if not is_serialized_graph(data) or len(data) < _HEADER.size:
         raise InvalidModelError("this is not a serialised graph: its header is missing")
     _, version, length = _HEADER.unpack_from(data)
@@ -117,12 +118,12 @@ def _sections(data: memoryview) -> tuple[_Description, memoryview]:
     if end > len(data):
         raise InvalidModelError(f"the graph is truncated: its description ends at byte {end} of {len(data)}")
     try:
-        return msgspec.json.decode(data[_HEADER.size : end], type=_Description), data[end:]
+        return msgspec.json.decode(data[_HEADER.size : end], type=_StoredGraph), data[end:]
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidModelError(f"the graph's description is damaged: {str(error)[:200]!r}") from None
 
 
-def _quantization(index: int, tensor: _Tensor) -> QuantParams | None:
+def _quantization(index: int, tensor: _StoredTensor) -> QuantParams | None:
     if (q := tensor.quantization) is None:
         return None
     try:
@@ -131,7 +132,7 @@ def _quantization(index: int, tensor: _Tensor) -> QuantParams | None:
         raise InvalidArgumentError(f"tensor {index}: {error}") from None
 
 
-def _constant(index: int, tensor: _Tensor, constants: memoryview) -> memoryview | None:
+def _constant(index: int, tensor: _StoredTensor, constants: memoryview) -> memoryview | None:
     if (span := tensor.data) is None:
         return None
     if not 0 <= span.offset <= span.offset + span.length <= len(constants):

@@ -25,7 +25,7 @@ _WORDNET_ID = re.compile(r"^n[0-9]{8}[\s,;:]+")
 _QUOTED = re.compile(r"""(["'])(.+)\1,?""")
 
 
-class _Entry(NamedTuple):
+class _LabelLine(NamedTuple):
     number: int | None
     name: str
 
@@ -78,7 +78,7 @@ def _plain(lines: Sequence[str], source: str) -> Labels:
     return in_order(source, filled if double_spaced else places, places, filled, names, everything)
 
 
-def _read_table(lines: Sequence[str], suffix: str) -> list[_Entry] | None:
+def _read_table(lines: Sequence[str], suffix: str) -> list[_LabelLine] | None:
     """An entry for each line of a table. Names may hold commas, so in a .txt file it takes more than those."""
     for delimiter in _DELIMITERS:
         if 2 * sum(delimiter in line for line in lines) <= len(lines):
@@ -92,7 +92,7 @@ def _read_table(lines: Sequence[str], suffix: str) -> list[_Entry] | None:
             if any(any(row[1:]) for row in body):
                 continue
             name_column = 0
-        return [_Entry(None, "")] * start + [_entry(row, name_column, number_column) for row in body]
+        return [_LabelLine(None, "")] * start + [_entry(row, name_column, number_column) for row in body]
     if suffix not in _TABLE_SUFFIXES or len(lines) == 1:
         return None
     if any(any(row[1:]) for row in _rows(lines, ",")) and all("," in line for line in lines):
@@ -138,7 +138,7 @@ def _find_number_column(rows: Sequence[list[str]], among_first: int) -> int | No
     return None
 
 
-def _entry(row: list[str], name_column: int | None, number_column: int | None) -> _Entry:
+def _entry(row: list[str], name_column: int | None, number_column: int | None) -> _LabelLine:
     cells = dict(enumerate(row))
     number = None if number_column is None else _NUMBER.fullmatch(cells.pop(number_column, ""))
     if name_column is not None:
@@ -147,18 +147,18 @@ def _entry(row: list[str], name_column: int | None, number_column: int | None) -
         # Further numbers are a colour or a count. Further words are the rest of a name with commas in it.
         rest = list(filter(None, cells.values()))
         name = ", ".join([cell for cell in rest if not _NUMBER.fullmatch(cell)] or rest[:1])
-    return _Entry(int(number[1]) if number else None, _tidy(name))
+    return _LabelLine(int(number[1]) if number else None, _tidy(name))
 
 
-def _split_number(line: str) -> _Entry:
+def _split_number(line: str) -> _LabelLine:
     if match := _NUMBER_FIRST.fullmatch(line):
-        return _Entry(int(match[1]), _tidy(match[2]))
+        return _LabelLine(int(match[1]), _tidy(match[2]))
     if match := _NUMBER_LAST.fullmatch(line):
-        return _Entry(int(match[2]), _tidy(match[1].strip()))
-    return _Entry(None, line)
+        return _LabelLine(int(match[2]), _tidy(match[1].strip()))
+    return _LabelLine(None, line)
 
 
-def _is_numbered(entries: Sequence[_Entry]) -> bool:
+def _is_numbered(entries: Sequence[_LabelLine]) -> bool:
     """Names can begin with a number too. But classes count from 0 or 1, and differ in more than the number."""
     named = [(number, name) for number, name in entries if number is not None and name]
     if 2 * len(named) <= sum(bool(entry.name) for entry in entries) or min(named)[0] > 1:
@@ -167,7 +167,7 @@ def _is_numbered(entries: Sequence[_Entry]) -> bool:
     return repeats == 1 or repeats < len(named)
 
 
-def _pairs(lines: dict[int, str], entries: Sequence[_Entry]) -> list[tuple[int, str]]:
+def _pairs(lines: dict[int, str], entries: Sequence[_LabelLine]) -> list[tuple[int, str]]:
     """What stands above the first number is a heading."""
     pairs: list[tuple[int, str]] = []
     for (at, line), (number, name) in zip(lines.items(), entries, strict=True):

@@ -66,7 +66,7 @@ def send(
         sock.sendall(data[sent:], socket.MSG_NOSIGNAL)
 
 
-class Reader:
+class EnvelopeReader:
     """Cuts a stream into envelopes. After a ProtocolError the stream is beyond use."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -86,7 +86,7 @@ class Statement(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(weaker, **self.said())
 
 
-class Output(msgspec.Struct, frozen=True):
+class OutputFacts(msgspec.Struct, frozen=True):
     """An output in one of its shapes, and what the model's graph tells of it, as `vision_tensor` has that."""
 
     port: PortSpec

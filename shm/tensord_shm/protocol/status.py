@@ -5,11 +5,11 @@ from typing import Literal
 import msgspec
 
 
-class _Record(msgspec.Struct, frozen=True, kw_only=True):
+class _StatusRecord(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
-class Device(_Record, frozen=True):
+class Device(_StatusRecord, frozen=True):
     """A driver on a piece of hardware."""
 
     name: str
@@ -26,14 +26,14 @@ class Device(_Record, frozen=True):
     """Those that the configuration hands to the target."""
 
 
-class Percentiles(_Record, frozen=True):
+class Percentiles(_StatusRecord, frozen=True):
     """Milliseconds, over the latest runs."""
 
     p50: float = 0.0
     p99: float = 0.0
 
 
-class Activity(_Record, frozen=True):
+class Activity(_StatusRecord, frozen=True):
     """A model's counts begin when its worker loads it; a client's cover its present executors."""
 
     runs: int = 0
@@ -49,7 +49,7 @@ class Activity(_Record, frozen=True):
     run_ms: Percentiles = Percentiles()
 
 
-class WorkerStatus(_Record, frozen=True):
+class WorkerStatus(_StatusRecord, frozen=True):
     name: str
     pid: int | None
     """None between the death of one process and the start of the next."""
@@ -60,13 +60,13 @@ class WorkerStatus(_Record, frozen=True):
     last_death: str
 
 
-class DeviceStatus(_Record, frozen=True):
+class DeviceStatus(_StatusRecord, frozen=True):
     name: str
     busy: float
     """The share of its worker's lanes that this device kept busy lately, from 0 to 1."""
 
 
-class ModelStatus(_Record, frozen=True):
+class ModelStatus(_StatusRecord, frozen=True):
     name: str
     """A served model's name, or the name of the file."""
     served: bool
@@ -84,7 +84,7 @@ class ModelStatus(_Record, frozen=True):
     activity: Activity = Activity()
 
 
-class ClientStatus(_Record, frozen=True):
+class ClientStatus(_StatusRecord, frozen=True):
     """One connection."""
 
     name: str
@@ -100,7 +100,7 @@ Point = tuple[float, float]
 """(x, y) in fractions of the picture."""
 
 
-class Camera(_Record, frozen=True):
+class Camera(_StatusRecord, frozen=True):
     """Its counts begin when it is started: by the daemon, by a reload that changes it, or after a crash."""
 
     name: str
@@ -142,12 +142,12 @@ class Camera(_Record, frozen=True):
     """Of that process."""
 
 
-class Usage(_Record, frozen=True):
+class Usage(_StatusRecord, frozen=True):
     used: int
     limit: int
 
 
-class Status(_Record, frozen=True):
+class Status(_StatusRecord, frozen=True):
     version: str
     pid: int
     uptime_seconds: float

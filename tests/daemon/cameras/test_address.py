@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensord_daemon.cameras.address import Address, Medium, hide_passwords
+from tensord_daemon.cameras.address import Medium, SourceAddress, hide_passwords
 from tensord_shm.errors import InvalidArgumentError
 
 
@@ -21,7 +21,7 @@ from tensord_shm.errors import InvalidArgumentError
     ],
 )
 def test_a_name_keeps_only_what_cannot_be_a_password(url, name):
-    address = Address.parse(url)
+    address = SourceAddress.parse(url)
     assert (address.name, address.medium, address.location) == (
         name,
         Medium.NETWORK,
@@ -40,7 +40,7 @@ def test_no_password_shows_whatever_it_holds(before, after):
         "me:{}@cam/1",
     ):
         try:
-            shown = Address.parse(form.format(f"{before}7777{after}")).name
+            shown = SourceAddress.parse(form.format(f"{before}7777{after}")).name
         except InvalidArgumentError as error:
             shown = str(error)
         assert "7777" not in shown
@@ -49,7 +49,7 @@ def test_no_password_shows_whatever_it_holds(before, after):
 @pytest.mark.parametrize("password", ["open/sesame", "open?sesame", "12#sesame"])
 def test_a_password_that_would_be_taken_for_a_host_is_refused(password):
     with pytest.raises(InvalidArgumentError, match="percent-encode"):
-        Address.parse(f"rtsp://me:{password}@cam/door")
+        SourceAddress.parse(f"rtsp://me:{password}@cam/door")
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_a_password_that_would_be_taken_for_a_host_is_refused(password):
     ],
 )
 def test_paths(text, medium, location):
-    assert Address.parse(text) == Address(location, medium, location)
+    assert SourceAddress.parse(text) == SourceAddress(location, medium, location)

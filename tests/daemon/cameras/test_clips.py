@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tensord_daemon.cameras.address import Address
+from tensord_daemon.cameras.address import SourceAddress
 from tensord_native.frames import Converter
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.frames import TensorFormat, pack_record
@@ -35,7 +35,7 @@ def read(path, **keywords):
     """The pictures, and the message of the error after them."""
     items = []
     try:
-        items.extend(sources.VideoSource(Address.parse(str(path)), **keywords))
+        items.extend(sources.VideoSource(SourceAddress.parse(str(path)), **keywords))
     except InvalidArgumentError as error:
         return items, str(error)
     return items, None
@@ -192,7 +192,7 @@ def test_a_forgotten_picture_frees_its_pixels_without_the_collector():
     gc.disable()
     try:
         before = frames_alive()
-        for picture in sources.VideoSource(Address.parse(clip)):
+        for picture in sources.VideoSource(SourceAddress.parse(clip)):
             seen(picture)
         assert frames_alive() - before <= 3
     finally:

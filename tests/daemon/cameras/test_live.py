@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tensord_daemon.cameras.address import Address
+from tensord_daemon.cameras.address import SourceAddress
 from tensord_shm.errors import PermissionDeniedError
 from tests.support import http_camera, rtsp
 from tests.support.clips import write_clip
@@ -26,7 +26,7 @@ sources = pytest.importorskip("tensord_daemon.cameras.sources")
 
 @contextlib.contextmanager
 def watch(url, **keywords):
-    with contextlib.closing(sources.VideoSource(Address.parse(url), **keywords)) as source:
+    with contextlib.closing(sources.VideoSource(SourceAddress.parse(url), **keywords)) as source:
         yield iter(source)
 
 
@@ -135,10 +135,12 @@ def test_a_slow_reader_gets_the_newest_picture():
 
 
 def test_pictures_beyond_the_rate_are_not_even_decoded(monkeypatch):
-    from tensord_daemon.cameras.sources.connection import Connection
+    from tensord_daemon.cameras.sources.connection import SourceConnection
 
-    taken, take = [], Connection._take
-    monkeypatch.setattr(Connection, "_take", lambda *arguments: taken.append(take(*arguments)) or taken[-1])
+    taken, take = [], SourceConnection._take
+    monkeypatch.setattr(
+        SourceConnection, "_take", lambda *arguments: taken.append(take(*arguments)) or taken[-1]
+    )
     with (
         http_camera.camera(lambda request, _: request.mjpeg([9] * 999, 0.005)) as url,
         watch(url, rate=10) as items,
@@ -190,7 +192,7 @@ def test_closing_ends_the_wait_for_a_silent_camera():
         request.hang()
 
     with http_camera.camera(answer) as url:
-        source = sources.VideoSource(Address.parse(url))
+        source = sources.VideoSource(SourceAddress.parse(url))
         assert list(source) == []
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tensord_daemon import config
-from tensord_daemon.cameras.plans import Plan, plan_cameras
+from tensord_daemon.cameras.plans import CameraPlan, plan_cameras
 from tensord_shm.errors import ConfigError
 
 URL = "rtsp://me:hunter2@127.0.0.1:1/door"
@@ -53,7 +53,7 @@ def plans(folder, door):
 )
 def test_a_fault_names_its_camera_and_spares_the_others(tmp_path, door, words):
     made = plans(tmp_path, door)
-    assert isinstance(made["good"], Plan) and isinstance(made["door"], ConfigError)
+    assert isinstance(made["good"], CameraPlan) and isinstance(made["door"], ConfigError)
     assert str(made["door"]).startswith("camera door: ") and words in str(made["door"])
     assert "hunter2" not in str(made["door"])
 

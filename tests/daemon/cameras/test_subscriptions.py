@@ -340,7 +340,7 @@ class Wire:
         _, (end,) = runtime._session.request(request, control.Done)
         self.socket = socket.socket(fileno=os.dup(end.fileno()))
         self.socket.settimeout(PATIENCE)
-        self.reader = framing.Reader(1 << 20)
+        self.reader = framing.EnvelopeReader(1 << 20)
 
     def receive(self, decoder=cameras.TO_SUBSCRIBER):
         while not (envelope := self.reader.pop()):

@@ -26,13 +26,13 @@ def test_it_names_each_fault_and_is_content_once_they_are_mended(start_daemon, t
     broken = '[models.lost]\nmodel_path = "lost.tflite"\n[devices.npu]\ndriver = "native"\ntarget = "npu"\n'
     daemon = start_daemon(good + broken)
 
-    def examine():
+    def run_doctor():
         wait_until(lambda: all(model.state != "loading" for model in daemon.status().models))
         result = daemon.cli("doctor", "--json")
         return result.returncode, json.loads(result.stdout)
 
     daemon.reload("[modles]")
-    code, findings = examine()
+    code, findings = run_doctor()
     problems = {entry["check"]: entry for entry in findings if entry["level"] == "problem"}
     assert (code, sorted(problems)) == (1, ["configuration", "device", "model"])
     assert "did you mean 'models'" in problems["configuration"]["text"]
@@ -40,7 +40,7 @@ def test_it_names_each_fault_and_is_content_once_they_are_mended(start_daemon, t
     assert "lost.tflite" in problems["model"]["text"]
 
     daemon.reload(good)
-    code, findings = examine()
+    code, findings = run_doctor()
     assert code == 0
     assert {entry["check"] for entry in findings if entry["level"] == "ok"} >= {
         *("socket", "group", "version", "device", "model")
@@ -77,13 +77,13 @@ def board(tmp_path):
 
 def test_a_node_closed_to_the_daemon_is_named_with_its_group(board):
     gid = (board / "dev/apex_0").stat().st_gid
-    pcie, usb = nodes.examine(nodes.Process(4242, frozenset({4242}), has_private_dev=False), board)
+    pcie, usb = nodes.check(nodes.Process(4242, frozenset({4242}), has_private_dev=False), board)
     assert f"cannot open {board}/dev/apex_0" in pcie.text
     assert f"usermod -aG {grp.getgrgid(gid).gr_name} 4242" in pcie.fix
     assert f"cannot open {board}/dev/bus/usb/002/007" in usb.text
     assert "udev rule" in usb.fix
 
-    pcie, usb = nodes.examine(nodes.Process(4242, frozenset({4242, gid}), has_private_dev=False), board)
+    pcie, usb = nodes.check(nodes.Process(4242, frozenset({4242, gid}), has_private_dev=False), board)
     assert (pcie.level, usb.level) == ("ok", "warning")
 
 
@@ -91,5 +91,5 @@ def test_each_node_that_cuda_needs_is_examined(tmp_path):
     (tmp_path / "dev").mkdir()
     for name in ("nvidia0", "nvidiactl", "nvidia-uvm"):
         (tmp_path / "dev" / name).touch(0o600)
-    findings = nodes.examine(nodes.Process(4242, frozenset({4242}), has_private_dev=False), tmp_path)
+    findings = nodes.check(nodes.Process(4242, frozenset({4242}), has_private_dev=False), tmp_path)
     assert ["cannot open" in finding.text for finding in findings] == [True] * 3

@@ -153,7 +153,7 @@ def test_status_and_doctor_show_each_camera_and_no_password(daemon, printed):
 )
 def test_doctor_judges_a_camera(fields, level, words):
     camera = replace(tensord.Camera(name="door", state="streaming", source="/srv/clip.mp4"), **fields)
-    *_, finding = doctor.examine([camera], None)
+    *_, finding = doctor.check([camera], None)
     assert finding.level == level and words in finding.text
 
 

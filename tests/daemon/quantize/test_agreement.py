@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tensord._answers import Classification, Detection, Run
+from tensord._answers import Classification, Detection, RunArrays
 from tensord_daemon.quantize.agreement import Answer, tally_for
 from tensord_shm.protocol.metadata import Head
 from tensord_shm.specs import Metadata
@@ -20,7 +20,7 @@ READER = SimpleNamespace(
 def agreement(task, *pairs, decoder=None):
     tally = tally_for(Metadata(task=task, decoder=decoder), Head(), 0.5)
     for pair in pairs:
-        tally.add(*(Answer(READER, Run(each, None)) for each in pair))
+        tally.add(*(Answer(READER, RunArrays(each, None)) for each in pair))
     return tally.result()
 
 

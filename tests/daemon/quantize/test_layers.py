@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensord_daemon.quantize.layers import Layers, Node, Role
+from tensord_daemon.quantize.layers import FileOperator, Layers, Role
 from tensord_daemon.quantize.ranking import worst_first
 
 
@@ -13,7 +13,10 @@ def layers_of(**nodes):
     """Each node is its role and its inputs, and writes the tensor of its own name."""
     words = {name: text.split() for name, text in nodes.items()}
     return Layers(
-        [Node(name, role, Role[role], tuple(inputs), (name,)) for name, (role, *inputs) in words.items()]
+        [
+            FileOperator(name, role, Role[role], tuple(inputs), (name,))
+            for name, (role, *inputs) in words.items()
+        ]
     )
 
 

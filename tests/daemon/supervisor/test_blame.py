@@ -9,10 +9,10 @@ from tensord_daemon.supervisor.blame import (
     PROCESS_STRIKES,
     STRIKE_SECONDS,
     STRIKES,
+    Blame,
     Cause,
     Client,
-    Evidence,
-    Finding,
+    DeathEvidence,
     ModelIdentity,
     Strikes,
     Suspect,
@@ -69,26 +69,26 @@ def test_an_exit_status_gives_the_cause(status, cause):
 @pytest.mark.parametrize(
     ("evidence", "suspects"),
     [
-        (Evidence(cause=Cause.CRASH, crashed_lanes=[1], **BUSY), {B}),
-        (Evidence(cause=Cause.CRASH, crashed_lanes=[2], **BUSY), set()),
-        (Evidence(cause=Cause.CRASH, a_command_crashed=True, **BUSY), {LOAD}),
-        (Evidence(cause=Cause.CRASH, **BUSY), {A, B, LOAD}),
-        (Evidence(cause=Cause.CRASH, crashed_lanes=[0], runs={0: [A, B]}), {A, B}),
-        (Evidence(cause=Cause.OVERRUN, overdue=[A], **BUSY), {A}),
-        (Evidence(cause=Cause.OUTSIDE, **BUSY), set()),
-        (Evidence(cause=Cause.DEVICE_LOST, **BUSY), set()),
-        (Evidence(cause=Cause.OWN_FAULT, **BUSY), set()),
+        (DeathEvidence(cause=Cause.CRASH, crashed_lanes=[1], **BUSY), {B}),
+        (DeathEvidence(cause=Cause.CRASH, crashed_lanes=[2], **BUSY), set()),
+        (DeathEvidence(cause=Cause.CRASH, a_command_crashed=True, **BUSY), {LOAD}),
+        (DeathEvidence(cause=Cause.CRASH, **BUSY), {A, B, LOAD}),
+        (DeathEvidence(cause=Cause.CRASH, crashed_lanes=[0], runs={0: [A, B]}), {A, B}),
+        (DeathEvidence(cause=Cause.OVERRUN, overdue=[A], **BUSY), {A}),
+        (DeathEvidence(cause=Cause.OUTSIDE, **BUSY), set()),
+        (DeathEvidence(cause=Cause.DEVICE_LOST, **BUSY), set()),
+        (DeathEvidence(cause=Cause.OWN_FAULT, **BUSY), set()),
     ],
 )
 def test_only_those_whom_the_evidence_names_are_suspects(evidence, suspects):
-    assert judge(evidence) == Finding(evidence.cause, suspects)
+    assert judge(evidence) == Blame(evidence.cause, suspects)
 
 
 def test_an_abort_in_an_accelerators_own_thread_is_the_hardwares_fault():
     usb_error = {"cause": Cause.CRASH, "signal": signal.SIGABRT, "on_accelerator": True, "runs": {0: [A]}}
-    assert judge(Evidence(**usb_error)) == Finding(Cause.DEVICE_LOST)
+    assert judge(DeathEvidence(**usb_error)) == Blame(Cause.DEVICE_LOST)
     for difference in ({"crashed_lanes": [0]}, {"signal": signal.SIGSEGV}, {"on_accelerator": False}):
-        assert judge(Evidence(**usb_error | difference)) == Finding(Cause.CRASH, {A})
+        assert judge(DeathEvidence(**usb_error | difference)) == Blame(Cause.CRASH, {A})
 
 
 def test_a_clients_inputs_take_the_model_from_that_client_alone(strikes):

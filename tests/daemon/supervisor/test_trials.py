@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import tensord
-from tensord_daemon.supervisor.turns import PLACES, Turns
+from tensord_daemon.supervisor.turns import PLACES, FairTurns
 from tests.support import fake
 from tests.support.waiting import wait_until
 
@@ -23,7 +23,7 @@ class Queue:
     """Requests for turns, each of which keeps its place until it is ended."""
 
     def __init__(self):
-        self.turns = Turns()
+        self.turns = FairTurns()
         self.tasks = {}
         self.running = {}
 

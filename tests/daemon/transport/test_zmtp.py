@@ -33,7 +33,7 @@ def frames(parts):
     st.sampled_from([frames, lambda parts: zmtp.encode(*parts)]),
 )
 def test_messages_come_out_whole_however_the_bytes_are_cut(messages, cuts, encode):
-    data, decoder, found = zmtp.OPENING + b"".join(map(encode, messages)), zmtp.Decoder(LIMIT), []
+    data, decoder, found = zmtp.OPENING + b"".join(map(encode, messages)), zmtp.ZmtpDecoder(LIMIT), []
     while data:
         cuts.append(cut := cuts.pop(0))
         found += feed(decoder, data[:cut])
@@ -42,7 +42,7 @@ def test_messages_come_out_whole_however_the_bytes_are_cut(messages, cuts, encod
 
 
 def test_memory_for_a_large_part_is_taken_as_it_arrives():
-    decoder, part = zmtp.Decoder(1 << 30), bytes(range(256)) * 40_000
+    decoder, part = zmtp.ZmtpDecoder(1 << 30), bytes(range(256)) * 40_000
     feed(decoder, GREETING + frames([part])[:9])
     assert decoder.held_bytes() < len(part)
     assert feed(decoder, part) == [[part]]
@@ -50,7 +50,7 @@ def test_memory_for_a_large_part_is_taken_as_it_arrives():
 
 @given(st.lists(st.binary(max_size=40)))
 def test_any_bytes_are_decoded_or_refused(pieces):
-    decoder = zmtp.Decoder(LIMIT)
+    decoder = zmtp.ZmtpDecoder(LIMIT)
     feed(decoder, GREETING)
     try:
         for piece in pieces:
@@ -73,4 +73,4 @@ def test_any_bytes_are_decoded_or_refused(pieces):
 )
 def test_what_is_foreign_or_past_a_limit_is_refused_before_it_is_stored(data, cause):
     with pytest.raises(ProtocolError, match=cause):
-        feed(zmtp.Decoder(LIMIT), data)
+        feed(zmtp.ZmtpDecoder(LIMIT), data)

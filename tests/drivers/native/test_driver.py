@@ -97,7 +97,7 @@ def test_a_shape_that_cannot_run_is_refused_and_the_next_one_works(driver):
 
 def test_the_engine_is_handed_the_clients_own_addresses(driver, monkeypatch):
     handed = []
-    job = engine.Job
+    job = engine.EngineJob
     monkeypatch.setattr(engine, "Job", lambda *arguments: handed.append(arguments[1]) or job(*arguments))
     program = compile_model(driver, tflite_dense("int8"))
     bound = Bound(program.instantiate(0), program.signatures[0], [sample(0, "int8")])

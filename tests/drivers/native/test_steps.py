@@ -8,7 +8,7 @@ import pytest
 
 from tensord_drivers.runtimes.native import standing
 from tensord_drivers.runtimes.native.steps.convolution import tiling
-from tensord_drivers.runtimes.native.steps.records import Convolution, WeightedStep
+from tensord_drivers.runtimes.native.steps.records import ConvolutionStep, WeightedStep
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
@@ -95,7 +95,7 @@ def test_tiles_are_used_only_where_no_input_can_overflow_them(
 
     [step] = [step for step in bound.binding.plan.steps if isinstance(step, WeightedStep)]
     exact = stride == 2 or (channels < 128 and weight_zero == 0)
-    assert isinstance(step, Convolution) != bool(exact and step.instruction_set.winograd.cost)
+    assert isinstance(step, ConvolutionStep) != bool(exact and step.instruction_set.winograd.cost)
 
 
 def test_a_model_may_be_slower_unless_its_time_goes_into_convolutions_that_were_timed(

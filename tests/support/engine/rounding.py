@@ -8,7 +8,7 @@ from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.convolution.banding import Filter
 from tensord_drivers.runtimes.native.steps.convolution.layers import WeightedLayer, convolve
-from tensord_drivers.runtimes.native.steps.plan import Plan
+from tensord_drivers.runtimes.native.steps.plan import EnginePlan
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native import engine
@@ -49,4 +49,4 @@ def even_layer(seed, instruction_set):
     patches = np.lib.stride_tricks.sliding_window_view(centred, (side, side), (1, 2))[:, ::stride, ::stride]
     sums = np.einsum("nhwcyx,yxc->nhwc" if depthwise else "nhwcyx,oyxc->nhwo", patches, weights) + bias
     y = np.rint(sums.astype(np.float32) * factors.astype(np.float32)) + target.zero_point
-    return Plan(builder.steps, [source], [target], 1), x, y.clip(*RANGES[dtype]).astype(dtype)
+    return EnginePlan(builder.steps, [source], [target], 1), x, y.clip(*RANGES[dtype]).astype(dtype)

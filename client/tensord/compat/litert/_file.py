@@ -37,7 +37,7 @@ _DTYPES: dict[int, type[np.generic]] = {
 """By the schema's number. Any other, such as a resource, is an object."""
 
 
-class _Table:
+class _FileTable:
     def __init__(self, data: memoryview, position: int) -> None:
         """`position` is that of the offset which leads to the table."""
         self._data = data
@@ -62,12 +62,12 @@ class _Table:
     def string(self, field: int) -> str:
         return self.array(field, "u1").tobytes().decode(errors="replace")
 
-    def table(self, field: int) -> _Table | None:
-        return _Table(self._data, position) if (position := self.position(field)) else None
+    def table(self, field: int) -> _FileTable | None:
+        return _FileTable(self._data, position) if (position := self.position(field)) else None
 
-    def tables(self, field: int) -> Iterator[_Table]:
+    def tables(self, field: int) -> Iterator[_FileTable]:
         start, count = self._vector(field)
-        return (_Table(self._data, start + 4 * index) for index in range(count))
+        return (_FileTable(self._data, start + 4 * index) for index in range(count))
 
     def _vector(self, field: int) -> tuple[int, int]:
         if not (position := self.position(field)):
@@ -76,8 +76,8 @@ class _Table:
         return self._table.Vector(offset), self._table.VectorLen(offset)
 
 
-class Tensor:
-    def __init__(self, index: int, table: _Table) -> None:
+class FileTensor:
+    def __init__(self, index: int, table: _FileTable) -> None:
         self.index = index
         self.name = table.string(_NAME)
         self.dtype = _DTYPES.get(table.scalar(_TYPE, "b"), np.object_)
@@ -119,14 +119,14 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Subgraph:
-    tensors: list[Tensor]
+class FileSubgraph:
+    tensors: list[FileTensor]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Signature:
+class FileSignature:
     key: str
     subgraph: int
     inputs: dict[str, int]
@@ -143,7 +143,7 @@ class ModelFile:
             self._data = self._map(source) if isinstance(source, Path) else memoryview(source)
             if self._data[4:8] != _IDENTIFIER:
                 raise ValueError("it does not start with TFLite's identifier")
-            root = _Table(self._data, 0)
+            root = _FileTable(self._data, 0)
             self._buffers = list(root.tables(_MODEL_BUFFERS))
             self.subgraphs = [_subgraph(table) for table in root.tables(_MODEL_SUBGRAPHS)]
             self.signatures = [_signature(table) for table in root.tables(_MODEL_SIGNATURES)]
@@ -170,7 +170,7 @@ class ModelFile:
             file += struct.pack(f"<I{len(shape)}i", len(shape), *shape)
         return file
 
-    def constant(self, tensor: Tensor) -> NDArray[Any] | None:
+    def constant(self, tensor: FileTensor) -> NDArray[Any] | None:
         """The tensor's values, if the file holds them as a plain array."""
         number = tensor.table.scalar(_BUFFER, "I")
         if not 0 < number < len(self._buffers) or tensor.table.position(_SPARSITY):
@@ -190,17 +190,19 @@ class ModelFile:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def _subgraph(table: _Table) -> Subgraph:
-    tensors = [Tensor(index, each) for index, each in enumerate(table.tables(_GRAPH_TENSORS))]
-    graph = Subgraph(tensors, table.integers(_GRAPH_INPUTS), table.integers(_GRAPH_OUTPUTS))
+def _subgraph(table: _FileTable) -> FileSubgraph:
+    tensors = [FileTensor(index, each) for index, each in enumerate(table.tables(_GRAPH_TENSORS))]
+    graph = FileSubgraph(tensors, table.integers(_GRAPH_INPUTS), table.integers(_GRAPH_OUTPUTS))
     if not all(0 <= index < len(tensors) for index in graph.inputs + graph.outputs):
         raise ValueError("a port refers to a tensor that it lacks")
     return graph
 
 
-def _signature(table: _Table) -> Signature:
+def _signature(table: _FileTable) -> FileSignature:
     inputs, outputs = (
         dict(sorted((port.string(_PORT_NAME), port.scalar(_PORT_TENSOR, "I")) for port in table.tables(side)))
         for side in (_SIGNATURE_INPUTS, _SIGNATURE_OUTPUTS)
     )
-    return Signature(table.string(_SIGNATURE_KEY), table.scalar(_SIGNATURE_SUBGRAPH, "I"), inputs, outputs)
+    return FileSignature(
+        table.string(_SIGNATURE_KEY), table.scalar(_SIGNATURE_SUBGRAPH, "I"), inputs, outputs
+    )

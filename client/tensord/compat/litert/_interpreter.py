@@ -14,7 +14,7 @@ from tensord.compat._daemon import place, raising
 from tensord.compat._unsupported import StandIn, unsupported
 from tensord.compat.litert._delegate import DRIVER, Delegate
 from tensord.compat.litert._file import ModelFile
-from tensord.compat.litert._tensors import Tensors
+from tensord.compat.litert._tensors import InterpreterTensors
 from tensord.compat.litert._variants import Variants
 
 Details = dict[str, Any]
@@ -69,7 +69,7 @@ class Interpreter(StandIn):
                 DRIVER, accelerator, device, num_threads, _LEVELS.get(experimental_op_resolver_type)
             )
         variants = Variants(file, placement)
-        self._subgraphs = [Tensors(file, index, variants) for index in range(len(file.subgraphs))]
+        self._subgraphs = [InterpreterTensors(file, index, variants) for index in range(len(file.subgraphs))]
         self._main = self._subgraphs[0]
         self._signatures = {each.key: each for each in sorted(file.signatures, key=lambda each: each.key)}
         if accelerator:
@@ -122,7 +122,7 @@ class Interpreter(StandIn):
             (signature_key,) = self._signatures
         return SignatureRunner(self, signature_key)
 
-    def _subgraph(self, index: int) -> Tensors:
+    def _subgraph(self, index: int) -> InterpreterTensors:
         if not 0 <= index < len(self._subgraphs):
             raise ValueError(f"the model has no subgraph {index}: it has {len(self._subgraphs)}")
         return self._subgraphs[index]

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from tensord._executor import Executor
 from tensord.compat._daemon import raising
 from tensord.compat._unsupported import unsupported
-from tensord.compat.litert._file import ModelFile, Tensor
+from tensord.compat.litert._file import FileTensor, ModelFile
 from tensord.compat.litert._variants import Variant, Variants
 from tensord_shm.errors import Error, RunFailedError
 from tensord_shm.specs import Shape
@@ -30,7 +30,7 @@ class _Allocation:
     """What they will be. Found when first asked for, if that is before a run."""
 
 
-class Tensors:
+class InterpreterTensors:
     def __init__(self, file: ModelFile, subgraph: int, variants: Variants) -> None:
         self.graph = file.subgraphs[subgraph]
         self._file = file
@@ -122,7 +122,7 @@ class Tensors:
                 self._own(self._allocation).executor.reset_state()
             self._variants.release_state()
 
-    def _tensor(self, index: int) -> Tensor:
+    def _tensor(self, index: int) -> FileTensor:
         if not 0 <= operator.index(index) < len(self.graph.tensors):
             raise ValueError(f"the model has no tensor {index}: it has {len(self.graph.tensors)}")
         return self.graph.tensors[index]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tensord._executor import Executor
 from tensord._model import CompiledModel
-from tensord.compat._daemon import Placement
+from tensord.compat._daemon import DeviceChoice
 from tensord.compat._unsupported import unsupported
 from tensord.compat.litert._file import ModelFile
 from tensord_shm.specs import Shape, Signature
@@ -50,7 +50,7 @@ class Variant:
 class Variants:
     """LiteRT lets a program resize what the file fixes. The daemon does not, so it then gets an edited copy."""
 
-    def __init__(self, file: ModelFile, placement: Placement) -> None:
+    def __init__(self, file: ModelFile, placement: DeviceChoice) -> None:
         self._file = file
         self._placement = placement
         self._process = os.getpid()

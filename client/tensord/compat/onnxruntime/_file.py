@@ -49,7 +49,7 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-class _Message:
+class _ProtobufMessage:
     """A protobuf message, whose fields are asked for by their numbers."""
 
     def __init__(self, parts: list[memoryview]) -> None:
@@ -62,12 +62,12 @@ class _Message:
     def string(self, number: int) -> str:
         return bytes([b"", *self._contents(number)][-1]).decode(errors="replace")
 
-    def message(self, number: int) -> "_Message":
+    def message(self, number: int) -> "_ProtobufMessage":
         """Protobuf merges a message that is given in several parts."""
-        return _Message(list(self._contents(number)))
+        return _ProtobufMessage(list(self._contents(number)))
 
-    def messages(self, number: int) -> list["_Message"]:
-        return [_Message([content]) for content in self._contents(number)]
+    def messages(self, number: int) -> list["_ProtobufMessage"]:
+        return [_ProtobufMessage([content]) for content in self._contents(number)]
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -86,7 +86,7 @@ class Declarations:
 
 def read_declarations(data: memoryview) -> Declarations | None:
     """None if there is no graph. Raises ValueError for a damaged message."""
-    model = _Message([data])
+    model = _ProtobufMessage([data])
     if not (graph := model.message(_GRAPH)):
         return None
     version = model.integer(_VERSION)
@@ -122,13 +122,13 @@ def with_inferred_sizes(output: NodeArg, port: Port) -> NodeArg:
     return NodeArg(output.name, output.type, [stated if known is None else known for stated, known in pairs])
 
 
-def _node_arg(value: _Message) -> NodeArg:
+def _node_arg(value: _ProtobufMessage) -> NodeArg:
     tensor = value.message(_VALUE_TYPE).message(_TENSOR_TYPE)
     element = _ELEMENT_TYPES.get(tensor.integer(_ELEMENT_TYPE) or 0, "undefined")
     shape = [_size(dimension) for dimension in tensor.message(_SHAPE).messages(_DIMENSIONS)]
     return NodeArg(value.string(_VALUE_NAME), f"tensor({element})", shape)
 
 
-def _size(dimension: _Message) -> Size:
+def _size(dimension: _ProtobufMessage) -> Size:
     size = dimension.integer(_SIZE)
     return size if size is not None and size >= 0 else dimension.string(_SIZE_NAME) or None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord._executor import Executor
-from tensord.compat._daemon import Placement, place, raising
+from tensord.compat._daemon import DeviceChoice, place, raising
 from tensord.compat._unsupported import StandIn, unsupported
 from tensord.compat.onnxruntime import errors
 from tensord.compat.onnxruntime._file import (
@@ -29,10 +29,10 @@ from tensord_shm.protocol.status import Device
 _ORT_FORMAT = b"ORTM"
 
 
-class _Loaded:
+class _DaemonModel:
     """The model as one process has it in the daemon."""
 
-    def __init__(self, source: Path | bytes, accelerator: Device | None, placement: Placement) -> None:
+    def __init__(self, source: Path | bytes, accelerator: Device | None, placement: DeviceChoice) -> None:
         self.accelerator = accelerator
         self.placement = placement
         self.model = model = placement.compile(source)
@@ -140,19 +140,19 @@ class InferenceSession(StandIn):
         with raising(errors.LoadFailed):
             accelerator = accelerator_for(providers, provider_options)
             placement = place(DRIVER, accelerator, self._device, threads, level)
-            self._loaded = _Loaded(self._source, accelerator, placement)
+            self._loaded = _DaemonModel(self._source, accelerator, placement)
 
     def disable_fallback(self) -> None:
         """It is never on: only the daemon's configuration lets a model move to the CPU."""
 
-    def _own(self) -> _Loaded:
+    def _own(self) -> _DaemonModel:
         """A forked child loads the model for itself."""
         loaded = self._loaded
         if loaded.process != os.getpid():
-            loaded = self._loaded = _Loaded(self._source, loaded.accelerator, loaded.placement)
+            loaded = self._loaded = _DaemonModel(self._source, loaded.accelerator, loaded.placement)
         return loaded
 
-    def _as_array(self, loaded: _Loaded, name: str, value: object) -> NDArray[Any]:
+    def _as_array(self, loaded: _DaemonModel, name: str, value: object) -> NDArray[Any]:
         if (port := loaded.inputs.get(name)) is None:
             if any(each.name == name for each in self._declared.inputs_with_defaults):
                 raise unsupported(

@@ -3,22 +3,22 @@
 from typing import NamedTuple
 
 from tensord import UnsupportedModelError
-from tensord._answers import Run, Selection
-from tensord._answers.reader import Reader
+from tensord._answers import BoxFilter, RunArrays
+from tensord._answers.reader import AnswerReader
 from tensord_daemon.bridges.frigate.wire import ROWS, ModelType, Row
 
 THRESHOLD = 0.4
 """Frigate reads no row with a lower score."""
 
-_WITHOUT_OVERLAPS = Selection(THRESHOLD, iou=0.4, across_classes=True)
-_AS_THEY_ARE = Selection(THRESHOLD, iou=1)
+_WITHOUT_OVERLAPS = BoxFilter(THRESHOLD, iou=0.4, across_classes=True)
+_AS_THEY_ARE = BoxFilter(THRESHOLD, iou=1)
 """For a model that has dropped overlaps itself."""
 
 
 class _Type(NamedTuple):
     decoders: tuple[str, ...]
     """If the model's own is not among them, the first that takes its outputs."""
-    selection: Selection
+    selection: BoxFilter
     expects: str
     first_class: int = 0
     """The model's class that is class 0 to Frigate."""
@@ -42,14 +42,14 @@ _TYPES = {
 }
 
 
-class Decoder:
+class OutputDecoder:
     """Reads one model's outputs as the type that Frigate says it has. Any thread may use it."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: AnswerReader) -> None:
         self._reader = reader
-        self._by_type: dict[ModelType, Reader] = {}
+        self._by_type: dict[ModelType, AnswerReader] = {}
 
-    def decode(self, model_type: ModelType, run: Run) -> list[Row]:
+    def decode(self, model_type: ModelType, run: RunArrays) -> list[Row]:
         """What reaches the threshold, best first."""
         assert run.image is not None
         kind, (width, height) = _TYPES[model_type], run.image[:2]
@@ -61,7 +61,7 @@ class Decoder:
             if index >= kind.first_class
         ]
 
-    def _choose(self, model_type: ModelType, run: Run) -> Reader:
+    def _choose(self, model_type: ModelType, run: RunArrays) -> AnswerReader:
         """Frigate names the classes itself, so the model's labels are left out."""
         kind, head = _TYPES[model_type], self._reader.recognize(run)
         if head.decoder in (*kind.decoders, "rotated"):

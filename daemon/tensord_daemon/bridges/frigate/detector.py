@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensord
-from tensord._answers import Image, Run
+from tensord._answers import ImageLayout, RunArrays
 from tensord._model import meaning_of
 from tensord_daemon.bridges.executors import ExecutorPool, shaped_input
-from tensord_daemon.bridges.frigate.decoders import Decoder
-from tensord_daemon.bridges.frigate.wire import Frame, pack_rows
+from tensord_daemon.bridges.frigate.decoders import OutputDecoder
+from tensord_daemon.bridges.frigate.wire import FrigateFrame, pack_rows
 from tensord_shm.specs import DYNAMIC, Priority, Shape
 
 FRAME_TIMEOUT = 30.0
@@ -42,7 +42,7 @@ class Detector:
         self._image = images[0]
         self._layout = _layout_of(self._image.shape)
         self._sizes = sizes
-        self._decoder = Decoder(meaning_of(model).reader)
+        self._decoder = OutputDecoder(meaning_of(model).reader)
         self._executors = ExecutorPool(model, priority)
         self._lock = threading.Lock()
         self._running_since: dict[tensord.Executor, float] = {}
@@ -52,7 +52,7 @@ class Detector:
         with self._executors.borrow("") as executor, contextlib.suppress(tensord.RunFailedError):
             executor.run(timeout=None)
 
-    def detect(self, frame: Frame, caller: str) -> bytes:
+    def detect(self, frame: FrigateFrame, caller: str) -> bytes:
         pixels, size = self._arrange(frame.pixels)
         with self._executors.borrow(caller) as executor:
             shaped_input(executor, self._image.index, pixels.shape)[...] = self._convert(pixels)
@@ -66,7 +66,7 @@ class Detector:
                 with self._lock:
                     del self._running_since[executor]
             outputs = [executor.get_output(port.index) for port in executor.outputs]
-            run = Run(outputs, Image(*size, channels_first=self._layout == "nchw"))
+            run = RunArrays(outputs, ImageLayout(*size, channels_first=self._layout == "nchw"))
             return pack_rows(self._decoder.decode(frame.kind.model_type, run))
 
     def abandon(self, older_than: float) -> None:

@@ -12,7 +12,7 @@ from tensord import ConfigError
 from tensord_daemon import heap
 from tensord_daemon.bridges.sockets import binding_to
 from tensord_daemon.transport.poller import Poller
-from tensord_daemon.transport.router import BACKLOG, Connection, Router
+from tensord_daemon.transport.router import BACKLOG, Router, RouterConnection
 from tensord_daemon.transport.zmtp import Part
 
 _MAX_DELAYED = 1024
@@ -20,10 +20,10 @@ _KEPT_HEAP_BYTES = 32 << 20
 _TIMER_STEP = 0.05
 
 
-class Sender(NamedTuple):
+class ReturnAddress(NamedTuple):
     """Where a message came from."""
 
-    connection: Connection
+    connection: RouterConnection
     envelope: tuple[bytes, ...]
     """The parts that a reply must begin with."""
 
@@ -32,8 +32,8 @@ class Sender(NamedTuple):
         self.connection.send(*self.envelope, *parts)
 
 
-class Message(NamedTuple):
-    sender: Sender
+class FrigateMessage(NamedTuple):
+    sender: ReturnAddress
     parts: list[memoryview]
 
 
@@ -52,8 +52,8 @@ class Endpoint:
         heap.keep_freed_memory(_KEPT_HEAP_BYTES)
         self._router: Router | None = None
         self._socket_file: Path | None = None
-        self._received: deque[Message] = deque()
-        self._delayed: deque[tuple[float, Sender, list[bytes]]] = deque(maxlen=_MAX_DELAYED)
+        self._received: deque[FrigateMessage] = deque()
+        self._delayed: deque[tuple[float, ReturnAddress, list[bytes]]] = deque(maxlen=_MAX_DELAYED)
 
     def bind(self, endpoint: str) -> str:
         """Returns the endpoint, with any port that the system chose."""
@@ -78,7 +78,7 @@ class Endpoint:
         )
         return endpoint
 
-    def receive(self) -> Message | None:
+    def receive(self) -> FrigateMessage | None:
         """Wait for the next message. None once the endpoint is closed."""
         with self._listening:
             while self._router and not self._closing:
@@ -93,7 +93,7 @@ class Endpoint:
                 self._give_back_memory_after_a_flood(self._router.held_bytes)
         return None
 
-    def reply_later(self, sender: Sender, parts: list[bytes], seconds: float) -> None:
+    def reply_later(self, sender: ReturnAddress, parts: list[bytes], seconds: float) -> None:
         """Replies leave in the order given."""
         self._delayed.append((time.monotonic() + seconds, sender, parts))
         self._poller.wake_one()
@@ -122,11 +122,11 @@ class Endpoint:
         self._socket_file = path
         return listener
 
-    def _on_message(self, parts: list[Part], connection: Connection) -> None:
+    def _on_message(self, parts: list[Part], connection: RouterConnection) -> None:
         # A REQ socket ends its envelope with an empty part. A DEALER may have none.
         start = next((index + 1 for index, part in enumerate(parts[:-1]) if not part), 0)
-        sender = Sender(connection, tuple(map(bytes, parts[:start])))
-        self._received.append(Message(sender, [memoryview(part) for part in parts[start:]]))
+        sender = ReturnAddress(connection, tuple(map(bytes, parts[:start])))
+        self._received.append(FrigateMessage(sender, [memoryview(part) for part in parts[start:]]))
 
 
 def _listen_on_tcp(address: str) -> socket.socket:

@@ -15,7 +15,7 @@ from pathlib import Path
 import tensord
 from tensord_daemon.bridges.frigate.detector import FRAME_TIMEOUT, Detector
 from tensord_daemon.bridges.frigate.store import Store
-from tensord_daemon.bridges.frigate.wire import Frame
+from tensord_daemon.bridges.frigate.wire import FrigateFrame
 from tensord_shm.specs import Priority
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ PATIENCE = 2.0
 
 
 @dataclass
-class Load:
+class LoadAttempt:
     """One attempt to load a model. Once it is `done`, it has a detector or an error."""
 
     done: threading.Event = field(default_factory=threading.Event)
@@ -54,7 +54,7 @@ class Load:
         raise tensord.BusyError("the model is still loading")
 
 
-class Models:
+class FrigateModels:
     """Any thread may call. A model is named by its key in the store."""
 
     def __init__(self, store: Store, runtime_dir: Path | None, device: str, priority: Priority) -> None:
@@ -66,10 +66,10 @@ class Models:
         self._lock = threading.Lock()
         """For what follows."""
         self._runtime: tensord.Runtime | None = None
-        self._loads: dict[str, Load] = {}
+        self._loads: dict[str, LoadAttempt] = {}
         self._closed = False
 
-    def load(self, key: str) -> Load:
+    def load(self, key: str) -> LoadAttempt:
         """The model's latest load, which this begins if need be. Never blocks."""
         now = time.monotonic()
         with self._lock:
@@ -77,12 +77,12 @@ class Models:
                 raise tensord.InvalidStateError("the bridge is stopping")
             load = self._loads.get(key)
             if load is None or load.retry_at <= now:
-                load = self._loads[key] = Load()
+                load = self._loads[key] = LoadAttempt()
                 self._loader.submit(self._perform, key, load)
             load.used_at = now
             return load
 
-    def detect(self, key: str, frame: Frame, caller: str) -> bytes:
+    def detect(self, key: str, frame: FrigateFrame, caller: str) -> bytes:
         load = self.load(key)
         detector = load.wait_for_detector()
         try:
@@ -105,7 +105,7 @@ class Models:
         self._disconnect(self._runtime)
         self._loader.shutdown()
 
-    def _perform(self, key: str, load: Load) -> None:
+    def _perform(self, key: str, load: LoadAttempt) -> None:
         """On the loader's thread."""
         try:
             path = self._store.path_of(key)

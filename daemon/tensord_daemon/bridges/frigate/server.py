@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensord
 from tensord_daemon.bridges.frigate import wire
-from tensord_daemon.bridges.frigate.endpoint import Endpoint, Sender
-from tensord_daemon.bridges.frigate.models import Models
+from tensord_daemon.bridges.frigate.endpoint import Endpoint, ReturnAddress
+from tensord_daemon.bridges.frigate.models import FrigateModels
 from tensord_daemon.bridges.frigate.store import Store
 from tensord_shm.text import size
 
@@ -41,7 +41,7 @@ _FAULTS_OF_THE_FILE = (tensord.InvalidModelError, tensord.UnsupportedModelError)
 class Server:
     """Frames run on the threads that listen, of which one is always left. Uploads have their own."""
 
-    def __init__(self, store: Store, models: Models, *, timeout: float, max_model_bytes: int) -> None:
+    def __init__(self, store: Store, models: FrigateModels, *, timeout: float, max_model_bytes: int) -> None:
         """`timeout` is how many seconds Frigate waits for a frame's result."""
         self._store = store
         self._models = models
@@ -96,7 +96,7 @@ class Server:
             log.warning("refused a request: %s", error)
             message.sender.reply(wire.error_reply(str(error)))
             return True
-        if isinstance(request, wire.Frame):
+        if isinstance(request, wire.FrigateFrame):
             self._answer_frame(message.sender, request, arrived)
         elif isinstance(request, wire.Check):
             self._remember(message.sender.connection.number, "")
@@ -105,7 +105,7 @@ class Server:
             self._queue_upload(message.sender, request, arrived)
         return True
 
-    def _answer_frame(self, sender: Sender, frame: wire.Frame, arrived: float) -> None:
+    def _answer_frame(self, sender: ReturnAddress, frame: wire.FrigateFrame, arrived: float) -> None:
         with self._lock:
             self._frames += 1
             self._counts.frames += 1
@@ -151,7 +151,7 @@ class Server:
             if len(self._peers) > _MAX_PEERS:
                 self._peers.popitem(last=False)
 
-    def _queue_upload(self, sender: Sender, upload: wire.Upload, arrived: float) -> None:
+    def _queue_upload(self, sender: ReturnAddress, upload: wire.Upload, arrived: float) -> None:
         self._remember(sender.connection.number, "")
         nbytes = len(upload.data)
 

@@ -40,7 +40,7 @@ class Upload(NamedTuple):
     data: memoryview
 
 
-class Frame(NamedTuple):
+class FrigateFrame(NamedTuple):
     kind: FrameKind
     pixels: NDArray[Any]
 
@@ -64,7 +64,7 @@ _HEADER = msgspec.json.Decoder(_Header)
 _KIND = msgspec.json.Decoder(FrameKind)
 
 
-def parse(parts: Sequence[memoryview]) -> Check | Upload | Frame:
+def parse(parts: Sequence[memoryview]) -> Check | Upload | FrigateFrame:
     if not 1 <= len(parts) <= 2 or len(parts[0]) > MAX_HEADER_BYTES:
         raise InvalidArgumentError(
             f"a request is a JSON header of at most {MAX_HEADER_BYTES} bytes, and perhaps one part of data"
@@ -82,7 +82,7 @@ def parse(parts: Sequence[memoryview]) -> Check | Upload | Frame:
     needed = math.prod(kind.shape) * np.dtype(kind.dtype).itemsize
     if len(data) != needed:
         raise InvalidArgumentError(f"a {kind.dtype} frame {kind.shape} has {needed} bytes, not {len(data)}")
-    return Frame(kind, np.frombuffer(data, kind.dtype).reshape(kind.shape))
+    return FrigateFrame(kind, np.frombuffer(data, kind.dtype).reshape(kind.shape))
 
 
 def check_reply(check: Check, counts: Counts) -> list[bytes]:

@@ -15,10 +15,10 @@ from aiohttp.web import Request, Response
 import tensord
 from tensord_daemon.bridges.kserve import descriptions, wire
 from tensord_daemon.bridges.kserve.bodies import Bodies
-from tensord_daemon.bridges.kserve.inference import Inference, Reply
+from tensord_daemon.bridges.kserve.inference import InferenceCall, Reply
 from tensord_daemon.bridges.kserve.peers import caller_of, user_of_peer
-from tensord_daemon.bridges.kserve.regions import Regions, Registration
-from tensord_daemon.bridges.kserve.repository import Repository, Served
+from tensord_daemon.bridges.kserve.regions import RegionRegistration, Regions
+from tensord_daemon.bridges.kserve.repository import OpenVersion, Repository
 from tensord_daemon.bridges.kserve.threads import Threads
 from tensord_shm.specs import Priority
 
@@ -181,13 +181,15 @@ class Routes:
         headers = {wire.HEADER_LENGTH: str(len(reply.json))}
         return Response(body=b"".join([reply.json, *reply.tensors]), headers=headers)
 
-    async def _infer_once(self, request: Request, served: Served, body: memoryview, arrived: float) -> Reply:
+    async def _infer_once(
+        self, request: Request, served: OpenVersion, body: memoryview, arrived: float
+    ) -> Reply:
         text, binary = wire.split(body, request.headers.get(wire.HEADER_LENGTH))
         if binary and not text:
             asked = wire.raw_request(served.model.inputs, len(binary))
         else:
-            asked = wire.decode(text, wire.Request)
-        inference = Inference(
+            asked = wire.decode(text, wire.InferenceRequest)
+        inference = InferenceCall(
             served.status.name,
             served.model,
             asked,
@@ -210,7 +212,7 @@ class Routes:
             turns.release()
 
     def _run(
-        self, served: Served, level: Priority, caller: str, inference: Inference, deadline: float
+        self, served: OpenVersion, level: Priority, caller: str, inference: InferenceCall, deadline: float
     ) -> Reply:
         """On a thread of its own."""
 
@@ -230,13 +232,13 @@ class Routes:
             self._repository.forget(served)
             raise
 
-    async def _served(self, name: str) -> Served:
+    async def _served(self, name: str) -> OpenVersion:
         return self._repository.cached(name) or await asyncio.to_thread(self._repository.open, name)
 
     async def _register(self, request: Request) -> Response:
         regions = self._local_regions(request)
         async with self._bodies.read(request) as body:
-            regions.register(request.match_info["region"], wire.decode(body, Registration))
+            regions.register(request.match_info["region"], wire.decode(body, RegionRegistration))
         return Response()
 
     async def _unregister(self, request: Request) -> Response:

@@ -15,7 +15,7 @@ from tensord import InvalidArgumentError
 from tensord_daemon.bridges.executors import shaped_input
 from tensord_daemon.bridges.kserve import wire
 from tensord_daemon.bridges.kserve.descriptions import picture_format
-from tensord_daemon.bridges.kserve.regions import Window
+from tensord_daemon.bridges.kserve.regions import SegmentWindow
 from tensord_shm.text import choices
 
 _MAX_ELEMENTS = 1 << 40
@@ -27,30 +27,30 @@ class Reply(NamedTuple):
     """The binary outputs, in the order in which the JSON lists them."""
 
 
-class _Input(NamedTuple):
+class _BoundInput(NamedTuple):
     port: tensord.Port
-    tensor: wire.Input
-    source: memoryview | Window | None
+    tensor: wire.RequestInput
+    source: memoryview | SegmentWindow | None
     """None if the values are in the JSON."""
 
 
-class _Output(NamedTuple):
+class _BoundOutput(NamedTuple):
     port: tensord.Port
     binary: bool
     classes: int = 0
-    window: Window | None = None
+    window: SegmentWindow | None = None
 
 
-class Inference:
+class InferenceCall:
     """Making one is quick, and raises if the request does not suit the model. `run` blocks."""
 
     def __init__(
         self,
         name: str,
         model: tensord.CompiledModel,
-        request: wire.Request,
+        request: wire.InferenceRequest,
         binary: memoryview,
-        find_window: Callable[[wire.Placement], Window],
+        find_window: Callable[[wire.RegionPlacement], SegmentWindow],
     ) -> None:
         if request.parameters.sequence_id:
             raise InvalidArgumentError(
@@ -76,7 +76,7 @@ class Inference:
             if source is None:
                 wire.read_json(port.name, text, target)
                 continue
-            if isinstance(source, Window):
+            if isinstance(source, SegmentWindow):
                 source.read_into(_bytes_of(target))
             else:
                 _bytes_of(target)[:] = source
@@ -92,8 +92,8 @@ class Inference:
         return Reply(msgspec.json.encode(reply if self._id is None else {"id": self._id} | reply), tensors)
 
     def _plan_inputs(
-        self, ports: Sequence[tensord.Port], tensors: Sequence[wire.Input], binary: memoryview
-    ) -> list[_Input]:
+        self, ports: Sequence[tensord.Port], tensors: Sequence[wire.RequestInput], binary: memoryview
+    ) -> list[_BoundInput]:
         planned = []
         offset = 0
         for port, tensor in zip(_match(ports, tensors, "input"), tensors, strict=True):
@@ -108,7 +108,7 @@ class Inference:
                 raise InvalidArgumentError(
                     f"input {port.name!r} needs exactly one of data, binary_data_size and shared_memory_region"
                 )
-            source: memoryview | Window | None = window
+            source: memoryview | SegmentWindow | None = window
             if window:
                 nbytes = window.nbytes
             elif nbytes is not None:
@@ -118,7 +118,7 @@ class Inference:
                 raise InvalidArgumentError(
                     f"input {port.name!r} is given {nbytes} bytes, but {datatype} {list(tensor.shape)} has {needed}"
                 )
-            planned.append(_Input(port, tensor, source))
+            planned.append(_BoundInput(port, tensor, source))
         if len(planned) < len(ports):
             missing = [port.name for port in ports if all(port is not each.port for each in planned)]
             raise InvalidArgumentError(f"the request lacks the inputs {', '.join(map(repr, missing))}")
@@ -128,10 +128,12 @@ class Inference:
             )
         return planned
 
-    def _plan_outputs(self, ports: Sequence[tensord.Port], request: wire.Request) -> list[_Output]:
+    def _plan_outputs(
+        self, ports: Sequence[tensord.Port], request: wire.InferenceRequest
+    ) -> list[_BoundOutput]:
         by_default = request.parameters.binary_data_output
         if not request.outputs:
-            return [_Output(port, by_default) for port in ports]
+            return [_BoundOutput(port, by_default) for port in ports]
         planned = []
         for port, output in zip(_match(ports, request.outputs, "output"), request.outputs, strict=True):
             wish = output.parameters
@@ -143,15 +145,15 @@ class Inference:
             if window and -1 not in port.shape:
                 window.check_room(math.prod(port.shape) * port.dtype.itemsize)
             binary = by_default if wish.binary_data is None else wish.binary_data
-            planned.append(_Output(port, binary, wish.classification, window))
+            planned.append(_BoundOutput(port, binary, wish.classification, window))
         return planned
 
-    def _window(self, placement: wire.Placement) -> Window | None:
+    def _window(self, placement: wire.RegionPlacement) -> SegmentWindow | None:
         if placement.shared_memory_region is None and placement.shared_memory_byte_size is None:
             return None
         return self._find_window(placement)
 
-    def _deliver(self, output: _Output, array: NDArray[Any], tensors: list[bytes]) -> dict[str, object]:
+    def _deliver(self, output: _BoundOutput, array: NDArray[Any], tensors: list[bytes]) -> dict[str, object]:
         """The output's entry in the JSON. Everything is copied, since the executor goes to another request."""
         entry = {"name": output.port.name, "datatype": wire.datatype_of(output.port), "shape": array.shape}
         if output.window:
@@ -175,7 +177,7 @@ class Inference:
 
 
 def _match(
-    ports: Sequence[tensord.Port], tensors: Sequence[wire.Input | wire.Output], side: str
+    ports: Sequence[tensord.Port], tensors: Sequence[wire.RequestInput | wire.RequestOutput], side: str
 ) -> list[tensord.Port]:
     unused = {port.name: port for port in ports}
     matched = []

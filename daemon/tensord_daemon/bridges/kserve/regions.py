@@ -13,21 +13,21 @@ import msgspec
 import posix_ipc
 
 from tensord import BudgetExceededError, InvalidArgumentError, PermissionDeniedError
-from tensord_daemon.bridges.kserve.wire import Count, Placement
+from tensord_daemon.bridges.kserve.wire import Count, RegionPlacement
 from tensord_shm.memory import Descriptor
 
 MAX_REGIONS = 256
 _MAX_NAME = 255
 
 
-class Registration(msgspec.Struct, frozen=True):
+class RegionRegistration(msgspec.Struct, frozen=True):
     key: Annotated[str, msgspec.Meta(min_length=1, max_length=_MAX_NAME)]
     byte_size: Count
     offset: Count = 0
 
 
 @dataclass(frozen=True)
-class Window:
+class SegmentWindow:
     """Part of a segment. It keeps the segment open, also if the region is unregistered during a run."""
 
     region: str
@@ -73,9 +73,9 @@ class Regions:
 
     def __init__(self, user: int) -> None:
         self._user = user
-        self._by_name: dict[str, tuple[Registration, Descriptor]] = {}
+        self._by_name: dict[str, tuple[RegionRegistration, Descriptor]] = {}
 
-    def register(self, name: str, registration: Registration) -> None:
+    def register(self, name: str, registration: RegionRegistration) -> None:
         if len(name) > _MAX_NAME:
             raise InvalidArgumentError(f"a region's name has at most {_MAX_NAME} characters")
         if name in self._by_name:
@@ -100,7 +100,7 @@ class Regions:
         names = self._by_name if name is None else [name]
         return [{"name": each, **msgspec.structs.asdict(self._find(each)[0])} for each in names]
 
-    def window(self, placement: Placement) -> Window:
+    def window(self, placement: RegionPlacement) -> SegmentWindow:
         name, nbytes = placement.shared_memory_region, placement.shared_memory_byte_size
         if name is None or nbytes is None:
             raise InvalidArgumentError("shared_memory_region and shared_memory_byte_size go together")
@@ -109,9 +109,9 @@ class Regions:
             raise InvalidArgumentError(
                 f"the tensor would end at byte {end}, but the region {name!r} has {registration.byte_size}"
             )
-        return Window(name, file, registration.offset + placement.shared_memory_offset, nbytes)
+        return SegmentWindow(name, file, registration.offset + placement.shared_memory_offset, nbytes)
 
-    def _find(self, name: str) -> tuple[Registration, Descriptor]:
+    def _find(self, name: str) -> tuple[RegionRegistration, Descriptor]:
         if name not in self._by_name:
             raise InvalidArgumentError(f"no region named {name!r:.100} is registered")
         return self._by_name[name]

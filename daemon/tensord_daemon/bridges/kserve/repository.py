@@ -19,7 +19,7 @@ PATIENCE = 2.0
 REFRESH_SECONDS = 1.0
 
 
-class Served:
+class OpenVersion:
     """One version of a model. It is freed when the last request that uses it has ended."""
 
     def __init__(self, runtime: tensord.Runtime, status: ModelStatus) -> None:
@@ -43,7 +43,7 @@ class Repository:
     def __init__(self, runtime_dir: Path | None) -> None:
         self._runtime_dir = runtime_dir
         self._runtime: tensord.Runtime | None = None
-        self._open: dict[str, Served] = {}
+        self._open: dict[str, OpenVersion] = {}
         self._lock = threading.Lock()
 
     def statuses(self) -> dict[str, ModelStatus]:
@@ -64,18 +64,18 @@ class Repository:
             )
         return status
 
-    def cached(self, name: str) -> Served | None:
+    def cached(self, name: str) -> OpenVersion | None:
         return self._open.get(name)
 
-    def open(self, name: str) -> Served:
+    def open(self, name: str) -> OpenVersion:
         status = self.ready_status(name, or_recovering=True)
         with self._lock:
             if name not in self._open:
                 self._runtime = self._runtime or tensord.connect(self._runtime_dir, timeout=PATIENCE)
-                self._open[name] = Served(self._runtime, status)
+                self._open[name] = OpenVersion(self._runtime, status)
             return self._open[name]
 
-    def forget(self, served: Served) -> None:
+    def forget(self, served: OpenVersion) -> None:
         with self._lock:
             if self._open.get(served.status.name) is served:
                 del self._open[served.status.name]

@@ -32,7 +32,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(max_length=1024)]
 
 
-class Placement(msgspec.Struct, frozen=True):
+class RegionPlacement(msgspec.Struct, frozen=True):
     """The parameters that put a tensor in shared memory."""
 
     shared_memory_region: Name | None = None
@@ -40,16 +40,16 @@ class Placement(msgspec.Struct, frozen=True):
     shared_memory_offset: Count = 0
 
 
-class InputParameters(Placement, frozen=True):
+class InputParameters(RegionPlacement, frozen=True):
     binary_data_size: Count | None = None
 
 
-class OutputParameters(Placement, frozen=True):
+class OutputParameters(RegionPlacement, frozen=True):
     binary_data: bool | None = None
     classification: Count = 0
 
 
-class Input(msgspec.Struct, frozen=True):
+class RequestInput(msgspec.Struct, frozen=True):
     name: Name
     shape: Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=MAX_RANK)]
     datatype: Name
@@ -58,7 +58,7 @@ class Input(msgspec.Struct, frozen=True):
     """Left as text until the model has accepted the shape."""
 
 
-class Output(msgspec.Struct, frozen=True):
+class RequestOutput(msgspec.Struct, frozen=True):
     name: Name
     parameters: OutputParameters = OutputParameters()
 
@@ -75,9 +75,9 @@ class Parameters(msgspec.Struct, frozen=True):
         return "high" if self.priority == 1 else "medium" if self.priority in (0, 2) else "low"
 
 
-class Request(msgspec.Struct, frozen=True):
-    inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_PORTS)]
-    outputs: Annotated[tuple[Output, ...], Meta(max_length=MAX_PORTS)] = ()
+class InferenceRequest(msgspec.Struct, frozen=True):
+    inputs: Annotated[tuple[RequestInput, ...], Meta(max_length=MAX_PORTS)]
+    outputs: Annotated[tuple[RequestOutput, ...], Meta(max_length=MAX_PORTS)] = ()
     id: Name | None = None
     parameters: Parameters = Parameters()
 
@@ -99,7 +99,7 @@ def split(body: memoryview, header_length: str | None) -> tuple[memoryview, memo
     return body[:length], body[length:]
 
 
-def raw_request(inputs: tuple[tensord.Port, ...], nbytes: int) -> Request:
+def raw_request(inputs: tuple[tensord.Port, ...], nbytes: int) -> InferenceRequest:
     """What a body without JSON means: all of it is the only input, and all outputs are binary."""
     if len(inputs) != 1 or inputs[0].shape.count(-1) > 1:
         raise InvalidArgumentError(
@@ -108,8 +108,8 @@ def raw_request(inputs: tuple[tensord.Port, ...], nbytes: int) -> Request:
     (port,) = inputs
     fixed = max(abs(math.prod(port.shape)) * port.dtype.itemsize, 1)
     shape = tuple(nbytes // fixed if side == -1 else side for side in port.shape)
-    tensor = Input(port.name, shape, datatype_of(port), InputParameters(binary_data_size=nbytes))
-    return Request((tensor,), parameters=Parameters(binary_data_output=True))
+    tensor = RequestInput(port.name, shape, datatype_of(port), InputParameters(binary_data_size=nbytes))
+    return InferenceRequest((tensor,), parameters=Parameters(binary_data_output=True))
 
 
 def datatype_of(port: tensord.Port) -> str:
@@ -118,7 +118,7 @@ def datatype_of(port: tensord.Port) -> str:
     return DATATYPES[port.dtype]
 
 
-def flatten(tensor: Input) -> bytes:
+def flatten(tensor: RequestInput) -> bytes:
     """The text of its values, between commas. Raises unless there are as many as the shape says."""
     text = bytes(tensor.data)
     if not text.startswith(b"["):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tensord_daemon import heap
 from tensord_daemon.cameras import commands
-from tensord_daemon.cameras.plans import Plan
-from tensord_daemon.cameras.process.camera import Camera
+from tensord_daemon.cameras.plans import CameraPlan
+from tensord_daemon.cameras.process.camera import RunningCamera
 from tensord_daemon.cameras.process.track_numbers import TrackNumbers
 from tensord_daemon.child_setup import join_supervisor
 from tensord_daemon.link import Link
@@ -23,7 +23,7 @@ _TIDYING_SECONDS = 2.0
 
 class _Host:
     def __init__(self) -> None:
-        self._cameras: dict[str, Camera] = {}
+        self._cameras: dict[str, RunningCamera] = {}
         self._clients: dict[int, asyncio.Task[None]] = {}
         self._numbers: TrackNumbers | None = None
 
@@ -61,11 +61,13 @@ class _Host:
             if command.plans.get(name) != camera.plan:
                 self._cameras.pop(name).stop()
                 asyncio.get_running_loop().call_later(_TIDYING_SECONDS, _tidy_up)
-        new: dict[str, Plan] = {
+        new: dict[str, CameraPlan] = {
             name: plan for name, plan in command.plans.items() if name not in self._cameras
         }
         for name, plan in new.items():
-            self._cameras[name] = Camera(name, plan, Path(os.fsdecode(command.runtime_dir)), self._numbers)
+            self._cameras[name] = RunningCamera(
+                name, plan, Path(os.fsdecode(command.runtime_dir)), self._numbers
+            )
         for camera in self._cameras.values():
             camera.lead([each for each in self._cameras.values() if each.plan.origin == camera.name])
         for name in new:

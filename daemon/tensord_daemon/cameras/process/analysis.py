@@ -8,13 +8,13 @@ import msgspec
 
 import tensord
 from tensord._cameras.records import runs_of_mask
-from tensord_daemon.cameras.process.models import TOP_CLASSES, Model
+from tensord_daemon.cameras.process.models import TOP_CLASSES, CameraModel
 from tensord_daemon.cameras.process.second_opinions import SecondOpinions
-from tensord_daemon.cameras.process.selection import Selection
+from tensord_daemon.cameras.process.selection import ClassFilter
 from tensord_daemon.cameras.process.shots import Shot
 from tensord_daemon.cameras.scene.motion import MotionGate
 from tensord_daemon.cameras.scene.scene import Change, Scene, Tracked
-from tensord_daemon.config import Camera
+from tensord_daemon.config import CameraTable
 from tensord_shm.errors import ConfigError
 from tensord_shm.protocol import cameras
 from tensord_shm.protocol.frames import Box
@@ -28,7 +28,7 @@ class Happening(NamedTuple):
     """The picture that its detection is of."""
 
 
-class _Sighting(msgspec.Struct, frozen=True):
+class _DetectionSighting(msgspec.Struct, frozen=True):
     """A detection, as the tracker takes it."""
 
     index: int
@@ -40,13 +40,13 @@ class _Sighting(msgspec.Struct, frozen=True):
 
 
 class Analysis:
-    def __init__(self, settings: Camera, numbers: Iterator[int]) -> None:
-        self.model: Model | None = None
+    def __init__(self, settings: CameraTable, numbers: Iterator[int]) -> None:
+        self.model: CameraModel | None = None
         self._settings = settings
-        self._second_model: Model | None = None
-        self._selection = Selection(settings)
+        self._second_model: CameraModel | None = None
+        self._selection = ClassFilter(settings)
         lines = {name: (start, end) for name, (start, end) in settings.lines.items()}
-        self._scene: Scene[_Sighting] = Scene(numbers, settings.zones, lines)
+        self._scene: Scene[_DetectionSighting] = Scene(numbers, settings.zones, lines)
         self._opinions = SecondOpinions(settings.then.classes if settings.then else None)
         self._gate: MotionGate | None = None
         self._latest: cameras.Result | None = None
@@ -63,19 +63,19 @@ class Analysis:
         self.model = self._second_model = self._latest = None
         if settings.model is None:
             return
-        model = Model(runtime, settings.model, settings)
+        model = CameraModel(runtime, settings.model, settings)
         model.check_classes("classes", settings.classes or ())
         if model.is_classifier and (idle := [key for key in _FOR_A_DETECTOR if getattr(settings, key)]):
             raise ConfigError(f"{idle[0]} needs a detector, and the model {model.name!r} is a classifier")
         if settings.then:
             model.check_classes("then.classes", settings.then.classes or ())
-            self._second_model = Model(runtime, settings.then.model, settings)
+            self._second_model = CameraModel(runtime, settings.then.model, settings)
         self._selection = (
-            Selection(settings, default_threshold=0.0) if model.is_classifier else Selection(settings)
+            ClassFilter(settings, default_threshold=0.0) if model.is_classifier else ClassFilter(settings)
         )
         self.model = model
 
-    def examine(self, shot: Shot, runtime: tensord.Runtime) -> cameras.Result:
+    def analyse(self, shot: Shot, runtime: tensord.Runtime) -> cameras.Result:
         moment = shot.moment
         plain = cameras.Result(
             sequence=moment.sequence, time=moment.time, captured=moment.captured, layout=shot.layout
@@ -123,7 +123,7 @@ class Analysis:
         width, height = frame.width, frame.height
         return int(x0 * width), int(y0 * height), math.ceil(x1 * width), math.ceil(y1 * height)
 
-    def _classes(self, executor: tensord.Executor, model: Model) -> tuple[cameras.ScoredClass, ...]:
+    def _classes(self, executor: tensord.Executor, model: CameraModel) -> tuple[cameras.ScoredClass, ...]:
         count = max(len(model.metadata.labels), TOP_CLASSES) if self._settings.classes else TOP_CLASSES
         best = list(filter(self._selection.is_clear, executor.top_k(count)))[:TOP_CLASSES]
         return tuple(cameras.ScoredClass(each.index, each.label, each.score) for each in best)
@@ -133,7 +133,9 @@ class Analysis:
     ) -> tuple[cameras.FoundObject, ...]:
         selection, size, moment = self._selection, (frame.width, frame.height), shot.moment
         sightings = [
-            _Sighting(each.index, each.score, each.box, each, shot if selection.is_clear(each) else None)
+            _DetectionSighting(
+                each.index, each.score, each.box, each, shot if selection.is_clear(each) else None
+            )
             for each in selection.wanted(executor.detections(threshold=selection.lowest), size)
         ]
         found, faint = (
@@ -149,7 +151,7 @@ class Analysis:
             self._note(changes, moment.time)
         return tuple(map(self._describe, tracked))
 
-    def _note(self, changes: list[Change[_Sighting]], time: float) -> None:
+    def _note(self, changes: list[Change[_DetectionSighting]], time: float) -> None:
         for change in changes:
             shot = change.subject.detection.shot
             assert shot is not None
@@ -159,7 +161,7 @@ class Analysis:
             self._happenings.append(Happening(event, shot))
         self._opinions.keep_only(self._scene.track_numbers)
 
-    def _describe(self, tracked: Tracked[_Sighting]) -> cameras.FoundObject:
+    def _describe(self, tracked: Tracked[_DetectionSighting]) -> cameras.FoundObject:
         detection = tracked.detection.detection
         return cameras.FoundObject(
             index=detection.index,

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tensord
-from tensord._link.session import Session
+from tensord._link.session import DaemonSession
 from tensord._runtime import DEFAULT_PATIENCE
 from tensord_daemon.cameras.process.analysis import Analysis
 from tensord_daemon.cameras.process.audience import Audience, Post
 from tensord_daemon.cameras.process.shots import Inbox, Interruption, Shot
-from tensord_daemon.config import Camera
+from tensord_daemon.config import CameraTable
 from tensord_shm.errors import ConfigError, Error, as_error, error_from_code
 from tensord_shm.protocol import cameras
 from tensord_shm.protocol.status import CameraState
@@ -23,7 +23,7 @@ _FAILURES_BEFORE_A_PAUSE = 3
 """A model that fails on every picture must not keep the device busy."""
 
 
-class Report(NamedTuple):
+class PictureReport(NamedTuple):
     """What came of one picture, or of an interruption."""
 
     posts: list[Post]
@@ -40,11 +40,11 @@ class Analyst:
     def __init__(
         self,
         name: str,
-        settings: Camera,
+        settings: CameraTable,
         runtime_dir: Path,
         numbers: Iterator[int],
         audience: Audience,
-        report: Callable[[Report], object],
+        report: Callable[[PictureReport], object],
     ) -> None:
         self.inbox = Inbox()
         self.prepared = threading.Event()
@@ -90,7 +90,7 @@ class Analyst:
         self._must_open.clear()
         try:
             self._runtime = self._runtime or tensord.Runtime(
-                Session(self._runtime_dir, DEFAULT_PATIENCE, f"camera {self._name}")
+                DaemonSession(self._runtime_dir, DEFAULT_PATIENCE, f"camera {self._name}")
             )
             self._analysis.open_models(self._runtime)
         except Error as error:
@@ -110,7 +110,7 @@ class Analyst:
     def _handle(self, item: Shot | Interruption | None) -> None:
         if isinstance(item, Shot):
             self._interruption = Interruption(None)
-            self._examine(item)
+            self._analyse(item)
         elif item:
             self._interruption = item
             self._interrupt(item)
@@ -120,12 +120,12 @@ class Analyst:
         state: CameraState = "ended" if interruption.ended else "connecting"
         self._report(self._events()._replace(state=state, error=interruption.error))
 
-    def _examine(self, shot: Shot) -> None:
+    def _analyse(self, shot: Shot) -> None:
         assert self._runtime is not None
         try:
             if shot.slot:  # A feed's memory counts against the budget before anything reads it.
                 shot.frame(self._runtime)
-            result = self._analysis.examine(shot, self._runtime)
+            result = self._analysis.analyse(shot, self._runtime)
             if shares_frame := "frames" in self._audience.topics:
                 shot.frame(self._runtime)
         except (Error, OSError, MemoryError) as fault:
@@ -139,10 +139,10 @@ class Analyst:
         report.posts.append(Post(result, shot if shares_frame else None))
         self._report(report._replace(result=result))
 
-    def _events(self) -> Report:
+    def _events(self) -> PictureReport:
         happenings = self._analysis.take_happenings()
         heard = happenings if "events" in self._audience.topics else []
-        return Report([Post(event, jpeg=self._jpeg(shot)) for event, shot in heard], len(happenings))
+        return PictureReport([Post(event, jpeg=self._jpeg(shot)) for event, shot in heard], len(happenings))
 
     def _jpeg(self, shot: Shot) -> bytes:
         """An event that cannot have its picture is still worth telling."""

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from tensord_daemon.cameras.address import PROGRAM
-from tensord_daemon.cameras.plans import Plan, first_status
-from tensord_daemon.cameras.process.analyst import Analyst, Report
+from tensord_daemon.cameras.plans import CameraPlan, first_status
+from tensord_daemon.cameras.process.analyst import Analyst, PictureReport
 from tensord_daemon.cameras.process.audience import Audience
 from tensord_daemon.cameras.process.condition import Condition
 from tensord_daemon.cameras.process.feeding import UNFED, Feeding
@@ -20,8 +20,8 @@ from tensord_daemon.cameras.process.shots import Interruption, Pacer, Shot
 from tensord_shm.protocol import control, status
 
 
-class Camera:
-    def __init__(self, name: str, plan: Plan, runtime_dir: Path, numbers: Iterator[int]) -> None:
+class RunningCamera:
+    def __init__(self, name: str, plan: CameraPlan, runtime_dir: Path, numbers: Iterator[int]) -> None:
         self.name = name
         self.plan = plan
         self._condition = Condition(first_status(name, plan))
@@ -40,7 +40,7 @@ class Camera:
             lambda report: later(self._publish, report),
         )
 
-        self._takers: list[Camera] = []
+        self._takers: list[RunningCamera] = []
         """Of this camera's source: itself, and those that name it as theirs. The list is replaced, never changed."""
         self._interruption: Interruption | None = UNFED if plan.source == PROGRAM else None
         """The source's, for as long as it lasts."""
@@ -53,7 +53,7 @@ class Camera:
                 self._analyst.prepared,
             )
 
-    def lead(self, takers: list[Camera]) -> None:
+    def lead(self, takers: list[RunningCamera]) -> None:
         new, self._takers = [taker for taker in takers if taker not in self._takers], takers
         for taker in new:
             if interruption := self._interruption:
@@ -115,7 +115,7 @@ class Camera:
             self._pacer = Pacer(self.plan.settings.rate)  # What comes next may have another clock.
         self._analyst.inbox.put(item)
 
-    def _publish(self, report: Report) -> None:
+    def _publish(self, report: PictureReport) -> None:
         if self._stopped:
             return
         condition = self._condition

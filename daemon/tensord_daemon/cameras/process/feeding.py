@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 
 from tensord._memory import map_file
-from tensord_daemon.cameras.process.ring import Ring, Slot
+from tensord_daemon.cameras.process.ring import FrameSlot, Ring
 from tensord_daemon.cameras.process.shots import Interruption, Moment, Shot
 from tensord_daemon.link import Link
 from tensord_shm import memory
@@ -63,7 +63,7 @@ class Feeding:
         shot = Shot(moment, layout, self._ring)
         identity = os.fstat(file.fileno()).st_ino, layout
         shot.slot = self._ring.take(
-            shot, identity, lambda: Slot(file, map_file(file, 0, layout.nbytes), layout)
+            shot, identity, lambda: FrameSlot(file, map_file(file, 0, layout.nbytes), layout)
         )
         answer = self._answerer(envelope.id)
         shot.slot.on_given_up = lambda: answer(cameras.Kept())

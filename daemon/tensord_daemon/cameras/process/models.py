@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import tensord
 from tensord._model import meaning_of
-from tensord_daemon.config import Camera
+from tensord_daemon.config import CameraTable
 from tensord_shm.errors import ConfigError, InvalidArgumentError, UnsupportedModelError
 from tensord_shm.protocol.frames import Box
 from tensord_shm.protocol.metadata import Head
@@ -13,8 +13,8 @@ from tensord_shm.text import choices
 TOP_CLASSES = 5
 
 
-class Model:
-    def __init__(self, runtime: tensord.Runtime, name: str, settings: Camera) -> None:
+class CameraModel:
+    def __init__(self, runtime: tensord.Runtime, name: str, settings: CameraTable) -> None:
         with runtime.open(name) as model:
             self.name = name
             self.metadata = model.metadata

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tensord_daemon.cameras.address import Address, Medium, hide_passwords
-from tensord_daemon.cameras.plans import Plan
+from tensord_daemon.cameras.address import Medium, SourceAddress, hide_passwords
+from tensord_daemon.cameras.plans import CameraPlan
 from tensord_daemon.cameras.process.ring import Ring
 from tensord_daemon.cameras.process.shots import Interruption, Moment, Shot
 from tensord_shm.errors import DeviceUnavailableError, Error, NotFoundError, as_error, error_from_code
 
 if TYPE_CHECKING:
-    from tensord_daemon.cameras.sources import Picture, VideoSource
+    from tensord_daemon.cameras.sources import DecodedPicture, VideoSource
 
 _RETRY_SECONDS = 1.0
 _LONGEST_LAG = 1.0
@@ -26,12 +26,12 @@ class Playback:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: CameraPlan,
         deliver: Callable[[Shot | Interruption], None],
         notify: Callable[[str], object],
         prepared: threading.Event,
     ) -> None:
-        self._address = Address.parse(plan.source)
+        self._address = SourceAddress.parse(plan.source)
         self._settings = plan.settings
         self._deliver = deliver
         self._notify = notify
@@ -111,7 +111,7 @@ class Playback:
                 self._latest = self._moment_of(item, live=source.live)
                 self._deliver(Shot(self._latest, item.layout, self._ring, item))
 
-    def _moment_of(self, picture: Picture, *, live: bool) -> Moment:
+    def _moment_of(self, picture: DecodedPicture, *, live: bool) -> Moment:
         first = self._first
         seconds = first.seconds + picture.time
         if not live:

@@ -23,7 +23,7 @@ _IDLE_SECONDS = 10.0
 """A frame that has not been needed for so long goes back to the budget."""
 
 
-class Slot:
+class FrameSlot:
     """The memory of one frame."""
 
     def __init__(self, file: Descriptor, array: NDArray[np.uint8], layout: FrameLayout) -> None:
@@ -62,10 +62,10 @@ class Ring:
         self.converting = threading.Lock()
         """Held while a picture is read, since a source's converter serves one thread at a time."""
         self._lock = threading.Lock()
-        self._slots: list[Slot] = []
+        self._slots: list[FrameSlot] = []
         """In the order in which they were taken."""
 
-    def take(self, user: object, identity: Hashable, make: Callable[[], Slot]) -> Slot:
+    def take(self, user: object, identity: Hashable, make: Callable[[], FrameSlot]) -> FrameSlot:
         """A free slot of this identity, or a new one. It is free again when `user` is gone."""
         with self._lock:
             free = [slot for slot in self._slots if slot.identity == identity and slot.user() is None]
@@ -77,7 +77,7 @@ class Ring:
             self.make_room(slot)
         return slot
 
-    def make_room(self, needed: Slot) -> bool:
+    def make_room(self, needed: FrameSlot) -> bool:
         """Give up another slot: a free one, or else the oldest. False if there is none."""
         others = [slot for slot in self._slots if slot is not needed]
         if others:
@@ -93,7 +93,7 @@ class Ring:
         for slot in self._slots:
             self.give_up(slot)
 
-    def give_up(self, slot: Slot) -> None:
+    def give_up(self, slot: FrameSlot) -> None:
         with self._lock:
             self._slots = [other for other in self._slots if other is not slot]
         slot.give_up()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import tensord
-from tensord_daemon.cameras.process.models import TOP_CLASSES, Model
+from tensord_daemon.cameras.process.models import TOP_CLASSES, CameraModel
 from tensord_shm.protocol.cameras import ScoredClass
 
 LOOKS = 3
@@ -28,7 +28,7 @@ class SecondOpinions:
         self._by_track: dict[int, _Opinion] = {}
 
     def look(
-        self, model: Model, frame: tensord.Frame, objects: dict[int, tensord.Detection], seconds: float
+        self, model: CameraModel, frame: tensord.Frame, objects: dict[int, tensord.Detection], seconds: float
     ) -> None:
         """`objects` are those of this frame, by their tracks."""
         subjects = [
@@ -54,7 +54,9 @@ class SecondOpinions:
         self._by_track = {track: opinion for track, opinion in self._by_track.items() if track in tracks}
 
 
-def _scores(model: Model, frame: tensord.Frame, detection: tensord.Detection) -> dict[tuple[int, str], float]:
+def _scores(
+    model: CameraModel, frame: tensord.Frame, detection: tensord.Detection
+) -> dict[tuple[int, str], float]:
     """A detector's score for a class is that of its best box."""
     executor = model.run(frame, detection.box)
     answers: Sequence[tensord.Classification | tensord.Detection]

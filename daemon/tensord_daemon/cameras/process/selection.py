@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import tensord
 from tensord_daemon.cameras.scene.regions import contains
-from tensord_daemon.config import Camera
+from tensord_daemon.config import CameraTable
 
 DEFAULT_THRESHOLD = 0.5
 _FAINT = 0.2
 """Detections from this score up to the threshold help the tracker, and are never shown."""
 
 
-class Selection:
-    def __init__(self, settings: Camera, *, default_threshold: float = DEFAULT_THRESHOLD) -> None:
+class ClassFilter:
+    def __init__(self, settings: CameraTable, *, default_threshold: float = DEFAULT_THRESHOLD) -> None:
         self._settings = settings
         self._threshold = default_threshold if settings.threshold is None else settings.threshold
         classes = settings.classes or ()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import tensord
 from tensord_daemon.cameras.luma import luma_view
-from tensord_daemon.cameras.process.ring import Ring, Slot
+from tensord_daemon.cameras.process.ring import FrameSlot, Ring
 from tensord_shm import memory
 from tensord_shm.errors import BudgetExceededError, Error
 from tensord_shm.protocol.frames import FrameLayout
@@ -49,7 +49,7 @@ class Shot:
     ) -> None:
         self.moment = moment
         self.layout = layout
-        self.slot: Slot | None = None
+        self.slot: FrameSlot | None = None
         self._ring = ring
         self._decoded = decoded
         """Until it has been copied to the slot."""
@@ -86,11 +86,11 @@ class Shot:
         if self.slot:
             self._ring.give_up(self.slot)
 
-    def _new_slot(self) -> Slot:
+    def _new_slot(self) -> FrameSlot:
         file, mapping = memory.for_one_writer(self.layout.nbytes)
-        return Slot(file, np.frombuffer(mapping, np.uint8), self.layout)
+        return FrameSlot(file, np.frombuffer(mapping, np.uint8), self.layout)
 
-    def _charge(self, slot: Slot, runtime: tensord.Runtime) -> tensord.Frame:
+    def _charge(self, slot: FrameSlot, runtime: tensord.Runtime) -> tensord.Frame:
         while True:
             try:
                 return slot.frame_in(runtime)

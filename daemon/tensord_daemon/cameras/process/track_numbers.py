@@ -29,7 +29,7 @@ _RANDOM_FROM = 2**52
 """If the file fails, blocks come at random from above this. All stay under 2**53, which JavaScript holds exactly."""
 
 
-class _Record(msgspec.Struct):
+class _SavedNumbers(msgspec.Struct):
     version: Literal[1]
     next: Annotated[int, msgspec.Meta(ge=1, lt=_RANDOM_FROM)]
 
@@ -67,10 +67,10 @@ class TrackNumbers:
         folder = Descriptor(os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            stored = msgspec.json.decode(path.read_bytes(), type=_Record).next if path.exists() else 1
+            stored = msgspec.json.decode(path.read_bytes(), type=_SavedNumbers).next if path.exists() else 1
             first = max(stored, int(1000 * (time.time() - _EPOCH)))
             with (draft := path.with_suffix(".new")).open("wb") as file:
-                file.write(msgspec.json.encode(_Record(version=1, next=first + _BLOCK)))
+                file.write(msgspec.json.encode(_SavedNumbers(version=1, next=first + _BLOCK)))
                 file.flush()
                 os.fsync(file)
             draft.replace(path)

@@ -4,7 +4,7 @@
 and `picture` turns a decoded frame into what a player would show.
 """
 
-from tensord_daemon.cameras.sources.picture import Picture
+from tensord_daemon.cameras.sources.picture import DecodedPicture
 from tensord_daemon.cameras.sources.source import Notice, Outage, VideoSource
 
-__all__ = ["Notice", "Outage", "Picture", "VideoSource"]
+__all__ = ["DecodedPicture", "Notice", "Outage", "VideoSource"]

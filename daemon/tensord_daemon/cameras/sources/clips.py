@@ -9,7 +9,7 @@ from typing import Any
 
 import av
 
-from tensord_daemon.cameras.sources.connection import MAX_PIXELS, Connection, reason
+from tensord_daemon.cameras.sources.connection import MAX_PIXELS, SourceConnection, reason
 from tensord_shm.errors import InvalidArgumentError
 
 _STATE_THEIR_DURATION = ("matroska,webm", "flv", "asf")
@@ -17,7 +17,7 @@ _STATE_THEIR_DURATION = ("matroska,webm", "flv", "asf")
 
 
 class Clip:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: SourceConnection) -> None:
         self._connection = connection
         self._number = 0
         self._decoded = 0

@@ -16,7 +16,7 @@ from av.codec.hwaccel import HWAccel, hwdevices_available
 from av.container import InputContainer
 from av.stream import Disposition
 
-from tensord_daemon.cameras.address import Address, Medium
+from tensord_daemon.cameras.address import Medium, SourceAddress
 from tensord_daemon.cameras.sources import v4l2
 from tensord_daemon.cameras.sources.picture import PYAV_RELEASE
 from tensord_shm.errors import (
@@ -41,10 +41,10 @@ _AVFMT_NOTIMESTAMPS = 0x80
 _SEGMENTED_FORMATS = ("hls", "dash")
 
 
-class Connection:
+class SourceConnection:
     """Raises DeviceUnavailableError if the source is away, and another error if it answers but will not do."""
 
-    def __init__(self, address: Address, *, hardware_decoding: bool) -> None:
+    def __init__(self, address: SourceAddress, *, hardware_decoding: bool) -> None:
         self._medium = address.medium
         self.container = _open(address, _accelerator() if hardware_decoding else None)
         try:
@@ -143,7 +143,7 @@ def reason(error: av.FFmpegError) -> str:
     return "it stopped answering" if isinstance(error, av.error.ExitError) else str(error.strerror)
 
 
-def _open(address: Address, accelerator: HWAccel | None) -> InputContainer:
+def _open(address: SourceAddress, accelerator: HWAccel | None) -> InputContainer:
     location = address.location
     # These are for the frames that FFmpeg decodes while it opens. With any, PyAV 17 crashes on MPEG-TS.
     decoding = {"max_pixels": str(MAX_PIXELS)} if PYAV_RELEASE >= 18 else {}
@@ -172,7 +172,7 @@ def _open(address: Address, accelerator: HWAccel | None) -> InputContainer:
     return container
 
 
-def _failure_to_open(address: Address, error: av.FFmpegError, seconds: float) -> Error:
+def _failure_to_open(address: SourceAddress, error: av.FFmpegError, seconds: float) -> Error:
     if address.medium is Medium.FILE:
         kind = {FileNotFoundError: NotFoundError, PermissionError: PermissionDeniedError}
         error_class = next(

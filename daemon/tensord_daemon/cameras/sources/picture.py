@@ -54,7 +54,7 @@ class _Orientation(NamedTuple):
     upside_down: bool = False
 
 
-class Picture:
+class DecodedPicture:
     """Nothing is converted or copied until it is asked for. Ask for one source's pictures from one thread."""
 
     def __init__(

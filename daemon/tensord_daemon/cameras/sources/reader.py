@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import av
 
-from tensord_daemon.cameras.address import Address, Medium
+from tensord_daemon.cameras.address import Medium, SourceAddress
 from tensord_daemon.cameras.sources import connection as limits
 from tensord_daemon.cameras.sources.clips import Clip
-from tensord_daemon.cameras.sources.connection import Connection, reason
+from tensord_daemon.cameras.sources.connection import SourceConnection, reason
 from tensord_daemon.cameras.sources.picture import MAPS_TONES, is_hdr
 from tensord_shm.errors import DeviceUnavailableError, InvalidArgumentError
 
@@ -50,11 +50,17 @@ class Opening(NamedTuple):
     """Where a player would begin on a clip's clock. None means at the first frame."""
 
 
-class Reader:
+class SourceReader:
     """`patience` is the seconds that the first frame may take. `live` says that the source is known to be a camera."""
 
     def __init__(
-        self, address: Address, *, live: bool, rate: float | None, hardware_decoding: bool, patience: float
+        self,
+        address: SourceAddress,
+        *,
+        live: bool,
+        rate: float | None,
+        hardware_decoding: bool,
+        patience: float,
     ) -> None:
         self.started = time.monotonic()
         self.count = 0
@@ -112,7 +118,7 @@ class Reader:
         opened = False
         while not self._abandoned.is_set():
             asked, before = time.monotonic(), self.count
-            connection = Connection(self._address, hardware_decoding=self._hardware_decoding)
+            connection = SourceConnection(self._address, hardware_decoding=self._hardware_decoding)
             with contextlib.closing(connection):
                 self._live |= connection.live
                 if not opened:
@@ -130,7 +136,7 @@ class Reader:
             self._rhythm.pause_until(next_time)
             self._abandoned.wait(next_time - time.monotonic())
 
-    def _announce(self, connection: Connection) -> None:
+    def _announce(self, connection: SourceConnection) -> None:
         container = connection.container
         if self._live:
             self._rhythm.limit(limits.READ_TIMEOUT)
@@ -138,7 +144,7 @@ class Reader:
         count = None if self._live else connection.stream.frames or None
         self._tell(Opening(self._live, connection.rate, count, start))
 
-    def _read_camera(self, connection: Connection) -> None:
+    def _read_camera(self, connection: SourceConnection) -> None:
         connection.decoder.thread_count = 1  # Each camera would otherwise start a thread for every core.
         decoded = time.monotonic()
         try:
@@ -179,7 +185,9 @@ class Reader:
         self._due = max(self._due, now - interval / 2) + interval
         return True
 
-    def _deliver(self, connection: Connection, frame: av.VideoFrame, number: int, arrived: float) -> None:
+    def _deliver(
+        self, connection: SourceConnection, frame: av.VideoFrame, number: int, arrived: float
+    ) -> None:
         """A camera's frame replaces one that still waits. A clip's waits its turn."""
         if not self._has_delivered:
             self._has_delivered = True

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from av.video.reformatter import VideoReformatter
 
-from tensord_daemon.cameras.address import Address, Medium
-from tensord_daemon.cameras.sources.picture import Picture
-from tensord_daemon.cameras.sources.reader import Arrival, Opening, Reader
+from tensord_daemon.cameras.address import Medium, SourceAddress
+from tensord_daemon.cameras.sources.picture import DecodedPicture
+from tensord_daemon.cameras.sources.reader import Arrival, Opening, SourceReader
 from tensord_shm.errors import DeviceUnavailableError, Error, PermissionDeniedError
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
@@ -49,7 +49,7 @@ class VideoSource:
     """
 
     def __init__(
-        self, address: Address, *, rate: float | None = None, hardware_decoding: bool = False
+        self, address: SourceAddress, *, rate: float | None = None, hardware_decoding: bool = False
     ) -> None:
         self.live = False
         """Whether it is a camera. Like the next two, it is known once the first picture has come."""
@@ -59,10 +59,10 @@ class VideoSource:
         self._rate = rate
         self._hardware_decoding = hardware_decoding
         self._closed = threading.Event()
-        self._reader: Reader | None = None
+        self._reader: SourceReader | None = None
         self._converter = VideoReformatter()
 
-    def __iter__(self) -> Iterator[Picture | Outage | Notice]:
+    def __iter__(self) -> Iterator[DecodedPicture | Outage | Notice]:
         clock, retries, notices, earlier_frames = _Clock(), _Retries(), set(), 0
         while not self._closed.is_set():
             reader = self._start_reader(retries.patience())
@@ -106,8 +106,8 @@ class VideoSource:
         if self._reader:
             self._reader.abandon()
 
-    def _start_reader(self, patience: float) -> Reader:
-        reader = self._reader = Reader(
+    def _start_reader(self, patience: float) -> SourceReader:
+        reader = self._reader = SourceReader(
             self._address,
             live=self.live,
             rate=self._rate,
@@ -118,9 +118,9 @@ class VideoSource:
             reader.abandon()
         return reader
 
-    def _picture(self, arrival: Arrival, number: int, seconds: float) -> Picture:
+    def _picture(self, arrival: Arrival, number: int, seconds: float) -> DecodedPicture:
         captured = time.time() - (time.monotonic() - arrival.arrived)
-        return Picture(
+        return DecodedPicture(
             arrival.frame,
             arrival.pixel_aspect,
             self._converter,

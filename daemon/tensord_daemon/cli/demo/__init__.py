@@ -19,7 +19,7 @@ from rich.table import Table
 import tensord
 from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json, running_daemon
 from tensord_daemon.cli.demo import camera, fed
-from tensord_daemon.cli.demo.camera import Tally
+from tensord_daemon.cli.demo.camera import CameraTally
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH
 
 
@@ -95,7 +95,7 @@ def _cameras(
         yield pipes
 
 
-def _watch(pipes: list[Connection]) -> Iterator[list[Tally]]:
+def _watch(pipes: list[Connection]) -> Iterator[list[CameraTally]]:
     """Starts the cameras together, once all are ready, and gives their tallies whenever one changes."""
     tallies = {pipe: _receive(pipe) for pipe in pipes}
     for pipe in pipes:
@@ -110,9 +110,9 @@ def _watch(pipes: list[Connection]) -> Iterator[list[Tally]]:
         yield [tally for tally in tallies.values() if tally]
 
 
-def _receive(pipe: Connection) -> Tally | None:
+def _receive(pipe: Connection) -> CameraTally | None:
     try:
-        message: Tally | tensord.Error | None = pipe.recv()
+        message: CameraTally | tensord.Error | None = pipe.recv()
     except (EOFError, ConnectionError):
         raise tensord.Error("a camera process of the demo died") from None
     if isinstance(message, tensord.Error):
@@ -120,7 +120,7 @@ def _receive(pipe: Connection) -> Tally | None:
     return message
 
 
-def _table(tallies: list[Tally]) -> Table:
+def _table(tallies: list[CameraTally]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("camera", "frames/s", "latency, ms", "p99, ms", "done", "dropped", "right"):
         table.add_column(heading, justify="right")

@@ -13,7 +13,7 @@ import msgspec
 
 import tensord
 from tensord_daemon.cli.demo.fed import FedCamera
-from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
+from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, DigitScene
 
 MODEL = Path(__file__).with_name("digits.tflite")
 _REPORT_INTERVAL = 0.25
@@ -23,7 +23,7 @@ Shown = deque[tuple[int, int]]
 """The sequence number and the digit of each frame that is yet to be answered."""
 
 
-class Tally(msgspec.Struct, frozen=True):
+class CameraTally(msgspec.Struct, frozen=True):
     """How a camera has done so far."""
 
     camera: int
@@ -52,7 +52,7 @@ def run(
                 stream = model.create_stream(WIDTH, HEIGHT, "nv12", fit="center_crop", filter="area")
             else:
                 stream = FedCamera(runtime, number)
-            tally, scene = Tally(number), Scene(number)
+            tally, scene = CameraTally(number), DigitScene(number)
             parent.send(tally)
             parent.recv()
             shown: Shown = deque()
@@ -70,7 +70,7 @@ def run(
         pass  # The parent is gone, and with it anyone to tell.
 
 
-def _film(stream: Pipeline, scene: Scene, shown: Shown, rate: float, seconds: float) -> None:
+def _film(stream: Pipeline, scene: DigitScene, shown: Shown, rate: float, seconds: float) -> None:
     """Draws straight into the stream's shared frames, and notes each one's digit."""
     due = time.monotonic()
     end = due + seconds
@@ -86,7 +86,7 @@ def _film(stream: Pipeline, scene: Scene, shown: Shown, rate: float, seconds: fl
         stream.finish()
 
 
-def _check_answers(stream: Pipeline, shown: Shown, tally: Tally, parent: Connection) -> None:
+def _check_answers(stream: Pipeline, shown: Shown, tally: CameraTally, parent: Connection) -> None:
     started = reported = time.monotonic()
     latencies: list[float] = []
     right = dropped = 0

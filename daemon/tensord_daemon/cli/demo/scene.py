@@ -35,7 +35,7 @@ _STROKES: tuple[Stroke, ...] = (
 )
 
 
-class Scene:
+class DigitScene:
     """Draws frames of WIDTH x HEIGHT in NV12, each with another digit."""
 
     def __init__(self, seed: int) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord._preprocess import plan
-from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, Scene
+from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, DigitScene
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.description import Operation, Subgraph, Tensor
@@ -40,7 +40,7 @@ PROBABILITIES = QuantParams((1 / 256,), (-128,))
 
 
 @dataclass
-class Layer:
+class TrainedLayer:
     weights: Array
     """(outputs, inputs). A convolution's inputs are 3 x 3 x channels."""
     bias: Array
@@ -52,7 +52,7 @@ def draw_samples(count: int, seed: int) -> tuple[Array, Array]:
     port = PortSpec(name="image", dtype="int8", shape=shape, default_shape=shape)
     layout = FrameLayout.create(WIDTH, HEIGHT, "nv12")
     record = plan(layout, port, shape, Metadata(), fit="center_crop", filter="area").record
-    scene, converter, frame = Scene(seed), Converter(), np.empty((HEIGHT * 3 // 2, WIDTH), np.uint8)
+    scene, converter, frame = DigitScene(seed), Converter(), np.empty((HEIGHT * 3 // 2, WIDTH), np.uint8)
     images, digits = np.empty((count, *shape[1:]), np.int8), np.empty(count, int)
     for index, image in enumerate(images):
         digits[index] = scene.draw(frame)
@@ -66,7 +66,7 @@ def _windows(padded: Array) -> list[Array]:
     return [padded[:, y : y + side : 2, x : x + side : 2] for y in range(3) for x in range(3)]
 
 
-def forward(layers: list[Layer], images: Array) -> tuple[list[Array], list[Array]]:
+def forward(layers: list[TrainedLayer], images: Array) -> tuple[list[Array], list[Array]]:
     """What each layer multiplied by its weights, and what it gave. The last gives logits."""
     operands, results, x = [], [], images
     for layer in layers[:-1]:
@@ -79,7 +79,7 @@ def forward(layers: list[Layer], images: Array) -> tuple[list[Array], list[Array
     return operands, results
 
 
-def gradients(layers: list[Layer], images: Array, digits: Array) -> list[Array]:
+def gradients(layers: list[TrainedLayer], images: Array, digits: Array) -> list[Array]:
     """Of the mean cross entropy, for the weights and the bias of each layer in turn."""
     operands, results = forward(layers, images)
     slope = np.exp(results[-1] - results[-1].max(axis=1, keepdims=True))
@@ -104,13 +104,15 @@ def gradients(layers: list[Layer], images: Array, digits: Array) -> list[Array]:
     return found
 
 
-def train(images: Array, digits: Array, epochs: int) -> list[Layer]:
+def train(images: Array, digits: Array, epochs: int) -> list[TrainedLayer]:
     """Adam, from He's initial weights, at a rate that falls to zero."""
     random = np.random.default_rng(SEED)
     shapes = [(outputs, 9 * inputs) for inputs, outputs in itertools.pairwise(CHANNELS)]
     shapes.append((CLASSES, (SIDE >> len(shapes)) ** 2 * CHANNELS[-1]))
     layers = [
-        Layer(random.standard_normal(shape, np.float32) * math.sqrt(2 / shape[1]), np.zeros(shape[0], "f"))
+        TrainedLayer(
+            random.standard_normal(shape, np.float32) * math.sqrt(2 / shape[1]), np.zeros(shape[0], "f")
+        )
         for shape in shapes
     ]
     parameters = [array for layer in layers for array in (layer.weights, layer.bias)]
@@ -130,7 +132,7 @@ def train(images: Array, digits: Array, epochs: int) -> list[Layer]:
     return layers
 
 
-def quantize(layers: list[Layer], calibration: Array) -> Subgraph:
+def quantize(layers: list[TrainedLayer], calibration: Array) -> Subgraph:
     """Weights per channel and symmetric; activations over the range that they take on `calibration`."""
     graph = Subgraph()
 

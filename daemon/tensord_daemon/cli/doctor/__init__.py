@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    findings = list(_examine(arguments.runtime_dir))
+    findings = list(_check(arguments.runtime_dir))
     if arguments.json:
         print_json(findings)
     else:
@@ -30,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(finding.level == "problem" for finding in findings))
 
 
-def _examine(runtime_dir: Path | None) -> Iterator[Finding]:
+def _check(runtime_dir: Path | None) -> Iterator[Finding]:
     try:
         with tensord.connect(runtime_dir) as runtime:
             status, devices = runtime.status(), runtime.devices()
@@ -49,5 +49,5 @@ def _examine(runtime_dir: Path | None) -> Iterator[Finding]:
         yield from health.of_devices(devices)
         yield from health.of_models(status)
         daemon = nodes.daemon_process(status)
-        yield from cameras.examine(status.cameras, daemon)
-        yield from nodes.examine(daemon)
+        yield from cameras.check(status.cameras, daemon)
+        yield from nodes.check(daemon)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensord_daemon.cli.doctor.finding import Finding, group_name, user_name
-from tensord_daemon.cli.service.units import SERVICE, SOCKET, Scope
+from tensord_daemon.cli.service.units import SERVICE, SOCKET, UnitScope
 from tensord_daemon.supervisor.main import read_config
 from tensord_shm.errors import ConfigError, Error
 from tensord_shm.protocol.control import SOCKET_NAME, runtime_dirs
@@ -83,9 +83,9 @@ def _barrier(socket: Path) -> Path | None:
     return None
 
 
-def _installed(runtime_dir: Path) -> Scope | None:
+def _installed(runtime_dir: Path) -> UnitScope | None:
     """The service that should be serving this directory."""
-    for scope in (Scope(user=False), Scope(user=True)):
+    for scope in (UnitScope(user=False), UnitScope(user=True)):
         folders = [scope.unit_folder] if scope.user else [scope.unit_folder, _PACKAGED_UNITS]
         if runtime_dir == scope.runtime_dir and any((folder / SERVICE).exists() for folder in folders):
             return scope

@@ -13,7 +13,7 @@ _ENOUGH_PICTURES = 50
 """Before so many were due, those that were dropped while the model warmed up would weigh too much."""
 
 
-def examine(cameras: Sequence[Camera], daemon: nodes.Process | None) -> Iterator[Finding]:
+def check(cameras: Sequence[Camera], daemon: nodes.Process | None) -> Iterator[Finding]:
     for camera in cameras:
         yield _condition(camera)
         yield from _warnings(camera)

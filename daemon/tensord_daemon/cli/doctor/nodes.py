@@ -64,7 +64,7 @@ def daemon_process(status: Status) -> Process | None:
     return None
 
 
-def examine(daemon: Process | None, root: Path = Path("/")) -> Iterator[Finding]:
+def check(daemon: Process | None, root: Path = Path("/")) -> Iterator[Finding]:
     if daemon is None:
         yield Finding(
             "note", "node", "the daemon's process is not visible from here; run this as root on its host"

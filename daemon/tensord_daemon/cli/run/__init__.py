@@ -14,8 +14,8 @@ from tensord_daemon.cli.model_options import METADATA, given
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.jobs import Jobs
 from tensord_daemon.cli.run.options import add_arguments
-from tensord_daemon.cli.run.report import Report
-from tensord_daemon.cli.run.sources import Kind, Source, find_sources
+from tensord_daemon.cli.run.report import RunReport
+from tensord_daemon.cli.run.sources import Kind, RunSource, find_sources
 
 __all__ = ["add_arguments", "main"]
 
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     # So that `timeout` and systemd, too, leave a video that plays.
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with connect_or_launch(arguments) as runtime, Report(as_json=arguments.json) as report:
+        with connect_or_launch(arguments) as runtime, RunReport(as_json=arguments.json) as report:
             stated = given(arguments, METADATA)
             model = open_served(runtime, arguments, **stated) or runtime.compile(
                 arguments.model, device=arguments.device or "auto", **stated
@@ -43,10 +43,10 @@ def main(arguments: argparse.Namespace) -> int:
     return 1 if report.failed else 0
 
 
-def _run_all(jobs: Jobs, sources: list[Source], report: Report) -> None:
+def _run_all(jobs: Jobs, sources: list[RunSource], report: RunReport) -> None:
     """Videos run side by side, while this thread takes the rest in order."""
 
-    def attempt(job: Callable[[Source], None], source: Source) -> None:
+    def attempt(job: Callable[[RunSource], None], source: RunSource) -> None:
         """A bad source does not stop the others. A model that cannot be read is bad for them all."""
         try:
             job(source)

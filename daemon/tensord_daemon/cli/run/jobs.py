@@ -15,8 +15,8 @@ from tensord_daemon.cli.model_options import given
 from tensord_daemon.cli.run import options
 from tensord_daemon.cli.run.drawing import draw_findings
 from tensord_daemon.cli.run.findings import Findings, enlarged, find
-from tensord_daemon.cli.run.report import Report
-from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Kind, Source, readable_path
+from tensord_daemon.cli.run.report import RunReport
+from tensord_daemon.cli.run.sources import TENSOR_SUFFIXES, Kind, RunSource, readable_path
 from tensord_daemon.media.arrays import read_array, write_arrays
 from tensord_daemon.media.photos import read_photo, shrink_factor, usual_filter, write_photo
 from tensord_shm.specs import DYNAMIC, image_sides, sized_shape
@@ -30,7 +30,7 @@ class Jobs:
         runtime: tensord.Runtime,
         model: tensord.CompiledModel,
         arguments: argparse.Namespace,
-        report: Report,
+        report: RunReport,
     ) -> None:
         self._stopping = threading.Event()
         self._stoppers: list[Callable[[], None]] = []
@@ -62,7 +62,7 @@ class Jobs:
         with self._runtime.allocate_frame(1, 1, "rgb") as frame:
             self._executor.set_input_frame(frame, **self._conversion)
 
-    def photo(self, source: Source) -> None:
+    def photo(self, source: RunSource) -> None:
         picture = read_photo(readable_path(source))
         shrink = shrink_factor(picture)
         sent = picture.reduce(shrink) if shrink > 1 else picture
@@ -80,7 +80,7 @@ class Jobs:
             draw_findings(picture, findings)
             write_photo(source.output, picture)
 
-    def video(self, source: Source) -> None:
+    def video(self, source: RunSource) -> None:
         if source.kind is Kind.CLIP:
             readable_path(source)
         try:
@@ -92,7 +92,7 @@ class Jobs:
             ) from None
         video = VideoSource(source.address, hardware_decoding=bool(self._arguments.hardware_decoding))
         self._stoppers.append(video.close)
-        feed = videos.Feed(self._runtime, self._new_executor(), self._conversion, self._findings)
+        feed = videos.VideoRunner(self._runtime, self._new_executor(), self._conversion, self._findings)
         with contextlib.closing(video), contextlib.closing(feed):
             if not self._stopping.is_set():
                 videos.play(source, video, feed, self._report, self._arguments.frames)
@@ -103,7 +103,7 @@ class Jobs:
         for stop in self._stoppers:
             stop()
 
-    def group_arrays(self, sources: list[Source]) -> list[Source]:
+    def group_arrays(self, sources: list[RunSource]) -> list[RunSource]:
         """One source for each run: each array alone, or all together for a model with several inputs."""
         names = [port.name for port in self._executor.inputs]
         if len(names) == 1 or not sources:
@@ -121,7 +121,7 @@ class Jobs:
             )
         return [keyed[0]._replace(further=tuple(keyed[1:]))]
 
-    def arrays(self, source: Source) -> None:
+    def arrays(self, source: RunSource) -> None:
         for each in (source, *source.further):
             try:
                 path = readable_path(each)
@@ -139,7 +139,7 @@ class Jobs:
             priority=self._arguments.priority, burst=True, signature=self._arguments.signature
         )
 
-    def _deliver_tensors(self, source: Source) -> bool:
+    def _deliver_tensors(self, source: RunSource) -> bool:
         """Write the raw outputs, and print them unless an option asks for answers. Says whether it printed."""
         outputs = {port.name: self._executor.get_output(port.index) for port in self._executor.outputs}
         if source.output:

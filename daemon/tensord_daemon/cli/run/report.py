@@ -23,7 +23,7 @@ _LISTED_VALUES = 1024
 """An output with more is only described in JSON. --output has it in full."""
 
 
-class Report:
+class RunReport:
     """Any thread may use it. The bars show only on a terminal."""
 
     def __init__(self, *, as_json: bool) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tensord_daemon.cameras.address import Address, Medium, is_url
+from tensord_daemon.cameras.address import Medium, SourceAddress, is_url
 from tensord_daemon.media.photos import is_photo
 from tensord_shm.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 
@@ -23,19 +23,19 @@ class Kind(enum.Enum):
     ARRAY = ".npz"
 
 
-class Source(NamedTuple):
+class RunSource(NamedTuple):
     name: str
     """As the user gave it, but a URL without what may be a password."""
     kind: Kind
-    address: Address
+    address: SourceAddress
     key: str | None = None
     """The input that an array is for, if the user named it."""
     output: Path | None = None
-    further: tuple[Source, ...] = ()
+    further: tuple[RunSource, ...] = ()
     """The arrays for the model's other inputs."""
 
 
-def find_sources(words: Sequence[str], destination: str | None) -> list[Source]:
+def find_sources(words: Sequence[str], destination: str | None) -> list[RunSource]:
     sources = _told_apart([_identify(word) for word in words])
     if destination is None:
         return sources
@@ -63,7 +63,7 @@ def find_sources(words: Sequence[str], destination: str | None) -> list[Source]:
     return [source._replace(output=path) for source, path in zip(sources, outputs, strict=True)]
 
 
-def readable_path(source: Source) -> Path:
+def readable_path(source: RunSource) -> Path:
     """The source's file, or an error that says why it cannot be read."""
     path = Path(source.address.location)
     try:
@@ -79,20 +79,20 @@ def readable_path(source: Source) -> Path:
     return path
 
 
-def _identify(word: str) -> Source:
-    address = Address.parse(word)
+def _identify(word: str) -> RunSource:
+    address = SourceAddress.parse(word)
     if address.medium is not Medium.FILE:
-        return Source(address.name, Kind.CAMERA, address)
+        return RunSource(address.name, Kind.CAMERA, address)
     path = Path(address.location)
     if path.suffix.lower() == ".npy":
         key, equals, rest = word.partition("=")
         if equals and not _identity(path):
-            return Source(rest, Kind.ARRAY, Address.parse(rest), key)
-        return Source(word, Kind.ARRAY, address)
-    return Source(word, Kind.PHOTO if is_photo(path) else Kind.CLIP, address)
+            return RunSource(rest, Kind.ARRAY, SourceAddress.parse(rest), key)
+        return RunSource(word, Kind.ARRAY, address)
+    return RunSource(word, Kind.PHOTO if is_photo(path) else Kind.CLIP, address)
 
 
-def _told_apart(sources: list[Source]) -> list[Source]:
+def _told_apart(sources: list[RunSource]) -> list[RunSource]:
     """Numbers the cameras whose URLs differ only in what is not shown, such as "?channel=2"."""
     locations: dict[str, list[str]] = {}
     named = []
@@ -105,7 +105,7 @@ def _told_apart(sources: list[Source]) -> list[Source]:
     return named
 
 
-def _in_folder(folder: Path, sources: list[Source]) -> list[Path]:
+def _in_folder(folder: Path, sources: list[RunSource]) -> list[Path]:
     """Named after the sources, and numbered where those share a name."""
     uses: dict[Path, int] = {}
     paths = []

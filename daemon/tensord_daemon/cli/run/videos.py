@@ -11,12 +11,12 @@ from PIL import Image
 
 import tensord
 from tensord._executor import report_dropped
-from tensord_daemon.cameras.sources import Notice, Outage, Picture, VideoSource
+from tensord_daemon.cameras.sources import DecodedPicture, Notice, Outage, VideoSource
 from tensord_daemon.cli.run.drawing import draw_findings
 from tensord_daemon.cli.run.findings import Findings
 from tensord_daemon.cli.run.recording import Recording
-from tensord_daemon.cli.run.report import Report
-from tensord_daemon.cli.run.sources import Source
+from tensord_daemon.cli.run.report import RunReport
+from tensord_daemon.cli.run.sources import RunSource
 from tensord_shm.protocol.frames import FrameLayout
 
 _PASSING = (
@@ -28,7 +28,7 @@ _PASSING = (
 """What a camera outlives, at the cost of a frame."""
 
 
-class Feed:
+class VideoRunner:
     """Runs the pictures of one video, whose size and format may change on the way. It closes the executor."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Feed:
         self._started = time.monotonic()
         self._shared: tuple[FrameLayout, tensord.Frame] | None = None
 
-    def run(self, picture: Picture) -> Findings:
+    def run(self, picture: DecodedPicture) -> Findings:
         report_dropped(self._executor, picture.number - self._seen)
         self._seen = picture.number + 1
         layout = picture.layout
@@ -77,7 +77,9 @@ class Feed:
             self._shared = None
 
 
-def play(source: Source, video: VideoSource, feed: Feed, report: Report, limit: int | None) -> None:
+def play(
+    source: RunSource, video: VideoSource, feed: VideoRunner, report: RunReport, limit: int | None
+) -> None:
     """Every frame of a clip, and of a camera the newest each time that the model is free."""
     with contextlib.ExitStack() as stack:
         recording = advance = None
@@ -107,11 +109,11 @@ def play(source: Source, video: VideoSource, feed: Feed, report: Report, limit: 
                 break
 
 
-def _pictures(name: str, video: VideoSource, report: Report) -> Iterator[Picture]:
+def _pictures(name: str, video: VideoSource, report: RunReport) -> Iterator[DecodedPicture]:
     has_worked = is_away = False
     for item in video:
         match item:
-            case Picture():
+            case DecodedPicture():
                 if is_away:
                     report.note(f"{name}: the camera is there")
                 has_worked, is_away = True, False

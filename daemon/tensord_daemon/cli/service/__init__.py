@@ -10,7 +10,7 @@ from pathlib import Path
 from tensord_daemon.cli.serve import check_vacant
 from tensord_daemon.cli.service import account, units
 from tensord_daemon.cli.service.check import check
-from tensord_daemon.cli.service.units import Scope
+from tensord_daemon.cli.service.units import UnitScope
 from tensord_daemon.supervisor.main import read_config
 from tensord_shm.errors import ConfigError, InvalidStateError, PermissionDeniedError
 from tensord_shm.text import printable
@@ -104,7 +104,7 @@ def _uninstall(arguments: argparse.Namespace) -> None:
     _say(f"kept {scope.config}, the state and the cache{'' if scope.user else ', and the accounts'}")
 
 
-def _scope(arguments: argparse.Namespace, action: str) -> Scope:
+def _scope(arguments: argparse.Namespace, action: str) -> UnitScope:
     if not Path("/run/systemd/system").is_dir():
         raise InvalidStateError(
             "systemd does not run this machine; have its init run `tensord serve` instead"
@@ -114,7 +114,7 @@ def _scope(arguments: argparse.Namespace, action: str) -> Scope:
         raise PermissionDeniedError(
             f"only root can {action} the system's service; run `{command}`, or add --user"
         )
-    return Scope(arguments.user)
+    return UnitScope(arguments.user)
 
 
 def _run(*command: str, advice: str = "") -> str:

@@ -23,7 +23,7 @@ _SYSTEM_ONLY = "# System-wide only"
 
 
 @dataclass(frozen=True)
-class Scope:
+class UnitScope:
     """The system's service manager, or this user's."""
 
     user: bool
@@ -69,7 +69,7 @@ def template(name: str) -> str:
     return (resources.files("tensord_daemon") / "systemd" / name).read_text(encoding="utf-8")
 
 
-def render(scope: Scope, python: Path) -> dict[Path, str]:
+def render(scope: UnitScope, python: Path) -> dict[Path, str]:
     command = f"{_executable(python)} -m tensord_daemon"
     files = {}
     for path, name in scope.files.items():

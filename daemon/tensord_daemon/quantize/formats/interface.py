@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from tensord_daemon.quantize.layers import Node, Range, TensorKey
+from tensord_daemon.quantize.layers import FileOperator, Range, TensorKey
 from tensord_shm.specs import Shape
 
 Arrays = Sequence[NDArray[Any]]
@@ -16,7 +16,7 @@ ALREADY_QUANTIZED = "the model is already quantized, so there is nothing to do; 
 class FloatModel(Protocol):
     """A model in plain float32, whatever its weights were stored in."""
 
-    nodes: list[Node]
+    nodes: list[FileOperator]
     outputs: Collection[TensorKey]
 
     def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tensord_daemon.quantize.formats.interface import Arrays
 from tensord_daemon.quantize.formats.onnx_restoring import restored
-from tensord_daemon.quantize.layers import Node, Range, Role, TensorKey
+from tensord_daemon.quantize.layers import FileOperator, Range, Role, TensorKey
 from tensord_drivers import ModelSource
 from tensord_drivers.adapters import reason
 from tensord_drivers.formats.onnx import files
@@ -63,7 +63,7 @@ class OnnxModel:
             if value.type.tensor_type.elem_type == TensorProto.FLOAT and value.name not in constants
         }
         self.outputs: Collection[TensorKey] = {value.name for value in graph.output}
-        self.nodes: list[Node] = []
+        self.nodes: list[FileOperator] = []
         names = set()
         for index, node in enumerate(graph.node):
             if not node.name or node.name in names:  # The quantizer knows nodes by their names.
@@ -77,7 +77,7 @@ class OnnxModel:
                 role = Role.WEIGHS
             if node.domain or not (inputs and outputs):
                 role = Role.FLOAT_ONLY
-            self.nodes.append(Node(node.name, node.op_type, role, inputs, outputs))
+            self.nodes.append(FileOperator(node.name, node.op_type, role, inputs, outputs))
 
     def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
         model = copy.deepcopy(self._model)

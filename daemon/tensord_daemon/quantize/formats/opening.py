@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensord_daemon.quantize.formats.interface import FloatModel
-from tensord_daemon.quantize.running import Runner, open_driver
+from tensord_daemon.quantize.running import SampleRunner, open_driver
 from tensord_daemon.worker.devices import source_of
 from tensord_drivers import ModelSource
 from tensord_drivers.formats.onnx import looks_like_onnx
@@ -18,7 +18,7 @@ from tensord_shm.protocol.metadata import Statement
 
 class Original(NamedTuple):
     model: FloatModel
-    runner: Runner
+    runner: SampleRunner
     """Of the file as it is. The answers that a quantized model must give are this one's."""
     nbytes: int
     paths: list[Path]
@@ -48,7 +48,7 @@ def open_model(path: Path, statement: Statement) -> Original:
     if companions := open_driver(device).companions(source):
         source = source_of(ModelFiles.from_path(path, companions))
     # The runtime comes first, because it refuses a damaged file, which our own rewriting takes on trust.
-    runner = Runner(device, source, statement)
+    runner = SampleRunner(device, source, statement)
     nbytes = len(source.data) + sum(map(len, source.companions.values()))
     return Original(
         read(source), runner, nbytes, [path, *(path.parent / name for name in companions)], suffix, device

@@ -8,7 +8,7 @@ import numpy as np
 from tensord_daemon.quantize.formats.interface import ALREADY_QUANTIZED, Arrays
 from tensord_daemon.quantize.formats.tflite_file import TfliteFile
 from tensord_daemon.quantize.formats.tflite_rewriting import AVERAGING, JOINING, MOVING, WEIGHING, Rewriter
-from tensord_daemon.quantize.layers import Node, Range, Role, TensorKey
+from tensord_daemon.quantize.layers import FileOperator, Range, Role, TensorKey
 from tensord_drivers import ModelSource
 from tensord_drivers.runtimes.litert.runtime import interpreter_module, package
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
@@ -104,7 +104,7 @@ def _as_floats(file: TfliteFile, index: int) -> int:
     return file.add_tensor(index, "float32", data=values)
 
 
-def _node(file: TfliteFile, operator: Any) -> Node:
+def _node(file: TfliteFile, operator: Any) -> FileOperator:
     kind = file.kind(operator)
     inputs, outputs = (
         tuple(filter(file.is_computed_float, side or ())) for side in (operator.inputs, operator.outputs)
@@ -114,4 +114,4 @@ def _node(file: TfliteFile, operator: Any) -> Node:
         role = Role.WEIGHS
     if not (inputs and outputs):
         role = Role.FLOAT_ONLY
-    return Node(file.name(outputs[0]) if outputs else "", kind, role, inputs, outputs)
+    return FileOperator(file.name(outputs[0]) if outputs else "", kind, role, inputs, outputs)

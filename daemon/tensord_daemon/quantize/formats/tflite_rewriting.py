@@ -38,18 +38,18 @@ AVERAGING = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
 JOINING = ("CONCATENATION", "PACK")
 
 
-class _Encoding(NamedTuple):
+class _TensorEncoding(NamedTuple):
     scale: float
     zero_point: int
 
     @classmethod
-    def covering(cls, low: float, high: float) -> "_Encoding":
+    def covering(cls, low: float, high: float) -> "_TensorEncoding":
         low, high = min(low, 0), max(high, 0)
         scale = float(np.float32((high - low or 1) / 255))
         return cls(scale, min(round(-low / scale) - 128, 127))
 
 
-_PRESCRIBED = {"LOGISTIC": _Encoding(1 / 256, -128), "TANH": _Encoding(1 / 128, 0)}
+_PRESCRIBED = {"LOGISTIC": _TensorEncoding(1 / 256, -128), "TANH": _TensorEncoding(1 / 128, 0)}
 _LEAST_RELATIVE_SCALE = 1e-6
 """For a channel whose weights are all but zero, beside the largest channel's."""
 
@@ -61,7 +61,7 @@ class Rewriter:
         self._file = file
         self._ranges = ranges
         self._operators: list[Any] = []
-        self._twins: dict[int, dict[_Encoding, int]] = {}
+        self._twins: dict[int, dict[_TensorEncoding, int]] = {}
         """For each float tensor, by their encodings. The first is the one that the others are made from."""
         self._only_as_integers: set[int] = set()
 
@@ -86,7 +86,7 @@ class Rewriter:
         if kind in (*MOVING, *AVERAGING):
             result = self._encoding(inputs[floats[0]])
         else:
-            result = _PRESCRIBED.get(kind) or _Encoding.covering(*self._ranges[operator.outputs[0]])
+            result = _PRESCRIBED.get(kind) or _TensorEncoding.covering(*self._ranges[operator.outputs[0]])
         for at in floats:
             inputs[at] = self._twin(inputs[at], result if kind in JOINING else self._encoding(inputs[at]))
         for at, index in enumerate(operator.outputs):
@@ -114,15 +114,15 @@ class Rewriter:
             inputs[1], "int8", _parameters(scales, 0, axis or 0), np.rint(weights / scales)
         )
 
-    def _encoding(self, index: int) -> _Encoding:
+    def _encoding(self, index: int) -> _TensorEncoding:
         if index in self._twins and not self._file.is_constant(index):
             return next(iter(self._twins[index]))
         if self._file.is_constant(index):
             values = self._file.array(index)
-            return _Encoding.covering(float(values.min()), float(values.max()))
-        return _Encoding.covering(*self._ranges[index])
+            return _TensorEncoding.covering(float(values.min()), float(values.max()))
+        return _TensorEncoding.covering(*self._ranges[index])
 
-    def _twin(self, index: int, encoding: _Encoding) -> int:
+    def _twin(self, index: int, encoding: _TensorEncoding) -> int:
         file, twins = self._file, self._twins.setdefault(index, {})
         if encoding not in twins:
             if file.is_constant(index):

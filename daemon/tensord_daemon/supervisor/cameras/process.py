@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from tensord_daemon.cameras import commands
-from tensord_daemon.cameras.plans import Plan, first_status
+from tensord_daemon.cameras.plans import CameraPlan, first_status
 from tensord_daemon.supervisor.blame import Cause
 from tensord_daemon.supervisor.models.cache import default_folder
-from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child, Program
+from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child, ChildProgram
 from tensord_daemon.supervisor.processes.worker import WorkerContext
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.memory import Descriptor
@@ -26,12 +26,12 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _HEALTHY_SECONDS = 10.0
 """After a process that lived this long, the pause is the first one again."""
 _START_SECONDS = 60.0
-_PROGRAM = Program("tensord_daemon.cameras.process", commands.ANSWERS)
+_PROGRAM = ChildProgram("tensord_daemon.cameras.process", commands.ANSWERS)
 
 
 class CameraProcess:
     def __init__(self, context: WorkerContext, on_crash: Callable[["CameraProcess"], None]) -> None:
-        self.plans: dict[str, Plan] = {}
+        self.plans: dict[str, CameraPlan] = {}
         self.child: Child | None = None
         self._context = context
         self._on_crash = on_crash
@@ -41,7 +41,7 @@ class CameraProcess:
         self._reported: dict[str, Camera] = {}
         self._task = spawn(self._keep_alive())
 
-    def run(self, plans: dict[str, Plan]) -> None:
+    def run(self, plans: dict[str, CameraPlan]) -> None:
         self._reported = {
             name: old for name, old in self._reported.items() if plans.get(name) == self.plans[name]
         }
@@ -68,7 +68,7 @@ class CameraProcess:
         self._task.cancel()
         return self._task
 
-    def _status_of(self, name: str, plan: Plan) -> Camera:
+    def _status_of(self, name: str, plan: CameraPlan) -> Camera:
         death = self._last_death and f"camera {name}: its process {self._last_death}"
         status = self._reported.get(name) or msgspec.structs.replace(first_status(name, plan), error=death)
         return msgspec.structs.replace(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from tensord_daemon.cameras import commands
 from tensord_daemon.cameras.address import PROGRAM
-from tensord_daemon.cameras.plans import Plan, group_numbers, plan_cameras
+from tensord_daemon.cameras.plans import CameraPlan, group_numbers, plan_cameras
 from tensord_daemon.config import Config
 from tensord_daemon.supervisor.cameras.process import PATIENCE, CameraProcess
 from tensord_daemon.supervisor.clients.peers import Peer
@@ -34,11 +34,11 @@ _SHARED = ""
 """The key of the process that serves all cameras which have none of their own."""
 
 
-class Cameras:
+class CameraRegistry:
     def __init__(self, context: WorkerContext) -> None:
         self._context = context
         self._config = Config()
-        self._plans: dict[str, Plan | ConfigError] = {}
+        self._plans: dict[str, CameraPlan | ConfigError] = {}
         self._processes: dict[str, CameraProcess] = {}
         self._shared_crashes = 0
         self._fed: set[str] = set()
@@ -125,16 +125,16 @@ class Cameras:
         return next(process for process in self._processes.values() if name in process.plans)
 
     def _may_see(self, peer: Peer, name: str) -> bool:
-        if isinstance(plan := self._plans.get(name), Plan):
+        if isinstance(plan := self._plans.get(name), CameraPlan):
             return peer.groups.issuperset(plan.groups)
         with contextlib.suppress(ConfigError):  # If its group is its fault, all may hear of that.
             return plan is not None and peer.groups.issuperset(group_numbers(self._config.cameras[name]))
         return True
 
     def _place(self) -> None:
-        placed: defaultdict[str, dict[str, Plan]] = defaultdict(dict)
+        placed: defaultdict[str, dict[str, CameraPlan]] = defaultdict(dict)
         for name, plan in self._plans.items():
-            if isinstance(plan, Plan):
+            if isinstance(plan, CameraPlan):
                 alone = self._config.cameras[plan.origin].isolate or self._shared_crashes > 1
                 placed[plan.origin if alone else _SHARED][name] = plan
         for key in self._processes.keys() - placed.keys():

@@ -16,8 +16,8 @@ from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.blame import Suspect
 from tensord_daemon.supervisor.budgets import Charge
 from tensord_daemon.supervisor.clients.peers import Peer
-from tensord_daemon.supervisor.models.model import Model
-from tensord_daemon.supervisor.models.served import Version
+from tensord_daemon.supervisor.models.model import StoredModel
+from tensord_daemon.supervisor.models.served import ServedVersion
 from tensord_daemon.supervisor.processes.worker_process import WorkerProcess
 from tensord_daemon.supervisor.services import Services
 from tensord_daemon.supervisor.tasks import despite_worker_deaths, spawn, succeeded
@@ -47,7 +47,7 @@ class MemoryRecord:
 
 @dataclass(eq=False)
 class ModelRecord:
-    version: Version
+    version: ServedVersion
     charge: Charge
     served_as: str | None
     users: int = 1
@@ -63,7 +63,7 @@ class ModelRecord:
 class ExecutorRecord:
     handle: ModelRecord
     """What it was created from, even if that has been released since."""
-    model: Model
+    model: StoredModel
     signature: int
     process: WorkerProcess
     token: bytes
@@ -134,7 +134,7 @@ class ClientResources:
 
         return gone if self._lifetimes.watch(file, refund) else None
 
-    def add_model(self, handle: int, version: Version, served_as: str | None = None) -> None:
+    def add_model(self, handle: int, version: ServedVersion, served_as: str | None = None) -> None:
         """Takes over the caller's hold on the model."""
         try:
             # The daemon pays once for a shared model. Each holder answers for all of it, unless it is served.
@@ -194,7 +194,7 @@ class ClientResources:
         for handle in reversed(list(self.records)):
             self.release(handle)
 
-    def follow(self, name: str, new: Version) -> list[asyncio.Task[None]]:
+    def follow(self, name: str, new: ServedVersion) -> list[asyncio.Task[None]]:
         """A served model has a new version. Move to it whatever cannot tell the difference."""
         handles = {executor.handle for executor in self.executors}
         handles.update(record for record in self.records.values() if isinstance(record, ModelRecord))
@@ -281,7 +281,9 @@ class ClientResources:
         record.move = spawn(self._move(record, self._models.hold(record.handle.version.model), record.move))
         return record.move
 
-    async def _move(self, record: ExecutorRecord, model: Model, earlier: asyncio.Task[None] | None) -> None:
+    async def _move(
+        self, record: ExecutorRecord, model: StoredModel, earlier: asyncio.Task[None] | None
+    ) -> None:
         """Takes over a hold on the model, and gives up the hold on whichever the executor ends up not using."""
         if earlier:
             await succeeded(earlier)
@@ -313,7 +315,7 @@ class ClientResources:
             await unloading
 
 
-def signature_of(model: Model, index: int) -> Signature:
+def signature_of(model: StoredModel, index: int) -> Signature:
     if index >= len(model.report.signatures):
         raise NotFoundError(
             f"the model has {len(model.report.signatures)} signatures, so none has the index {index}"
@@ -334,7 +336,7 @@ def _default_input_bytes(signature: Signature) -> int:
     return sum(port.nbytes(port.default_shape) for port in signature.inputs)
 
 
-def _interchangeable(old: Version, new: Version) -> bool:
+def _interchangeable(old: ServedVersion, new: ServedVersion) -> bool:
     return (
         not (old.model.report.stateful or new.model.report.stateful)
         and old.model.worker is new.model.worker

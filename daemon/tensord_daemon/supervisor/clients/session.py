@@ -20,9 +20,9 @@ from tensord_daemon.supervisor.clients.resources import (
     signature_of,
 )
 from tensord_daemon.supervisor.models import disk_copies
-from tensord_daemon.supervisor.models.model import Model
-from tensord_daemon.supervisor.models.served import Version
-from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.model import StoredModel
+from tensord_daemon.supervisor.models.served import ServedVersion
+from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.store import ModelRequest
 from tensord_daemon.supervisor.models.trials import FilesNeededError
 from tensord_daemon.supervisor.processes.devices import AUTO
@@ -54,7 +54,7 @@ _SILENCE = Statement()
 _Response = tuple[Message, Sequence[Descriptor]]
 
 
-class Session:
+class ClientSession:
     def __init__(
         self, sock: socket.socket, peer: Peer, services: Services, status: Callable[[], Awaitable[Status]]
     ) -> None:
@@ -239,7 +239,10 @@ class Session:
             if is_serialized_graph(file.view()):
                 files = ModelFiles.whole(await self._services.trials.lower(self._owner, file))
             config = msgspec.structs.replace(request.config, model_path=None)
-            async with self._services.models.copies.of(await Source.of(files)) as (source, reservation):
+            async with self._services.models.copies.of(await ReceivedModel.of(files)) as (
+                source,
+                reservation,
+            ):
                 return await self._add_model(
                     request.model,
                     ModelRequest(source, config, reservation),
@@ -283,7 +286,7 @@ class Session:
         model = await self._services.models.obtain(self._owner, wanted)
         borrowed.refund()
         settled = await self._settle(model, caller, exported)
-        self.resources.add_model(handle, Version(model, settled))
+        self.resources.add_model(handle, ServedVersion(model, settled))
         try:
             await self._services.models.load(model)
             # The model may be another client's, who gave the file another name.
@@ -304,7 +307,7 @@ class Session:
         # After a restart the configuration speaks for itself again.
         return msgspec.structs.replace(version.model.describe(version.in_force), statement=request.statement)
 
-    async def _settle(self, model: Model, caller: Statement, configuration: Statement) -> Settled:
+    async def _settle(self, model: StoredModel, caller: Statement, configuration: Statement) -> Settled:
         """The model is held for a handle that does not exist yet, so a failure releases it."""
         try:
             return await self._services.trials.settle(self._owner, model.report, caller, configuration)
@@ -336,7 +339,7 @@ class Session:
             raise InvalidArgumentError("which operations are available depends on the device: name one")
         device, trials = self._services.devices.find(request.device), self._services.trials
         with self._borrowing(file):
-            source = await Source.of(ModelFiles(file, request.parts))
+            source = await ReceivedModel.of(ModelFiles(file, request.parts))
             command = worker_protocol.CheckOperations(recipe=source.recipe(device, CompileOptions()))
             async with trials.turn(self._owner) as trial:
                 return (await trials.ask(trial, source, device, command)).message

@@ -10,7 +10,7 @@ import stat
 from dataclasses import replace
 
 from tensord_daemon.supervisor.models.cache import Cache
-from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.trials import Tried
 from tensord_shm import memory
 from tensord_shm.memory import Descriptor
@@ -20,11 +20,11 @@ _SMALLEST_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 20
 
 
-def files_can_leave_ram(source: Source, tried: Tried) -> bool:
+def files_can_leave_ram(source: ReceivedModel, tried: Tried) -> bool:
     return tried.report.copies_weights and source.files.file.size() >= _SMALLEST_BYTES
 
 
-async def moved_to_disk(cache: Cache, source: Source, tried: Tried) -> Source:
+async def moved_to_disk(cache: Cache, source: ReceivedModel, tried: Tried) -> ReceivedModel:
     """The source with its file on disk, if that is of use and possible, or else as it is."""
     file = source.files.file
     if files_can_leave_ram(source, tried) and memory.is_in_ram(file):

@@ -15,10 +15,10 @@ import msgspec
 
 from tensord_daemon.supervisor.models.cache import Cache, private_key
 from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram
-from tensord_daemon.supervisor.models.model import Model
-from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.model import StoredModel
+from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.trials import cache_key
-from tensord_daemon.supervisor.processes.devices import AUTO, Devices
+from tensord_daemon.supervisor.processes.devices import AUTO, DeviceRegistry
 from tensord_shm import memory
 from tensord_shm.errors import InvalidModelError, ProtocolError
 from tensord_shm.memory import Descriptor
@@ -44,12 +44,12 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 
 class Exports:
-    def __init__(self, state_folder: Path, devices: Devices, cache: Cache) -> None:
+    def __init__(self, state_folder: Path, devices: DeviceRegistry, cache: Cache) -> None:
         self._state_folder = state_folder
         self._devices = devices
         self._cache = cache
 
-    async def export(self, model: Model, settled: Settled) -> Descriptor:
+    async def export(self, model: StoredModel, settled: Settled) -> Descriptor:
         def build() -> Descriptor:
             tried, files = model.tried, model.source.files
             key = cache_key(model.source, tried.device.recipe, tried.options)
@@ -69,11 +69,13 @@ class Exports:
 
         return await asyncio.to_thread(build)
 
-    async def unpack(self, blob: Descriptor, device: str | None) -> tuple[Source, ModelConfig, Statement]:
+    async def unpack(
+        self, blob: Descriptor, device: str | None
+    ) -> tuple[ReceivedModel, ModelConfig, Statement]:
         """What to compile. A compiled part that this daemon signed goes into the cache, where that will find it."""
         manifest, files, compiled = await asyncio.to_thread(_split, blob)
         try:
-            source = await Source.of(files)
+            source = await ReceivedModel.of(files)
         except ProtocolError as error:
             raise InvalidModelError(f"the exported model is malformed: {error}") from None
         config = manifest.config

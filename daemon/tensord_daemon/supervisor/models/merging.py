@@ -3,7 +3,7 @@
 import asyncio
 
 from tensord_daemon import worker_protocol
-from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.trials import Trials, Tried, cache_key
 from tensord_daemon.supervisor.processes.trial_process import TrialProcess
 from tensord_shm.errors import BudgetExceededError, InvalidModelError
@@ -12,7 +12,7 @@ from tensord_shm.specs import DYNAMIC
 _MOST_ROWS_TRIED = 8
 
 
-async def recall_obstacle(trials: Trials, source: Source, tried: Tried, batch_size: int) -> str | None:
+async def recall_obstacle(trials: Trials, source: ReceivedModel, tried: Tried, batch_size: int) -> str | None:
     """Why runs must not be merged, or "" if they may. None if only `find_obstacle` can tell."""
     if batch_size == 1:
         return ""
@@ -24,7 +24,7 @@ async def recall_obstacle(trials: Trials, source: Source, tried: Tried, batch_si
 
 
 async def find_obstacle(
-    trials: Trials, trial: TrialProcess, source: Source, tried: Tried, batch_size: int
+    trials: Trials, trial: TrialProcess, source: ReceivedModel, tried: Tried, batch_size: int
 ) -> str:
     if (obstacle := await recall_obstacle(trials, source, tried, batch_size)) is not None:
         return obstacle
@@ -39,6 +39,6 @@ async def find_obstacle(
     return answer.obstacle
 
 
-def _key(source: Source, tried: Tried, batch_size: int) -> str:
+def _key(source: ReceivedModel, tried: Tried, batch_size: int) -> str:
     runtime = tried.device.recipe, tried.report.version, tried.report.on_fallback
     return cache_key(source, ["merging", runtime, min(batch_size, _MOST_ROWS_TRIED)], tried.options)

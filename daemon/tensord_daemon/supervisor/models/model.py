@@ -8,7 +8,7 @@ from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.blame import ModelIdentity
 from tensord_daemon.supervisor.budgets import Charge
 from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram
-from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.trials import Tried
 from tensord_daemon.supervisor.processes.worker import Worker
 from tensord_shm import memory
@@ -18,10 +18,10 @@ from tensord_shm.specs import ModelConfig
 
 
 @dataclass(eq=False)
-class Model:
+class StoredModel:
     id: int
     identity: ModelIdentity
-    source: Source
+    source: ReceivedModel
     config: ModelConfig
     """With the device that was chosen."""
     tried: Tried

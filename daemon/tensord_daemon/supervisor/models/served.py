@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tensord_daemon.config import PerChannel, ServedModel
 from tensord_daemon.supervisor.budgets import Budgets, Charge, Owner
-from tensord_daemon.supervisor.models.model import Model
+from tensord_daemon.supervisor.models.model import StoredModel
 from tensord_daemon.supervisor.models.rights import everybody_may_read
-from tensord_daemon.supervisor.models.sources import Source
-from tensord_daemon.supervisor.models.store import ModelRequest, Models
+from tensord_daemon.supervisor.models.sources import ReceivedModel
+from tensord_daemon.supervisor.models.store import ModelRequest, ModelStore
 from tensord_daemon.supervisor.models.trials import FilesNeededError, Trials
 from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import (
@@ -40,8 +40,8 @@ _MAY_PASS = (DeviceUnavailableError, NotFoundError, BudgetExceededError, WorkerL
 
 
 @dataclass(frozen=True)
-class Version:
-    model: Model
+class ServedVersion:
+    model: StoredModel
     settled: Settled
     exportable: bool = True
     overruled: Settled | None = None
@@ -52,14 +52,14 @@ class Version:
         return self.overruled or self.settled
 
 
-OnSwap = Callable[[str, Version], Awaitable[None]]
+OnSwap = Callable[[str, ServedVersion], Awaitable[None]]
 
 
 @dataclass(eq=False)
 class Served:
     name: str
     entry: ServedModel
-    version: Version | None = None
+    version: ServedVersion | None = None
     error: Error | None = None
     """Of the latest attempt. An older version may be serving all the same."""
     attempted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -67,7 +67,7 @@ class Served:
 
 
 class ServedModels:
-    def __init__(self, models: Models, trials: Trials, budgets: Budgets, on_swap: OnSwap) -> None:
+    def __init__(self, models: ModelStore, trials: Trials, budgets: Budgets, on_swap: OnSwap) -> None:
         self.by_name: dict[str, Served] = {}
         self._models = models
         self._trials = trials
@@ -90,7 +90,7 @@ class ServedModels:
             served.entry = entry
             self._start(served)
 
-    async def find(self, name: str) -> Version:
+    async def find(self, name: str) -> ServedVersion:
         if (served := self.by_name.get(name)) and not served.version:
             # Its strikes may have expired. Trying it could end a worker, so that waits until somebody asks.
             if isinstance(served.error, ModelSetAsideError) and served.attempted.is_set():
@@ -103,7 +103,7 @@ class ServedModels:
             raise kind(f"the served model {name!r} is not loaded: {served.error}")
         return served.version
 
-    def check_exportable(self, name: str, version: Version) -> None:
+    def check_exportable(self, name: str, version: ServedVersion) -> None:
         """A client may hold an older version, and a reload may have withdrawn the right since."""
         latest = self.by_name[name].version if name in self.by_name else None
         if not (version.exportable and (latest or version).exportable):
@@ -138,7 +138,7 @@ class ServedModels:
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY)
 
-    async def _swap(self, served: Served, new: Version) -> None:
+    async def _swap(self, served: Served, new: ServedVersion) -> None:
         old, served.version, served.error = served.version, new, None
         device = new.model.config.device
         log.info(
@@ -153,7 +153,7 @@ class ServedModels:
             finally:
                 self._models.release(old.model)
 
-    async def _load(self, served: Served, entry: ServedModel) -> Version:
+    async def _load(self, served: Served, entry: ServedModel) -> ServedVersion:
         statement = await asyncio.to_thread(_statement_of, entry)
         model, public = await self._obtain(served, entry)
         try:
@@ -166,9 +166,9 @@ class ServedModels:
             log.warning(
                 "the model %s gives no answers: %s", served.name, fault, extra={"TENSORD_MODEL": served.name}
             )
-        return Version(model, settled, public if entry.export is None else entry.export)
+        return ServedVersion(model, settled, public if entry.export is None else entry.export)
 
-    async def _obtain(self, served: Served, entry: ServedModel) -> tuple[Model, bool]:
+    async def _obtain(self, served: Served, entry: ServedModel) -> tuple[StoredModel, bool]:
         """The model, and whether everybody may read its files.
 
         No file is held while it waits. It is read once to look in the cache, which must not have to wait for
@@ -205,7 +205,7 @@ class ServedModels:
         with Charge([self._owner.ledger], {"model_memory": nbytes}) as reservation:
             files = await asyncio.to_thread(ModelFiles.from_path, path, companions)
             public = await asyncio.to_thread(all, map(everybody_may_read, paths))
-            source = await Source.of(files, trusted=True)
+            source = await ReceivedModel.of(files, trusted=True)
             yield ModelRequest(source, config, reservation, served.name if entry.isolate else None), public
 
 

@@ -12,7 +12,7 @@ import msgspec
 
 from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.budgets import Charge, Ledger
-from tensord_daemon.supervisor.processes.devices import Device
+from tensord_daemon.supervisor.processes.devices import KnownDevice
 from tensord_shm import memory
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
@@ -20,14 +20,14 @@ from tensord_shm.specs import CompileOptions
 
 
 @dataclass(frozen=True)
-class Source:
+class ReceivedModel:
     files: ModelFiles
     digest: str
     trusted: bool
     """From the administrator's configuration."""
 
     @classmethod
-    async def of(cls, files: ModelFiles, *, trusted: bool = False) -> "Source":
+    async def of(cls, files: ModelFiles, *, trusted: bool = False) -> "ReceivedModel":
         files.check()
         layout = msgspec.json.encode([files.parts[0].nbytes, files.parts[1:]])  # The main name is no content.
 
@@ -41,7 +41,7 @@ class Source:
     def __str__(self) -> str:
         return repr(self.files.name) if self.files.name else "the model"
 
-    def recipe(self, device: Device, options: CompileOptions) -> worker_protocol.Recipe:
+    def recipe(self, device: KnownDevice, options: CompileOptions) -> worker_protocol.Recipe:
         return worker_protocol.Recipe(
             device=device.recipe, parts=self.files.parts, options=options, trusted=self.trusted
         )
@@ -62,12 +62,12 @@ class Copies:
         self._by_digest: WeakValueDictionary[str, ModelFiles] = WeakValueDictionary()
         self._copying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def add(self, source: Source) -> None:
+    def add(self, source: ReceivedModel) -> None:
         """For a source whose file the daemon made."""
         self._by_digest[source.digest] = source.files
 
     @contextlib.asynccontextmanager
-    async def of(self, sent: Source) -> AsyncIterator[tuple[Source, Charge]]:
+    async def of(self, sent: ReceivedModel) -> AsyncIterator[tuple[ReceivedModel, Charge]]:
         """The source with the daemon's file, and the reservation for that file if it is a new one."""
         with Charge([self._ledger]) as reservation:
             async with self._copying.setdefault(sent.digest, asyncio.Lock()):

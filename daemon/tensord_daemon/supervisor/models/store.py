@@ -14,11 +14,11 @@ from tensord_daemon.supervisor.blame import Client, ModelIdentity, Strikes, Susp
 from tensord_daemon.supervisor.budgets import Budgets, Charge, Owner
 from tensord_daemon.supervisor.models import merging
 from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram, moved_to_disk
-from tensord_daemon.supervisor.models.model import Model
-from tensord_daemon.supervisor.models.sources import Copies, Source
+from tensord_daemon.supervisor.models.model import StoredModel
+from tensord_daemon.supervisor.models.sources import Copies, ReceivedModel
 from tensord_daemon.supervisor.models.trials import Trials, Tried
 from tensord_daemon.supervisor.processes.child import Answered
-from tensord_daemon.supervisor.processes.devices import AUTO, Device, Devices
+from tensord_daemon.supervisor.processes.devices import AUTO, DeviceRegistry, KnownDevice
 from tensord_daemon.supervisor.processes.trial_process import TrialProcess
 from tensord_daemon.supervisor.processes.worker import Worker
 from tensord_daemon.supervisor.processes.worker_process import WorkerProcess
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelRequest:
-    source: Source
+    source: ReceivedModel
     """With a file that the daemon made."""
     config: ModelConfig
     reservation: Charge
@@ -49,27 +49,27 @@ class ModelRequest:
     """The name of a served model that wants a worker of its own."""
 
 
-class Models:
+class ModelStore:
     """`obtain`, `recall` and `try_out` return a model that the caller holds until `release`, and can `load`."""
 
     def __init__(
-        self, devices: Devices, trials: Trials, workers: Workers, budgets: Budgets, strikes: Strikes
+        self, devices: DeviceRegistry, trials: Trials, workers: Workers, budgets: Budgets, strikes: Strikes
     ) -> None:
-        self.by_id: dict[int, Model] = {}
+        self.by_id: dict[int, StoredModel] = {}
         self.copies = Copies(budgets.overall)
         self._devices = devices
         self._trials = trials
         self._workers = workers
         self._budgets = budgets
         self._strikes = strikes
-        self._by_key: dict[Hashable, Model] = {}
+        self._by_key: dict[Hashable, StoredModel] = {}
         self._deciding: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self._ids = itertools.count(1)
         self._upkeep = Owner(budgets.overall)
         """Tries again the models that are in use, so that their clients wait for no one owner's turn."""
         workers.context.on_death = lambda worker: spawn(self._rebuild(worker))
 
-    async def obtain(self, owner: Owner, request: ModelRequest) -> Model:
+    async def obtain(self, owner: Owner, request: ModelRequest) -> StoredModel:
         """A crowd that asks for one model gets one trial, at the first turn that any of them has."""
         while not (model := await self.recall(request)):
             async with self._trials.turn(owner) as trial:
@@ -78,7 +78,7 @@ class Models:
                     return await self.try_out(trial, request)
         return model
 
-    async def recall(self, request: ModelRequest) -> Model | None:
+    async def recall(self, request: ModelRequest) -> StoredModel | None:
         """The model, if it needs no trial because it is in use or in the cache."""
         config = request.config
         if config.threads > self._workers.threads:
@@ -94,7 +94,7 @@ class Models:
             obstacle = await merging.recall_obstacle(self._trials, request.source, tried, config.batch_size)
             return None if obstacle is None else await self._admit(request, tried, obstacle)
 
-    async def try_out(self, trial: TrialProcess, request: ModelRequest) -> Model:
+    async def try_out(self, trial: TrialProcess, request: ModelRequest) -> StoredModel:
         """For a caller whose turn it is."""
         config = request.config
         async with self._lock_for(request):
@@ -106,11 +106,11 @@ class Models:
             )
             return await self._admit(request, tried, obstacle)
 
-    def hold(self, model: Model) -> Model:
+    def hold(self, model: StoredModel) -> StoredModel:
         model.holders += 1
         return model
 
-    def release(self, model: Model) -> asyncio.Task[None] | None:
+    def release(self, model: StoredModel) -> asyncio.Task[None] | None:
         """Returns the work of unloading, if this was the last holder."""
         model.holders -= 1
         if model.holders:
@@ -120,7 +120,7 @@ class Models:
         del self.by_id[model.id]
         return spawn(self._unload(model))
 
-    async def load(self, model: Model, client: Client | None = None, caller: str = "") -> WorkerProcess:
+    async def load(self, model: StoredModel, client: Client | None = None, caller: str = "") -> WorkerProcess:
         """The present process of the model's worker, with the model loaded in it, for this client to run."""
 
         async def attempt() -> WorkerProcess:
@@ -139,13 +139,13 @@ class Models:
     def _lock_for(self, request: ModelRequest) -> asyncio.Lock:
         return self._deciding.setdefault(self._key(request, request.config), asyncio.Lock())
 
-    def _share(self, request: ModelRequest) -> Model | None:
+    def _share(self, request: ModelRequest) -> StoredModel | None:
         if model := self._by_key.get(self._key(request, request.config)):
             _check_trust(request.source, model.tried)
             self.hold(model)
         return model
 
-    async def _admit(self, request: ModelRequest, tried: Tried, merging_obstacle: str) -> Model:
+    async def _admit(self, request: ModelRequest, tried: Tried, merging_obstacle: str) -> StoredModel:
         """Those who ask for `auto` share a model with those who name the device that it chose."""
         _check_trust(request.source, tried)
         request = replace(request, source=await moved_to_disk(self._trials.cache, request.source, tried))
@@ -161,11 +161,11 @@ class Models:
 
     def _create(
         self, request: ModelRequest, config: ModelConfig, tried: Tried, merging_obstacle: str
-    ) -> Model:
+    ) -> StoredModel:
         source, device = request.source, tried.device
         worker = self._worker_for(device, config, request.isolate_as)
         identity = ModelIdentity(self._key(request, config), str(source))
-        model = Model(next(self._ids), identity, source, config, tried, worker, merging_obstacle)
+        model = StoredModel(next(self._ids), identity, source, config, tried, worker, merging_obstacle)
         request.reservation.refund()
         try:
             model.charge = Charge([self._budgets.overall], {"models": 1, "model_memory": model.memory_bytes})
@@ -181,7 +181,7 @@ class Models:
         )
         return model
 
-    def _worker_for(self, device: Device, config: ModelConfig, isolate_as: str | None) -> Worker:
+    def _worker_for(self, device: KnownDevice, config: ModelConfig, isolate_as: str | None) -> Worker:
         if config.threads > 1 and device.hardware != CPU:
             raise InvalidArgumentError(
                 f"threads applies to devices on the CPU, and {device.name!r} is not one"
@@ -192,7 +192,7 @@ class Models:
             raise ConfigError(f"isolate needs a second process on {device.name!r}, which admits only one")
         return self._workers.isolated(isolate_as, device.hardware, config.threads * (config.num_workers or 1))
 
-    async def _load(self, model: Model, process: WorkerProcess) -> None:
+    async def _load(self, model: StoredModel, process: WorkerProcess) -> None:
         try:
             async with model.loading:
                 if not (await self._send_load(model, process) or await self._try_again(model, process)):
@@ -206,7 +206,7 @@ class Models:
             raise
         model.load_error, model.was_loaded = "", True
 
-    async def _try_again(self, model: Model, process: WorkerProcess) -> bool:
+    async def _try_again(self, model: StoredModel, process: WorkerProcess) -> bool:
         """The runtime was upgraded, or the hardware has come or gone, since the model was tried."""
         old = model.tried
         await self._trials.forget(model.source, old)
@@ -221,7 +221,7 @@ class Models:
         model.tried, model.merging_obstacle = new, obstacle
         return await self._send_load(model, process)
 
-    async def _send_load(self, model: Model, process: WorkerProcess) -> bool:
+    async def _send_load(self, model: StoredModel, process: WorkerProcess) -> bool:
         """False if the worker finds that the trial's report no longer holds."""
         if model.id not in process.loads:
             tried = await self._with_export(model)
@@ -247,7 +247,7 @@ class Models:
         load.result()
         return False
 
-    async def _with_export(self, model: Model) -> Tried:
+    async def _with_export(self, model: StoredModel) -> Tried:
         """A large model's export is let go once it is loaded, and read from the cache to load it again."""
         tried = model.tried
         if tried.exported or not files_can_leave_ram(model.source, tried):
@@ -255,7 +255,7 @@ class Models:
         cached = await self._trials.recall_on(model.source, tried.device, tried.options)
         return cached if cached and cached.report == tried.report else tried
 
-    async def _unload(self, model: Model) -> None:
+    async def _unload(self, model: StoredModel) -> None:
         process = model.worker.process
         if process and (load := process.loads.pop(model.id, None)) and await _loaded(load):
             await succeeded(process.child.tell(worker_protocol.Unload(model=model.id)))
@@ -292,7 +292,7 @@ async def _loaded(load: asyncio.Future[Answered]) -> bool:
     return await succeeded(load) and not isinstance(load.result().message, worker_protocol.Stale)
 
 
-def _check_trust(source: Source, tried: Tried) -> None:
+def _check_trust(source: ReceivedModel, tried: Tried) -> None:
     """The trial refuses this too, but the cache and the loaded models go round the trial."""
     if tried.report.executes_code and not source.trusted:
         raise PermissionDeniedError(

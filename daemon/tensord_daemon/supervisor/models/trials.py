@@ -13,12 +13,12 @@ from tensord_daemon import __version__, worker_protocol
 from tensord_daemon.supervisor.blame import ModelIdentity
 from tensord_daemon.supervisor.budgets import Budgets, Owner
 from tensord_daemon.supervisor.models.cache import Cache
-from tensord_daemon.supervisor.models.sources import Source
+from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.processes.child import Answered
-from tensord_daemon.supervisor.processes.devices import AUTO, Device, Devices
+from tensord_daemon.supervisor.processes.devices import AUTO, DeviceRegistry, KnownDevice
 from tensord_daemon.supervisor.processes.trial_process import CrashError, TrialProcess
 from tensord_daemon.supervisor.processes.workers import Workers
-from tensord_daemon.supervisor.turns import Turns
+from tensord_daemon.supervisor.turns import FairTurns
 from tensord_shm import memory
 from tensord_shm.errors import (
     BudgetExceededError,
@@ -54,14 +54,14 @@ class FilesNeededError(Exception):
 
 
 class _UnrecognisedError(UnsupportedModelError):
-    def __init__(self, device: Device, readers: tuple[str, ...]) -> None:
+    def __init__(self, device: KnownDevice, readers: tuple[str, ...]) -> None:
         super().__init__(f"{device.name} does not read this format; these do: {', '.join(readers)}")
         self.readers = readers
 
 
 @dataclass(frozen=True)
 class Tried:
-    device: Device
+    device: KnownDevice
     options: CompileOptions
     report: worker_protocol.TrialReport
     exported: Descriptor | None
@@ -71,13 +71,13 @@ class Tried:
         return [_LENGTH.pack(len(report)), report, self.exported.view() if self.exported else b""]
 
     @classmethod
-    def unpack(cls, device: Device, options: CompileOptions, data: memoryview) -> "Tried":
+    def unpack(cls, device: KnownDevice, options: CompileOptions, data: memoryview) -> "Tried":
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
         report = msgspec.json.decode(data[_LENGTH.size : end], type=worker_protocol.TrialReport)
         return cls(device, options, report, memory.immutable([data[end:]]) if len(data) > end else None)
 
 
-def cache_key(source: Source, device: object, options: CompileOptions) -> str:
+def cache_key(source: ReceivedModel, device: object, options: CompileOptions) -> str:
     """The runtime's version is not known without opening it, so it is in the entry, and Load checks it."""
     return _key(source.digest, device, options)
 
@@ -87,12 +87,12 @@ def _key(*parts: object) -> str:
 
 
 class Trials:
-    def __init__(self, devices: Devices, workers: Workers, budgets: Budgets, cache: Cache) -> None:
+    def __init__(self, devices: DeviceRegistry, workers: Workers, budgets: Budgets, cache: Cache) -> None:
         self.cache = cache
         self._devices = devices
         self._workers = workers
         self._budgets = budgets
-        self._turns = Turns()
+        self._turns = FairTurns()
 
     @contextlib.asynccontextmanager
     async def turn(self, owner: Owner, already_charged: int = 0) -> AsyncIterator[TrialProcess]:
@@ -102,19 +102,21 @@ class Trials:
             with contextlib.closing(TrialProcess(self._workers, owner.client, model_memory)) as trial:
                 yield trial
 
-    async def recall(self, source: Source, device: str, options: CompileOptions) -> Tried | None:
+    async def recall(self, source: ReceivedModel, device: str, options: CompileOptions) -> Tried | None:
         """What `decide` would return, if the cache has it. This needs no turn."""
         if device != AUTO:
             return await self.recall_on(source, self._devices.find(device), options)
         chosen = await self._recall_choice(source, options)
         return await self.recall_on(source, chosen, _for_one_device(options)) if chosen else None
 
-    async def recall_on(self, source: Source, device: Device, options: CompileOptions) -> Tried | None:
+    async def recall_on(
+        self, source: ReceivedModel, device: KnownDevice, options: CompileOptions
+    ) -> Tried | None:
         cached = await asyncio.to_thread(self.cache.get, cache_key(source, device.recipe, options))
         return await asyncio.to_thread(Tried.unpack, device, options, cached) if cached else None
 
     async def decide(
-        self, trial: TrialProcess, source: Source, device: str, options: CompileOptions
+        self, trial: TrialProcess, source: ReceivedModel, device: str, options: CompileOptions
     ) -> Tried:
         try:
             return await self._decide(trial, source, device, options)
@@ -158,14 +160,14 @@ class Trials:
         await asyncio.to_thread(self.cache.put, key, [msgspec.json.encode(answer.settled)])
         return answer.settled
 
-    async def forget(self, source: Source, tried: Tried) -> None:
+    async def forget(self, source: ReceivedModel, tried: Tried) -> None:
         await asyncio.to_thread(self.cache.discard, cache_key(source, tried.device.recipe, tried.options))
 
     async def ask(
         self,
         trial: TrialProcess,
-        source: Source,
-        device: Device,
+        source: ReceivedModel,
+        device: KnownDevice,
         command: worker_protocol.TrialCommand,
         *more: Descriptor,
     ) -> Answered:
@@ -190,7 +192,7 @@ class Trials:
         return answered
 
     async def _decide(
-        self, trial: TrialProcess, source: Source, device: str, options: CompileOptions
+        self, trial: TrialProcess, source: ReceivedModel, device: str, options: CompileOptions
     ) -> Tried:
         if device != AUTO:
             return await self._try(trial, source, self._devices.find(device), options)
@@ -213,7 +215,7 @@ class Trials:
         return tried
 
     async def _find_able(
-        self, trial: TrialProcess, source: Source, options: CompileOptions, refusals: dict[str, Error]
+        self, trial: TrialProcess, source: ReceivedModel, options: CompileOptions, refusals: dict[str, Error]
     ) -> list[Tried]:
         """The first device that runs the model, and the next if it may be slower than that.
 
@@ -237,7 +239,7 @@ class Trials:
         return able
 
     async def _find_fastest(
-        self, trial: TrialProcess, source: Source, able: list[Tried], refusals: dict[str, Error]
+        self, trial: TrialProcess, source: ReceivedModel, able: list[Tried], refusals: dict[str, Error]
     ) -> Tried:
         """The fastest device whose outputs agree with those of the first. Adds to `refusals`."""
         reference: list[Descriptor] = []
@@ -258,7 +260,7 @@ class Trials:
         return able[min(seconds, key=seconds.__getitem__, default=0)]
 
     async def _try(
-        self, trial: TrialProcess, source: Source, device: Device, options: CompileOptions
+        self, trial: TrialProcess, source: ReceivedModel, device: KnownDevice, options: CompileOptions
     ) -> Tried:
         if tried := await self.recall_on(source, device, options):
             return tried
@@ -270,11 +272,11 @@ class Trials:
             await asyncio.to_thread(self.cache.put, cache_key(source, device.recipe, options), tried.pack())
         return tried
 
-    async def _recall_choice(self, source: Source, options: CompileOptions) -> Device | None:
+    async def _recall_choice(self, source: ReceivedModel, options: CompileOptions) -> KnownDevice | None:
         name = await asyncio.to_thread(self.cache.get, self._choice_key(source, options))
         return self._devices.known.get(str(name, "utf-8")) if name else None
 
-    def _choice_key(self, source: Source, options: CompileOptions) -> str:
+    def _choice_key(self, source: ReceivedModel, options: CompileOptions) -> str:
         return cache_key(source, [device.recipe for device in self._devices.known.values()], options)
 
 
@@ -291,14 +293,14 @@ def _without_frames(error: Error) -> Error:
     return error.with_traceback(None)
 
 
-def _foreign(source: Source) -> Error:
+def _foreign(source: ReceivedModel) -> Error:
     return InvalidModelError(
         f"{source} is not a model in any format that a driver reads, such as TFLite or ONNX; "
         f"it begins with {bytes(source.files.file.view()[:16])!r}"
     )
 
 
-def _no_device(source: Source, refusals: dict[str, Error]) -> Error:
+def _no_device(source: ReceivedModel, refusals: dict[str, Error]) -> Error:
     """One error for all the devices, of the kind that tells the user most."""
     reasons: dict[str, list[str]] = {}
     for device, error in refusals.items():

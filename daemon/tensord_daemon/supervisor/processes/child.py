@@ -47,12 +47,12 @@ _EXIT_CAUSES = {
 }
 
 
-class Program(NamedTuple):
+class ChildProgram(NamedTuple):
     module: str
     answers: "msgspec.json.Decoder[Any]"
 
 
-_WORKER = Program("tensord_daemon.worker", worker_protocol.ANSWERS)
+_WORKER = ChildProgram("tensord_daemon.worker", worker_protocol.ANSWERS)
 
 
 class Death(NamedTuple):
@@ -85,7 +85,9 @@ class Pending(NamedTuple):
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, sock: socket.socket, program: Program) -> None:
+    def __init__(
+        self, process: asyncio.subprocess.Process, sock: socket.socket, program: ChildProgram
+    ) -> None:
         self.pid = process.pid
         self.pending: dict[int, Pending] = {}
         """Commands without an answer. After the death, those that never got one."""
@@ -101,7 +103,7 @@ class Child:
 
     @classmethod
     async def start(
-        cls, oom_score: int, inherited: Sequence[Descriptor] = (), program: Program = _WORKER
+        cls, oom_score: int, inherited: Sequence[Descriptor] = (), program: ChildProgram = _WORKER
     ) -> "Child":
         ours, theirs = socket.socketpair()
         fds = [descriptor.fileno() for descriptor in inherited]

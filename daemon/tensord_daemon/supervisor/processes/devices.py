@@ -23,7 +23,7 @@ _RECHECK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Device:
+class KnownDevice:
     recipe: worker_protocol.DeviceRecipe
     hardware: str = CPU
     exclusive: bool = False
@@ -59,10 +59,12 @@ class Device:
         return answer.version
 
 
-def catalogue(configured: dict[str, config.Device]) -> dict[str, Device]:
+def catalogue(configured: dict[str, config.DeviceTable]) -> dict[str, KnownDevice]:
     """Every installed driver on the CPU, and what the configuration adds."""
     drivers = sorted(metadata.entry_points(group="tensord.drivers").names)
-    devices = {name: Device(worker_protocol.DeviceRecipe(name, name, DeviceSettings())) for name in drivers}
+    devices = {
+        name: KnownDevice(worker_protocol.DeviceRecipe(name, name, DeviceSettings())) for name in drivers
+    }
     for name, entry in configured.items():
         if name == AUTO or name in drivers:
             raise ConfigError(f"devices.{name}: that name is taken; choose another")
@@ -73,23 +75,23 @@ def catalogue(configured: dict[str, config.Device]) -> dict[str, Device]:
         settings = DeviceSettings(target=entry.target, options=entry.options, cpu_fallback=entry.cpu_fallback)
         hardware = entry.hardware or (name if entry.target else CPU)
         recipe = worker_protocol.DeviceRecipe(name, entry.driver, settings)
-        devices[name] = Device(recipe, hardware, entry.exclusive and hardware != CPU)
+        devices[name] = KnownDevice(recipe, hardware, entry.exclusive and hardware != CPU)
     return devices
 
 
-class Devices:
-    def __init__(self, known: dict[str, Device], workers: Workers) -> None:
+class DeviceRegistry:
+    def __init__(self, known: dict[str, KnownDevice], workers: Workers) -> None:
         self.known = known
         self._workers = workers
         self._probing = asyncio.Lock()
-        self._probed: dict[str, tuple[Device, status.Device, float]] = {}
+        self._probed: dict[str, tuple[KnownDevice, status.Device, float]] = {}
 
-    def find(self, name: str) -> Device:
+    def find(self, name: str) -> KnownDevice:
         if name not in self.known:
             raise NotFoundError(f"there is no device {name!r}; {choices(name, [AUTO, *self.known])}")
         return self.known[name]
 
-    async def in_auto_order(self, trial: TrialProcess) -> list[Device]:
+    async def in_auto_order(self, trial: TrialProcess) -> list[KnownDevice]:
         """The devices that `auto` chooses from."""
         ranked = (await trial.ask(worker_protocol.RankDrivers())).message
         assert isinstance(ranked, worker_protocol.Ranking)
@@ -102,7 +104,7 @@ class Devices:
                 devices = [each for each in self.known.values() if driver in (None, each.recipe.driver)]
                 return [await self._describe(trial, device) for device in devices]
 
-    async def _describe(self, trial: TrialProcess, device: Device) -> status.Device:
+    async def _describe(self, trial: TrialProcess, device: KnownDevice) -> status.Device:
         if device.name in self._probed:
             probed, report, when = self._probed[device.name]
             lasting = report.available and device.hardware == CPU

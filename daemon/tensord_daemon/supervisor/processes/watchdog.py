@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from tensord_daemon import worker_protocol
-from tensord_daemon.config import Service
+from tensord_daemon.config import ServiceTable
 from tensord_daemon.supervisor.blame import Cause, Suspect
 from tensord_daemon.supervisor.processes import procfs
 from tensord_daemon.supervisor.processes.child import Answered, Pending
@@ -25,7 +25,7 @@ class Watchdog:
         self._ping_sent = time.monotonic()
         self._last_pong: tuple[float, dict[str, float]] = (self._ping_sent, {})
 
-    async def check(self, settings: Service) -> None:
+    async def check(self, settings: ServiceTable) -> None:
         """Call this several times within `run_timeout`."""
         self._ping_again()
         # An accelerator does one thing at a time, so whatever else is late waits for this.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensord_daemon import worker_protocol
-from tensord_daemon.config import Service
-from tensord_daemon.supervisor.blame import Cause, Finding, Strikes, Suspect
+from tensord_daemon.config import ServiceTable
+from tensord_daemon.supervisor.blame import Blame, Cause, Strikes, Suspect
 from tensord_daemon.supervisor.directory import SOCKET_MODE, RuntimeDirectory
 from tensord_daemon.supervisor.processes.watchdog import Watchdog
 from tensord_daemon.supervisor.processes.worker_process import WorkerProcess
@@ -32,7 +32,7 @@ class WorkerContext:
     """What all workers share."""
 
     directory: RuntimeDirectory
-    settings: Service
+    settings: ServiceTable
     strikes: Strikes
     on_death: Callable[["Worker"], object] = lambda worker: None
 
@@ -154,7 +154,7 @@ class Worker:
                 device: min(lanes / self.lanes, 1.0) for device, lanes in watchdog.busy_lanes.items()
             }
 
-    def _record_death(self, process: WorkerProcess, finding: Finding) -> None:
+    def _record_death(self, process: WorkerProcess, finding: Blame) -> None:
         assert process.child.death is not None
         self._restarts += 1
         self._last_death = process.child.death.description
@@ -191,7 +191,7 @@ class Worker:
         self.configure()
 
 
-def _is_likely_to_recur(process: WorkerProcess, finding: Finding) -> bool:
+def _is_likely_to_recur(process: WorkerProcess, finding: Blame) -> bool:
     """Whether the next process may well die by itself, so that starting it at once would only spin.
 
     A client's runs are no reason to wait: strikes stop those, and a pause would hold up everybody else.

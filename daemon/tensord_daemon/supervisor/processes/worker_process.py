@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensord_daemon.running_table import Run, RunningTable, executor_number
-from tensord_daemon.supervisor.blame import Client, Evidence, Finding, ModelIdentity, Suspect, judge
+from tensord_daemon.running_table import RunningEntry, RunningTable, executor_number
+from tensord_daemon.supervisor.blame import Blame, Client, DeathEvidence, ModelIdentity, Suspect, judge
 from tensord_daemon.supervisor.directory import RuntimeDirectory
 from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child
 from tensord_shm.memory import Descriptor
@@ -54,11 +54,11 @@ class WorkerProcess:
         poll.register(self.lifeline)
         return not (self.child.death or poll.poll(0))
 
-    def runs_older_than(self, seconds: float) -> list[Run]:
+    def runs_older_than(self, seconds: float) -> list[RunningEntry]:
         began_by = time.monotonic_ns() - seconds * 1e9
         return [run for run in self.running_table.runs() if run.since < began_by]
 
-    def suspects_of(self, run: Run) -> set[Suspect]:
+    def suspects_of(self, run: RunningEntry) -> set[Suspect]:
         """A merged run names no executor, and then it can be anybody's."""
         named = [sender for token, sender in self.senders.items() if executor_number(token) == run.executor]
         model = self.models.get(run.model)
@@ -67,11 +67,11 @@ class WorkerProcess:
     def suspects_of_commands(self) -> set[Suspect]:
         return {pending.suspect for pending in self.child.pending.values() if pending.suspect}
 
-    def investigate(self) -> Finding:
+    def investigate(self) -> Blame:
         """Call once the process is dead."""
         assert self.child.death is not None
         table = self.running_table
-        evidence = Evidence(
+        evidence = DeathEvidence(
             cause=self.child.death.cause,
             signal=self.child.death.signal,
             on_accelerator=self.accelerator,

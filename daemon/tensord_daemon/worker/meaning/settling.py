@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tensord._answers import fitting, heads
-from tensord_daemon.model_facts import ModelFacts, Picture
+from tensord_daemon.model_facts import ModelFacts, PictureInput
 from tensord_drivers.formats.metadata import ultralytics
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.labels import parse_labels
@@ -123,7 +123,7 @@ def _sidecar(text: str | None, facts: ModelFacts) -> Statement:
     return statement
 
 
-def _suited(statement: Statement, picture: Picture | None) -> Statement:
+def _suited(statement: Statement, picture: PictureInput | None) -> Statement:
     """Files and conventions describe the float model. An 8-bit export may have their normalisation built in."""
     if picture and statement.scale and not fitting.keeps_levels(picture.port, statement.scale):
         return replace(statement, mean=None, scale=None)
@@ -153,7 +153,7 @@ def _input_shape(shape: Shape, size: tuple[int, int] | None) -> Shape:
 
 
 def _origins(
-    metadata: Metadata, spoken: dict[str, str], said: Statement, picture: Picture | None
+    metadata: Metadata, spoken: dict[str, str], said: Statement, picture: PictureInput | None
 ) -> dict[str, str]:
     """`spoken` has the origins of what was said, which is not always what was settled."""
     fields = {
@@ -170,7 +170,7 @@ def _origins(
     return origins
 
 
-def _check_caller(caller: Statement, head: Head, metadata: Metadata, picture: Picture | None) -> None:
+def _check_caller(caller: Statement, head: Head, metadata: Metadata, picture: PictureInput | None) -> None:
     if caller.labels and head.label_fault:
         raise InvalidArgumentError(head.label_fault)
     if picture and (caller.mean or caller.scale):

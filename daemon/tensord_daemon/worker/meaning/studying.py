@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord._answers import fitting, heads
-from tensord_daemon.model_facts import ModelFacts, Picture
+from tensord_daemon.model_facts import ModelFacts, PictureInput
 from tensord_daemon.worker.meaning.settling import Statements, recognize_as_said
 from tensord_drivers import ModelSource, Program
 from tensord_drivers.formats.metadata.endings import Ending
 from tensord_drivers.formats.metadata.files import read_facts
-from tensord_shm.protocol.metadata import Head, Output, Statement
+from tensord_shm.protocol.metadata import Head, OutputFacts, Statement
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature, image_sides, sized_shape
 
 Arrays = list[NDArray[Any]]
@@ -41,7 +41,7 @@ def study(program: Program, source: ModelSource, run: Callable[[Arrays], Arrays 
     outputs = None
     if shapes is not None:
         outputs = tuple(
-            Output(port, shape, *ending, varies=_varies(port, signature))
+            OutputFacts(port, shape, *ending, varies=_varies(port, signature))
             for port, shape, ending in zip(signature.outputs, shapes, endings, strict=True)
         )
         image = fitting.image_of(picture.port, picture.tried_shape) if picture else None
@@ -49,7 +49,9 @@ def study(program: Program, source: ModelSource, run: Callable[[Arrays], Arrays 
     return ModelFacts(statements=statements, picture=picture, outputs=outputs, head=head)
 
 
-def _find_picture(signature: Signature, hint: Shape | None, size: tuple[int, int] | None) -> Picture | None:
+def _find_picture(
+    signature: Signature, hint: Shape | None, size: tuple[int, int] | None
+) -> PictureInput | None:
     sides = size if size and 1 < min(size) <= max(size) <= _LARGEST_TRIAL_SIDE else (_TRIAL_SIDE,) * 2
     for port in signature.inputs:
         shape = (1, *port.shape[1:]) if len(port.shape) == 4 and port.shape[0] == DYNAMIC else port.shape
@@ -64,7 +66,7 @@ def _find_picture(signature: Signature, hint: Shape | None, size: tuple[int, int
                 shape, *(b if a == DYNAMIC else a for a, b in zip(stated, sides, strict=True))
             )
         if fitting.image_of(port, tried):
-            return Picture(port=port, shape=shape, tried_shape=tried)
+            return PictureInput(port=port, shape=shape, tried_shape=tried)
     return None
 
 
@@ -84,7 +86,7 @@ def _is_plain_classifier(outputs: Sequence[PortSpec], endings: Sequence[Ending])
     return sum(size != 1 for size in outputs[0].shape) <= 1
 
 
-def _blank_inputs(signature: Signature, picture: Picture, size_input: int | None) -> Arrays:
+def _blank_inputs(signature: Signature, picture: PictureInput, size_input: int | None) -> Arrays:
     arrays = []
     for index, port in enumerate(signature.inputs):
         array = np.zeros(picture.tried_shape if port is picture.port else port.default_shape, port.dtype)

@@ -93,7 +93,7 @@ def _check_pair(output: PortSpec, port: PortSpec) -> None:
     raise InvalidArgumentError(f"output {output.name!r} cannot become input {port.name!r}: {fault}")
 
 
-class _Slot:
+class _CarriedTensor:
     """One carried tensor. It starts as real zeros, or for an optional input as the model's own value."""
 
     def __init__(self, port: PortSpec, *, optional: bool) -> None:
@@ -129,7 +129,7 @@ class CarryingInstance(Instance):
         all_carried: Sequence[Carried],
         signature: int,
         inner: Instance,
-        slots: dict[PortSpec, _Slot] | None = None,
+        slots: dict[PortSpec, _CarriedTensor] | None = None,
     ) -> None:
         """`slots` are a sibling's. Signatures share one if their inputs have the same name, type and shape."""
         self.inner = inner
@@ -140,7 +140,9 @@ class CarryingInstance(Instance):
         self.slots = []
         for _, port in self.carried.pairs:
             if port not in self._all_slots:
-                self._all_slots[port] = _Slot(port, optional=port in self.carried.signature.optional_inputs)
+                self._all_slots[port] = _CarriedTensor(
+                    port, optional=port in self.carried.signature.optional_inputs
+                )
             self.slots.append(self._all_slots[port])
 
     def bind(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[np.uint8]]) -> Binding:

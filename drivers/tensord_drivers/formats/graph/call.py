@@ -9,7 +9,7 @@ from tensord_drivers.model import operators as ops
 
 
 @dataclass(frozen=True)
-class Call:
+class GraphOperation:
     """An operation of the built graph, as its recipe sees it."""
 
     inputs: Sequence[Operand]
@@ -32,5 +32,5 @@ class Call:
         return {"none": ops.UNBOUNDED, "relu": ops.RELU, "relu6": ops.RELU6}[name]
 
 
-Recipe = Callable[[GraphBuilder, Call], Operand | list[Operand]]
+Recipe = Callable[[GraphBuilder, GraphOperation], Operand | list[Operand]]
 """Emits an operation and returns its results. Raises MalformedError or UnsupportedError."""

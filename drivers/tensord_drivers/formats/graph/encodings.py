@@ -16,7 +16,7 @@ from tensord_drivers.formats.builder import (
     real,
 )
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.sizes import is_known
 from tensord_shm.specs import ITEM_SIZES, QuantParams
 
@@ -60,7 +60,7 @@ def cast(b: GraphBuilder, x: Operand, to: Encoding) -> Operand:
     if (array := x.array) is not None:
         return b.derive((x, "cast", to), array.size, lambda: constant(array, to))
     if "uint64" in (x.dtype, to.dtype):
-        raise UnsupportedError("TFLite cannot convert from or to uint64")
+        raise UnsupportedOperationError("TFLite cannot convert from or to uint64")
     return b.emit(ops.Cast(), x, to=to)
 
 
@@ -186,7 +186,7 @@ def known_integers(b: GraphBuilder, x: Operand, what: str) -> tuple[int, ...]:
     """The elements of an operand that decides the structure of the lowering."""
     index = to_index(b, x, what)
     if index.array is None:
-        raise UnsupportedError(f"{what} must be a constant")
+        raise UnsupportedOperationError(f"{what} must be a constant")
     if index.elements is None:
         raise MalformedError(f"{what} must be a short list, not {index.array.size} integers")
     return index.elements
@@ -201,7 +201,7 @@ def known_integer(b: GraphBuilder, x: Operand, what: str) -> int:
 
 def _refuse_wide(x: Operand) -> None:
     if x.dtype in ("float64", "uint64"):
-        raise UnsupportedError(f"TFLite does not compute in {x.dtype}; use float32 or int64")
+        raise UnsupportedOperationError(f"TFLite does not compute in {x.dtype}; use float32 or int64")
 
 
 def _along_axis(q: QuantParams, rank: int) -> tuple[Operand, Operand]:

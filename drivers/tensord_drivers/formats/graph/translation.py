@@ -7,12 +7,12 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import Encoding, GraphBuilder, Operand, constant, quantized
-from tensord_drivers.formats.graph.call import Call
+from tensord_drivers.formats.graph.call import GraphOperation
 from tensord_drivers.formats.graph.encodings import convert, narrow
 from tensord_drivers.formats.graph.recipes import RECIPES
 from tensord_drivers.formats.tflite.writer import MAX_CONSTANT_BYTES, write_model
 from tensord_drivers.model.description import Subgraph
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.shapes import infer
 from tensord_drivers.model.sizes import differ, with_unknowns
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, UnsupportedModelError
@@ -69,7 +69,7 @@ class _Translation:
             self._apply(index)
         except MalformedError as error:
             raise InvalidModelError(self._blame(index, "is invalid", error)) from None
-        except UnsupportedError as error:
+        except UnsupportedOperationError as error:
             raise UnsupportedModelError(self._blame(index, "runs on no device", error)) from None
 
     def bypass(self, index: int) -> None:
@@ -125,9 +125,9 @@ class _Translation:
     def _apply(self, index: int) -> None:
         operation = self._graph.operations[index]
         if operation.op not in RECIPES:
-            raise UnsupportedError("TFLite has nothing like it")
+            raise UnsupportedOperationError("TFLite has nothing like it")
         defaults = {tag: attribute.default for tag, attribute in OPERATIONS[operation.op].attributes.items()}
-        call = Call(
+        call = GraphOperation(
             inputs=[self._value(tensor) for tensor in operation.inputs],
             targets=[_encoding(self._graph.tensors[tensor]) for tensor in operation.outputs],
             attributes=defaults | operation.attributes,
@@ -147,7 +147,7 @@ class _Translation:
                 self._values[tensor] = value if value in fresh else layout.copy(self.builder, value)
                 self._values[tensor].name = port_name(self._graph, tensor)
 
-    def _as_declared(self, index: int, result: Operand, target: Encoding, call: Call) -> Operand:
+    def _as_declared(self, index: int, result: Operand, target: Encoding, call: GraphOperation) -> Operand:
         tensor, who = self._graph.tensors[index], describe_tensor(self._graph, index)
         if result.rank != len(tensor.shape) or any(map(differ, result.shape, with_unknowns(tensor.shape))):
             raise MalformedError(f"its result has the shape {result.shape}, but {who} has {tensor.shape}")
@@ -181,7 +181,7 @@ def _encoding(tensor: RecordedTensor) -> Encoding:
     return Encoding(tensor.dtype) if q is None else quantized(tensor.dtype, q.scales, q.zero_points, q.axis)
 
 
-def _may_hold(target: Encoding, result: Encoding, call: Call) -> bool:
+def _may_hold(target: Encoding, result: Encoding, call: GraphOperation) -> bool:
     """Reals may be stored in any way. Integers that were widened to compute go back to an input's dtype."""
     if result.is_real or target.is_real:
         return result.is_real and target.is_real

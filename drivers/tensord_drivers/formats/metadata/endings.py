@@ -12,7 +12,7 @@ or adds a constant to them. It `squashes` them into probabilities, or `weighs` t
 _LONGEST_ENDING = 32
 
 
-class Step(NamedTuple):
+class Producer(NamedTuple):
     """The operation that writes a tensor."""
 
     role: Role
@@ -39,10 +39,10 @@ class GraphFacts(NamedTuple):
     """Where the first convolution has the channels of an input that states none of its sizes."""
 
 
-def trace_ending(steps: Mapping[Hashable, Step], output: Hashable) -> Ending:
+def trace_ending(steps: Mapping[Hashable, Producer], output: Hashable) -> Ending:
     hidden_step, shifted = 0.0, False
     for _ in range(_LONGEST_ENDING):
-        step = steps.get(output, Step("other"))
+        step = steps.get(output, Producer("other"))
         if step.role != "keeps":
             squashed = step.role == "squashes" and not shifted
             return Ending(True if step.role == "weighs" else False if squashed else None, hidden_step)

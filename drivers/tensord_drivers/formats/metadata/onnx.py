@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from tensord_drivers.formats.metadata import own, ultralytics
-from tensord_drivers.formats.metadata.endings import GraphFacts, Step, trace_ending
+from tensord_drivers.formats.metadata.endings import GraphFacts, Producer, trace_ending
 from tensord_shm.protocol.metadata import Statement
 from tensord_shm.specs import DYNAMIC, Metadata, Shape
 
@@ -60,23 +60,25 @@ def read_graph(model: onnx.ModelProto) -> GraphFacts:
     for node in graph.node:
         if node.op_type == "Constant" and node.output and node.attribute and node.attribute[0].HasField("t"):
             constants[node.output[0]] = node.attribute[0].t
-    steps: dict[Hashable, Step] = {
+    steps: dict[Hashable, Producer] = {
         node.output[0]: _step(node, constants) for node in graph.node if node.input and node.output
     }
     endings = {output.name: trace_ending(steps, output.name) for output in graph.output}
     return GraphFacts(endings, picture_shape=_picture_shape(graph, constants))
 
 
-def _step(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto]) -> Step:
+def _step(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto]) -> Producer:
     kind = node.op_type
     computed = [name for name in node.input if name not in constants]
     if kind == "DequantizeLinear":
-        return Step("keeps", node.input[0], _scalar(constants.get(node.input[1])) if node.input[1:] else 0)
+        return Producer(
+            "keeps", node.input[0], _scalar(constants.get(node.input[1])) if node.input[1:] else 0
+        )
     if kind in _KEEPING or (kind == "Cast" and _casts_to_float(node)):
-        return Step("keeps", node.input[0])
+        return Producer("keeps", node.input[0])
     if kind == "Add" and len(computed) == 1:
-        return Step("keeps", computed[0], shifts=True)
-    return Step("squashes" if kind in _SQUASHING else "weighs" if kind in _WEIGHING else "other")
+        return Producer("keeps", computed[0], shifts=True)
+    return Producer("squashes" if kind in _SQUASHING else "weighs" if kind in _WEIGHING else "other")
 
 
 def _casts_to_float(node: onnx.NodeProto) -> bool:

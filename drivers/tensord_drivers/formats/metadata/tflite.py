@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import Literal
 
 from tensord_drivers.formats.metadata import own, ultralytics
-from tensord_drivers.formats.metadata.endings import GraphFacts, Step, trace_ending
+from tensord_drivers.formats.metadata.endings import GraphFacts, Producer, trace_ending
 from tensord_drivers.formats.tflite.flatbuffer import Flatbuffer, Table
 from tensord_drivers.formats.tflite.reader import read_metadata_buffer, read_model
 from tensord_drivers.model import operators
@@ -73,7 +73,9 @@ def read_graph(data: memoryview) -> GraphFacts:
     entry = model.entry_points[0]
     graph = model.subgraphs[entry.subgraph]
     producers = graph.producers()
-    steps: dict[Hashable, Step] = {index: _step(operation, graph) for index, operation in producers.items()}
+    steps: dict[Hashable, Producer] = {
+        index: _step(operation, graph) for index, operation in producers.items()
+    }
     names = zip(entry.output_names, graph.outputs, strict=False)
     last = [producers[index].operator for index in graph.outputs if index in producers]
     counts = [each.num_classes for each in last if isinstance(each, operators.DetectionPostProcess)]
@@ -81,23 +83,23 @@ def read_graph(data: memoryview) -> GraphFacts:
     return GraphFacts({name: trace_ending(steps, index) for name, index in names}, class_count)
 
 
-def _step(operation: Operation, graph: Subgraph) -> Step:
+def _step(operation: Operation, graph: Subgraph) -> Producer:
     computed = [index for index in operation.inputs if index >= 0 and graph.tensors[index].data is None]
     if not computed:
-        return Step("other")
+        return Producer("other")
     match operation.operator:
         case operators.Dequantize():
             quantization = graph.tensors[computed[0]].quantization
-            return Step("keeps", computed[0], max(quantization.scales) if quantization else 0)
+            return Producer("keeps", computed[0], max(quantization.scales) if quantization else 0)
         case operators.Identity() | operators.Transpose() | operators.Quantize():
-            return Step("keeps", computed[0])
+            return Producer("keeps", computed[0])
         case operators.Binary(function="ADD") if len(computed) == 1:
-            return Step("keeps", computed[0], shifts=True)
+            return Producer("keeps", computed[0], shifts=True)
         case operators.Softmax() | operators.Unary(function="LOGISTIC"):
-            return Step("squashes")
+            return Producer("squashes")
         case operators.FullyConnected() | operators.MatMul() | operators.Convolution():
-            return Step("weighs")
-    return Step("other")
+            return Producer("weighs")
+    return Producer("other")
 
 
 def _statement(subgraph: Table, tail: bytes) -> Statement:

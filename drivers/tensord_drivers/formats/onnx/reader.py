@@ -16,7 +16,7 @@ from tensord_drivers.formats.onnx.nodes.reading import FoldingBuilder, Named, Re
 from tensord_drivers.formats.onnx.shapes import TensorType, real_inputs
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.description import EntryPoint, Model, Origin
-from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError
 from tensord_drivers.model.sizes import with_unknowns
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES
@@ -57,7 +57,7 @@ def read_model(model: onnx.ModelProto) -> Model:
         )
     if len(graph.node) > MAX_OPERATORS:
         raise UnsupportedModelError(f"the model has more than {MAX_OPERATORS:,} nodes")
-    reader = _Reader(model, opset)
+    reader = _OnnxReader(model, opset)
     inputs = [reader.add_input(value) for value in real_inputs(graph)]
     for origin, node in zip(all_origins := origins(model), graph.node, strict=True):
         reader.add_node(origin, node)
@@ -71,7 +71,7 @@ def _names(values: Iterable[onnx.ValueInfoProto]) -> tuple[str, ...]:
     return tuple(value.name for value in values)
 
 
-class _Reader:
+class _OnnxReader:
     def __init__(self, model: onnx.ModelProto, opset: int) -> None:
         self.builder = FoldingBuilder(_SPARE_CONSTANT_BYTES + 8 * model.ByteSize())
         self._opset = opset
@@ -101,7 +101,7 @@ class _Reader:
 
     def _value(self, name: str) -> Named:
         if name in self._sparse:
-            raise UnsupportedError("it has a sparse constant")
+            raise UnsupportedOperationError("it has a sparse constant")
         if name not in self._values:
             if name not in self._initializers:
                 raise MalformedError(f"it reads {name[:80]!r} before anything has written it")
@@ -124,7 +124,7 @@ class _Reader:
     def _read(self, node: onnx.NodeProto) -> list[Named]:
         reader = READERS.get(f"{_DOMAINS.get(node.domain, '?')}{node.op_type}")
         if reader is None:
-            raise UnsupportedError("")
+            raise UnsupportedOperationError("")
         if not self._unknown.isdisjoint(node.input):
             raise MalformedError(
                 "it follows a node that was refused"
@@ -137,12 +137,12 @@ class _Reader:
         result = reader(self.builder, Reading(self.builder, inputs, attributes, wanted, self._opset))
         results = result if isinstance(result, list) else [result]
         if len(results) != wanted:
-            raise UnsupportedError(f"it has {wanted} outputs, not {len(results)}")
+            raise UnsupportedOperationError(f"it has {wanted} outputs, not {len(results)}")
         named = [each if isinstance(each, Named) else Named(each) for each in results]
         for name, (operand, _) in zip(node.output, named, strict=False):
             operand.name = operand.name or name
             if math.prod(operand.shape) == 0 and operand.array is None:
-                raise UnsupportedError("its result is empty")
+                raise UnsupportedOperationError("its result is empty")
         return named
 
     def _opaque(self, node: onnx.NodeProto, refusal: RefusalError) -> list[Named]:

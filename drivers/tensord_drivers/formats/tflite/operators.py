@@ -9,7 +9,7 @@ import msgspec
 from tensord_drivers.formats.tflite import schema
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.description import Operation, Tensor
-from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError, require
+from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError, require
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.specs import Shape
 
@@ -136,10 +136,10 @@ def _typed(plain: ops.Operator, options: Mapping[str, Any]) -> ops.Operator:
     found |= {name: (options[y], options[x]) for name, (y, x) in _PAIRS.items() if y in options}
     found["narrow_sums"] = options.get("quantized_bias_type") == "INT32"
     if options.get("weights_format"):
-        raise UnsupportedError("its weights are shuffled")
+        raise UnsupportedOperationError("its weights are shuffled")
     if (activation := options.get("fused_activation_function", "NONE")) != "NONE":
         if activation not in _ACTIVATIONS or not hasattr(plain, "bounds"):
-            raise UnsupportedError(f"it has the fused activation {activation}")
+            raise UnsupportedOperationError(f"it has the fused activation {activation}")
         found["bounds"] = _ACTIVATIONS[activation]
     if isinstance(plain, ops.Sliding):
         require(options.get("padding") in _PADDINGS, f"its padding is {options.get('padding')}")

@@ -46,7 +46,7 @@ def read_model(data: memoryview) -> Model:
     schema. Dtypes are the schema's, in lower case.
     """
     try:
-        return _Reader(data).model()
+        return _TfliteReader(data).model()
     except InvalidModelError as error:
         raise damaged(error) from None
 
@@ -54,7 +54,7 @@ def read_model(data: memoryview) -> Model:
 def read_metadata_buffer(data: memoryview, name: str) -> memoryview | None:
     """The buffer that the file's metadata lists under a name."""
     try:
-        return _Reader(data).metadata_buffer(name)
+        return _TfliteReader(data).metadata_buffer(name)
     except InvalidModelError as error:
         raise damaged(error) from None
 
@@ -69,7 +69,7 @@ def _check_index(index: int, count: int, what: str) -> int:
     return index
 
 
-class _Reader:
+class _TfliteReader:
     def __init__(self, data: memoryview) -> None:
         if not is_tflite(data):
             raise InvalidModelError("it does not start with TFLite's identifier")

@@ -11,7 +11,7 @@ from tensord_shm.specs import DYNAMIC, Shape
 
 
 @dataclass(frozen=True)
-class Entry:
+class SurveyedEntry:
     """An entry point, as LiteRT's kernels treat it."""
 
     point: EntryPoint
@@ -21,7 +21,7 @@ class Entry:
     """Whether each port is a tensor of its own that a run reads or writes, of a size known beforehand."""
 
 
-def entries(model: Model) -> list[Entry]:
+def entries(model: Model) -> list[SurveyedEntry]:
     return [_entry(point, model.subgraphs[point.subgraph]) for point in model.entry_points]
 
 
@@ -66,7 +66,7 @@ def _sizes_late(graph: Subgraph, operation: Operation) -> bool:
     return reads_state and not all(graph.tensors[index].shape for index in operation.outputs)
 
 
-def _entry(point: EntryPoint, graph: Subgraph) -> Entry:
+def _entry(point: EntryPoint, graph: Subgraph) -> SurveyedEntry:
     ports = (*graph.inputs, *graph.outputs)
     bindable = (
         not point.stale
@@ -75,4 +75,4 @@ def _entry(point: EntryPoint, graph: Subgraph) -> Entry:
         and varying_tensors(graph)[0].issuperset(graph.outputs)
         and not any(_sizes_late(graph, operation) for operation in graph.operations)
     )
-    return Entry(point, graph, default_shapes(graph), bindable)
+    return SurveyedEntry(point, graph, default_shapes(graph), bindable)

@@ -18,7 +18,7 @@ from tensord_drivers.adapters import (
 from tensord_drivers.formats.tflite import survey
 from tensord_drivers.formats.tflite.operators import subgraphs_named
 from tensord_drivers.formats.tflite.reader import is_tflite, main_entry_point, read_model
-from tensord_drivers.formats.tflite.survey import Entry
+from tensord_drivers.formats.tflite.survey import SurveyedEntry
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
@@ -79,7 +79,7 @@ class LiteRtDriver(Driver):
         )
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
-        def new_delegate(entry: Entry) -> Any:
+        def new_delegate(entry: SurveyedEntry) -> Any:
             own_options = with_private_caches(self._delegate_options, source, entry.point.subgraph)
             return self._delegates.new_object(own_options)
 
@@ -154,7 +154,7 @@ class _TfliteProgram(Program):
             advice = f"install ai-edge-litert {capi.RELEASES[-1]} to avoid that"
             self.warnings = [*self.warnings, f"with {self._package} every tensor is copied; {advice}"]
 
-    def use_delegate(self, new_delegate: Callable[[Entry], Any], library: str) -> None:
+    def use_delegate(self, new_delegate: Callable[[SurveyedEntry], Any], library: str) -> None:
         delegated = self._use_interpreter(new_delegate)
         if not delegated:
             raise UnsupportedModelError(
@@ -202,7 +202,7 @@ class _TfliteProgram(Program):
         ignored = ("compile_mode",) if float16 else ("compile_mode", "mixed_precision")
         self.warnings = unhonoured(self._options, "LiteRT with this model and processor", *ignored)
 
-    def _use_interpreter(self, new_delegate: Callable[[Entry], Any] | None = None) -> int:
+    def _use_interpreter(self, new_delegate: Callable[[SurveyedEntry], Any] | None = None) -> int:
         """Returns how many operations the delegate took."""
         subgraphs = self._model.subgraphs
         called = set(range(len(subgraphs))) - {entry.point.subgraph for entry in self._entries}
@@ -256,7 +256,7 @@ class _TfliteProgram(Program):
 
 
 def _at_fitting_shapes(
-    create: Callable[[tuple[Shape, ...] | None], InterpreterInstance], entry: Entry
+    create: Callable[[tuple[Shape, ...] | None], InterpreterInstance], entry: SurveyedEntry
 ) -> tuple[InterpreterInstance, tuple[Shape, ...] | None]:
     """An instance and its input shapes. With None it waits for real ones, since no small ones fit."""
     if not entry.graph.resizable:
@@ -267,12 +267,12 @@ def _at_fitting_shapes(
     return create(None), None
 
 
-def _can_run_in_place(entry: Entry) -> bool:
+def _can_run_in_place(entry: SurveyedEntry) -> bool:
     return entry.bindable and set(padded_tensors(entry.graph)) <= set(entry.graph.outputs)
 
 
 def _signature(
-    entry: Entry, inputs: tuple[Shape, ...], outputs: list[Shape], *, zero_copy: bool
+    entry: SurveyedEntry, inputs: tuple[Shape, ...], outputs: list[Shape], *, zero_copy: bool
 ) -> Signature:
     signature = signature_of(entry.graph, entry.point, inputs, outputs, zero_copy=zero_copy)
     return checked_signature(signature.inputs, signature.outputs, signature.name)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.adapters import MemoryFile, view_of
-from tensord_drivers.formats.tflite.survey import Entry
+from tensord_drivers.formats.tflite.survey import SurveyedEntry
 from tensord_drivers.interface import Binding, Instance, ModelSource
 from tensord_drivers.runtimes.litert import capi
 from tensord_drivers.runtimes.litert.padding import padded_tensors
@@ -27,7 +27,7 @@ class InPlaceModel:
         self,
         library: capi.Library,
         path: str,
-        entries: Sequence[Entry],
+        entries: Sequence[SurveyedEntry],
         cpu_options: str,
         *,
         share_weights: bool,

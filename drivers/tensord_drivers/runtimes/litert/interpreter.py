@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.adapters import CopyingInstance, deliver, reason
-from tensord_drivers.formats.tflite.survey import Entry
+from tensord_drivers.formats.tflite.survey import SurveyedEntry
 from tensord_drivers.runtimes.litert.padding import padded_tensors
 from tensord_shm.errors import DeviceUnavailableError, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import Shape
@@ -43,8 +43,8 @@ class InterpreterInstance(CopyingInstance):
         self,
         module: ModuleType,
         path: str,
-        entries: Sequence[Entry],
-        entry: Entry,
+        entries: Sequence[SurveyedEntry],
+        entry: SurveyedEntry,
         shapes: tuple[Shape, ...] | None,
         *,
         kernels: str,

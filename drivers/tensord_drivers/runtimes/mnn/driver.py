@@ -14,7 +14,7 @@ from tensord_drivers.adapters import (
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.model.ports import ROOMY
 from tensord_drivers.runtimes.mnn.net import looks_like_mnn, read_net
-from tensord_drivers.runtimes.mnn.session import STDOUT, Session, dtype_of, runtime
+from tensord_drivers.runtimes.mnn.session import STDOUT, MnnSession, dtype_of, runtime
 from tensord_shm.errors import (
     DeviceUnavailableError,
     InvalidModelError,
@@ -104,8 +104,8 @@ class _MnnProgram(Program):
             raise UnsupportedModelError(f"MNN put the model on another backend than {backend}")
         self.signatures = [_probe(session, self._net.inputs)]
 
-    def _session(self, *, counting: bool = False) -> Session:
-        return Session(self._file.path, self._weights, self._net, self._config, counting=counting)
+    def _session(self, *, counting: bool = False) -> MnnSession:
+        return MnnSession(self._file.path, self._weights, self._net, self._config, counting=counting)
 
     def instantiate(self, signature: int) -> Instance:
         return self._session()
@@ -118,7 +118,7 @@ class _MnnProgram(Program):
         del self._file, self._weights
 
 
-def _probe(session: Session, declared: dict[str, Shape]) -> Signature:
+def _probe(session: MnnSession, declared: dict[str, Shape]) -> Signature:
     """A file states no output's shape, and has 1 for a dynamic batch. Resizing shows both."""
 
     def filled(size: int, batch: int) -> tuple[Shape, ...]:

@@ -41,7 +41,7 @@ def dtype_of(tensor: Any) -> str:
     return next((name for name, kind in kinds.items() if tensor.getDataType() is kind), "unknown")
 
 
-class Session(CopyingInstance):
+class MnnSession(CopyingInstance):
     def __init__(
         self, path: str, weights: MemoryFile | None, net: Net, config: dict[str, Any], *, counting: bool
     ) -> None:
@@ -72,8 +72,8 @@ class Session(CopyingInstance):
         self._on_host = config["backend"] == "CPU"
         self._shapes: tuple[Shape, ...] | None = None
         """Those that the passages are made for."""
-        self._entrances: list[_Passage] = []
-        self._exits: list[_Passage] = []
+        self._entrances: list[_TensorAccess] = []
+        self._exits: list[_TensorAccess] = []
 
     def backend(self) -> int:
         return int(self._info(_BACKEND))
@@ -96,8 +96,8 @@ class Session(CopyingInstance):
         if shapes != self._shapes:
             if not self.resize(shapes):
                 raise RunFailedError(f"MNN cannot resize the model to inputs of the shapes {shapes}")
-            self._entrances = [_Passage(tensor, self._on_host) for tensor in self.inputs]
-            self._exits = [_Passage(tensor, self._on_host) for tensor in self.outputs.values()]
+            self._entrances = [_TensorAccess(tensor, self._on_host) for tensor in self.inputs]
+            self._exits = [_TensorAccess(tensor, self._on_host) for tensor in self.outputs.values()]
             self._shapes = shapes
         for entrance, array in zip(self._entrances, inputs, strict=True):
             entrance.write(array)
@@ -120,7 +120,7 @@ class Session(CopyingInstance):
         return float(self._interpreter.getSessionInfo(self._session, what))
 
 
-class _Passage:
+class _TensorAccess:
     """Access to a session's tensor: direct if it is laid out as numpy would, or else through a plain twin."""
 
     def __init__(self, tensor: Any, on_host: bool) -> None:

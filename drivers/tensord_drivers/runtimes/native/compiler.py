@@ -9,7 +9,7 @@ from tensord_drivers.model import operators as ops
 from tensord_drivers.model.cost import flops
 from tensord_drivers.model.description import ABSENT, Origin, Subgraph
 from tensord_drivers.model.ports import default_shapes
-from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError, require
+from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError, require
 from tensord_drivers.model.shapes import Inferred
 from tensord_drivers.passes.folding import drop_idle_bounds, fold_pads, merge_transposes
 from tensord_drivers.passes.layout import delay_transposes
@@ -18,11 +18,11 @@ from tensord_drivers.passes.quantization import delay_dequantizing, dequantize_c
 from tensord_drivers.passes.rewriting import MAX_OPERATIONS
 from tensord_drivers.passes.settling import settle_shapes
 from tensord_drivers.passes.tables import look_up_before_enlarging, tabulate
-from tensord_drivers.runtimes.native.node import Node, Scope, check_tensor
+from tensord_drivers.runtimes.native.node import Node, TensorScope, check_tensor
 from tensord_drivers.runtimes.native.operators import emit
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.fusion import fuse
-from tensord_drivers.runtimes.native.steps.plan import Plan, needed
+from tensord_drivers.runtimes.native.steps.plan import EnginePlan, needed
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value
 from tensord_shm.specs import MAX_PORTS, Shape
 
@@ -46,7 +46,7 @@ _PASSES = (
 
 @dataclass(frozen=True)
 class Attempt:
-    plan: Plan | None
+    plan: EnginePlan | None
     """None if anything was refused."""
     refusals: Mapping[Origin | None, RefusalError]
     """By the file's operator, or under None for the subgraph as a whole."""
@@ -86,7 +86,7 @@ def plan_subgraph(
     graph: Subgraph, shapes: Sequence[Shape], sizes: Mapping[int, Shape], builder: Builder
 ) -> Attempt:
     """Plan a prepared subgraph for inputs of these shapes, and go on after a refusal so as to name them all."""
-    scope = Scope(graph, builder, _leaving(graph))
+    scope = TensorScope(graph, builder, _leaving(graph))
     refusals: dict[Origin | None, RefusalError] = {}
     plan = None
     # Scales from a file can overflow or vanish. What is computed from them is checked or clamped.
@@ -120,12 +120,12 @@ def _leaving(graph: Subgraph) -> set[int]:
     return leaving
 
 
-def _declare_inputs(scope: Scope, shapes: Sequence[Shape], sizes: Mapping[int, Shape]) -> list[Value]:
+def _declare_inputs(scope: TensorScope, shapes: Sequence[Shape], sizes: Mapping[int, Shape]) -> list[Value]:
     graph = scope.graph
     if len(graph.operations) > MAX_OPERATIONS:
-        raise UnsupportedError(f"it has more than {MAX_OPERATIONS:,} operations")
+        raise UnsupportedOperationError(f"it has more than {MAX_OPERATIONS:,} operations")
     if max(len(graph.inputs), len(graph.outputs)) > MAX_PORTS:
-        raise UnsupportedError(f"it has more than {MAX_PORTS} inputs or outputs")
+        raise UnsupportedOperationError(f"it has more than {MAX_PORTS} inputs or outputs")
     require(graph.outputs, "it has no outputs")
     for index, shape in zip(graph.inputs, shapes, strict=True):
         tensor = graph.tensors[index]
@@ -136,7 +136,7 @@ def _declare_inputs(scope: Scope, shapes: Sequence[Shape], sizes: Mapping[int, S
     return [scope.values[index] for index in graph.inputs]
 
 
-def _stand_in(scope: Scope, index: int) -> None:
+def _stand_in(scope: TensorScope, index: int) -> None:
     tensor = scope.graph.tensors[index]
     shape = tuple(max(size, 1) for size in tensor.usual_shape)
     scope.known[index] = Inferred(shape)
@@ -145,7 +145,7 @@ def _stand_in(scope: Scope, index: int) -> None:
     )
 
 
-def _finish(scope: Scope, inputs: Sequence[Value]) -> Plan:
+def _finish(scope: TensorScope, inputs: Sequence[Value]) -> EnginePlan:
     """A result is computed straight into the client's buffer, unless a step would read it back from there."""
     builder = scope.builder
     results = [scope.value(index) for index in scope.graph.outputs]
@@ -161,4 +161,4 @@ def _finish(scope: Scope, inputs: Sequence[Value]) -> Plan:
         else:
             outputs.append(value)
     threads = builder.threads if builder.parallel else 1
-    return Plan(fuse(builder.steps, outputs, threads), inputs, outputs, threads)
+    return EnginePlan(fuse(builder.steps, outputs, threads), inputs, outputs, threads)

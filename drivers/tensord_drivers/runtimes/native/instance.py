@@ -11,7 +11,7 @@ from tensord_drivers.interface import Binding, Instance
 from tensord_drivers.model.description import Tensor
 from tensord_drivers.runtimes.native.compiler import size_inputs
 from tensord_drivers.runtimes.native.planner import Planner
-from tensord_drivers.runtimes.native.steps.plan import Plan
+from tensord_drivers.runtimes.native.steps.plan import EnginePlan
 from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
 from tensord_native import engine
 from tensord_native.packing import round_up
@@ -28,7 +28,7 @@ def state_bytes(variables: Sequence[Tensor]) -> int:
     return _offsets(variables)[-1]
 
 
-class State:
+class VariableState:
     """The values of a model's variables. A run reads one block and writes another, so one that fails changes none."""
 
     def __init__(self, variables: Sequence[Tensor]) -> None:
@@ -45,13 +45,13 @@ class State:
 
 
 class NativeInstance(Instance):
-    def __init__(self, planner: Planner, subgraph: int, state: State | None = None) -> None:
+    def __init__(self, planner: Planner, subgraph: int, state: VariableState | None = None) -> None:
         self._planner: Planner | None = planner
         """None once closed, since it holds views of the model's file."""
         self._subgraph = subgraph
         self._working = aligned_bytes(0)
         self._team: engine.Team | None = None
-        self._state = state or (State(planner.variables) if planner.variables else None)
+        self._state = state or (VariableState(planner.variables) if planner.variables else None)
 
     def sibling(self, signature: int) -> "NativeInstance":
         assert self._planner is not None
@@ -99,12 +99,12 @@ class NativeInstance(Instance):
 class NativeBinding(Binding):
     def __init__(
         self,
-        plan: Plan,
+        plan: EnginePlan,
         inputs: Sequence[NDArray[Any]],
         outputs: Sequence[NDArray[np.uint8]],
         working: NDArray[np.uint8],
         team: engine.Team | None,
-        state: State | None,
+        state: VariableState | None,
     ) -> None:
         self.plan, self._state = plan, state
         self._outputs = tuple(

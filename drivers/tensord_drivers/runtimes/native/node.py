@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.shapes import Inferred, as_declared, holds_indices, infer_outputs, operands_of
 from tensord_drivers.model.sizes import is_known
 from tensord_drivers.runtimes.native.steps.builder import Builder
@@ -26,7 +26,7 @@ _MAX_SETTING = 1 << 12
 
 
 @dataclass
-class Scope:
+class TensorScope:
     """What is known about a subgraph's tensors so far."""
 
     graph: Subgraph
@@ -47,11 +47,11 @@ class Scope:
 
 def check_tensor(dtype: str, shape: Shape) -> None:
     if dtype not in DTYPES:
-        raise UnsupportedError(f"it has a tensor of {dtype}")
+        raise UnsupportedOperationError(f"it has a tensor of {dtype}")
     if len(shape) > MAX_RANK:
-        raise UnsupportedError(f"it has a tensor of more than {MAX_RANK} dimensions")
+        raise UnsupportedOperationError(f"it has a tensor of more than {MAX_RANK} dimensions")
     if 0 in shape:
-        raise UnsupportedError(f"a tensor of shape {shape} is empty")
+        raise UnsupportedOperationError(f"a tensor of shape {shape} is empty")
 
 
 def check_settings(**settings: int) -> None:
@@ -59,12 +59,12 @@ def check_settings(**settings: int) -> None:
     for name, value in settings.items():
         require(value > 0, f"its {name} is {value}")
         if value > _MAX_SETTING:
-            raise UnsupportedError(f"its {name} is {value}, and the limit is {_MAX_SETTING}")
+            raise UnsupportedOperationError(f"its {name} is {value}, and the limit is {_MAX_SETTING}")
 
 
 def _constant(tensor: Tensor) -> Array:
     if tensor.variable or tensor.sparse:
-        raise UnsupportedError(
+        raise UnsupportedOperationError(
             "it has a sparse constant" if tensor.sparse else "it keeps state in a variable"
         )
     check_tensor(tensor.dtype, tensor.shape)
@@ -75,9 +75,9 @@ def _constant(tensor: Tensor) -> Array:
 class Node:
     """The operator's shape rule has accepted the operands, so an emitter checks only what the engine adds."""
 
-    def __init__(self, scope: Scope, operation: Operation) -> None:
+    def __init__(self, scope: TensorScope, operation: Operation) -> None:
         if isinstance(operator := operation.operator, ops.Opaque):
-            raise copy.copy(operator.refusal) or UnsupportedError("")
+            raise copy.copy(operator.refusal) or UnsupportedOperationError("")
         self.builder = scope.builder
         self._scope, self._operation, self._tensors = scope, operation, scope.graph.tensors
         inputs = [
@@ -91,7 +91,7 @@ class Node:
         """Of the outputs."""
         sizing = (self.operands.integers(position) for position in operator.sizing if self.has(position))
         if not all(map(is_known, (*self.shapes, *sizing))):
-            raise UnsupportedError("its output's shape or order is known only during a run")
+            raise UnsupportedOperationError("its output's shape or order is known only during a run")
         scope.known.update(zip(operation.outputs, self._results, strict=True))
 
     def fold(self) -> bool:
@@ -115,16 +115,16 @@ class Node:
 
     def input(self, position: int, dtypes: Sequence[str] = DTYPES) -> Value:
         if (dtype := self.declared(position).dtype) not in dtypes:
-            raise UnsupportedError(f"it takes {dtype}")
+            raise UnsupportedOperationError(f"it takes {dtype}")
         return self._scope.value(self._operation.inputs[position])
 
     def weights(self, position: int, dtypes: Sequence[str]) -> Array:
         """A view of a constant."""
         tensor = self.declared(position)
         if tensor.data is None:
-            raise UnsupportedError(f"its input {position} is not a constant")
+            raise UnsupportedOperationError(f"its input {position} is not a constant")
         if tensor.dtype not in dtypes:
-            raise UnsupportedError(f"its input {position} is {tensor.dtype}")
+            raise UnsupportedOperationError(f"its input {position} is {tensor.dtype}")
         return _constant(tensor)
 
     def result(self, dtypes: Sequence[str], position: int = 0) -> Value:
@@ -140,7 +140,7 @@ class Node:
 
     def _output_dtype(self, position: int, dtypes: Sequence[str]) -> str:
         if (dtype := self.declared_output(position).dtype) not in dtypes:
-            raise UnsupportedError(f"it gives {dtype}")
+            raise UnsupportedOperationError(f"it gives {dtype}")
         return dtype
 
     def _define(self, position: int, value: Value) -> Value:
@@ -157,5 +157,5 @@ def slide(operator: ops.Sliding, image: Shape, kernel: Shape) -> Window:
     befores = [before for before, _ in margins]
     down, across = map(Axis, image[1:3], counts, kernel, operator.stride, operator.dilation, befores)
     if (reach := max(down.reach, across.reach, *margins[0], *margins[1])) > _MAX_REACH:
-        raise UnsupportedError(f"its window or its padding spans {reach:,} pixels")
+        raise UnsupportedOperationError(f"its window or its padding spans {reach:,} pixels")
     return Window(image[0], down, across, image[3])

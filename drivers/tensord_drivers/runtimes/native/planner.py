@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.description import ABSENT, Origin, Subgraph
 from tensord_drivers.model.ports import default_shapes, starting_from
-from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError
 from tensord_drivers.model.shapes import infer
 from tensord_drivers.passes.variables import initializers, thread_variables, variables_of
 from tensord_drivers.runtimes.native.compiler import Attempt, is_float, plan_subgraph, prepare
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
-from tensord_drivers.runtimes.native.steps.plan import Plan
+from tensord_drivers.runtimes.native.steps.plan import EnginePlan
 from tensord_native import engine
 from tensord_shm.errors import InvalidArgumentError, InvalidModelError, RunFailedError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, Shape
@@ -122,7 +122,7 @@ class Planner:
         for before, after in zip(reversed(self.variables), results, strict=False):
             if (before.dtype, before.shape) != (after.dtype, after.shape):
                 change = f"a variable of {before.dtype} {before.shape} becomes {after.dtype} {after.shape}"
-                return Attempt(None, {None: UnsupportedError(change)})
+                return Attempt(None, {None: UnsupportedOperationError(change)})
         return attempt
 
     def refusals(self, subgraph: int) -> Mapping[Origin | None, RefusalError]:
@@ -150,7 +150,9 @@ class Planner:
         named = ", ".join(list(causes.values())[:_MAX_NAMED_REFUSALS])
         raise UnsupportedModelError(f"native does not run {named}. Use another device for this model")
 
-    def plan(self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape] | None = None) -> Plan:
+    def plan(
+        self, subgraph: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape] | None = None
+    ) -> EnginePlan:
         """For a subgraph that has passed `check`."""
         attempt = self.attempt(subgraph, shapes, sizes)
         if attempt.plan is not None:

@@ -21,7 +21,7 @@ from tensord_shm.specs import Shape
 _MIN_RUNS, _KEPT_RUNS = 3, 10_000
 
 
-class Layer(msgspec.Struct, frozen=True, kw_only=True):
+class LayerProfile(msgspec.Struct, frozen=True, kw_only=True):
     index: int
     """Of the operation in the file."""
     operator: str
@@ -64,7 +64,7 @@ def input_shapes(model: memoryview, wanted: Mapping[str, Shape]) -> dict[str, Sh
 
 def profile_layers(
     model: memoryview, *, threads: int, seconds: float, shapes: Mapping[str, Shape] | None = None
-) -> list[Layer]:
+) -> list[LayerProfile]:
     """Run the default signature on random inputs for about `seconds`, in this process.
 
     An operation that needs no step of its own is left out: a reshape, or a pointwise convolution that is fused
@@ -97,7 +97,7 @@ def profile_layers(
         operation = graph.operations[index]
         output = graph.tensors[operation.outputs[0]]
         layers.append(
-            Layer(
+            LayerProfile(
                 index=operation.origin.position,
                 operator=operation.origin.kind,
                 name=output.name,

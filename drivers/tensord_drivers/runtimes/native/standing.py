@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tensord_drivers.runtimes.native.steps.plan import Plan
-from tensord_drivers.runtimes.native.steps.records import Convolution, Expansion, Step, WeightedStep
+from tensord_drivers.runtimes.native.steps.plan import EnginePlan
+from tensord_drivers.runtimes.native.steps.records import ConvolutionStep, ExpansionStep, Step, WeightedStep
 
 _MACS_PER_BYTE = 16
 """Multiply-adds of a convolution that take as long as a simpler step takes to read or write a byte."""
@@ -14,7 +14,7 @@ MIN_MACS = 20_000_000
 _MIN_TILE = 8
 
 
-def may_be_slower(plan: Plan) -> bool:
+def may_be_slower(plan: EnginePlan) -> bool:
     """The engine's lead was measured on models whose time goes into convolutions, and on some CPUs only."""
     others = [step for step in plan.steps if not _fills_tiles(step)]
     buffers = {buffer for step in others for buffer in step.reads + step.writes if buffer.data is None}
@@ -28,10 +28,12 @@ def may_be_slower(plan: Plan) -> bool:
 
 def _fills_tiles(step: Step) -> bool:
     if not (
-        isinstance(step, (WeightedStep, Expansion)) and step.instruction_set and step.instruction_set.timed
+        isinstance(step, (WeightedStep, ExpansionStep))
+        and step.instruction_set
+        and step.instruction_set.timed
     ):
         return False
-    if not isinstance(step, Convolution):
+    if not isinstance(step, ConvolutionStep):
         return True
     return min(step.window.y.output * step.window.x.output, step.output_channels) >= _MIN_TILE
 

@@ -11,13 +11,13 @@ from tensord_drivers.adapters import checked_signature, smallest
 from tensord_drivers.formats.onnx import ports, shapes
 from tensord_drivers.formats.onnx.cost import cost
 from tensord_drivers.formats.onnx.shapes import TensorType
-from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description, InputAxis
+from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, InputAxis, SessionFacts
 from tensord_drivers.runtimes.onnxruntime.sessions import open_session
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, Cost, PortSpec, Shape
 
 
-def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Description:
+def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> SessionFacts:
     """`in_place` says whether the session computes in the host's memory."""
     inputs = ports.inputs(model, zero_copy=in_place)
     skeleton = shapes.skeleton(model)
@@ -60,7 +60,7 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
         outputs.append(port)
         formulas.append(_formula(argument.shape, axes) if port.dynamic else port.shape)
 
-    return Description(
+    return SessionFacts(
         signature=msgspec.structs.replace(
             checked_signature(inputs, outputs),
             optional_inputs=tuple(ports.optional_inputs(model, zero_copy=in_place)),
@@ -72,7 +72,7 @@ def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> Descrip
     )
 
 
-def as_trailer(description: Description) -> bytes:
+def as_trailer(description: SessionFacts) -> bytes:
     """Bytes that put the description into a model's metadata when appended, as protobuf merges messages."""
     entry = onnx.StringStringEntryProto(key=METADATA_KEY, value=msgspec.json.encode(description).decode())
     return bytes(onnx.ModelProto(metadata_props=[entry]).SerializeToString())

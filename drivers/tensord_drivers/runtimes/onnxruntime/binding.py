@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensord_drivers.adapters import reason, view_of
 from tensord_drivers.interface import Binding, Instance
-from tensord_drivers.runtimes.onnxruntime.description import Description
+from tensord_drivers.runtimes.onnxruntime.description import SessionFacts
 from tensord_shm.errors import RunFailedError
 from tensord_shm.specs import Shape
 
@@ -24,7 +24,7 @@ _REMEMBERED_SIZES = 256
 class ShapePredictor:
     """The output shapes that input shapes lead to. Shared by a program's instances, on any thread."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: SessionFacts) -> None:
         self._formulas = description.formulas
         self._unpredictable = set(description.unbindable)
         self._seen: dict[tuple[Shape, ...], Sequence[Shape]] = {}
@@ -52,7 +52,7 @@ class ShapePredictor:
 class SessionInstance(Instance):
     """A session is thread-safe, and each run allocates its working memory, so an instance has nothing of its own."""
 
-    def __init__(self, session: Any, description: Description, predictor: ShapePredictor) -> None:
+    def __init__(self, session: Any, description: SessionFacts, predictor: ShapePredictor) -> None:
         self.session = session
         self.signature = description.signature
         self.predictor = predictor

@@ -10,7 +10,7 @@ InputAxis = tuple[int, int]
 """The size of an input, by its index, along an axis."""
 
 
-class Description(msgspec.Struct, frozen=True, kw_only=True):
+class SessionFacts(msgspec.Struct, frozen=True, kw_only=True):
     signature: Signature
     formulas: tuple[tuple[int | InputAxis, ...] | None, ...]
     """Each output's shape in terms of the inputs' shapes, where the model claims to know it."""

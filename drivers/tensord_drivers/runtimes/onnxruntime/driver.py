@@ -16,7 +16,7 @@ from tensord_drivers.adapters import (
 from tensord_drivers.formats.onnx import looks_like_onnx, mentions_integer_products
 from tensord_drivers.interface import Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.onnxruntime.binding import SessionInstance, ShapePredictor
-from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, Description
+from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, SessionFacts
 from tensord_drivers.runtimes.onnxruntime.providers import Provider
 from tensord_drivers.runtimes.onnxruntime.sessions import CPU, open_session, runtime
 from tensord_drivers.vendor_caches import with_private_caches
@@ -127,7 +127,7 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
     if exported is not None:
         session = new_session(exported.path, level=0)
         encoded = session.get_modelmeta().custom_metadata_map[METADATA_KEY]
-        description = msgspec.json.decode(encoded, type=Description)
+        description = msgspec.json.decode(encoded, type=SessionFacts)
         return _SessionProgram(source, session, description, CPU, warnings)
 
     from tensord_drivers.formats.onnx import files
@@ -164,7 +164,7 @@ class _SessionProgram(Program):
     copies_weights = True
 
     def __init__(
-        self, source: ModelSource, session: Any, description: Description, provider: str, warnings: list[str]
+        self, source: ModelSource, session: Any, description: SessionFacts, provider: str, warnings: list[str]
     ) -> None:
         self._source = source
         self._session = session

@@ -23,7 +23,7 @@ _CPU = "CPU"
 _VIRTUAL_DEVICES = ("AUTO", "BATCH", "HETERO", "MULTI")
 
 
-class _Description(msgspec.Struct, frozen=True, kw_only=True):
+class _ExportHeader(msgspec.Struct, frozen=True, kw_only=True):
     """An export is this as a line of JSON, then OpenVINO's own blob."""
 
     signature: Signature
@@ -87,7 +87,7 @@ class OpenVinoDriver(Driver):
         compiled = None
         if exported is not None:
             line, _, blob = bytes(exported.data).partition(b"\n")
-            description = msgspec.json.decode(line, type=_Description)
+            description = msgspec.json.decode(line, type=_ExportHeader)
             # The device's own driver can change under an unchanged OpenVINO, and refuse the blob.
             with suppress(RuntimeError):
                 compiled = restore(blob)
@@ -99,7 +99,7 @@ class OpenVinoDriver(Driver):
             compiled = self._compile_on(device, model, options)
             signature = reading.signature(model, source, in_place=device == _CPU)
             defaults = tuple(port.default_shape for port in signature.inputs)
-            description = _Description(
+            description = _ExportHeader(
                 signature=signature,
                 default_cost=cost(reading.resized(model, defaults)),
                 weight_bytes=constant_bytes(model),
@@ -179,7 +179,7 @@ class _OpenVinoProgram(Program):
     def __init__(
         self,
         compiled: Any,
-        description: _Description,
+        description: _ExportHeader,
         options: CompileOptions,
         *,
         read: Callable[[], Any],
@@ -203,7 +203,7 @@ class _OpenVinoProgram(Program):
         self.warnings = unhonoured(options, self.backend, *ignored)
 
     def instantiate(self, signature: int) -> Instance:
-        return _Request(self._compiled, self._description.signature, self._release_wanted)
+        return _InferRequest(self._compiled, self._description.signature, self._release_wanted)
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         if list(shapes) == [port.default_shape for port in self._description.signature.inputs]:
@@ -228,7 +228,7 @@ class _OpenVinoProgram(Program):
         del self._read
 
 
-class _Request(Instance):
+class _InferRequest(Instance):
     def __init__(self, compiled: Any, signature: Signature, release_wanted: threading.Event) -> None:
         """`release_wanted` is shared by the requests of one compiled model."""
         self._compiled = compiled
@@ -261,7 +261,7 @@ class _Request(Instance):
 
 
 class _SharedTensors(Binding):
-    def __init__(self, instance: _Request, inputs: Sequence[NDArray[Any]], views: list[Any]) -> None:
+    def __init__(self, instance: _InferRequest, inputs: Sequence[NDArray[Any]], views: list[Any]) -> None:
         """`views` has None for a dynamic output, which stays in a tensor of the request's."""
         tensor = import_openvino().Tensor
         self._instance = instance

@@ -13,7 +13,7 @@ import numpy as np
 from tensord_drivers.adapters import checked_signature, import_runtime, reason, require_release, smallest
 from tensord_drivers.formats.onnx import looks_like_onnx
 from tensord_drivers.formats.tflite.reader import is_tflite, read_model
-from tensord_drivers.formats.tflite.survey import Entry
+from tensord_drivers.formats.tflite.survey import SurveyedEntry
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.model.ports import signature_of
 from tensord_drivers.model.shapes import infer
@@ -183,7 +183,7 @@ def _onnx_signature(
     return checked_signature(common, outputs)
 
 
-def _tflite_signature(model: Any, entry: Entry, in_place: bool) -> Signature:
+def _tflite_signature(model: Any, entry: SurveyedEntry, in_place: bool) -> Signature:
     """The ports that the file has on every device."""
     graph = entry.graph
     for ports, tensors in ((model.inputs, graph.inputs), (model.outputs, graph.outputs)):

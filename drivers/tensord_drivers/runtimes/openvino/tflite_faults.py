@@ -10,7 +10,7 @@ from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.specs import DYNAMIC
 
 
-def checked_entry(data: memoryview) -> survey.Entry:
+def checked_entry(data: memoryview) -> survey.SurveyedEntry:
     """The model's one entry, or UnsupportedModelError."""
     model = read_model(data)
     entry, *others = survey.entries(model)

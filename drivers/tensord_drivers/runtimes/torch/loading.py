@@ -18,7 +18,7 @@ from tensord_shm.specs import DYNAMIC, PortSpec, Shape
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModule:
     module: Any
     inputs: list[PortSpec]
     arguments: Callable[[Sequence[torch.Tensor]], tuple[Any, Any]]
@@ -37,7 +37,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def load(source: ModelSource, device: str) -> Loaded:
+def load(source: ModelSource, device: str) -> LoadedModule:
     file = io.BytesIO(source.data)
     try:
         members = [name.rpartition("/")[2] for name in zipfile.ZipFile(file).namelist()]
@@ -65,7 +65,7 @@ def _sizes(tensor: torch.Tensor) -> Shape:
     return tuple(size if isinstance(size, int) else DYNAMIC for size in tensor.shape)
 
 
-def _load_export(file: io.BytesIO, device: str) -> Loaded:
+def _load_export(file: io.BytesIO, device: str) -> LoadedModule:
     program = move_to_device_pass(torch.export.load(file), device)
     if program.example_inputs is None:
         raise UnsupportedModelError("the exported program has no example inputs; export it again with them")
@@ -84,7 +84,7 @@ def _load_export(file: io.BytesIO, device: str) -> Loaded:
         return pytree.tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], layout)
 
     results = [nodes[name].meta.get("val") for name in program.graph_signature.user_outputs if name in nodes]
-    return Loaded(
+    return LoadedModule(
         module=program.module(),
         inputs=[
             PortSpec(
@@ -106,7 +106,7 @@ def _load_export(file: io.BytesIO, device: str) -> Loaded:
     )
 
 
-def _load_script(file: io.BytesIO, device: str, *, traced: bool) -> Loaded:
+def _load_script(file: io.BytesIO, device: str, *, traced: bool) -> LoadedModule:
     module = torch.jit.load(file, map_location=device, _restore_shapes=traced).eval()
     schema = module.forward.schema
     parameters = [argument for argument in schema.arguments[1:] if not argument.has_default_value()]
@@ -129,7 +129,7 @@ def _load_script(file: io.BytesIO, device: str, *, traced: bool) -> Loaded:
             )
         )
     graph = module.inlined_graph
-    return Loaded(
+    return LoadedModule(
         module=module,
         inputs=inputs,
         arguments=lambda tensors: (tensors, {}),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tensord
 from tensord_daemon.bridges.frigate import wire
-from tensord_daemon.bridges.frigate.decoders import Decoder
+from tensord_daemon.bridges.frigate.decoders import OutputDecoder
 from tests.support import heads
 from tests.support.heads import HEIGHT, SIZE, WIDTH, Model
 
@@ -42,7 +42,7 @@ HEADS = {
 def decoded(head, objects, model_type=None, quantization=None, **options):
     outputs = head(objects, classes=CLASSES, **options)
     model = Model(outputs, head([TOO_FAINT], classes=CLASSES, **options), quantization=quantization)
-    rows = Decoder(model.reader).decode(model_type or HEADS[head], model.run(outputs))
+    rows = OutputDecoder(model.reader).decode(model_type or HEADS[head], model.run(outputs))
     return np.frombuffer(wire.pack_rows(rows), np.float32).reshape(20, 6)
 
 
@@ -118,5 +118,7 @@ def test_any_message_is_parsed_or_refused(header, data):
     except tensord.InvalidArgumentError:
         return
     assert (
-        request.pixels.tobytes() == data if isinstance(request, wire.Frame) else isinstance(request.name, str)
+        request.pixels.tobytes() == data
+        if isinstance(request, wire.FrigateFrame)
+        else isinstance(request.name, str)
     )

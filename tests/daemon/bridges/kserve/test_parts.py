@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tensord import ConfigError, InvalidArgumentError
-from tensord_daemon.bridges.access import Address, read_token
+from tensord_daemon.bridges.access import ListenAddress, read_token
 from tensord_daemon.bridges.kserve import wire
 from tensord_daemon.cli import bridge
 
@@ -20,7 +20,7 @@ DTYPES = st.sampled_from(list(wire.DATATYPES))
 
 def read(text, shape, dtype):
     target = np.empty(shape, dtype)
-    flat = wire.flatten(wire.Input("x", shape, "", data=msgspec.Raw(text)))
+    flat = wire.flatten(wire.RequestInput("x", shape, "", data=msgspec.Raw(text)))
     wire.read_json("x", flat, target.reshape(-1))
     return target
 
@@ -65,7 +65,7 @@ def test_any_other_data_is_refused(values, dtype, count):
 def allowed(text, **given):
     flags = {"has_token": False, "allow_unauthenticated": False, "shared_memory": False} | given
     try:
-        Address.parse(text).check_exposure(**flags)
+        ListenAddress.parse(text).check_exposure(**flags)
     except ConfigError:
         return False
     return True
@@ -87,7 +87,7 @@ def test_any_other_needs_a_token_or_the_opt_out_and_never_has_shared_memory(text
 
 
 def run_without_listening(monkeypatch, *words):
-    monkeypatch.setattr(Address, "listen", lambda address: pytest.fail(f"it would listen at {address}"))
+    monkeypatch.setattr(ListenAddress, "listen", lambda address: pytest.fail(f"it would listen at {address}"))
     parser = argparse.ArgumentParser()
     bridge.add_arguments(parser)
     arguments = parser.parse_args(["kserve", *words])
@@ -110,7 +110,7 @@ def test_the_default_is_loopback(monkeypatch):
 )
 def test_a_malformed_address_is_refused(text):
     with pytest.raises(ConfigError, match="HOST:PORT"):
-        Address.parse(text)
+        ListenAddress.parse(text)
 
 
 @pytest.mark.parametrize("content", ["", "\n", "short", "two tokens in one file", "x" * 5000])

@@ -16,7 +16,7 @@ from tensord_drivers.formats.builder import (
     real,
     scalar_like,
 )
-from tensord_drivers.formats.graph.call import Call, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -31,7 +31,7 @@ from tensord_drivers.formats.graph.encodings import (
     with_sign_of,
 )
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.sizes import agree, axis_of, differ, of_rank
 from tensord_shm.graph.operations import DTYPES
 
@@ -111,35 +111,35 @@ def _arithmetic(
     return _broadcasting(b, op, [x, y], to=target, bounds=bounds)
 
 
-def _binary(op: ops.BinaryFunction, b: GraphBuilder, call: Call) -> Operand:
+def _binary(op: ops.BinaryFunction, b: GraphBuilder, call: GraphOperation) -> Operand:
     x, y = call.inputs
     return _arithmetic(b, op, x, y, call.target, call.bounds)
 
 
-def _div(b: GraphBuilder, call: Call) -> Operand:
+def _div(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, y = promote(b, *call.inputs)
     if x.dtype == "int64":  # Its kernel would load, and then fail each run.
-        raise UnsupportedError("TFLite does not divide int64 or uint32; use int32 or float32")
+        raise UnsupportedOperationError("TFLite does not divide int64 or uint32; use int32 or float32")
     return activate(b, _broadcasting(b, "DIV", [x, y]), call.bounds)
 
 
-def _extreme(op: ops.BinaryFunction, b: GraphBuilder, call: Call) -> Operand:
+def _extreme(op: ops.BinaryFunction, b: GraphBuilder, call: GraphOperation) -> Operand:
     return _broadcasting(b, op, alike(b, list(call.inputs), call.target))
 
 
-def _eltwise(b: GraphBuilder, call: Call) -> Operand:
+def _eltwise(b: GraphBuilder, call: GraphOperation) -> Operand:
     if call["mode"] == "max":
         return _extreme("MAXIMUM", b, call)
     return _binary("MUL" if call["mode"] == "prod" else "ADD", b, call)
 
 
-def _bias_add(b: GraphBuilder, call: Call) -> Operand:
+def _bias_add(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, bias = call.inputs
     check_per_channel(x, -1, bias, "the bias")
     return _binary("ADD", b, call)
 
 
-def _scale(b: GraphBuilder, call: Call) -> Operand:
+def _scale(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, *parameters = promote(b, *call.inputs)
     rank = parameters[0].rank
     axis = x.rank - rank if call["axis"] is None else axis_of(call["axis"], x.rank)
@@ -153,12 +153,12 @@ def _scale(b: GraphBuilder, call: Call) -> Operand:
     return x
 
 
-def _pow(b: GraphBuilder, call: Call) -> Operand:
+def _pow(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, exponent = promote(b, *call.inputs)
     return _broadcasting(b, "POW", [affine(b, x, call["scale"], call["shift"]), exponent])
 
 
-def _exp(b: GraphBuilder, call: Call) -> Operand:
+def _exp(b: GraphBuilder, call: GraphOperation) -> Operand:
     if call["base"] <= 0 and call["base"] != -1:
         raise MalformedError(f"base must be positive, or -1 for e, not {call['base']}")
     factor = 1 if call["base"] == -1 else math.log(call["base"])
@@ -175,12 +175,12 @@ def _absolute(b: GraphBuilder, x: Operand) -> Operand:
     return b.unary("ABS", x) if x.encoding.is_real else b.binary("MAXIMUM", x, b.unary("NEG", x))
 
 
-def _mod(b: GraphBuilder, call: Call) -> Operand:
+def _mod(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, y = promote(b, *call.inputs)
     return _with_sign_of(b, b.binary("FLOOR_MOD", _absolute(b, x), _absolute(b, y)), x)
 
 
-def _erf(b: GraphBuilder, call: Call) -> Operand:
+def _erf(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = to_float(b, call.inputs[0])
     t = b.binary("DIV", real(1), affine(b, b.unary("ABS", x), _ERF_P, 1))
     series = b.binary("MUL", t, real(_ERF_COEFFICIENTS[0]))
@@ -190,12 +190,12 @@ def _erf(b: GraphBuilder, call: Call) -> Operand:
     return _with_sign_of(b, b.binary("SUB", real(1), tail), x)
 
 
-def _square(b: GraphBuilder, call: Call) -> Operand:
+def _square(b: GraphBuilder, call: GraphOperation) -> Operand:
     (x,) = call.inputs
     return _arithmetic(b, "MUL", x, x, call.target, ops.UNBOUNDED)
 
 
-def _squared_difference(b: GraphBuilder, call: Call) -> Operand:
+def _squared_difference(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, y = promote(b, *call.inputs)
     if x.encoding.is_real:
         return _broadcasting(b, "SQUARED_DIFFERENCE", [x, y])
@@ -203,7 +203,7 @@ def _squared_difference(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("MUL", difference, difference)
 
 
-def _clip(b: GraphBuilder, call: Call) -> Operand:
+def _clip(b: GraphBuilder, call: GraphOperation) -> Operand:
     low, high = float(call["min"]), float(call["max"])
     if low > high:
         raise MalformedError(f"min, {low}, is above max, {high}")
@@ -211,20 +211,20 @@ def _clip(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("MINIMUM", b.binary("MAXIMUM", x, scalar_like(x, low)), scalar_like(x, high))
 
 
-def _rectifier(op: ops.Operator, dtypes: tuple[str, ...], b: GraphBuilder, call: Call) -> Operand:
+def _rectifier(op: ops.Operator, dtypes: tuple[str, ...], b: GraphBuilder, call: GraphOperation) -> Operand:
     (x,) = call.inputs
     if stays_quantized(call.target, x, dtypes=dtypes):
         return b.emit(op, x, to=call.target)
     return b.emit(op, to_float(b, x))
 
 
-def _leaky_relu(b: GraphBuilder, call: Call) -> Operand:
+def _leaky_relu(b: GraphBuilder, call: GraphOperation) -> Operand:
     slope = call["negative_slope"]
     # The integer kernels were written for a slope that is a fraction.
     return _rectifier(ops.LeakyRelu(slope), KERNEL_DTYPES if 0 < slope <= 1 else (), b, call)
 
 
-def _prelu(b: GraphBuilder, call: Call) -> Operand:
+def _prelu(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, slopes = call.inputs
     if slopes.shape != (1,):
         check_per_channel(x, -1, slopes, "the weight")
@@ -235,7 +235,7 @@ def _prelu(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("PRELU", x, layout.with_new_axes(b, slopes, range(x.rank - 1)), to=target)
 
 
-def _swish(b: GraphBuilder, call: Call) -> Operand:
+def _swish(b: GraphBuilder, call: GraphOperation) -> Operand:
     (x,) = call.inputs
     if stays_quantized(call.target, x, dtypes=EIGHT_BITS):
         gate = b.unary("LOGISTIC", x, to=with_sign_of(_FIXED_OUTPUTS[_LOGISTIC], x.dtype))
@@ -244,24 +244,24 @@ def _swish(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("MUL", x, b.unary("LOGISTIC", x))
 
 
-def _hard_sigmoid(b: GraphBuilder, call: Call) -> Operand:
+def _hard_sigmoid(b: GraphBuilder, call: GraphOperation) -> Operand:
     ramp = b.binary("ADD", to_float(b, call.inputs[0]), real(3), bounds=ops.RELU6)
     return b.binary("MUL", ramp, real(1 / 6))
 
 
-def _choose(b: GraphBuilder, call: Call, condition: Operand) -> Operand:
+def _choose(b: GraphBuilder, call: GraphOperation, condition: Operand) -> Operand:
     x, y = alike(b, list(call.inputs[1:]), call.target)
     return b.emit(ops.Select(), condition, x, y, to=x.encoding)
 
 
-def _select(b: GraphBuilder, call: Call) -> Operand:
+def _select(b: GraphBuilder, call: GraphOperation) -> Operand:
     condition, shape = to_bool(b, call.inputs[0]), agree(call.inputs[1].shape, call.inputs[2].shape)
     if condition.rank:
         agree(condition.shape, shape[:1] if condition.rank == 1 else shape)
     return _choose(b, call, layout.aligned(b, condition, 0, len(shape)))
 
 
-def _cast(b: GraphBuilder, call: Call) -> Operand:
+def _cast(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, *named = call.inputs
     number = DTYPES.index(call.target.dtype) + 1
     if named and named[0].array is not None and known_integer(b, named[0], "the type") != number:
@@ -271,7 +271,7 @@ def _cast(b: GraphBuilder, call: Call) -> Operand:
     return cast(b, x, call.target)
 
 
-def _quant_dtype_cast(b: GraphBuilder, call: Call) -> Operand:
+def _quant_dtype_cast(b: GraphBuilder, call: GraphOperation) -> Operand:
     (x,) = call.inputs
     for tag, encoding in (("src_t", x.encoding), ("dst_t", call.target)):
         if call[tag] not in (None, encoding.dtype):
@@ -284,15 +284,15 @@ def _quant_dtype_cast(b: GraphBuilder, call: Call) -> Operand:
     return x
 
 
-def _in_float(op: ops.UnaryFunction, b: GraphBuilder, call: Call) -> Operand:
+def _in_float(op: ops.UnaryFunction, b: GraphBuilder, call: GraphOperation) -> Operand:
     return b.unary(op, to_float(b, call.inputs[0]))
 
 
-def _comparison(op: ops.BinaryFunction, b: GraphBuilder, call: Call) -> Operand:
+def _comparison(op: ops.BinaryFunction, b: GraphBuilder, call: GraphOperation) -> Operand:
     return b.binary(op, *promote(b, *call.inputs), to=BOOL)
 
 
-def _logical(op: ops.Operator, b: GraphBuilder, call: Call) -> Operand:
+def _logical(op: ops.Operator, b: GraphBuilder, call: GraphOperation) -> Operand:
     return b.emit(op, *(to_bool(b, x) for x in call.inputs))
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import GraphBuilder, Operand, integers
-from tensord_drivers.formats.graph.call import Call, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, Recipe
 from tensord_drivers.formats.graph.encodings import alike, known_integer, known_integers, movable, to_index
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.sizes import UNKNOWN, agree, axes_of, axis_of, differ, is_known, of_rank
 
 
@@ -18,7 +18,7 @@ def index_vector(b: GraphBuilder, x: Operand, what: str) -> Operand:
     """A list of sizes or positions, which may be computed at run time."""
     index = to_index(b, x, what)
     if not is_known(index.shape):
-        raise UnsupportedError(f"{what} must have a fixed length")
+        raise UnsupportedOperationError(f"{what} must have a fixed length")
     return layout.reshape(b, index, (math.prod(index.shape),))
 
 
@@ -30,14 +30,14 @@ def _spread_over(axes: tuple[int, ...], values: tuple[int, ...], rank: int, defa
     return integers([given.get(axis, default) for axis in range(rank)])
 
 
-def _reshape(b: GraphBuilder, call: Call) -> Operand:
+def _reshape(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, shape = movable(b, call.inputs[0]), index_vector(b, call.inputs[1], "the shape")
     if shape.array is None or shape.elements is None:
         return b.emit(ops.Reshape(), x, shape)
     return layout.reshape(b, x, shape.elements)
 
 
-def _flatten(b: GraphBuilder, call: Call) -> Operand:
+def _flatten(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     axis = x.rank if call["axis"] == x.rank else axis_of(call["axis"], x.rank)
     return layout.regroup(b, x, [range(axis), range(axis, x.rank)])
@@ -49,42 +49,42 @@ def _without_axes(b: GraphBuilder, x: Operand, axes: Sequence[int]) -> Operand:
     return b.emit(ops.Squeeze(tuple(axes)), x)
 
 
-def _squeeze(b: GraphBuilder, call: Call) -> Operand:
+def _squeeze(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     return _without_axes(
         b, x, axes_of(call["axis"], x.rank) or [i for i, size in enumerate(x.shape) if size == 1]
     )
 
 
-def _unsqueeze(b: GraphBuilder, call: Call) -> Operand:
+def _unsqueeze(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     return layout.with_new_axes(b, x, axes_of(call["axis"], x.rank + len(call["axis"])))
 
 
-def _expand_dims(b: GraphBuilder, call: Call) -> Operand:
+def _expand_dims(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     return layout.with_new_axes(b, x, [axis_of(known_integer(b, call.inputs[1], "the axis"), x.rank + 1)])
 
 
-def _transpose(b: GraphBuilder, call: Call) -> Operand:
+def _transpose(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, order = movable(b, call.inputs[0]), known_integers(b, call.inputs[1], "the permutation")
     if len(order) != x.rank:
         raise MalformedError(f"the permutation {order} must name each of {x.rank} axes")
     return layout.transpose(b, x, axes_of(order, x.rank))
 
 
-def _concat(b: GraphBuilder, call: Call) -> Operand:
+def _concat(b: GraphBuilder, call: GraphOperation) -> Operand:
     parts = alike(b, list(call.inputs), call.target)
     axis = axis_of(call["axis"], parts[0].rank)
     return b.emit(ops.Concatenate(axis), *parts) if len(parts) > 1 else parts[0]
 
 
-def _stack(b: GraphBuilder, call: Call) -> Operand:
+def _stack(b: GraphBuilder, call: GraphOperation) -> Operand:
     parts = alike(b, list(call.inputs), call.target)
     return b.emit(ops.Pack(axis_of(call["axis"], parts[0].rank + 1)), *parts)
 
 
-def _unstack(b: GraphBuilder, call: Call) -> list[Operand]:
+def _unstack(b: GraphBuilder, call: GraphOperation) -> list[Operand]:
     x, count = movable(b, call.inputs[0]), len(call.targets)
     axis = axis_of(call["axis"], x.rank)
     if differ(x.shape[axis], count):
@@ -92,7 +92,7 @@ def _unstack(b: GraphBuilder, call: Call) -> list[Operand]:
     return [_without_axes(b, part, [axis]) for part in layout.split(b, x, axis, count)]
 
 
-def _split(b: GraphBuilder, call: Call) -> list[Operand]:
+def _split(b: GraphBuilder, call: GraphOperation) -> list[Operand]:
     x, count = movable(b, call.inputs[0]), len(call.targets)
     axis, encodings = integers(axis_of(call["axis"], x.rank)), [x.encoding] * count
     if call["output_num"] not in (None, count) or len(call["size_splits"]) not in (0, count):
@@ -102,7 +102,7 @@ def _split(b: GraphBuilder, call: Call) -> list[Operand]:
     return b.emit_many(ops.EvenSplit(), [axis, x], encodings) if count > 1 else [x]
 
 
-def _slice(b: GraphBuilder, call: Call) -> Operand:
+def _slice(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, begin, size = movable(b, call.inputs[0]), *call.inputs[1:]
     if call["axes"] is None:
         return b.emit(ops.Slice(), x, index_vector(b, begin, "begin"), index_vector(b, size, "size"))
@@ -115,7 +115,7 @@ def _slice(b: GraphBuilder, call: Call) -> Operand:
     )
 
 
-def _strided_slice(b: GraphBuilder, call: Call) -> Operand:
+def _strided_slice(b: GraphBuilder, call: GraphOperation) -> Operand:
     """Gives TFLite one subscript for each axis, since it misreads or crashes on some ellipses."""
     x = movable(b, call.inputs[0])
     bounds = [index_vector(b, value, "begin, end and strides") for value in call.inputs[1:]]
@@ -136,7 +136,7 @@ def _strided_slice(b: GraphBuilder, call: Call) -> Operand:
     return layout.with_new_axes(b, x, new_axes)
 
 
-def _subscripts_by_axis(call: Call, count: int, rank: int) -> tuple[list[int], list[int]]:
+def _subscripts_by_axis(call: GraphOperation, count: int, rank: int) -> tuple[list[int], list[int]]:
     """The subscript that cuts each axis, or `count` if none does; and where the result has new axes."""
     if count > 31:
         raise MalformedError(f"the masks have no bits for {count} subscripts")
@@ -158,7 +158,7 @@ def _picked(b: GraphBuilder, bounds: Operand, sources: list[int]) -> Operand:
     return b.emit(ops.Gather(), layout.vector(b, [bounds, 1]), integers(sources))
 
 
-def _crop(b: GraphBuilder, call: Call) -> Operand:
+def _crop(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, window = movable(b, call.inputs[0]), known_integers(b, call.inputs[1], "the shape")
     axes = tuple(range(axis_of(call["axis"], x.rank), x.rank))
     if len(window) != x.rank:
@@ -172,7 +172,7 @@ def _crop(b: GraphBuilder, call: Call) -> Operand:
     )
 
 
-def _pad(b: GraphBuilder, call: Call) -> Operand:
+def _pad(b: GraphBuilder, call: GraphOperation) -> Operand:
     (x,), mode = alike(b, [call.inputs[0]], call.target), call["padding_mode"]
     amounts = layout.reshape(b, index_vector(b, call.inputs[1], "the paddings"), (x.rank, 2))
     if mode == "constant":
@@ -181,13 +181,13 @@ def _pad(b: GraphBuilder, call: Call) -> Operand:
     for position, amount in enumerate(known_integers(b, amounts, "the paddings")):
         size = x.shape[position // 2]
         if amount and size is UNKNOWN:
-            raise UnsupportedError(f"the mode {mode!r} cannot pad a dynamic axis")
+            raise UnsupportedOperationError(f"the mode {mode!r} cannot pad a dynamic axis")
         if amount > size - (mode == "reflect"):
             raise MalformedError(f"the mode {mode!r} cannot add {amount} to a size of {size}")
     return b.emit(ops.MirrorPad(mode.upper()), x, amounts)
 
 
-def _tile(b: GraphBuilder, call: Call) -> Operand:
+def _tile(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     if call["dims"] is not None:
         counts = known_integers(b, call.inputs[1], "with dims, the multiples")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import INT32, Encoding, GraphBuilder, Operand, integers, real
-from tensord_drivers.formats.graph.call import Call, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     as_indices,
@@ -38,18 +38,18 @@ def mean(b: GraphBuilder, x: Operand, axes: Sequence[int], target: Encoding, *, 
     return b.reduce("MEAN", *promote(b, x), integers(axes), keep_dims=keep_dims)
 
 
-def _reduced_axes(b: GraphBuilder, call: Call) -> Sequence[int]:
+def _reduced_axes(b: GraphBuilder, call: GraphOperation) -> Sequence[int]:
     x, given = call.inputs
     axes = axes_of(known_integers(b, given, "the axis"), x.rank)
     return range(min(axes), x.rank) if call.attributes.get("reduce_to_end") else axes
 
 
-def _coefficient(call: Call) -> float:
+def _coefficient(call: GraphOperation) -> float:
     """NNRt's builders leave 0 there to mean that there is none."""
     return float(call.attributes.get("coeff") or 1)
 
 
-def _reduce(op: ops.ReduceFunction, b: GraphBuilder, call: Call) -> Operand:
+def _reduce(op: ops.ReduceFunction, b: GraphBuilder, call: GraphOperation) -> Operand:
     x, axes, coefficient = call.inputs[0], _reduced_axes(b, call), _coefficient(call)
     if op == "MEAN" and coefficient == 1:
         return mean(b, x, axes, call.target, keep_dims=call["keep_dims"])
@@ -62,21 +62,21 @@ def _sum_of_squares(b: GraphBuilder, x: Operand, axes: Sequence[int], *, keep_di
     return b.reduce("SUM", b.unary("SQUARE", x), integers(axes), keep_dims=keep_dims)
 
 
-def _reduce_l2(b: GraphBuilder, call: Call) -> Operand:
+def _reduce_l2(b: GraphBuilder, call: GraphOperation) -> Operand:
     squares = _sum_of_squares(
         b, to_float(b, call.inputs[0]), _reduced_axes(b, call), keep_dims=call["keep_dims"]
     )
     return affine(b, b.unary("SQRT", squares), _coefficient(call), 0)
 
 
-def _reduce_all(b: GraphBuilder, call: Call) -> Operand:
+def _reduce_all(b: GraphBuilder, call: GraphOperation) -> Operand:
     if _coefficient(call) != 1:
         raise MalformedError("a truth value cannot be scaled, so coeff must be 1")
     axes = integers(_reduced_axes(b, call))
     return b.reduce("REDUCE_ALL", to_bool(b, call.inputs[0]), axes, keep_dims=call["keep_dims"])
 
 
-def _l2_normalize(b: GraphBuilder, call: Call) -> Operand:
+def _l2_normalize(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = to_float(b, call.inputs[0])
     squares = _sum_of_squares(b, x, axes_of(call["axis"] or range(x.rank), x.rank), keep_dims=True)
     factor = b.unary("RSQRT", b.binary("MAXIMUM", squares, real(call["epsilon"])))
@@ -89,7 +89,7 @@ def _standardize(b: GraphBuilder, x: Operand, axes: Sequence[int], epsilon: floa
     return b.binary("MUL", centred, b.unary("RSQRT", affine(b, variance, 1, epsilon)))
 
 
-def _layer_norm(b: GraphBuilder, call: Call) -> Operand:
+def _layer_norm(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, gamma, beta = (to_float(b, value) for value in call.inputs)
     result = _standardize(b, x, range(axis_of(call["begin_norm_axis"], x.rank), x.rank), call["epsilon"])
     if not call["elementwise_affine"]:
@@ -99,7 +99,7 @@ def _layer_norm(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("ADD", b.binary("MUL", result, gamma), beta)
 
 
-def _instance_norm(b: GraphBuilder, call: Call) -> Operand:
+def _instance_norm(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, scale, bias = (to_float(b, value) for value in call.inputs)
     if x.rank < 3:
         raise MalformedError(f"the input must be [batch, channels, ...], not {x.shape}")
@@ -111,7 +111,7 @@ def _instance_norm(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("ADD", scaled, layout.aligned(b, bias, 1, x.rank))
 
 
-def _batch_norm(b: GraphBuilder, call: Call) -> Operand:
+def _batch_norm(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, *parameters = (to_float(b, value) for value in call.inputs)
     for parameter, what in zip(parameters, ("scale", "offset", "mean", "variance"), strict=True):
         check_per_channel(x, -1, parameter, f"the {what}")
@@ -132,7 +132,7 @@ def _batch_norm(b: GraphBuilder, call: Call) -> Operand:
     )
 
 
-def _softmax(b: GraphBuilder, call: Call) -> list[Operand]:
+def _softmax(b: GraphBuilder, call: GraphOperation) -> list[Operand]:
     x = movable(b, call.inputs[0])
     axis = axis_of(call["axis"], x.rank)
     return layout.along_last_axis(
@@ -140,7 +140,7 @@ def _softmax(b: GraphBuilder, call: Call) -> list[Operand]:
     )
 
 
-def _log_softmax(b: GraphBuilder, call: Call) -> Operand:
+def _log_softmax(b: GraphBuilder, call: GraphOperation) -> Operand:
     """Spelled out, since OpenVINO applies TFLite's operator to axis 1 whatever the rank."""
     x = to_float(b, call.inputs[0])
     axis = integers([axis_of(call["axis"], x.rank)])
@@ -157,7 +157,7 @@ def _largest(b: GraphBuilder, x: Operand, axis: int, k: int) -> list[Operand]:
     )
 
 
-def _top_k(b: GraphBuilder, call: Call) -> list[Operand]:
+def _top_k(b: GraphBuilder, call: GraphOperation) -> list[Operand]:
     x = movable(b, call.inputs[0])
     axis = axis_of(call["axis"], x.rank)
     values, indices = _largest(b, x, axis, known_integer(b, call.inputs[1], "k"))
@@ -166,7 +166,7 @@ def _top_k(b: GraphBuilder, call: Call) -> list[Operand]:
     return [values, as_indices(b, indices, call.targets[1])]
 
 
-def _arg_max(b: GraphBuilder, call: Call) -> Operand:
+def _arg_max(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     axis = axis_of(call["axis"], x.rank)
     if call["top_k"] > 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import FLOAT, GraphBuilder, Operand, integers, real
-from tensord_drivers.formats.graph.call import Call, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -21,12 +21,12 @@ from tensord_drivers.formats.graph.encodings import (
 from tensord_drivers.formats.graph.recipes.elementwise import activate, affine
 from tensord_drivers.formats.graph.recipes.reductions import mean
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.sizes import UNKNOWN, ceil_div, exact_div, is_known, of_rank
 
 
 def padded_for_windows(
-    b: GraphBuilder, x: Operand, call: Call, reach: Sequence[int], strides: Sequence[int]
+    b: GraphBuilder, x: Operand, call: GraphOperation, reach: Sequence[int], strides: Sequence[int]
 ) -> tuple[Operand, ops.Padding]:
     """The input of a convolution, and TFLite's padding mode for it."""
     margins = _margins(call)
@@ -35,7 +35,7 @@ def padded_for_windows(
     return layout.pad(b, x, _amounts(margins)), ops.UNPADDED
 
 
-def _margins(call: Call) -> ops.Margins:
+def _margins(call: GraphOperation) -> ops.Margins:
     top, bottom, left, right = call["pad"] or (0, 0, 0, 0)
     return (top, bottom), (left, right)
 
@@ -45,7 +45,7 @@ def _amounts(margins: ops.Margins) -> Operand:
 
 
 def _padding_mode(
-    call: Call, x: Operand, margins: ops.Margins, reach: Sequence[int], strides: Sequence[int]
+    call: GraphOperation, x: Operand, margins: ops.Margins, reach: Sequence[int], strides: Sequence[int]
 ) -> ops.Padding | None:
     """TFLite's mode that places the same windows, if one does. It saves a copy of the input."""
     if call["pad_mode"] == "same":
@@ -64,13 +64,13 @@ def _padding_mode(
     return ops.UNPADDED if all_valid else "same" if all_same else None
 
 
-def _numeric_image(b: GraphBuilder, call: Call, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> Operand:
+def _numeric_image(b: GraphBuilder, call: GraphOperation, dtypes: tuple[str, ...] = KERNEL_DTYPES) -> Operand:
     (x,) = call.inputs
     of_rank(x.shape, 4)
     return x if has_kernels(x.encoding, dtypes) else to_float(b, x)
 
 
-def _pool(op: Literal["AVERAGE", "MAX"], b: GraphBuilder, call: Call) -> Operand:
+def _pool(op: Literal["AVERAGE", "MAX"], b: GraphBuilder, call: GraphOperation) -> Operand:
     x, kernel, strides = _numeric_image(b, call), call["kernel_size"], call["stride"]
     if call["global"]:
         return _global_pool(op, b, call, x)
@@ -102,7 +102,7 @@ def _pool(op: Literal["AVERAGE", "MAX"], b: GraphBuilder, call: Call) -> Operand
     return activate(b, b.binary("DIV", sums, shares), call.bounds)
 
 
-def _global_pool(op: Literal["AVERAGE", "MAX"], b: GraphBuilder, call: Call, x: Operand) -> Operand:
+def _global_pool(op: Literal["AVERAGE", "MAX"], b: GraphBuilder, call: GraphOperation, x: Operand) -> Operand:
     if op == "AVERAGE":
         return activate(b, mean(b, x, (1, 2), call.target, keep_dims=True), call.bounds)
     if not is_known(x.shape[1:3]):
@@ -112,20 +112,20 @@ def _global_pool(op: Literal["AVERAGE", "MAX"], b: GraphBuilder, call: Call, x: 
     return b.emit(ops.Pool(op, x.shape[1:3], bounds=call.bounds), x)
 
 
-def _resize_bilinear(b: GraphBuilder, call: Call) -> Operand:
+def _resize_bilinear(b: GraphBuilder, call: GraphOperation) -> Operand:
     """`exclude_outside` needs no code: of two taps, dropping the outer one is the same as clamping it."""
     # The int16 kernel's weights have only 10 bits.
     x, size = _numeric_image(b, call, EIGHT_BITS), [call["new_height"], call["new_width"]]
     if call["preserve_aspect_ratio"]:
         if not is_known(x.shape[1:3]):
-            raise UnsupportedError("preserve_aspect_ratio needs a fixed height and width")
+            raise UnsupportedOperationError("preserve_aspect_ratio needs a fixed height and width")
         factor = min(size[0] / x.shape[1], size[1] / x.shape[2])
         size = [max(1, round(old * factor)) for old in x.shape[1:3]]
     mode = call["coordinate_transform_mode"]
     return b.emit(ops.Resize("BILINEAR", mode == "align_corners", mode == "half_pixel"), x, integers(size))
 
 
-def _lrn(b: GraphBuilder, call: Call) -> Operand:
+def _lrn(b: GraphBuilder, call: GraphOperation) -> Operand:
     """Pools along the channels, since TFLite's reference kernel for this makes its window one too short."""
     x = to_float(b, call.inputs[0])
     channels = of_rank(x.shape, 4)[3]
@@ -138,17 +138,17 @@ def _lrn(b: GraphBuilder, call: Call) -> Operand:
     return b.binary("DIV", x, b.emit(ops.Reshape(), divisors, layout.shape_of(b, x)))
 
 
-def _image(b: GraphBuilder, call: Call) -> Operand:
+def _image(b: GraphBuilder, call: GraphOperation) -> Operand:
     x = movable(b, call.inputs[0])
     of_rank(x.shape, 4)
     return to_float(b, x) if x.dtype == "int16" else x
 
 
-def _depth_to_space(b: GraphBuilder, call: Call) -> Operand:
+def _depth_to_space(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, block = _image(b, call), call["block_size"]
     if call["mode"] == "crd":
         if x.shape[3] is UNKNOWN:
-            raise UnsupportedError("the mode 'crd' needs a fixed number of channels")
+            raise UnsupportedOperationError("the mode 'crd' needs a fixed number of channels")
         depth = exact_div(x.shape[3], block * block, "the number of channels")
         order = b.derive(
             ("crd", depth, block),
@@ -159,12 +159,12 @@ def _depth_to_space(b: GraphBuilder, call: Call) -> Operand:
     return b.emit(ops.DepthToSpace(block), x)
 
 
-def _batch_to_space(b: GraphBuilder, call: Call) -> Operand:
+def _batch_to_space(b: GraphBuilder, call: GraphOperation) -> Operand:
     crops = integers(np.reshape(call["crops"], (2, 2)))
     return b.emit(ops.BatchToSpace(), _image(b, call), integers(call["blocksize"]), crops)
 
 
-def _space_to_batch(b: GraphBuilder, call: Call) -> Operand:
+def _space_to_batch(b: GraphBuilder, call: GraphOperation) -> Operand:
     """Pads first, since OpenVINO would fill a quantized tensor with 0 instead of its zero point."""
     top, bottom, left, right = call["paddings"]
     x = layout.pad(b, _image(b, call), _amounts(((top, bottom), (left, right))))

@@ -16,7 +16,7 @@ from tensord_drivers.formats.builder import (
     integers,
     quantized,
 )
-from tensord_drivers.formats.graph.call import Call, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, Recipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     convert,
@@ -36,7 +36,7 @@ _MAX_MULTIPLIER = 256
 """From accumulator to output. XNNPACK refuses larger ones, at which a step of the sum saturates 8 bits."""
 
 
-class _Layer(NamedTuple):
+class _KernelOperands(NamedTuple):
     """Operands that one TFLite kernel takes, with the output channels along the weights' first axis."""
 
     x: Operand
@@ -45,7 +45,9 @@ class _Layer(NamedTuple):
     result: Encoding
 
 
-def _layer(b: GraphBuilder, x: Operand, weights: Operand, bias: Operand | None, target: Encoding) -> _Layer:
+def _layer(
+    b: GraphBuilder, x: Operand, weights: Operand, bias: Operand | None, target: Encoding
+) -> _KernelOperands:
     channels = fixed_shape(weights, "the weights")[0]
     if bias is not None and bias.shape != (channels,):
         raise MalformedError(f"the bias must have the shape {(channels,)}, not {bias.shape}")
@@ -53,14 +55,14 @@ def _layer(b: GraphBuilder, x: Operand, weights: Operand, bias: Operand | None, 
     if kernel is None or (bias is not None and bias.array is None):
         reals = to_float(b, x), to_float(b, weights)
         if bias is None:
-            return _Layer(*reals, _zeros(b, channels, FLOAT), FLOAT)
+            return _KernelOperands(*reals, _zeros(b, channels, FLOAT), FLOAT)
         if bias.encoding.is_real:
-            return _Layer(*reals, to_float(b, bias), FLOAT)
+            return _KernelOperands(*reals, to_float(b, bias), FLOAT)
         implied = _accumulator(x.encoding, weights.encoding, bias).quantization
         assert implied is not None
-        return _Layer(*reals, dequantize(b, bias, implied), FLOAT)
+        return _KernelOperands(*reals, dequantize(b, bias, implied), FLOAT)
     accumulator = _accumulator(x.encoding, kernel, bias)
-    return _Layer(
+    return _KernelOperands(
         convert(b, x, with_sign_of(x.encoding, kernel.dtype)),
         convert(b, weights, kernel),
         _zeros(b, channels, accumulator) if bias is None else _integer_bias(b, bias, accumulator),
@@ -122,14 +124,14 @@ def _zeros(b: GraphBuilder, count: int, encoding: Encoding) -> Operand:
     return b.derive(("zeros", count, encoding), count, lambda: constant(np.zeros(count), encoding))
 
 
-def _image_layer(b: GraphBuilder, call: Call, target: Encoding) -> _Layer:
+def _image_layer(b: GraphBuilder, call: GraphOperation, target: Encoding) -> _KernelOperands:
     x, weights, *bias = call.inputs
     of_rank(x.shape, 4)
     of_rank(weights.shape, 4, "the weights")
     return _layer(b, x, weights, bias[0] if bias else None, target)
 
 
-def _check_groups(layer: _Layer, groups: int) -> None:
+def _check_groups(layer: _KernelOperands, groups: int) -> None:
     outputs, _, _, depth = layer.weights.shape
     exact_div(outputs, groups, "the number of output channels")
     if differ(layer.x.shape[3], depth * groups):
@@ -140,7 +142,7 @@ def _check_groups(layer: _Layer, groups: int) -> None:
         )
 
 
-def _convolve(b: GraphBuilder, call: Call, layer: _Layer, groups: int) -> Operand:
+def _convolve(b: GraphBuilder, call: GraphOperation, layer: _KernelOperands, groups: int) -> Operand:
     _check_groups(layer, groups)
     strides, dilation = call["strides"], call["dilation"]
     reach = tuple(
@@ -154,11 +156,11 @@ def _convolve(b: GraphBuilder, call: Call, layer: _Layer, groups: int) -> Operan
     return b.emit(operator, x, weights, layer.bias, to=layer.result)
 
 
-def _conv(b: GraphBuilder, call: Call) -> Operand:
+def _conv(b: GraphBuilder, call: GraphOperation) -> Operand:
     return _convolve(b, call, _image_layer(b, call, call.target), call["group"])
 
 
-def _depthwise_conv(b: GraphBuilder, call: Call) -> Operand:
+def _depthwise_conv(b: GraphBuilder, call: GraphOperation) -> Operand:
     layer = _image_layer(b, call, call.target)
     channels = layer.x.shape[3]
     if layer.weights.shape[3] != 1:
@@ -166,7 +168,7 @@ def _depthwise_conv(b: GraphBuilder, call: Call) -> Operand:
     return _convolve(b, call, layer, layer.weights.shape[0] if channels is UNKNOWN else channels)
 
 
-def _conv_transpose(b: GraphBuilder, call: Call) -> Operand:
+def _conv_transpose(b: GraphBuilder, call: GraphOperation) -> Operand:
     """TFLite's operator has no groups, dilation or explicit padding, so those are built around it."""
     groups, strides, extra = call["group"], call["strides"], call["output_paddings"]
     same = call["pad_mode"] == "same"
@@ -198,7 +200,7 @@ def _conv_transpose(b: GraphBuilder, call: Call) -> Operand:
     return b.emit(ops.StridedSlice(end_mask=to_the_end), result, starts, stops, integers([1] * 4))
 
 
-def _dense(b: GraphBuilder, layer: _Layer, bounds: ops.Bounds) -> Operand:
+def _dense(b: GraphBuilder, layer: _KernelOperands, bounds: ops.Bounds) -> Operand:
     if layer.x.rank == 1:  # Not every runtime keeps a vector a vector.
         row = _dense(b, layer._replace(x=layout.with_new_axes(b, layer.x, [0])), bounds)
         return layout.regroup(b, row, [[1]])
@@ -206,7 +208,7 @@ def _dense(b: GraphBuilder, layer: _Layer, bounds: ops.Bounds) -> Operand:
     return b.emit(operator, layer.x, layer.weights, layer.bias, to=layer.result)
 
 
-def _full_connection(b: GraphBuilder, call: Call) -> Operand:
+def _full_connection(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, weights, *bias = call.inputs
     _, depth = of_rank(weights.shape, 2, "the weights")
     if call["has_bias"] and not bias:
@@ -223,7 +225,7 @@ def _full_connection(b: GraphBuilder, call: Call) -> Operand:
     return _dense(b, layer._replace(x=rows), call.bounds)
 
 
-def _matmul(b: GraphBuilder, call: Call) -> Operand:
+def _matmul(b: GraphBuilder, call: GraphOperation) -> Operand:
     x, y = call.inputs
     if min(x.rank, y.rank) < 2:
         raise MalformedError("each input must have at least 2 dimensions")

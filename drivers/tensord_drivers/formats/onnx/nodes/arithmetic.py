@@ -10,7 +10,7 @@ from tensord_drivers.formats.builder import BOOL, Encoding, GraphBuilder, Operan
 from tensord_drivers.formats.onnx.nodes.reading import NodeReader, Reading, reals
 from tensord_drivers.formats.onnx.shapes import dtype_name
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.sizes import axes_of, axis_of, of_rank
 from tensord_shm.specs import ITEM_SIZES
 
@@ -26,7 +26,7 @@ def _binary(function: ops.BinaryFunction, b: GraphBuilder, node: Reading) -> Ope
     for position in range(1, max(len(node.inputs), 2)):
         other = node.input(position)
         if other.dtype != result.dtype or result.dtype not in ("float32", "int32", "int64"):
-            raise UnsupportedError(f"it takes {result.dtype} and {other.dtype}")
+            raise UnsupportedOperationError(f"it takes {result.dtype} and {other.dtype}")
         result = b.binary(function, result, other, to=BOOL if function in _COMPARISONS.values() else None)
     return result
 
@@ -54,7 +54,7 @@ def _batch_normalization(b: GraphBuilder, node: Reading) -> Operand:
 def _cast(b: GraphBuilder, node: Reading) -> Operand:
     x, dtype = node.input(), dtype_name(node.get("to", 0))
     if dtype not in ITEM_SIZES:
-        raise UnsupportedError(f"it gives {dtype}")
+        raise UnsupportedOperationError(f"it gives {dtype}")
     return x if x.dtype == dtype else b.emit(ops.Cast(), x, to=Encoding(dtype))
 
 
@@ -98,7 +98,7 @@ def _mat_mul(b: GraphBuilder, node: Reading) -> Operand:
     if y.array is not None and y.rank == 2:
         return b.emit(ops.FullyConnected(keep_dims=True), x, reals(b, layout.transpose(b, y, (1, 0))))
     if min(x.rank, y.rank) < 2:
-        raise UnsupportedError("an operand is a vector")
+        raise UnsupportedOperationError("an operand is a vector")
     return b.emit(ops.MatMul(), x, reals(b, y))
 
 

@@ -9,7 +9,7 @@ from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import FLOAT, Encoding, GraphBuilder, Operand, constant, integers
 from tensord_drivers.formats.onnx.nodes.reading import NodeReader, Reading, tensor_constant
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError, require
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError, require
 from tensord_drivers.model.shapes import INDEX_DTYPES
 from tensord_drivers.model.sizes import (
     UNKNOWN,
@@ -33,7 +33,7 @@ def _constant(b: GraphBuilder, node: Reading) -> Operand:
     if name == "value":
         return tensor_constant(node.get(name, onnx.TensorProto()))
     if name.removesuffix("s") not in ("value_int", "value_float"):
-        raise UnsupportedError(f"it has a {name!r:.40}")
+        raise UnsupportedOperationError(f"it has a {name!r:.40}")
     return constant(onnx.helper.get_attribute_value(node.attributes[name]), INT64 if "int" in name else FLOAT)
 
 
@@ -94,7 +94,7 @@ def _split(b: GraphBuilder, node: Reading) -> list[Operand]:
     axis = axis_of(node.get("axis", 0), x.rank)
     if not (sizes := node.integers(1, "split")):
         if x.shape[axis] is UNKNOWN:
-            raise UnsupportedError("it splits a dynamic axis without saying the sizes")
+            raise UnsupportedOperationError("it splits a dynamic axis without saying the sizes")
         sizes = (*[ceil_div(x.shape[axis], count)] * (count - 1), -1)
     return b.emit_many(ops.Split(), [x, integers(sizes), integers([axis])], [x.encoding] * count)
 
@@ -124,7 +124,7 @@ def _gather_elements(b: GraphBuilder, node: Reading) -> Operand:
     x, indices = node.input(), _positions(node)
     axis = axis_of(node.get("axis", 0), len(of_rank(indices.shape, x.rank, "the indices")))
     if any(map(differ, replaced(x.shape, axis), replaced(indices.shape, axis))):
-        raise UnsupportedError("its indices cover only part of the other axes")
+        raise UnsupportedOperationError("its indices cover only part of the other axes")
     order = [*(i for i in range(x.rank) if i != axis), axis]
     operator = ops.Gather(x.rank - 1, batch_dims=x.rank - 1, wraps=True)
     picked = b.emit(operator, layout.transpose(b, x, order), layout.transpose(b, indices, order))
@@ -136,7 +136,7 @@ def _pad(b: GraphBuilder, node: Reading) -> Operand:
     x, pads = node.input(), node.integers(1, "pads")
     axes = axes_of(node.integers(3) or range(x.rank), x.rank)
     if min(pads, default=0) < 0:
-        raise UnsupportedError("it crops")
+        raise UnsupportedOperationError("it crops")
     amounts = np.zeros((x.rank, 2))
     amounts[list(axes)] = np.reshape(pads, (2, len(axes))).T
     fill = node.array(2).item() if node.has(2) and node.array(2).size else node.get("value", 0.0)
@@ -146,7 +146,7 @@ def _pad(b: GraphBuilder, node: Reading) -> Operand:
 def _expand(b: GraphBuilder, node: Reading) -> Operand:
     x = node.input()
     if not is_known(shape := broadcast(x.shape, node.integers(1))):
-        raise UnsupportedError("its result has a dynamic shape")
+        raise UnsupportedOperationError("its result has a dynamic shape")
     return x if shape == x.shape else b.emit(ops.BroadcastTo(), x, integers(shape))
 
 

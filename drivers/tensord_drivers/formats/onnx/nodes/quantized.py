@@ -11,7 +11,7 @@ from tensord_drivers.formats.onnx.nodes.reading import Named, NodeReader, Readin
 from tensord_drivers.formats.onnx.shapes import dtype_name
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import BYTES, RANGES
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.sizes import axis_of
 
 
@@ -20,10 +20,12 @@ def _encoding(node: Reading, scale_at: int, x: Operand, dtype: str, axis: int) -
     scales = node.array(scale_at)
     points = node.array(scale_at + 1) if node.has(scale_at + 1) else np.zeros(scales.shape, dtype)
     if dtype not in (*BYTES, "int32") or scales.dtype != np.float32 or scales.ndim > 1:
-        raise UnsupportedError(f"it quantizes to {dtype}, by scales of {scales.dtype} {list(scales.shape)}")
+        raise UnsupportedOperationError(
+            f"it quantizes to {dtype}, by scales of {scales.dtype} {list(scales.shape)}"
+        )
     require(points.dtype == dtype and points.size in (1, scales.size), "its zero points do not fit")
     if not scales.size or not (np.isfinite(scales) & (scales > 0)).all():
-        raise UnsupportedError("a scale is not a positive number")
+        raise UnsupportedOperationError("a scale is not a positive number")
     if scales.size > 1:
         axis = axis_of(axis, x.rank)
         require(x.shape[axis] == scales.size, f"{scales.size} scales along axis {axis} do not fit {x.shape}")
@@ -39,7 +41,7 @@ def _quantize(b: GraphBuilder, node: Reading, x: Operand, scale_at: int, dtype: 
     q = encoding.quantization
     assert q is not None
     if dtype not in BYTES or (x.array is None and q.axis is not None):
-        raise UnsupportedError(f"it quantizes an activation to {dtype}, or by channel")
+        raise UnsupportedOperationError(f"it quantizes an activation to {dtype}, or by channel")
     if (array := x.array) is None:
         return b.emit(ops.Quantize(rounding="nearest_even"), x, to=encoding)
     shape = () if q.axis is None else (-1, *[1] * (x.rank - 1 - q.axis))
@@ -96,7 +98,7 @@ def _weighted(reader: NodeReader, scale_at: int, bias_at: int, b: GraphBuilder, 
     axis = 0 if bias_at > scale_at or node.get("transB", 0) else 1
     inputs = [_dequantized(b, node, 0, 1, axis=0), _dequantized(b, node, 3, 4, axis)]
     if node.array(1).size > 1:
-        raise UnsupportedError("its input has several scales")
+        raise UnsupportedOperationError("its input has several scales")
     if node.has(bias_at):
         bias, scales = node.input(bias_at), (node.array(1) * node.array(4)).ravel() * node.get("alpha", 1.0)
         require(

@@ -11,7 +11,7 @@ import onnx
 from tensord_drivers.formats.builder import FLOAT, INT32, Encoding, GraphBuilder, Operand, constant, integers
 from tensord_drivers.formats.onnx.shapes import dtype_name
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import MalformedError, UnsupportedError, require
+from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError, require
 from tensord_drivers.model.shapes import INDEX_DTYPES, Inferred, operands_of
 from tensord_drivers.model.sizes import is_known
 from tensord_shm.specs import ITEM_SIZES
@@ -64,7 +64,7 @@ def reals(b: GraphBuilder, x: Operand) -> Operand:
 
 def tensor_constant(tensor: onnx.TensorProto) -> Operand:
     if (dtype := dtype_name(tensor.data_type)) not in ITEM_SIZES:
-        raise UnsupportedError(f"it has a tensor of {dtype}")
+        raise UnsupportedOperationError(f"it has a tensor of {dtype}")
     try:
         if min(tensor.dims, default=0) < 0 or tensor.HasField("segment"):
             raise ValueError
@@ -102,7 +102,7 @@ class Reading:
         """A float input, but still quantized if it is dequantized: weights are cheaper to rearrange so."""
         operand, dequantized = self.named(position)
         if not dequantized and operand.encoding != FLOAT:
-            raise UnsupportedError(f"it takes {operand.dtype}")
+            raise UnsupportedOperationError(f"it takes {operand.dtype}")
         q = operand.quantization
         return reals(self.builder, operand) if q and q.axis is not None and operand.array is None else operand
 
@@ -110,7 +110,7 @@ class Reading:
         """A constant that holds parameters, not weights."""
         operand, dequantized = self.named(position)
         if operand.array is None:
-            raise UnsupportedError(f"its input {position} is not a constant")
+            raise UnsupportedOperationError(f"its input {position} is not a constant")
         self.builder.spend(_BYTES_PER_NUMBER * operand.array.size)
         q = operand.quantization
         return q.dequantize(operand.array) if dequantized and q else operand.array
@@ -129,7 +129,7 @@ class Reading:
             return self.list(attribute, ())
         x = self.indices(position)
         if x.array is None or x.elements is None:
-            raise UnsupportedError(f"its input {position} is not a short constant")
+            raise UnsupportedOperationError(f"its input {position} is not a short constant")
         return x.elements
 
     def get(self, name: str, default: T) -> T:
@@ -151,7 +151,7 @@ class Reading:
     def choice(self, name: str, *supported: T) -> T:
         """An attribute, whose default is the first of these."""
         if (value := self.get(name, supported[0])) not in supported:
-            raise UnsupportedError(f"its {name} is {value!r:.40}")
+            raise UnsupportedOperationError(f"its {name} is {value!r:.40}")
         return value
 
 

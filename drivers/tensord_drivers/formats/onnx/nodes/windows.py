@@ -10,7 +10,7 @@ from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import GraphBuilder, Operand, fixed_shape, integers
 from tensord_drivers.formats.onnx.nodes.reading import NodeReader, Reading, reals
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.sizes import UNKNOWN, axes_of, differ, is_known
 from tensord_shm.specs import Shape
 
@@ -19,7 +19,7 @@ def _channels_last(b: GraphBuilder, x: Operand, order: Sequence[int] = (0, 2, 3,
     """A sequence, or the weights for one, becomes an image that is one pixel high."""
     require(x.rank >= 3, f"a tensor of the shape {x.shape} has no axis to slide along")
     if x.rank > 4:
-        raise UnsupportedError("it slides along more than two axes")
+        raise UnsupportedOperationError("it slides along more than two axes")
     return layout.transpose(b, layout.with_new_axes(b, x, [2] if x.rank == 3 else []), order)
 
 
@@ -43,7 +43,7 @@ def _padding(node: Reading, rank: int, image: Operand, kernel: Shape) -> ops.Pad
     if mode != "SAME_LOWER":
         return {"NOTSET": _margins(node, rank), "VALID": ops.UNPADDED}.get(mode, "same")
     if not is_known(image.shape[1:3]):
-        raise UnsupportedError("it has SAME_LOWER padding on a dynamic image")
+        raise UnsupportedOperationError("it has SAME_LOWER padding on a dynamic image")
     same = ops.Sliding(
         stride=_pair(node, "strides", rank), dilation=_pair(node, "dilations", rank), padding="same"
     )
@@ -86,7 +86,7 @@ def _conv_transpose(b: GraphBuilder, node: Reading) -> Operand:
     node.choice("auto_pad", "NOTSET")
     strides, extra = _pair(node, "strides", rank), _pair(node, "output_padding", rank, 0)
     if "output_shape" in node.attributes or _pair(node, "dilations", rank) != (1, 1):
-        raise UnsupportedError("it has an output_shape or is dilated")
+        raise UnsupportedOperationError("it has an output_shape or is dilated")
     channels, *kernel, _ = fixed_shape(weights, "the weights")
     sizes = [
         layout.size_of(b, image, [1 + i], times=strides[i], plus=kernel[i] - strides[i] + extra[i])
@@ -109,14 +109,14 @@ def _pool(function: Literal["AVERAGE", "MAX"], b: GraphBuilder, node: Reading) -
     require("kernel_shape" in node.attributes, "it has no kernel_shape")
     kernel, strides = _pair(node, "kernel_shape", rank), _pair(node, "strides", rank)
     if _pair(node, "dilations", rank) != (1, 1):
-        raise UnsupportedError("it is dilated")
+        raise UnsupportedOperationError("it is dilated")
     padding = _padding(node, rank, image, kernel)
     if node.get("count_include_pad", 0) and padding != ops.UNPADDED:
         if padding == "same" and not is_known(image.shape[1:3]):
-            raise UnsupportedError("it counts SAME padding on a dynamic image")
+            raise UnsupportedOperationError("it counts SAME padding on a dynamic image")
         margins = ops.Sliding(stride=strides, padding=padding).margins(image.shape, kernel)
         if node.get("ceil_mode", 0) and strides != (1, 1):
-            raise UnsupportedError("it counts its padding, and rounds its size up")
+            raise UnsupportedOperationError("it counts its padding, and rounds its size up")
         image, padding = layout.pad(b, image, integers([(0, 0), *margins, (0, 0)])), ops.UNPADDED
     if node.get("ceil_mode", 0) and padding != "same":
         # Makes room for one more window, unless that would hold nothing but padding.
@@ -145,7 +145,7 @@ def _global_max_pool(b: GraphBuilder, node: Reading) -> Operand:
 def _resize(b: GraphBuilder, node: Reading) -> Operand:
     x = node.input()
     if x.rank != 4:
-        raise UnsupportedError("it resizes something other than images")
+        raise UnsupportedOperationError("it resizes something other than images")
     node.choice("antialias", 0)
     node.choice("keep_aspect_ratio_policy", "stretch")
     placements = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
@@ -154,7 +154,7 @@ def _resize(b: GraphBuilder, node: Reading) -> Operand:
     )
     sizes = _new_sizes(b, node, x)
     if placement == "pytorch_half_pixel" and 1 in sizes:
-        raise UnsupportedError("it resizes to one pixel in PyTorch's way")
+        raise UnsupportedOperationError("it resizes to one pixel in PyTorch's way")
     nearest = node.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     operator = ops.Resize(
         "NEAREST" if node.choice("mode", "nearest", "linear") == "nearest" else "BILINEAR",
@@ -173,7 +173,7 @@ def _new_sizes(b: GraphBuilder, node: Reading, x: Operand) -> list[layout.Size]:
         given = dict(zip(axes, layout.sizes_in(b, node.indices(3)), strict=True))
         # A computed batch size or number of channels is taken to be the input's, as it is in every export.
         if any(isinstance(given.get(axis), int) and given[axis] != x.shape[axis] for axis in (0, 1)):
-            raise UnsupportedError("it resizes the batch or the channels")
+            raise UnsupportedOperationError("it resizes the batch or the channels")
         return [given.get(axis) or layout.size_of(b, x, [axis]) for axis in (2, 3)]
     scales = np.ones(4)
     scales[list(axes)] = node.array(2 if node.opset > 10 else 1)
@@ -181,7 +181,7 @@ def _new_sizes(b: GraphBuilder, node: Reading, x: Operand) -> list[layout.Size]:
     for axis, scale in enumerate(scales.tolist()):
         size = scale if x.shape[axis] is UNKNOWN else x.shape[axis] * scale
         if size % 1 or (axis < 2 and scale != 1) or (node.opset <= 10 and scale < 1):
-            raise UnsupportedError(f"it scales axis {axis} by {scale}")
+            raise UnsupportedOperationError(f"it scales axis {axis} by {scale}")
         if axis >= 2:
             sizes.append(
                 layout.size_of(b, x, [axis], times=int(size)) if x.shape[axis] is UNKNOWN else int(size)

@@ -7,7 +7,7 @@ from typing import Any
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED
 from tensord_drivers.model.description import Tensor
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators import (
     binary,
@@ -116,5 +116,5 @@ def emitter_key(operator: ops.Operator, inputs: Sequence[Tensor]) -> tuple[str, 
 
 def emit(node: Node, operator: ops.Operator) -> None:
     if not (key := emitter_key(operator, [node.declared(at) for at in range(operator.arity[0])])):
-        raise UnsupportedError("")
+        raise UnsupportedOperationError("")
     EMITTERS[key[0]][key[1]](node, operator)

@@ -21,17 +21,17 @@ from tensord_drivers.model.arithmetic import (
     sum_factors,
 )
 from tensord_drivers.model.fixedpoint import Integers, split_scale
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.unary import as_stored, every_pattern
 from tensord_drivers.runtimes.native.steps.builder import Builder, loops
 from tensord_drivers.runtimes.native.steps.records import (
-    Arithmetic,
-    Line,
-    Linear,
+    ArithmeticStep,
+    LinearStep,
+    LinearTerms,
     Narrowing,
-    PairLookup,
-    PairProduct,
+    PairLookupStep,
+    PairProductStep,
     Scale,
 )
 from tensord_drivers.runtimes.native.steps.values import Value
@@ -68,7 +68,7 @@ def arithmetic(node: Node, operator: ops.Binary) -> None:
         return
     function = function_of(operator, (a.scaling, b.scaling), y.scaling)
     if function is None or y.dtype not in BYTES:
-        raise UnsupportedError(f"it takes {y.dtype}")
+        raise UnsupportedOperationError(f"it takes {y.dtype}")
 
     def shared(make: Callable[[], Any]) -> Any:
         """What `make` returns, made once for all operations that compute the same function."""
@@ -90,9 +90,9 @@ def arithmetic(node: Node, operator: ops.Binary) -> None:
         builder.emit(product)
     elif contiguous and operator.function in ("ADD", "SUB") and (numbers := shared(line)):
         narrowed = Narrowing.of(y, limits)
-        builder.emit(Linear(first_flip=a.flip, second_flip=b.flip, narrowing=narrowed, **numbers, **walk))
+        builder.emit(LinearStep(first_flip=a.flip, second_flip=b.flip, narrowing=narrowed, **numbers, **walk))
     else:
-        builder.emit(PairLookup(table=shared(pairs), **walk))
+        builder.emit(PairLookupStep(table=shared(pairs), **walk))
 
 
 def _repeated(builder: Builder, operand: Value, y: Value) -> Value:
@@ -107,7 +107,7 @@ def _repeated(builder: Builder, operand: Value, y: Value) -> Value:
 
 def _product(
     builder: Builder, operator: ops.Binary, a: Value, b: Value, y: Value, walk: dict[str, Any]
-) -> PairProduct | None:
+) -> PairProductStep | None:
     factor, even = product_factor(a.scaling, b.scaling, y.scaling), operator.rounding == "nearest_even"
     multiplier, shift = split_scale(factor)
     if shift > _MAX_PRODUCT_SHIFT:
@@ -115,7 +115,7 @@ def _product(
     instruction_set, least = builder.instruction_set, RANGES[y.dtype][0]
     numbers = (0, np.float32(factor), 0) if even else (0, multiplier, shift)
     panel = (np.full(instruction_set.product.width, number) for number in numbers)
-    return PairProduct(
+    return PairProductStep(
         scales=builder.table("scales", lambda: pack_scales(instruction_set, *panel)),
         first_flip=a.flip,
         second_flip=b.flip,
@@ -138,18 +138,18 @@ def _fit_line(wanted: Integers, slopes: tuple[float, float], low: int, high: int
     if bias >= int(lowest.min(where=wanted < high, initial=1 << 45)) + (1 << shift):
         return None
     upper, lower = zip(*(divmod(number, 1 << 15) for number in (first, second, bias)), strict=True)
-    return {"upper": Line(*upper), "lower": Line(*lower), "shift": shift - 15}
+    return {"upper": LinearTerms(*upper), "lower": LinearTerms(*lower), "shift": shift - 15}
 
 
-def _arithmetic16(operator: ops.Binary, a: Value, b: Value, y: Value, walk: dict[str, Any]) -> Arithmetic:
+def _arithmetic16(operator: ops.Binary, a: Value, b: Value, y: Value, walk: dict[str, Any]) -> ArithmeticStep:
     exponents = [math.log2(value.scale) for value in (a, b, y)]
     if operator.by_shifts and all(abs(each - round(each)) < 1e-3 for each in exponents):
-        raise UnsupportedError("it asks for int16 arithmetic by shifts alone")
+        raise UnsupportedOperationError("it asks for int16 arithmetic by shifts alone")
     scalings = a.scaling, b.scaling, y.scaling
     factors = (1, 1, product_factor(*scalings)) if operator.function == "MUL" else sum_factors(*scalings, 15)
     first, second, last = map(Scale, *(part.tolist() for part in split_scale(factors)))
     low, high = y.scaling.limits(operator)
-    return Arithmetic(
+    return ArithmeticStep(
         function=_OPERATIONS[operator.function],
         headroom=15,
         first_scale=first,

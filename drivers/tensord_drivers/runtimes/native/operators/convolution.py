@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import BYTES, QUANTIZED, RANGES
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.runtimes.native.node import Node, slide
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import Filter
@@ -41,13 +41,15 @@ def _read_layer(
     channels, dense = weights.shape[axis], isinstance(operator, ops.FullyConnected)
     quantization = node.declared(1).quantization
     if quantization is None:
-        raise UnsupportedError("its weights are not quantized")
+        raise UnsupportedOperationError("its weights are not quantized")
     per_channel, even = len(quantization.scales) > 1, operator.rounding == "nearest_even"
     if per_channel and (quantization.axis != axis or (x.dtype == "uint8" and not even)):
-        raise UnsupportedError(f"its {weights.dtype} weights are quantized along axis {quantization.axis}")
+        raise UnsupportedOperationError(
+            f"its {weights.dtype} weights are quantized along axis {quantization.axis}"
+        )
     asymmetric = even or x.dtype == "uint8" or (dense and x.dtype == "int8" and not per_channel)
     if not asymmetric and any(quantization.zero_points):
-        raise UnsupportedError("its int8 weights have a zero point")
+        raise UnsupportedOperationError("its int8 weights have a zero point")
     zero_points, (least, most) = set(quantization.zero_points), RANGES[weights.dtype.name]
     require(least <= min(zero_points) <= max(zero_points) <= most, "a zero point does not fit its weights")
     if len(zero_points) > 1:
@@ -61,7 +63,7 @@ def _read_layer(
         require(given.size == channels, f"it has {given.size} biases for {channels} channels")
         bias, narrow_sums = given.ravel().astype(np.int64), given.dtype == np.int32
         if bias.min() <= -_MAX_INT16_BIAS or bias.max() >= _MAX_INT16_BIAS:
-            raise UnsupportedError("a bias has more than 48 bits")
+            raise UnsupportedOperationError("a bias has more than 48 bits")
 
     # ONNX Runtime works out the factors in single precision, and LiteRT in double.
     scales = np.broadcast_to(np.array(quantization.scales, np.float32), channels)

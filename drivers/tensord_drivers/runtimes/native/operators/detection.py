@@ -7,7 +7,7 @@ from tensord_drivers.model.arithmetic import BYTES
 from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node, check_settings
 from tensord_drivers.runtimes.native.operators.unary import to_reals
-from tensord_drivers.runtimes.native.steps.records import Detection
+from tensord_drivers.runtimes.native.steps.records import DetectionStep
 from tensord_drivers.runtimes.native.steps.values import Value
 
 _BOX_BYTES, _CANDIDATE_BYTES = 16, 12
@@ -44,7 +44,7 @@ def post_process(node: Node, operator: ops.DetectionPostProcess) -> None:
         for position, name in enumerate(("boxes", "classes", "scores", "count"))
     }
     node.builder.emit(
-        Detection(
+        DetectionStep(
             scratch_bytes=boxes * _BOX_BYTES + (boxes + most + 1) * _CANDIDATE_BYTES,
             encodings=encodings,
             scores=scores,

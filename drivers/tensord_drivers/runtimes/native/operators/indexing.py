@@ -8,14 +8,14 @@ import numpy as np
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import BYTES, QUANTIZED
 from tensord_drivers.model.fixedpoint import scale_twice
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.sizes import inserted
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.unary import every_pattern
 from tensord_drivers.runtimes.native.operators.unquantized.elementwise import FLOAT, INDICES, map_integers
 from tensord_drivers.runtimes.native.steps.builder import Builder, loops
-from tensord_drivers.runtimes.native.steps.records import PairLookup
-from tensord_drivers.runtimes.native.steps.unquantized import Gather, Select, TopK
+from tensord_drivers.runtimes.native.steps.records import PairLookupStep
+from tensord_drivers.runtimes.native.steps.unquantized import GatherStep, SelectStep, TopKStep
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native.packing import Array
 
@@ -33,7 +33,7 @@ def take(
     count = indices.size // len(axes) // batches
     y = x.like((*before, count, *after))
     builder.emit(
-        Gather(
+        GatherStep(
             tasks=builder.threads_for(4 * math.prod(before) * count + y.size // 8),
             input=x,
             indices=indices,
@@ -71,7 +71,7 @@ def top_k(node: Node, operator: ops.TopK) -> None:
     size, k = x.shape[-1], values.shape[-1]
     require(size - 1 <= np.iinfo(indices.dtype).max, f"{indices.dtype} cannot index {size:,} values")
     node.builder.emit(
-        TopK(
+        TopKStep(
             tasks=min(node.builder.threads_for(2 * x.size), x.size // size),
             scratch_bytes=8 * k,
             input=x,
@@ -98,7 +98,7 @@ def _selected(builder: Builder, condition: Value, chosen: Value, other: Value) -
         return copy
 
     builder.emit(
-        Select(
+        SelectStep(
             tasks=builder.threads_for(y.size),
             condition=whole(condition, False),
             chosen=whole(chosen, y.flipped),
@@ -116,7 +116,7 @@ def select(node: Node, operator: ops.Select) -> None:
     other = node.input(2, (chosen.dtype,))
     alike = chosen.quantization == other.quantization == node.declared_output().quantization
     if chosen.dtype in QUANTIZED and not alike:
-        raise UnsupportedError(f"it chooses between {chosen.dtype} tensors of different scales")
+        raise UnsupportedOperationError(f"it chooses between {chosen.dtype} tensors of different scales")
     if isinstance(operator, ops.SelectRows) and len(condition.shape) == 1:
         condition = condition.reshaped(condition.size, *[1] * (len(chosen.shape) - 1))
     node.alias(_selected(node.builder, condition, chosen, other))
@@ -144,7 +144,7 @@ def compare(node: Node, operator: ops.Binary) -> None:
         return steps.astype(np.float32) * x.scale if even else scale_twice(steps << 8, x.scale)
 
     builder.emit(
-        PairLookup(
+        PairLookupStep(
             tasks=builder.threads_for(y.size),
             first=a,
             second=b,

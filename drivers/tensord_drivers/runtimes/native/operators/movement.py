@@ -4,7 +4,7 @@ import numpy as np
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.sizes import inserted
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.steps.values import View
@@ -52,7 +52,7 @@ def join(node: Node, operator: ops.Concatenate | ops.Pack) -> None:
         if isinstance(operator, ops.Pack):
             part = part.reshaped(*inserted(part.shape, axis, 1))
         elif part.dtype in QUANTIZED and part.quantization != output.quantization:
-            raise UnsupportedError(f"it joins {part.dtype} tensors of different scales")
+            raise UnsupportedOperationError(f"it joins {part.dtype} tensors of different scales")
         node.builder.copy(part.view(), output.view().select(axis, range(start, start + part.shape[axis])))
         start += part.shape[axis]
 

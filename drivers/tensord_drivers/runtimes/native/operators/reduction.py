@@ -9,12 +9,19 @@ from tensord_drivers.model import fixedpoint
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED, RANGES
 from tensord_drivers.model.fixedpoint import round_away, split_scale
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.node import Node, check_settings, slide
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import Filter, Finish, accumulate
 from tensord_drivers.runtimes.native.steps.convolution.layers import WeightedLayer, convolve
-from tensord_drivers.runtimes.native.steps.records import ArgExtreme, Pool, Range, Scale, Softmax, Sum
+from tensord_drivers.runtimes.native.steps.records import (
+    ArgExtremeStep,
+    OutputRange,
+    PoolStep,
+    Scale,
+    SoftmaxStep,
+    SumStep,
+)
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
@@ -26,7 +33,7 @@ _MAX_AVERAGED = 4096
 
 def _check_sum(x: Value, count: int) -> None:
     if count * (1 << 8 * x.itemsize) >= 1 << (32 if x.dtype == "int16" else 30):
-        raise UnsupportedError(f"a sum of {count:,} elements may not fit 32 bits")
+        raise UnsupportedOperationError(f"a sum of {count:,} elements may not fit 32 bits")
 
 
 def pool(node: Node, operator: ops.Pool) -> None:
@@ -40,7 +47,7 @@ def pool(node: Node, operator: ops.Pool) -> None:
             or axis.span(axis.output) > axis.size + axis.kernel
             or axis.dilation > 1
         ):
-            raise UnsupportedError("its windows are dilated, or lie mostly in the padding")
+            raise UnsupportedOperationError("its windows are dilated, or lie mostly in the padding")
     if average and operator.rounding == "nearest_even":
         _average_evenly(builder, operator, x, window, output)
         return
@@ -52,7 +59,7 @@ def pool(node: Node, operator: ops.Pool) -> None:
     lines = (window.x.size + window.x.kernel + window.x.output) * window.channels * x.itemsize + 32
     builder.threads_for(output.size * area // 4)
     builder.emit(
-        Pool(
+        PoolStep(
             tasks=window.batch * window.y.output,
             scratch_bytes=4 * window.channels if average else lines,
             input=x,
@@ -61,7 +68,7 @@ def pool(node: Node, operator: ops.Pool) -> None:
             type=x.stored,
             offset=x.offset,
             average=average,
-            range=Range.of(
+            range=OutputRange.of(
                 target,
                 output.scaling.limits(operator) if operator.bounds != ops.UNBOUNDED else RANGES[x.dtype],
                 0,
@@ -75,7 +82,7 @@ def pool(node: Node, operator: ops.Pool) -> None:
 def _average_evenly(builder: Builder, operator: ops.Pool, x: Value, window: Window, output: Value) -> None:
     """As a depthwise convolution with ones, which rounds once, straight to the output's scale."""
     if window.y.kernel * window.x.kernel > _MAX_AVERAGED:
-        raise UnsupportedError(f"its window has more than {_MAX_AVERAGED:,} pixels")
+        raise UnsupportedOperationError(f"its window has more than {_MAX_AVERAGED:,} pixels")
     ones = np.broadcast_to(np.int8(1), (window.y.kernel, window.x.kernel, window.channels))
     builder.reserve(ones.size + 16 * output.size // window.batch)
     taps, limits = Filter(weights=ones, zero_point=0, depthwise=True), output.scaling.limits(operator)
@@ -99,7 +106,7 @@ def add_up(node: Node, operator: ops.Reduce) -> None:
     """A sum or a mean."""
     builder, x, axes = node.builder, node.input(0, QUANTIZED), operator.axes(node.operands)
     if not axes:
-        raise UnsupportedError("its list of axes is empty")
+        raise UnsupportedOperationError("its list of axes is empty")
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     output = node.result((x.dtype,))
     count = x.size // output.size
@@ -110,7 +117,7 @@ def add_up(node: Node, operator: ops.Reduce) -> None:
         x, outer = builder.gather(x.view().permuted((*axes, *kept))), 1
     sums = Value.allocate(output.shape, "int32")
     builder.emit(
-        Sum(
+        SumStep(
             tasks=min(builder.threads_for(x.size // 4), outer),
             input=x,
             output=sums,
@@ -139,7 +146,7 @@ def arg_extreme(node: Node, operator: ops.ArgExtreme) -> None:
     output = node.result(("int32", "int64"))
     outer = math.prod(x.shape[:axis])
     node.builder.emit(
-        ArgExtreme(
+        ArgExtremeStep(
             tasks=min(node.builder.threads_for(x.size), outer),
             input=x,
             output=output,
@@ -157,7 +164,7 @@ def _exponentials(step: float) -> Array:
     """e^(-step * distance) in Q0.31 for each distance below the maximum, and 0 from where Q5.26 ends."""
     multiplier, shift = map(int, split_scale(min(step * 2**26, 2**31 - 1), max_shift=31))
     if shift < 1:
-        raise UnsupportedError("its input's scale times beta is below 2^-26")
+        raise UnsupportedOperationError("its input's scale times beta is below 2^-26")
     distances = np.arange(256)
     within = distances <= (31 << 26) >> shift
     exponents = fixedpoint.multiply_high(-(distances * within) << shift, multiplier)
@@ -180,7 +187,7 @@ def softmax(node: Node, operator: ops.Softmax) -> None:
     # The arithmetic fixes what the output's integers mean, whatever the file says they do.
     steps = 32768 if x.dtype == "int16" else 1 << 8 * output.itemsize
     if abs(float(output.scale) * steps - 1) > 0.01:
-        raise UnsupportedError(f"its output's scale is {output.scale}, not 1/{steps}")
+        raise UnsupportedOperationError(f"its output's scale is {output.scale}, not 1/{steps}")
     if x.dtype == "int16":
         limits, input_scale = (0, 32767), Scale(*map(int, split_scale(step / (10 / 65535))))
         exponentials = builder.table("exp", lambda: _interpolation_table(np.exp, -10, 0))
@@ -189,7 +196,7 @@ def softmax(node: Node, operator: ops.Softmax) -> None:
         limits, input_scale = RANGES[output.dtype], Scale(0, 0)
         exponentials, reciprocals = builder.table("exp", lambda: _exponentials(step)), None
     builder.emit(
-        Softmax(
+        SoftmaxStep(
             tasks=min(builder.threads_for(8 * x.size), x.size // size),
             scratch_bytes=5 * max(size, engine.constant("softmax_block")),
             input=x,
@@ -197,7 +204,7 @@ def softmax(node: Node, operator: ops.Softmax) -> None:
             rows=x.size // size,
             size=size,
             type=x.stored,
-            range=Range.of(output, limits, limits[0]),
+            range=OutputRange.of(output, limits, limits[0]),
             exponentials=exponentials,
             reciprocals=reciprocals,
             input_scale=input_scale,

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED
-from tensord_drivers.model.refusals import UnsupportedError, require
+from tensord_drivers.model.refusals import UnsupportedOperationError, require
 from tensord_drivers.model.sizes import axis_of, is_known, replaced
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.steps.values import Value, View
@@ -27,7 +27,7 @@ def fill(node: Node, operator: ops.Fill) -> None:
 def count(node: Node, operator: ops.Range) -> None:
     dtype, (size,) = node.declared_output().dtype, node.shapes[0]
     if dtype not in ("int32", "int64") or not size:
-        raise UnsupportedError(f"it gives {size} of {dtype}")
+        raise UnsupportedOperationError(f"it gives {size} of {dtype}")
     (start,), (step,) = node.operands.integers(0), node.operands.integers(2)
     node.builder.reserve(8 * size)
     node.alias(node.builder.constant((start + step * np.arange(size)).astype(dtype)))
@@ -46,7 +46,7 @@ def tile(node: Node, operator: ops.Tile) -> None:
 def reverse(node: Node, operator: ops.Reverse) -> None:
     view, axes = node.input(0).view(), node.operands.integers(1)
     if not is_known(axes):
-        raise UnsupportedError("its axes are known only during a run")
+        raise UnsupportedOperationError("its axes are known only during a run")
     for axis in {axis_of(axis, len(view.shape)) for axis in axes}:
         view = view.select(axis, range(view.shape[axis])[::-1])
     node.alias(node.builder.gather(view))

@@ -9,7 +9,7 @@ from tensord_drivers.model.refusals import require
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.operators.indexing import take
 from tensord_drivers.runtimes.native.operators.unquantized.elementwise import FLOAT, map_floats
-from tensord_drivers.runtimes.native.steps.records import SAMPLE, Resize
+from tensord_drivers.runtimes.native.steps.records import SAMPLE, ResizeStep
 from tensord_drivers.runtimes.native.steps.values import check_size
 from tensord_native.packing import Array
 
@@ -78,7 +78,7 @@ def resize(node: Node, operator: ops.Resize) -> None:
     target = output if x.flipped == output.flipped else x.like(output.shape)
     builder.threads_for(output.size)
     builder.emit(
-        Resize(
+        ResizeStep(
             tasks=batch * sizes[0],
             scratch_bytes=scratch_bytes,
             input=x,

@@ -8,7 +8,12 @@ from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import BYTES, QUANTIZED, RANGES
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.records import Dequantize, Lookup, Quantize, Range
+from tensord_drivers.runtimes.native.steps.records import (
+    DequantizeStep,
+    LookupStep,
+    OutputRange,
+    QuantizeStep,
+)
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native.packing import Array
 
@@ -32,7 +37,7 @@ def look_up(node: Node, operator: ops.Lookup) -> None:
     # How x is stored can change with the shapes: a transpose that moves nothing leaves it as it was.
     stored = builder.table(x.stored, lambda: as_stored(table[every_pattern(x) - RANGES[x.dtype][0]], y))
     builder.emit(
-        Lookup(
+        LookupStep(
             tasks=builder.threads_for(y.size // 2),
             input=x,
             output=y,
@@ -47,13 +52,13 @@ def look_up(node: Node, operator: ops.Lookup) -> None:
 def quantize(node: Node, operator: ops.Quantize) -> None:
     x, y = node.input(0, ("float32",)), node.result(QUANTIZED)
     node.builder.emit(
-        Quantize(
+        QuantizeStep(
             tasks=node.builder.threads_for(x.size),
             input=x,
             output=y,
             count=x.size,
             scale=float(y.scale),
-            range=Range.of(y, RANGES[y.dtype], y.zero_point),
+            range=OutputRange.of(y, RANGES[y.dtype], y.zero_point),
             ties_to_even=operator.rounding == "nearest_even",
         )
     )
@@ -61,7 +66,7 @@ def quantize(node: Node, operator: ops.Quantize) -> None:
 
 def to_reals(builder: Builder, x: Value, output: Value) -> None:
     builder.emit(
-        Dequantize(
+        DequantizeStep(
             tasks=builder.threads_for(x.size // 2),
             input=x,
             output=output,

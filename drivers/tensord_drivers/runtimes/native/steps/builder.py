@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from tensord_drivers.model.arithmetic import BYTES
-from tensord_drivers.model.refusals import UnsupportedError
-from tensord_drivers.runtimes.native.steps.records import Copy, Loops, Step
+from tensord_drivers.model.refusals import UnsupportedOperationError
+from tensord_drivers.runtimes.native.steps.records import CopyStep, Loops, Step
 from tensord_drivers.runtimes.native.steps.values import Value, View, check_size
 from tensord_native.engine import InstructionSet
 from tensord_native.packing import Array
@@ -51,7 +51,7 @@ class Builder:
     def emit(self, step: Step) -> None:
         limit = SPARE_STEPS + _STEPS_PER_OPERATION * self.operation
         if len(self.steps) >= limit:
-            raise UnsupportedError(f"the model takes more than {limit:,} steps up to here")
+            raise UnsupportedOperationError(f"the model takes more than {limit:,} steps up to here")
         check_size(step.scratch_bytes, "its scratch memory")
         instruction_set = step.instruction_set or self.instruction_set
         self.steps.append(replace(step, operation=self.operation, instruction_set=instruction_set))
@@ -66,7 +66,9 @@ class Builder:
         """Refuse a constant that would be out of all proportion to the file, before it is made."""
         check_size(nbytes, "a constant")
         if self._constants.nbytes + self._own_bytes + nbytes > self._constants.limit:
-            raise UnsupportedError(f"its constants would take more than {self._constants.limit:,} bytes")
+            raise UnsupportedOperationError(
+                f"its constants would take more than {self._constants.limit:,} bytes"
+            )
 
     def can_spare(self, nbytes: int) -> bool:
         """Whether there is room for a constant that only buys speed. Half the limit is kept for the others."""
@@ -107,7 +109,7 @@ class Builder:
         if 0 in source.shape:
             return
         self.emit(
-            Copy(
+            CopyStep(
                 tasks=self.threads_for(math.prod(source.shape) // 4),
                 input=source,
                 output=target,
@@ -139,7 +141,7 @@ def loops(output: View, *inputs: View, reorder: bool = False) -> Loops:
             sizes.append(size)
             strides.append(steps)
     if len(sizes) > _LOOP_DEPTH:
-        raise UnsupportedError(f"it walks more than {_LOOP_DEPTH} independent axes")
+        raise UnsupportedOperationError(f"it walks more than {_LOOP_DEPTH} independent axes")
     # A short innermost loop trades places with the next, unless its elements are adjacent and move as one.
     if (
         reorder

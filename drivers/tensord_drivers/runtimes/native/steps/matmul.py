@@ -7,7 +7,7 @@ import numpy as np
 
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.model.fixedpoint import split_scale
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import SLACK, Finish
 from tensord_drivers.runtimes.native.steps.records import Narrowing, Read, Rounding, Step, Written
@@ -25,7 +25,7 @@ _MACS_PER_ELEMENT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatMul(Step):
+class MatMulStep(Step):
     kind = "matmul"
     first: Read
     second: Read
@@ -65,7 +65,7 @@ class Scaled:
 def multiply(builder: Builder, a: Value, b: Value, scaled: Scaled, output: Value) -> None:
     """[..., rows, depth] by the transpose of [..., columns, depth]. The leading axes broadcast."""
     if a.shape[-1] > _MAX_DEPTH:
-        raise UnsupportedError(f"it sums more than {_MAX_DEPTH:,} products")
+        raise UnsupportedOperationError(f"it sums more than {_MAX_DEPTH:,} products")
     builder.reserve(32 * len(scaled.bias))
     factors = np.full(len(scaled.bias), scaled.factor)
     if scaled.rounding == "round_real" or not scaled.factor < 0.499:
@@ -112,7 +112,7 @@ def _emit(builder: Builder, a: Value, b: Value, finish: Finish, output: Value) -
     ).tolist()
     signed = 0x80 if layout.operand == "int8" else 0
     builder.emit(
-        MatMul(
+        MatMulStep(
             tasks=count * -(-rows // band_rows) * slices,
             scratch_bytes=end,
             macs=output.size * depth,

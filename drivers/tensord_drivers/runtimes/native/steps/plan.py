@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.steps import memory
 from tensord_drivers.runtimes.native.steps.records import Record, Step
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
@@ -28,7 +28,7 @@ def needed(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
     return kept[::-1]
 
 
-class Plan:
+class EnginePlan:
     """Immutable, and shared by instances. `buffers` starts with those of the inputs, then the outputs."""
 
     def __init__(
@@ -56,14 +56,14 @@ class Plan:
         self.scratch_bytes = round_up(max((step.scratch_bytes for step in steps), default=0), ALIGNMENT)
         self.working_bytes = self._arena_bytes + threads * self.scratch_bytes
         if self.working_bytes > _MAX_WORKING_BYTES:
-            raise UnsupportedError(
+            raise UnsupportedOperationError(
                 f"its activations would take {self.working_bytes:,} bytes, "
                 f"and the limit is {_MAX_WORKING_BYTES:,}"
             )
 
         self.encoded = engine.Steps([_encode_step(step, slots) for step in steps])
 
-    def job(self, ports: Sequence[int], working: int, team: engine.Team | None) -> engine.Job:
+    def job(self, ports: Sequence[int], working: int, team: engine.Team | None) -> engine.EngineJob:
         """Join to the addresses of the inputs and outputs, and of `working_bytes` of aligned memory."""
         own = [
             working + self._offsets[buffer] if buffer.data is None else buffer.data.ctypes.data
@@ -72,7 +72,7 @@ class Plan:
         scratch = [
             working + self._arena_bytes + thread * self.scratch_bytes for thread in range(self.threads)
         ]
-        return engine.Job(self.encoded, [*ports, *own], scratch, team)
+        return engine.EngineJob(self.encoded, [*ports, *own], scratch, team)
 
 
 def _encode_step(step: Step, slots: Mapping[Buffer, int]) -> dict[str, Any]:

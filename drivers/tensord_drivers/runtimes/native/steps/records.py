@@ -90,20 +90,20 @@ class Scale(NamedTuple):
     shift: int
 
 
-class Line(NamedTuple):
+class LinearTerms(NamedTuple):
     first: int
     second: int
     bias: int
 
 
-class Range(NamedTuple):
+class OutputRange(NamedTuple):
     zero_point: int
     low: int
     high: int
     output_bytes: int
 
     @classmethod
-    def of(cls, output: Value, limits: tuple[int, int], zero_point: int) -> Range:
+    def of(cls, output: Value, limits: tuple[int, int], zero_point: int) -> OutputRange:
         """From the output's own integers to those that are stored."""
         offset = output.offset
         return cls(zero_point - offset, limits[0] - offset, limits[1] - offset, output.itemsize)
@@ -136,7 +136,7 @@ class Staging(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Copy(Step):
+class CopyStep(Step):
     kind = "copy"
     input: Read
     output: Written
@@ -146,7 +146,7 @@ class Copy(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lookup(Step):
+class LookupStep(Step):
     kind = "lookup"
     input: Read
     output: Written
@@ -167,16 +167,16 @@ class PairStep(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairLookup(PairStep):
+class PairLookupStep(PairStep):
     kind = "pair_lookup"
     table: Read
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(PairStep):
+class LinearStep(PairStep):
     kind = "linear"
-    upper: Line
-    lower: Line
+    upper: LinearTerms
+    lower: LinearTerms
     shift: int
     first_flip: int
     second_flip: int
@@ -184,7 +184,7 @@ class Linear(PairStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairProduct(PairStep):
+class PairProductStep(PairStep):
     kind = "pair_product"
     scales: Read
     first_flip: int
@@ -195,7 +195,7 @@ class PairProduct(PairStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arithmetic(PairStep):
+class ArithmeticStep(PairStep):
     kind = "arithmetic"
     function: str
     headroom: int
@@ -207,18 +207,18 @@ class Arithmetic(PairStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantize(Step):
+class QuantizeStep(Step):
     kind = "quantize"
     input: Read
     output: Written
     count: int
     scale: float
-    range: Range
+    range: OutputRange
     ties_to_even: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dequantize(Step):
+class DequantizeStep(Step):
     kind = "dequantize"
     input: Read
     output: Written
@@ -229,7 +229,7 @@ class Dequantize(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rescale(Step):
+class RescaleStep(Step):
     kind = "rescale"
     input: Read
     upper: Read
@@ -239,14 +239,14 @@ class Rescale(Step):
     channel_count: int
     rounding: Rounding
     has_upper: bool
-    range: Range
+    range: OutputRange
 
 
 # Steps with weights
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Record):
+class ImagePart(Record):
     input: Read
     channels: int
     pixel_stride: int
@@ -254,8 +254,8 @@ class Source(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Image(Record):
-    sources: Nested[tuple[Source, ...]]
+class JoinedImage(Record):
+    sources: Nested[tuple[ImagePart, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,14 +263,14 @@ class Epilogue(Record):
     looks_up: bool = False
     adds: bool = False
     table: Read = None
-    sum: Nested[Linear | None] = None
+    sum: Nested[LinearStep | None] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedStep(Step):
     """What the ways to convolve have in common."""
 
-    image: Nested[Image]
+    image: Nested[JoinedImage]
     output: Written
     weights: Read
     scales: Read
@@ -281,7 +281,7 @@ class WeightedStep(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolution(WeightedStep):
+class ConvolutionStep(WeightedStep):
     kind = "convolution"
     pixels: Read
     segments: Read
@@ -301,7 +301,7 @@ class Convolution(WeightedStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Winograd(WeightedStep):
+class WinogradStep(WeightedStep):
     kind = "winograd"
     output_channels: int
     slice_channels: int
@@ -312,7 +312,7 @@ class Winograd(WeightedStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Depthwise(WeightedStep):
+class DepthwiseStep(WeightedStep):
     kind = "depthwise"
     taps: Read
     band_rows: int
@@ -322,10 +322,10 @@ class Depthwise(WeightedStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expansion(Step):
+class ExpansionStep(Step):
     kind = "expansion"
-    pointwise: Nested[Convolution]
-    depthwise: Nested[Depthwise]
+    pointwise: Nested[ConvolutionStep]
+    depthwise: Nested[DepthwiseStep]
     offset: int
 
 
@@ -333,7 +333,7 @@ class Expansion(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pool(Step):
+class PoolStep(Step):
     kind = "pool"
     input: Read
     output: Written
@@ -341,11 +341,11 @@ class Pool(Step):
     type: str
     offset: int
     average: bool
-    range: Range
+    range: OutputRange
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reduction(Step):
+class ReductionStep(Step):
     """What the steps that reduce the middle one of three axes have in common."""
 
     input: Read
@@ -357,19 +357,19 @@ class Reduction(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sum(Reduction):
+class SumStep(ReductionStep):
     kind = "sum"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArgExtreme(Reduction):
+class ArgExtremeStep(ReductionStep):
     kind = "arg_extreme"
     output_bytes: int
     smallest: bool
 
 
 @dataclass(frozen=True, kw_only=True)
-class Softmax(Step):
+class SoftmaxStep(Step):
     kind = "softmax"
     input: Read
     output: Written
@@ -379,11 +379,11 @@ class Softmax(Step):
     size: int
     type: str
     input_scale: Scale
-    range: Range
+    range: OutputRange
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resize(Step):
+class ResizeStep(Step):
     kind = "resize"
     input: Read
     output: Written
@@ -400,7 +400,7 @@ class Resize(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Detection(Step):
+class DetectionStep(Step):
     kind = "detection"
     encodings: Read
     scores: Read

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensord_drivers.model.fixedpoint import split_scale
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.records import Range, Rescale, Rounding
+from tensord_drivers.runtimes.native.steps.records import OutputRange, RescaleStep, Rounding
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native.packing import Array
 
@@ -31,7 +31,7 @@ def rescale(
     upper: Value | None = None,
 ) -> None:
     builder.emit(
-        Rescale(
+        RescaleStep(
             tasks=builder.threads_for(4 * sums.size),
             input=sums,
             upper=upper,
@@ -41,6 +41,6 @@ def rescale(
             channel_count=table.shape[-1],
             rounding=rounding,
             has_upper=upper is not None,
-            range=Range.of(output, limits, output.zero_point),
+            range=OutputRange.of(output, limits, output.zero_point),
         )
     )

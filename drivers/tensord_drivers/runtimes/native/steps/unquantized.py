@@ -15,7 +15,7 @@ class Taps(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FloatMap(PairStep):
+class FloatMapStep(PairStep):
     kind = "float_map"
     function: str
     low: float
@@ -23,7 +23,7 @@ class FloatMap(PairStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntegerMap(PairStep):
+class IntegerMapStep(PairStep):
     kind = "integer_map"
     function: str
     type: str
@@ -31,7 +31,7 @@ class IntegerMap(PairStep):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cast(Step):
+class CastStep(Step):
     kind = "cast"
     input: Read
     output: Written
@@ -41,7 +41,7 @@ class Cast(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fold(Step):
+class FoldStep(Step):
     """What the folds of floats and of integers have in common."""
 
     input: Read
@@ -55,17 +55,17 @@ class Fold(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FloatFold(Fold):
+class FloatFoldStep(FoldStep):
     kind = "float_fold"
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntegerFold(Fold):
+class IntegerFoldStep(FoldStep):
     kind = "integer_fold"
 
 
 @dataclass(frozen=True, kw_only=True)
-class FloatProduct(Step):
+class FloatProductStep(Step):
     kind = "float_product"
     input: Read
     weights: Read
@@ -81,7 +81,7 @@ class FloatProduct(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FloatSoftmax(Step):
+class FloatSoftmaxStep(Step):
     kind = "float_softmax"
     input: Read
     output: Written
@@ -91,7 +91,7 @@ class FloatSoftmax(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gather(Step):
+class GatherStep(Step):
     kind = "gather"
     input: Read
     indices: Read
@@ -107,7 +107,7 @@ class Gather(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Select(Step):
+class SelectStep(Step):
     kind = "select"
     condition: Read
     chosen: Read
@@ -118,7 +118,7 @@ class Select(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopK(Step):
+class TopKStep(Step):
     kind = "top_k"
     input: Read
     values: Written

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tensord_drivers.model.arithmetic import BYTES, RANGES, Scaling
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_native.packing import Array
 from tensord_shm.specs import ALIGNMENT, ITEM_SIZES, QuantParams, Shape
 
@@ -19,7 +19,9 @@ MAX_TENSOR_BYTES = 1 << 30
 
 def check_size(nbytes: int, what: str) -> None:
     if nbytes > MAX_TENSOR_BYTES:
-        raise UnsupportedError(f"{what} would take {nbytes:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}")
+        raise UnsupportedOperationError(
+            f"{what} would take {nbytes:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}"
+        )
 
 
 def aligned_bytes(count: int) -> Array:
@@ -48,7 +50,7 @@ class Value:
     @classmethod
     def allocate(cls, shape: Shape, dtype: str) -> Value:
         if 0 in shape:
-            raise UnsupportedError(f"a tensor of shape {shape} is empty")
+            raise UnsupportedOperationError(f"a tensor of shape {shape} is empty")
         nbytes = math.prod(shape) * ITEM_SIZES[dtype]
         check_size(nbytes, f"a tensor of shape {shape}")
         return cls(buffer=Buffer(nbytes), shape=shape, dtype=dtype)

@@ -8,11 +8,11 @@ import numpy as np
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.arithmetic import QUANTIZED
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.node import Node
 from tensord_drivers.runtimes.native.steps.builder import Builder, loops
-from tensord_drivers.runtimes.native.steps.records import Dequantize
-from tensord_drivers.runtimes.native.steps.unquantized import Cast, FloatMap, IntegerMap
+from tensord_drivers.runtimes.native.steps.records import DequantizeStep
+from tensord_drivers.runtimes.native.steps.unquantized import CastStep, FloatMapStep, IntegerMapStep
 from tensord_drivers.runtimes.native.steps.values import Value
 
 FLOAT = ("float32",)
@@ -71,7 +71,7 @@ def map_floats(
     builder: Builder, function: str, a: Value, b: Value | None = None, bounds: ops.Bounds = ops.UNBOUNDED
 ) -> Value:
     fields = _pair(builder, a, b or a, "float32")
-    builder.emit(FloatMap(function=f"op_{function}", low=bounds[0], high=bounds[1], **fields))
+    builder.emit(FloatMapStep(function=f"op_{function}", low=bounds[0], high=bounds[1], **fields))
     output: Value = fields["output"]
     return output
 
@@ -81,7 +81,7 @@ def map_integers(builder: Builder, function: str, a: Value, b: Value | None = No
     a = unflipped(builder, a)
     fields = _pair(builder, a, unflipped(builder, b) if b else a, dtype or a.dtype)
     output: Value = fields["output"]
-    builder.emit(IntegerMap(function=f"op_{function}", type=a.dtype, output_type=output.dtype, **fields))
+    builder.emit(IntegerMapStep(function=f"op_{function}", type=a.dtype, output_type=output.dtype, **fields))
     return output
 
 
@@ -94,15 +94,15 @@ def converted(builder: Builder, x: Value, dtype: str) -> Value:
     fields: dict[str, Any] = {"input": x, "output": y, "count": x.size, "type": x.stored}
     tasks = builder.threads_for(x.size // 2)
     if x.dtype in QUANTIZED:
-        builder.emit(Dequantize(tasks=tasks, zero_point=-x.offset, scale=1.0, **fields))
+        builder.emit(DequantizeStep(tasks=tasks, zero_point=-x.offset, scale=1.0, **fields))
     else:
-        builder.emit(Cast(tasks=tasks, output_type=dtype, **fields))
+        builder.emit(CastStep(tasks=tasks, output_type=dtype, **fields))
     return y
 
 
 def cast(node: Node, operator: ops.Cast) -> None:
     if (dtype := node.declared_output().dtype) not in FLOAT + INTEGERS:
-        raise UnsupportedError(f"it gives {dtype}")
+        raise UnsupportedOperationError(f"it gives {dtype}")
     node.alias(converted(node.builder, node.input(0, FLOAT + INTEGERS), dtype))
 
 
@@ -133,7 +133,7 @@ def _bounded(builder: Builder, x: Value, bounds: ops.Bounds) -> Value:
     for function, bound in zip(("MAXIMUM", "MINIMUM"), bounds, strict=True):
         if math.isfinite(bound):
             if limits is None:
-                raise UnsupportedError(f"it clamps {x.dtype} that is not quantized")
+                raise UnsupportedOperationError(f"it clamps {x.dtype} that is not quantized")
             whole = min(max(int(bound), limits.min), limits.max)
             x = map_integers(builder, function, x, scalar(builder, whole, x.dtype))
     return x

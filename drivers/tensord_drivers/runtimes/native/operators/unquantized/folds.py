@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.node import Node, check_settings, slide
 from tensord_drivers.runtimes.native.operators.unquantized.elementwise import (
     FLOAT,
@@ -16,7 +16,12 @@ from tensord_drivers.runtimes.native.operators.unquantized.elementwise import (
     scalar,
 )
 from tensord_drivers.runtimes.native.steps.builder import Builder, loops
-from tensord_drivers.runtimes.native.steps.unquantized import FloatFold, FloatSoftmax, IntegerFold, Taps
+from tensord_drivers.runtimes.native.steps.unquantized import (
+    FloatFoldStep,
+    FloatSoftmaxStep,
+    IntegerFoldStep,
+    Taps,
+)
 from tensord_drivers.runtimes.native.steps.values import Value, View
 from tensord_drivers.runtimes.native.steps.window import Axis, Window
 from tensord_native import engine
@@ -42,7 +47,7 @@ def fold(builder: Builder, function: str, starts: View, taps: Taps, weights: Val
         views.append(View(weights, weights.shape[1:], (1,)).broadcast(starts.shape))
     work = output.size * taps.rows * taps.columns
     builder.emit(
-        (FloatFold if x.dtype == "float32" else IntegerFold)(
+        (FloatFoldStep if x.dtype == "float32" else IntegerFoldStep)(
             tasks=builder.threads_for(work // 4),
             macs=work if weights else 0,
             input=starts,
@@ -77,7 +82,7 @@ def reduce(node: Node, operator: ops.Reduce) -> None:
     function, dtypes = REDUCTIONS[operator.function]
     builder, x = node.builder, node.input(0, dtypes)
     if x.dtype != "float32" and x.quantization != node.declared_output().quantization:
-        raise UnsupportedError("its input and its output have different scales")
+        raise UnsupportedOperationError("its input and its output have different scales")
     y = _fold_axes(builder, function, x, operator.axes(node.operands))
     if operator.function == "MEAN":
         y = map_floats(builder, "DIV", y, scalar(builder, x.size // y.size))
@@ -142,10 +147,10 @@ def pool(node: Node, operator: ops.Pool) -> None:
 def softmax(node: Node, operator: ops.Softmax) -> None:
     x, y = node.input(0, FLOAT), node.result(FLOAT)
     if not operator.beta >= 0:
-        raise UnsupportedError(f"its beta is {operator.beta}")
+        raise UnsupportedOperationError(f"its beta is {operator.beta}")
     rows, size = x.size // x.shape[-1], x.shape[-1]
     node.builder.emit(
-        FloatSoftmax(
+        FloatSoftmaxStep(
             tasks=min(node.builder.threads_for(2 * x.size), rows),
             scratch_bytes=4 * size * engine.constant("max_float_lanes"),
             input=x,

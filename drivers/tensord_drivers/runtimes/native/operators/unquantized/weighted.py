@@ -15,7 +15,7 @@ from tensord_drivers.runtimes.native.operators.matmul import matrices
 from tensord_drivers.runtimes.native.operators.unquantized.elementwise import FLOAT, map_floats, scalar
 from tensord_drivers.runtimes.native.operators.unquantized.folds import fold, patches
 from tensord_drivers.runtimes.native.steps.builder import Builder, loops
-from tensord_drivers.runtimes.native.steps.unquantized import FloatProduct, Taps
+from tensord_drivers.runtimes.native.steps.unquantized import FloatProductStep, Taps
 from tensord_drivers.runtimes.native.steps.values import Value, View
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native import engine
@@ -25,24 +25,24 @@ _MACS_PER_ELEMENT = 8
 """Multiply-adds that take as long as one element of simpler steps."""
 
 
-class _Finish(NamedTuple):
+class _FloatFinish(NamedTuple):
     """What becomes of the sums."""
 
     bias: Array
     bounds: ops.Bounds
 
 
-def _finish_of(node: Node, bounds: ops.Bounds, channels: int, bias_at: int = 2) -> _Finish:
+def _finish_of(node: Node, bounds: ops.Bounds, channels: int, bias_at: int = 2) -> _FloatFinish:
     bias = (
         node.weights(bias_at, FLOAT).ravel()
         if node.has(bias_at)
         else np.broadcast_to(np.float32(0), channels)
     )
     require(len(bias) == channels, f"it has {len(bias)} biases for {channels} channels")
-    return _Finish(bias, bounds)
+    return _FloatFinish(bias, bounds)
 
 
-def _finished(builder: Builder, sums: Value, finish: _Finish) -> Value:
+def _finished(builder: Builder, sums: Value, finish: _FloatFinish) -> Value:
     if not finish.bias.any() and finish.bounds == ops.UNBOUNDED:
         return sums
     return map_floats(builder, "ADD", sums, builder.constant(finish.bias), finish.bounds)
@@ -62,7 +62,7 @@ def _widened(builder: Builder, array: Array) -> Array:
 
 
 def _multiply(
-    builder: Builder, rows: View, taps: Taps, weights: Value, finish: _Finish, output: View
+    builder: Builder, rows: View, taps: Taps, weights: Value, finish: _FloatFinish, output: View
 ) -> None:
     """`rows` holds the first tap of each patch along its last axis, and `output` the patch's results.
 
@@ -78,7 +78,7 @@ def _multiply(
     )
     macs = math.prod(output.shape) * taps.rows * taps.columns * depth
     builder.emit(
-        FloatProduct(
+        FloatProductStep(
             tasks=min(builder.threads_for(macs // _MACS_PER_ELEMENT), math.prod(outer)),
             macs=macs,
             input=rows,
@@ -101,7 +101,7 @@ def _as_matrix(builder: Builder, part: Hashable, weights: Array) -> Value:
     return builder.table(("matrix", part), lambda: _widened(builder, weights.reshape(len(weights), -1).T))
 
 
-def _dense(builder: Builder, x: Value, weights: Array, finish: _Finish) -> Value:
+def _dense(builder: Builder, x: Value, weights: Array, finish: _FloatFinish) -> Value:
     """The rows of x times the transpose of a constant."""
     channels, depth = weights.shape
     rows = x.size // depth
@@ -117,7 +117,7 @@ def _dense(builder: Builder, x: Value, weights: Array, finish: _Finish) -> Value
     return y
 
 
-def _per_channel(builder: Builder, x: Value, window: Window, weights: Array, finish: _Finish) -> Value:
+def _per_channel(builder: Builder, x: Value, window: Window, weights: Array, finish: _FloatFinish) -> Value:
     """For weights [y, x, output channel], where each input channel feeds consecutive outputs."""
     channels = weights.shape[2]
     if channels > window.channels:
@@ -170,7 +170,7 @@ def transposed(node: Node, operator: ops.TransposedConvolution) -> None:
         _multiply(builder, starts, taps, matrix, finish, y.view().select(1, rows).select(2, columns))
 
 
-def _multiply_computed(builder: Builder, a: Value, b: Value, finish: _Finish, y: Value) -> None:
+def _multiply_computed(builder: Builder, a: Value, b: Value, finish: _FloatFinish, y: Value) -> None:
     columns = b.shape[-1]
     if _room(columns) > columns:
         wide = b.like((*b.shape[:-1], _room(columns)))

@@ -9,11 +9,11 @@ import numpy as np
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.records import (
-    Convolution,
-    Depthwise,
-    Image,
+    ConvolutionStep,
+    DepthwiseStep,
+    ImagePart,
+    JoinedImage,
     Narrowing,
-    Source,
     Staging,
 )
 from tensord_drivers.runtimes.native.steps.values import Value, check_size
@@ -125,10 +125,12 @@ def pack_scales(builder: Builder, x: Value, filter: Filter, finish: Finish) -> V
     return builder.table(("scales", filter.key, finish.key), pack)
 
 
-def image_of(layout: Layout, x: Value, window: Window) -> Image:
+def image_of(layout: Layout, x: Value, window: Window) -> JoinedImage:
     flip = x.flip ^ (0x80 if layout.operand == "int8" else 0)
-    return Image(
-        sources=(Source(input=x.view(), channels=window.channels, pixel_stride=window.channels, flip=flip),)
+    return JoinedImage(
+        sources=(
+            ImagePart(input=x.view(), channels=window.channels, pixel_stride=window.channels, flip=flip),
+        )
     )
 
 
@@ -199,7 +201,7 @@ def _product(
 
     weights, full_range = builder.once(("weights", filter.key), pack)
     builder.emit(
-        Convolution(
+        ConvolutionStep(
             tasks=bands * -(-filter.channels // slice_channels),
             scratch_bytes=staged_bytes + 4 * round_up(rows * across.output, 4),
             macs=pixels * filter.weights.size,
@@ -275,7 +277,7 @@ def _depthwise(
     pixel, phase = np.divmod(column * across.dilation, across.stride)
     offsets = y * down.dilation * row_bytes + (phase * staging.plane_width + pixel) * pixel_bytes
     builder.emit(
-        Depthwise(
+        DepthwiseStep(
             tasks=bands,
             scratch_bytes=down.span(rows) * row_bytes + SLACK,
             macs=math.prod(window.output_shape(filter.weights.size)),

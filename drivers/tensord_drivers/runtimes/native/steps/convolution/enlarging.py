@@ -12,11 +12,11 @@ import numpy as np
 
 from tensord_drivers.runtimes.native.steps.records import (
     SAMPLE,
-    Convolution,
-    Image,
+    ConvolutionStep,
+    ImagePart,
+    JoinedImage,
     Narrowing,
-    Resize,
-    Source,
+    ResizeStep,
     Step,
 )
 from tensord_drivers.runtimes.native.steps.values import MAX_TENSOR_BYTES, Value
@@ -31,18 +31,20 @@ _SLACK_SUMS = 64
 
 def multiply_before_enlarging(steps: Sequence[Step], threads: int) -> list[Step]:
     resizes = {
-        step.writes[0]: step for step in steps if isinstance(step, Resize) and step.interpolation == "nearest"
+        step.writes[0]: step
+        for step in steps
+        if isinstance(step, ResizeStep) and step.interpolation == "nearest"
     }
     result: list[Step] = []
     for step in steps:
         parts = None
-        if isinstance(step, Convolution) and (resize := resizes.get(step.image.sources[0].reads[0])):
+        if isinstance(step, ConvolutionStep) and (resize := resizes.get(step.image.sources[0].reads[0])):
             parts = _in_two_parts(step, resize, threads)
         result += parts or [step]
     return result
 
 
-def _in_two_parts(step: Convolution, resize: Resize, threads: int) -> tuple[Step, Step] | None:
+def _in_two_parts(step: ConvolutionStep, resize: ResizeStep, threads: int) -> tuple[Step, Step] | None:
     assert step.instruction_set is not None
     (first, *others), pixels, channels = step.image.sources, step.window.y.size, resize.channels
     if not (others and step.window.pointwise and isinstance(resize.input, Value)):
@@ -74,7 +76,9 @@ def _in_two_parts(step: Convolution, resize: Resize, threads: int) -> tuple[Step
     return small, replace(rest, partial_sums=sums, origins=origins, has_partial_sums=True)
 
 
-def _over_channels(step: Convolution, sources: Sequence[Source], start: int, pixels: int) -> Convolution:
+def _over_channels(
+    step: ConvolutionStep, sources: Sequence[ImagePart], start: int, pixels: int
+) -> ConvolutionStep:
     """The part of a staged pointwise convolution that takes these sources, which begin at channel `start`."""
     assert step.instruction_set is not None and isinstance(step.weights, Value)
     layout, multiple = step.instruction_set.product, step.instruction_set.depth_multiple
@@ -82,7 +86,7 @@ def _over_channels(step: Convolution, sources: Sequence[Source], start: int, pix
     pixel_bytes, skipped_bytes = channels * layout.operand_bytes, start * layout.width * layout.operand_bytes
     return replace(
         step,
-        image=Image(sources=tuple(sources)),
+        image=JoinedImage(sources=tuple(sources)),
         window=Window(1, Axis(pixels, pixels), Axis(1, 1), channels),
         staging=step.staging._replace(row_bytes=pixel_bytes),
         weights=replace(step.weights.view(), start=skipped_bytes // step.weights.itemsize),
@@ -92,7 +96,7 @@ def _over_channels(step: Convolution, sources: Sequence[Source], start: int, pix
     )
 
 
-def _origins(resize: Resize, pixels: int) -> Array:
+def _origins(resize: ResizeStep, pixels: int) -> Array:
     """For each pixel of the output, the pixel of the input that it repeats."""
     assert isinstance(resize.rows, Value) and isinstance(resize.columns, Value)
     assert resize.rows.buffer.data is not None and resize.columns.buffer.data is not None

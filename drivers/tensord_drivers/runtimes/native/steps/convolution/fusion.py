@@ -9,13 +9,13 @@ from tensord_drivers.runtimes.native.steps.convolution.enlarging import multiply
 from tensord_drivers.runtimes.native.steps.convolution.gathering import gather_channels
 from tensord_drivers.runtimes.native.steps.plan import needed
 from tensord_drivers.runtimes.native.steps.records import (
-    Convolution,
-    Depthwise,
-    Expansion,
-    Image,
-    Line,
-    Linear,
-    Lookup,
+    ConvolutionStep,
+    DepthwiseStep,
+    ExpansionStep,
+    JoinedImage,
+    LinearStep,
+    LinearTerms,
+    LookupStep,
     Step,
     WeightedStep,
 )
@@ -68,11 +68,11 @@ def _join(
 def _epilogue(convolution: WeightedStep, step: Step) -> Step | None:
     """A table or a sum as the last stage of the convolution whose results it takes."""
     epilogue, [results] = convolution.epilogue, convolution.writes
-    if convolution.narrowing.mode == "raw" or epilogue.adds or not isinstance(step, (Lookup, Linear)):
+    if convolution.narrowing.mode == "raw" or epilogue.adds or not isinstance(step, (LookupStep, LinearStep)):
         return None
     if not isinstance(step.output, Value) or step.output.buffer.nbytes != results.nbytes:
         return None
-    if isinstance(step, Lookup):
+    if isinstance(step, LookupStep):
         if (
             epilogue.looks_up
             or (step.input_bytes, step.output_bytes) != (1, 1)
@@ -88,8 +88,8 @@ def _epilogue(convolution: WeightedStep, step: Step) -> Step | None:
     return replace(convolution, epilogue=epilogue, output=step.output)
 
 
-def _commuted(step: Linear) -> Linear:
-    upper, lower = (Line(line.second, line.first, line.bias) for line in (step.upper, step.lower))
+def _commuted(step: LinearStep) -> LinearStep:
+    upper, lower = (LinearTerms(line.second, line.first, line.bias) for line in (step.upper, step.lower))
     return replace(
         step,
         first=step.second,
@@ -103,7 +103,7 @@ def _commuted(step: Linear) -> Linear:
 
 def _expansion(pointwise: WeightedStep, depthwise: Step, threads: int) -> Step | None:
     """A pointwise convolution inside the depthwise one after it, where the tensor between them is large."""
-    if not (isinstance(pointwise, Convolution) and isinstance(depthwise, Depthwise)):
+    if not (isinstance(pointwise, ConvolutionStep) and isinstance(depthwise, DepthwiseStep)):
         return None
     window, [between], (source, *others) = depthwise.window, pointwise.writes, depthwise.image.sources
     if between.nbytes <= CACHE_BYTES or pointwise.instruction_set != depthwise.instruction_set:
@@ -124,9 +124,11 @@ def _expansion(pointwise: WeightedStep, depthwise: Step, threads: int) -> Step |
     expanded_bytes = down.span(rows) * row_bytes
     if offset + expanded_bytes > _MAX_SCRATCH_BYTES:
         return None
-    return Expansion(
+    return ExpansionStep(
         pointwise=replace(pointwise, output=None),
-        depthwise=replace(depthwise, image=Image(sources=(replace(source, input=None),)), band_rows=rows),
+        depthwise=replace(
+            depthwise, image=JoinedImage(sources=(replace(source, input=None),)), band_rows=rows
+        ),
         offset=offset,
         instruction_set=depthwise.instruction_set,
         operation=depthwise.operation,

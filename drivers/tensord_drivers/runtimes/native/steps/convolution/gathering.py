@@ -9,7 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensord_drivers.runtimes.native.steps.convolution.banding import SLACK
-from tensord_drivers.runtimes.native.steps.records import Convolution, Copy, Image, Source, Step, WeightedStep
+from tensord_drivers.runtimes.native.steps.records import (
+    ConvolutionStep,
+    CopyStep,
+    ImagePart,
+    JoinedImage,
+    Step,
+    WeightedStep,
+)
 from tensord_drivers.runtimes.native.steps.values import Buffer, View
 from tensord_native import engine
 from tensord_native.packing import round_up
@@ -40,16 +47,18 @@ def _gathering(step: WeightedStep, writers: Mapping[Buffer, Sequence[Step]]) -> 
         sources = traced
     if sources == step.image.sources:
         return step
-    if isinstance(step, Convolution) and not step.staging.phases:
+    if isinstance(step, ConvolutionStep) and not step.staging.phases:
         staging = step.staging._replace(phases=1, plane_width=window.x.size, operand_bytes=1)
         staged_bytes = round_up(window.y.span(step.band_rows) * staging.row_bytes + SLACK, 4)
         step = replace(
             step, staging=staging, terms_offset=staged_bytes, scratch_bytes=staged_bytes + step.scratch_bytes
         )
-    return replace(step, image=Image(sources=sources))
+    return replace(step, image=JoinedImage(sources=sources))
 
 
-def _origins(source: Source, pixels: int, writers: Mapping[Buffer, Sequence[Step]]) -> list[Source] | None:
+def _origins(
+    source: ImagePart, pixels: int, writers: Mapping[Buffer, Sequence[Step]]
+) -> list[ImagePart] | None:
     """Where the source's channels were copied from, if all its tensor's channels were, and each only once."""
     assert isinstance(source.input, View)
     buffer, begin, stride = source.input.buffer, source.input.start, source.pixel_stride
@@ -71,9 +80,9 @@ def _origins(source: Source, pixels: int, writers: Mapping[Buffer, Sequence[Step
     return parts if whole and all(part.channels >= _MIN_CHANNELS for part in parts) else None
 
 
-def _copied_channels(step: Step, pixels: int, stride: int) -> tuple[int, Source] | None:
+def _copied_channels(step: Step, pixels: int, stride: int) -> tuple[int, ImagePart] | None:
     """For a copy that fills adjacent channels of every pixel: the first of them, and where they come from."""
-    if not (isinstance(step, Copy) and isinstance(step.input, View) and isinstance(step.output, View)):
+    if not (isinstance(step, CopyStep) and isinstance(step.input, View) and isinstance(step.output, View)):
         return None
     *outer, rows, length = step.loops.sizes
     (input_row, input_step), (output_row, output_step) = step.loops.first[-2:], step.loops.output[-2:]
@@ -81,12 +90,12 @@ def _copied_channels(step: Step, pixels: int, stride: int) -> tuple[int, Source]
         return None
     if (rows, output_row) != (pixels, stride) or input_row < length:
         return None
-    return step.output.start, Source(
+    return step.output.start, ImagePart(
         input=step.input, channels=length, pixel_stride=input_row, flip=step.flip
     )
 
 
-def _joined(sources: Sequence[Source]) -> tuple[Source, ...]:
+def _joined(sources: Sequence[ImagePart]) -> tuple[ImagePart, ...]:
     """Neighbours that were split from one tensor are one source again."""
     joined = list(sources[:1])
     for source in sources[1:]:

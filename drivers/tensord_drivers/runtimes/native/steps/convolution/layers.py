@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensord_drivers.model.fixedpoint import split_scale
-from tensord_drivers.model.refusals import UnsupportedError
+from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import Filter, Finish, accumulate
 from tensord_drivers.runtimes.native.steps.convolution.tiling import convolve_in_tiles
@@ -47,7 +47,7 @@ def convolve(builder: Builder, x: Value, window: Window, layer: WeightedLayer, o
     sums, bias, upper = Value.allocate(output.shape, "int32"), layer.bias, None
     if x.dtype == "int16":
         if layer.filter.depth > _MAX_INT16_DEPTH:
-            raise UnsupportedError(f"it sums more than {_MAX_INT16_DEPTH:,} products of int16")
+            raise UnsupportedOperationError(f"it sums more than {_MAX_INT16_DEPTH:,} products of int16")
         # x = lower + 256 * upper, so two 8-bit products make the 16-bit one exactly.
         upper = sums.like(sums.shape)
         for half, target in enumerate((sums, upper)):

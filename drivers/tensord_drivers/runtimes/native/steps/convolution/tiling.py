@@ -9,7 +9,7 @@ from tensord_drivers.runtimes.native.steps.convolution.banding import (
     pack_scales,
     stage,
 )
-from tensord_drivers.runtimes.native.steps.records import Winograd
+from tensord_drivers.runtimes.native.steps.records import WinogradStep
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
 from tensord_native import engine, winograd
@@ -90,7 +90,7 @@ def convolve_in_tiles(
     sum_bytes = 4 * POINTS[stride] * layout.tiles * 2 * width
     points_offset = round_up(max(staged_bytes, sum_bytes), ALIGNMENT)
     builder.emit(
-        Winograd(
+        WinogradStep(
             tasks=-(-tiles // task_tiles) * -(-filter.channels // slice_channels),
             scratch_bytes=points_offset + round_up(task_tiles, layout.tiles) * tile_bytes,
             macs=output.size * filter.depth,
