@@ -128,7 +128,7 @@ static gboolean start(Inference *self, GError **error) {
   if (!succeeded(tensord_create_executor(self->model, &options, &self->executor), error)) {
     return FALSE;
   }
-  self->options = (tensord_frame_options){.struct_size = sizeof self->options, .fit = TENSORD_FIT_AUTO};
+  self->options = (tensord_frame_options){.struct_size = sizeof self->options};
   if (reading->input_shape.rank) {
     self->options.shape = &reading->input_shape;
   } else {

@@ -480,11 +480,11 @@ typedef struct tensord_box {
 } tensord_box;
 
 typedef enum tensord_fit {
-  TENSORD_FIT_STRETCH = 0,
+  TENSORD_FIT_AUTO = 0, /* What the model says or its family expects, or else stretch. */
   TENSORD_FIT_LETTERBOX = 1,
   TENSORD_FIT_CENTER_CROP = 2,
   TENSORD_FIT_TOP_LEFT = 3, /* As a letterbox, but with the bars to the right and below. */
-  TENSORD_FIT_AUTO = 4      /* The model's own fit, and its own pad unless `pad` is more than 0. */
+  TENSORD_FIT_STRETCH = 4
 } tensord_fit;
 
 typedef enum tensord_filter { TENSORD_FILTER_BILINEAR = 0, TENSORD_FILTER_AREA = 1 } tensord_filter;
@@ -495,8 +495,7 @@ typedef enum tensord_channel_order {
   TENSORD_ORDER_BGR = 2
 } tensord_channel_order;
 
-/* How a frame becomes an input. Without options, it is as the model wants it. With them, set `fit` to
- * TENSORD_FIT_AUTO to keep the model's, since 0 asks to stretch. */
+/* How a frame becomes an input. Whatever you leave at zero is as the model wants it. */
 typedef struct tensord_frame_options {
   size_t struct_size;
   const tensord_box *crop; /* By default, the whole frame. */
@@ -512,6 +511,8 @@ typedef struct tensord_frame_options {
   const double *scale;
   /* For an input with a dynamic height or width. By default the present one, or at first the model's own. */
   const tensord_shape *shape;
+  bool has_pad;        /* Tells a pad of 0 from the model's own. */
+  uint8_t reserved[7]; /* Zero. */
 } tensord_frame_options;
 
 /* From now on, have each run fill the input from the frame in `memory`, as it is then: cropped, resized,

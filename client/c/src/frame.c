@@ -118,11 +118,20 @@ tensord_status vision_failure(const vision_error *error) {
   return FAIL(status_from_code(error->code), "%s", error->message);
 }
 
+static vision_fit fit_of(const tensord_frame_options *options, const tensord_model_info *model) {
+  if (options->fit == TENSORD_FIT_STRETCH) return VISION_STRETCH;
+  if (options->fit != TENSORD_FIT_AUTO) return (vision_fit)options->fit;
+  for (vision_fit fit = 0; vision_fit_name(fit); fit++) {
+    if (!strcmp(model->fit, vision_fit_name(fit))) return fit;
+  }
+  return VISION_STRETCH;
+}
+
 // What the options say, and the model's metadata where they do not.
 static vision_wishes wishes_of(const tensord_frame_options *options, const tensord_model_info *model) {
-  vision_wishes wishes = {
-      .fit = (vision_fit)options->fit,
-      .pad = (uint8_t)options->pad,
+  return (vision_wishes){
+      .fit = fit_of(options, model),
+      .pad = (uint8_t)(options->pad || options->has_pad ? options->pad : model->pad),
       .bgr = options->channel_order ? options->channel_order == TENSORD_ORDER_BGR
                                     : !strcmp(model->channel_order, "bgr"),
       .mean_count = options->mean_count ? options->mean_count : model->mean_count,
@@ -130,23 +139,18 @@ static vision_wishes wishes_of(const tensord_frame_options *options, const tenso
       .scale_count = options->scale_count ? options->scale_count : model->scale_count,
       .scale = options->scale_count ? options->scale : model->scale,
   };
-  if (options->fit == TENSORD_FIT_AUTO) {
-    wishes.fit = VISION_STRETCH;
-    for (vision_fit fit = 0; vision_fit_name(fit); fit++) {
-      if (!strcmp(model->fit, vision_fit_name(fit))) wishes.fit = fit;
-    }
-    if (!wishes.pad) wishes.pad = (uint8_t)model->pad;
-  }
-  return wishes;
 }
 
 tensord_status frame_plan(const tensord_frame *frame, const tensord_frame_options *options,
                           const tensord_model_info *model, const tensord_port *port,
                           const tensord_shape *shape, Conversion *conversion) {
-  TRY(check_range("fit", options->fit, TENSORD_FIT_STRETCH, TENSORD_FIT_AUTO));
+  TRY(check_range("fit", options->fit, TENSORD_FIT_AUTO, TENSORD_FIT_STRETCH));
   TRY(check_range("filter", options->filter, TENSORD_FILTER_BILINEAR, TENSORD_FILTER_AREA));
   TRY(check_range("channel_order", options->channel_order, TENSORD_ORDER_DEFAULT, TENSORD_ORDER_BGR));
   TRY(check_range("pad", options->pad, 0, 255));
+  if (memcmp(options->reserved, (uint8_t[sizeof options->reserved]){0}, sizeof options->reserved)) {
+    return FAIL(TENSORD_INVALID_ARGUMENT, "the options' reserved bytes are not zero; zero the struct first");
+  }
   vision_tensor input = vision_tensor_of(port, shape);
   vision_wishes wishes = wishes_of(options, model);
   vision_box crop = options->crop ? vision_box_of(*options->crop) : (vision_box){0};

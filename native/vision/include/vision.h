@@ -1,6 +1,6 @@
 // The rules for fitting a frame into a model's input, and for reading its outputs as classes, boxes,
-// keypoints and masks. The daemon, libtensord and the Python client all use this one copy. docs/reference/vision.md
-// states the rules.
+// keypoints and masks. The daemon, libtensord and the Python client all use this one copy.
+// docs/reference/vision.md states the rules.
 //
 // Nothing here allocates or keeps state, so any thread may call anything. Shapes must be true to the memory
 // that they describe. Values may be anything. A function that returns false has filled in `error`.

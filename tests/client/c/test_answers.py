@@ -147,10 +147,16 @@ def text(c, value):
 TALL = np.zeros((2 * HEIGHT, WIDTH, 3), np.uint8)
 
 
-def test_options_that_ask_to_stretch_still_get_it(both, c, yolo):
+def test_options_keep_the_fit_of_the_model_unless_they_ask_to_stretch(both, c, yolo):
     pair = both(yolo)
-    for fit, target in (("stretch", (0, 0, WIDTH, HEIGHT)), ("auto", (80, 0, 240, HEIGHT))):
-        pair.run(TALL, c.struct("frame_options", fit=c.constant(f"fit_{fit}")))
+    stretched, letterboxed = (0, 0, WIDTH, HEIGHT), (80, 0, 240, HEIGHT)
+    size_in_first_release = c.ffi.offsetof("tensord_frame_options", "has_pad")
+    for fields, target in (
+        ({"filter": c.constant("filter_area")}, letterboxed),
+        ({"fit": c.constant("fit_stretch")}, stretched),
+        ({"struct_size": size_in_first_release, "fit": 0}, stretched),
+    ):
+        pair.run(TALL, c.struct("frame_options", **fields))
         assert pair.placement() == [(0, 0, WIDTH, 2 * HEIGHT), target]
 
 

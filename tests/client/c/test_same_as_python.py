@@ -62,13 +62,14 @@ def c_frame(c, *, format, matrix="bt601", stride=None, **fields):
     return frame, nbytes[0]
 
 
-def c_options(c, crop=None, fit=None, filter="bilinear", channel_order=None, pad=0, mean=None, scale=None):
+def c_options(c, crop=None, fit=None, filter="bilinear", channel_order=None, pad=None, mean=None, scale=None):
     return {
         "crop": c.ffi.new("tensord_box *", crop) if crop else c.ffi.NULL,
         "fit": c.constant(f"fit_{fit or 'auto'}"),
         "filter": c.constant(f"filter_{filter}"),
         "channel_order": c.constant(f"order_{channel_order or 'default'}"),
-        "pad": pad,
+        "pad": pad or 0,
+        "has_pad": pad is not None,
         "mean_count": len(mean or ()),
         "mean": c.ffi.new("double[]", mean or 1),
         "scale_count": len(scale or ()),
@@ -178,6 +179,7 @@ def test_a_frame_gets_the_same_conversion_record(pair, chance):
         scale=per_channel(1 / 127.5, 1),
         channel_order=pick(chance, None, "rgb", "bgr"),
         fit=pick(chance, None, "letterbox", "top_left"),
+        pad=pick(chance, None, 114),
     )
     frame = draw_frame(chance)
 
@@ -189,7 +191,7 @@ def test_a_frame_gets_the_same_conversion_record(pair, chance):
         **draw_placement(chance, frame),
         filter=pick(chance, *frames.FILTERS),
         channel_order=pick(chance, None, "rgb", "bgr"),
-        pad=int(chance.integers(260)),
+        pad=pick(chance, None, 0, int(chance.integers(260))),
         mean=per_channel(0.0, 255),
         scale=per_channel(1 / 255, 1),
     )

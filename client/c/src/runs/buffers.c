@@ -244,7 +244,11 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
   tensord_frame_options chosen;
   size_t frame_bytes;
   TRY(COPY_EXTENSIBLE(tensord_frame_options, shape, &chosen, options));
-  if (!options) chosen.fit = TENSORD_FIT_AUTO;
+  if (options && options->struct_size <= offsetof(tensord_frame_options, has_pad)) {
+    // The caller was built against the first header, in which a fit of 0 meant stretch and a pad of 0 black.
+    if (!chosen.fit) chosen.fit = TENSORD_FIT_STRETCH;
+    chosen.has_pad = true;
+  }
   if (!chosen.shape) chosen.shape = customary_shape(executor, index);
   TRY(COPY_EXTENSIBLE(tensord_frame, reserved, &layout, frame));
   layout.struct_size = sizeof layout;
