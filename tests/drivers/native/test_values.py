@@ -36,12 +36,9 @@ def applied(driver, op, *inputs, dtype=None, **options):
 def test_a_function_is_accurate_over_all_floats(driver, op):
     patterns = np.arange(0, 1 << 32, 9973, dtype=np.uint32).view(np.float32)
     x = np.concatenate([patterns, UNUSUAL_FLOATS])
-    periodic = op in ("SIN", "COS")
     with np.errstate(all="ignore"):
         truth = _TRUTHS[op](x.astype(np.float64)).astype(np.float32)
-    if periodic:
-        truth[~(np.abs(x) <= 2**22)] = math.nan
-    np.testing.assert_allclose(applied(driver, op, x), truth, rtol=5e-7, atol=2e-7 if periodic else 2**-125)
+    np.testing.assert_allclose(applied(driver, op, x), truth, rtol=5e-7, atol=2**-125)
 
 
 def test_a_power_knows_its_special_cases(driver):

@@ -52,8 +52,9 @@ static void map(const struct td_float_map *step, const float *first, const float
         MAP(RSQRT, 1 / sqrtf(a));
         MAP(EXP, exponential(a));
         MAP(LOG, logarithm(a));
-        MAP(SIN, sine(a, 0));
-        MAP(COS, sine(a, 1));
+        /* In double precision, so that the float does not depend on the last bits of the C library. */
+        MAP(SIN, (float)sin(a));
+        MAP(COS, (float)cos(a));
         MAP(ERF, copysignf(1 - error_tail(a), a));
         MAP(LOGISTIC, logistic(a));
         MAP(TANH, hyperbolic_tangent(a));

@@ -96,18 +96,6 @@ TD_INLINE float approximate_gelu(float x) {
     return x * logistic((float)(M_2_SQRTPI * M_SQRT2) * (x + 0.044715f * x * x * x));
 }
 
-/* The sine of x plus `quarters` right angles, by Taylor's series within half a right angle of a whole one.
- * Beyond 2^22, where floats lie half a radian apart, it is NaN. */
-TD_INLINE float sine(float x, uint32_t quarters) {
-    const float shifted = x * (float)M_2_PI + ROUNDER;
-    const float r = (float)((double)x - (double)(shifted - ROUNDER) * M_PI_2), s = r * r;
-    const float odd = r + r * s * (-1 / 6.f + s * (1 / 120.f + s * (-1 / 5040.f + s * (1 / 362880.f))));
-    const float even = 1 + s * (-0.5f + s * (1 / 24.f + s * (-1 / 720.f + s * (1 / 40320.f - s / 3628800.f))));
-    quarters += bits_of(shifted);
-    const float y = from_bits(bits_of(quarters & 1 ? even : odd) ^ (quarters & 2) << 30);
-    return fabsf(x) <= 0x1p22f ? y : NAN;
-}
-
 /* With the divisor's sign. fmodf never rounds. */
 TD_INLINE float floor_remainder(float x, float y) {
     const float rest = fmodf(x, y);
