@@ -87,10 +87,11 @@ $(VENV)/.light: pyproject.toml | $(VENV)/.package
 build/python-%:
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge python=$*
 
-# Turns each `name>=version` of the dependencies and the extras into `name==version`.
+# Turns each `name>=version` of the dependencies and the extras into `name==version`, but for those of newer Pythons.
 build/floors.txt: pyproject.toml
 	mkdir -p $(@D)
-	sed -n '/^dependencies/,/^\[project.scripts/p' $< | grep -oE '[[:alnum:]-]+>=[0-9.]+' | sed 's/>=/==/' > $@
+	sed -n '/^dependencies/,/^\[project.scripts/p' $< | grep -v 'python_version >=' | \
+		grep -oE '[[:alnum:]-]+>=[0-9.]+' | sed 's/>=/==/' > $@
 
 $(VENV)/.bench: pyproject.toml | $(VENV)/.everything
 	$(INSTALL) --group bench

@@ -41,7 +41,7 @@ _LONGEST_REASON = 600
 _redirecting = threading.Lock()
 
 
-def import_runtime(module: str, *, extra: str) -> ModuleType:
+def import_runtime(module: str, *, extra: str, hint: str = "") -> ModuleType:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
@@ -49,7 +49,7 @@ def import_runtime(module: str, *, extra: str) -> ModuleType:
         if importlib.util.find_spec(module.partition(".")[0]):
             raise DeviceUnavailableError(f"{module} is installed, but cannot be imported: {error}") from error
         raise DeviceUnavailableError(
-            f"cannot import {module} ({error}); install tensord's extra [{extra}] where the daemon runs"
+            f"cannot import {module} ({error}); install tensord's extra [{extra}] where the daemon runs{hint}"
         ) from error
 
 

@@ -5,9 +5,10 @@ import re
 import subprocess
 import sys
 from functools import partial
-from importlib.metadata import requires
+from importlib.metadata import metadata, requires
 
 import pytest
+from packaging.requirements import Requirement
 
 from tensord_drivers import DeviceSettings, DeviceUnavailableError
 from tensord_drivers.adapters import import_runtime
@@ -86,6 +87,14 @@ def test_no_advice_would_overwrite_a_runtime_that_is_installed(tmp_path, monkeyp
     assert "[onnx]" not in str(absence.value)
     extra = [need for need in requires("tensord") if "onnx-reader" in need]
     assert [need.partition(">")[0] for need in extra] == ["onnx"]
+
+
+@pytest.mark.parametrize(("kernel", "installs"), [("5.15.148-tegra", False), ("6.12.25+rpt-rpi-2712", True)])
+def test_no_extra_installs_onnx_runtime_on_a_jetson(kernel, installs):
+    needs = [need for need in map(Requirement, requires("tensord")) if need.name == "onnxruntime"]
+    extras = metadata("tensord").get_all("Provides-Extra")
+    machines = [{"extra": extra, "platform_release": kernel} for extra in extras]
+    assert any(need.marker.evaluate(machine) for need in needs for machine in machines) == installs
 
 
 def test_a_plug_in_that_cannot_be_registered_is_named():

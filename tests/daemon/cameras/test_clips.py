@@ -77,7 +77,8 @@ def test_hdr_is_brought_into_the_range_of_a_screen():
     ffmpeg(f"-i flat.png -vf {conversion},format=yuv420p10le {tags} -c:v ffv1 hdr.mkv")
     (*notices, picture), _ = read("hdr.mkv")
     if av.__version__.startswith("17."):
-        assert "needs PyAV 18" in notices[0].text
+        with pytest.raises(InvalidArgumentError, match="HDR colours need PyAV 18"):
+            seen(picture)
     else:
         assert not notices and np.abs(seen(picture) - COLOUR).max() <= 15
 

@@ -17,7 +17,6 @@ from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.frames import FrameLayout, planes
 
 PYAV_RELEASE = int(av.__version__.partition(".")[0])
-MAPS_TONES = PYAV_RELEASE >= 18
 
 _FORMATS = {
     "yuv420p": "i420",
@@ -128,7 +127,7 @@ class DecodedPicture:
             or (format in ("yuyv", "uyvy") and frame.width % 2 == 1)
             or (format == "gray" and frame.color_range == _LIMITED_RANGE)
             or frame.colorspace not in _MATRICES
-            or is_hdr(frame)
+            or _is_hdr(frame)
             or any(self._orientation)
             or self._stretched_width != frame.width
             or any(plane.line_size < 0 for plane in frame.planes)
@@ -158,7 +157,11 @@ class DecodedPicture:
                 "src_color_range": _FULL_RANGE if _has_full_range(frame) else _LIMITED_RANGE,
                 "dst_color_range": _FULL_RANGE,
             }
-        if is_hdr(frame) and MAPS_TONES:
+        if _is_hdr(frame):
+            if PYAV_RELEASE < 18:
+                raise InvalidArgumentError(
+                    "its HDR colours need PyAV 18 or later, and so Python 3.11 or later"
+                )
             colours |= {"dst_color_trc": _BT709, "dst_color_primaries": _BT709}
         try:
             converted = self._converter.reformat(
@@ -175,7 +178,7 @@ class DecodedPicture:
         return rgb[:: -1 if upside_down else 1, :: -1 if mirrored else 1]
 
 
-def is_hdr(frame: av.VideoFrame) -> bool:
+def _is_hdr(frame: av.VideoFrame) -> bool:
     return frame.color_trc in _HDR_TRANSFERS
 
 

@@ -20,7 +20,6 @@ from tensord_daemon.cameras.address import Medium, SourceAddress
 from tensord_daemon.cameras.sources import connection as limits
 from tensord_daemon.cameras.sources.clips import Clip
 from tensord_daemon.cameras.sources.connection import SourceConnection, reason
-from tensord_daemon.cameras.sources.picture import MAPS_TONES, is_hdr
 from tensord_shm.errors import DeviceUnavailableError, InvalidArgumentError
 
 SNAPSHOT_RATE = 5.0
@@ -193,8 +192,6 @@ class SourceReader:
             self._has_delivered = True
             if self._hardware_decoding and (lack := connection.lack_of_hardware(frame)):
                 self._tell(f"decoding in software, since {lack}")
-            if is_hdr(frame) and not MAPS_TONES:
-                self._tell("its HDR colours will look pale: mapping them needs PyAV 18 or later")
         arrival = Arrival(frame, connection.pixel_aspect(frame), number, connection.stamp(frame), arrived)
         with self._changed:
             self._changed.wait_for(lambda: self._live or not self._waiting or self._abandoned.is_set())

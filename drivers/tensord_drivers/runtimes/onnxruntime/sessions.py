@@ -23,7 +23,9 @@ _UNSUPPORTED = re.compile(
 def runtime() -> Any:
     # Official builds start an uploader on import, before any call could switch it off.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    module = import_runtime("onnxruntime", extra="onnx")
+    module = import_runtime(
+        "onnxruntime", extra="onnx", hint=", and on a Jetson NVIDIA's onnxruntime-gpu too"
+    )
     require_release(module, "1.23")
     module.disable_telemetry_events()
     module.set_default_logger_severity(FATAL_ONLY)
