@@ -102,7 +102,7 @@ class Program(ABC):
     Without it the worker clears the output buffers before each run, and any other returned array afterwards.
     """
     copies_weights: bool = False
-    """The runtime holds its own copy of all that a run needs, and the program keeps no reference to `exported`.
+    """A run needs nothing of the source, and `weight_bytes` covers whatever the program keeps of `exported`.
 
     The daemon then keeps a large source on disk and not in RAM, and lets go of the export once it is loaded.
     """

@@ -93,14 +93,10 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(name for name, each in all_instruction_sets().items() if each.runs_here)
 
 
-class Steps:
-    """An array of td_step."""
-
-    def __init__(self, steps: Sequence[Mapping[str, Any]]) -> None:
-        self.array = _load()[0].new("struct td_step[]", steps)
-
-    def __bytes__(self) -> bytes:
-        return bytes(_load()[0].buffer(self.array))
+def encode(steps: Sequence[Mapping[str, Any]]) -> bytes:
+    """An array of td_step. It holds no addresses, so it serves in another process too."""
+    ffi, _ = _load()
+    return bytes(ffi.buffer(ffi.new("struct td_step[]", steps)))
 
 
 class Team:
@@ -121,10 +117,10 @@ class EngineJob:
     """Steps joined to memory, which the caller keeps alive. `scratch` has an address for each thread."""
 
     def __init__(
-        self, steps: Steps, buffers: Sequence[int], scratch: Sequence[int], team: Team | None
+        self, steps: bytes, buffers: Sequence[int], scratch: Sequence[int], team: Team | None
     ) -> None:
         ffi, library = _load()
-        self._steps, self._team = steps, team
+        self._steps, self._team = ffi.from_buffer("struct td_step[]", steps), team
         self._addresses = ffi.new("uintptr_t[]", [*buffers, *scratch])
         pointers = ffi.cast("void **", self._addresses)
         self.failure: Any = ffi.new("uint32_t *")
@@ -132,8 +128,8 @@ class EngineJob:
         self._job: Any = ffi.new(
             "struct td_job *",
             {
-                "steps": steps.array,
-                "step_count": len(steps.array),
+                "steps": self._steps,
+                "step_count": len(self._steps),
                 "buffers": pointers,
                 "scratch": pointers + len(buffers),
                 "team": team.pointer if team else ffi.NULL,
@@ -150,7 +146,7 @@ class EngineJob:
     def run_timed(self) -> list[float]:
         """Run, and return each step's seconds."""
         ffi, _ = _load()
-        seconds = self._job.seconds = ffi.new("double[]", len(self._steps.array))
+        seconds = self._job.seconds = ffi.new("double[]", len(self._steps))
         try:
             self.run()
         finally:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensord_drivers.runtimes.native.planner import Planner
 from tensord_drivers.runtimes.openvino.reading import import_openvino
 from tensord_native import engine
 from tests.benchmarks.measure import interleave, table
@@ -136,8 +137,8 @@ def detectors():
 
 def speed():
     def in_process(name):
-        bound = native(name, VECTOR_SETS[0])
-        return bound.plan.macs, bound.run
+        planner = Planner(memoryview(path_of(name).read_bytes()), VECTOR_SETS[0], 1)
+        return planner.attempt(0).plan.macs, native(name, VECTOR_SETS[0]).run
 
     return compare("in one process", MODELS, in_process, rounds=8, calls=6)
 

@@ -98,11 +98,13 @@ def test_a_shape_that_cannot_run_is_refused_and_the_next_one_works(driver):
 def test_the_engine_is_handed_the_clients_own_addresses(driver, monkeypatch):
     handed = []
     job = engine.EngineJob
-    monkeypatch.setattr(engine, "Job", lambda *arguments: handed.append(arguments[1]) or job(*arguments))
+    monkeypatch.setattr(
+        engine, "EngineJob", lambda *arguments: handed.append(arguments[1]) or job(*arguments)
+    )
     program = compile_model(driver, tflite_dense("int8"))
     bound = Bound(program.instantiate(0), program.signatures[0], [sample(0, "int8")])
     assert handed[0][:2] == [bound.inputs[0].ctypes.data, bound.buffers[0].ctypes.data]
-    assert "copy" not in [step.kind for step in bound.binding.plan.steps]
+    assert "copy" not in [step.kind for step in program.planner.attempt(0).plan.steps]
 
 
 def test_no_step_reads_an_output_back_or_writes_an_input(driver):

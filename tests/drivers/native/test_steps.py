@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 
 from tensord_drivers.runtimes.native import standing
+from tensord_drivers.runtimes.native.runnable import aligned_bytes
 from tensord_drivers.runtimes.native.steps.convolution import tiling
 from tensord_drivers.runtimes.native.steps.records import ConvolutionStep, WeightedStep
-from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
+from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
-from tests.support.drivers import Bound, assert_same, compile_model
+from tests.support.drivers import assert_same, compile_model, run_once
 from tests.support.engine.case import Case, reference, shrink_thresholds
 from tests.support.engine.makers import make_case
 from tests.support.engine.models import model_bytes
 from tests.support.engine.rounding import even_layer
 
 
-def bind(driver, model, inputs):
-    program = compile_model(driver, model)
-    return Bound(program.instantiate(0), program.signatures[0], inputs)
+def plan_of(driver, model):
+    return compile_model(driver, model).planner.attempt(0).plan
 
 
 @pytest.mark.parametrize("instruction_set", engine.instruction_sets())
@@ -31,7 +31,7 @@ def test_a_layer_can_round_to_even_in_single_precision(instruction_set, monkeypa
         plan, x, expected = even_layer(seed, instruction_set)
         source = Value.constant(x).buffer.data
         target, working = aligned_bytes(expected.nbytes), aligned_bytes(plan.working_bytes)
-        plan.job([source.ctypes.data, target.ctypes.data], working.ctypes.data, None).run()
+        plan.runnable.job([source.ctypes.data, target.ctypes.data], working.ctypes.data, None).run()
         np.testing.assert_array_equal(target.view(expected.dtype), expected.ravel(), f"seed {seed}")
 
 
@@ -39,7 +39,7 @@ def test_tables_sums_splits_and_concatenations_around_convolutions_take_no_step(
     kinds, fused = Counter(), Counter()
     for seed in range(20):
         case = make_case("split_block", seed)
-        for step in bind(driver, case.model, case.inputs).binding.plan.steps:
+        for step in plan_of(driver, case.model).steps:
             kinds[step.kind] += 1
             if isinstance(step, WeightedStep):
                 fused.update(sums=step.epilogue.adds, gathers=len(step.image.sources) > 1)
@@ -50,7 +50,7 @@ def test_tables_sums_splits_and_concatenations_around_convolutions_take_no_step(
 
 def test_an_image_is_multiplied_before_it_is_enlarged(driver):
     cases = (make_case("enlarging_block", seed) for seed in range(20))
-    plans = [bind(driver, case.model, case.inputs).binding.plan for case in cases]
+    plans = [plan_of(driver, case.model) for case in cases]
     started = [plan for plan in plans if any(getattr(step, "has_partial_sums", False) for step in plan.steps)]
     assert any(step.kind == "lookup" for plan in started for step in plan.steps)
     assert not any(step.kind == "resize" for plan in started for step in plan.steps)
@@ -61,7 +61,7 @@ def test_convolutions_of_single_channels_are_merged_unless_they_are_out_of_order
     for seed in range(12):
         case = make_case("split_channels", seed)
         *_, join = (each for each in case.graph.operations if len(each.inputs) > 1)
-        steps = bind(driver, case.model, case.inputs).binding.plan.steps
+        steps = plan_of(driver, case.model).steps
         outcomes.add((join.inputs == tuple(sorted(join.inputs)), sum(step.macs > 0 for step in steps) == 1))
     assert outcomes == {(True, True), (False, False)}
 
@@ -90,10 +90,10 @@ def test_tiles_are_used_only_where_no_input_can_overflow_them(
     x = case.rng.choice(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype), (3, 12, 12, 1))
     x[0], x[1] = np.iinfo(dtype).min, np.iinfo(dtype).max
     inputs = [x.repeat(channels, 3)]
-    bound = bind(each_driver, case.model, inputs)
-    assert_same(bound.run(), reference(case.model, inputs))
+    program = compile_model(each_driver, case.model)
+    assert_same(run_once(program, *inputs), reference(case.model, inputs))
 
-    [step] = [step for step in bound.binding.plan.steps if isinstance(step, WeightedStep)]
+    [step] = [step for step in program.planner.attempt(0).plan.steps if isinstance(step, WeightedStep)]
     exact = stride == 2 or (channels < 128 and weight_zero == 0)
     assert isinstance(step, ConvolutionStep) != bool(exact and step.instruction_set.winograd.cost)
 

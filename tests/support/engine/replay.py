@@ -41,7 +41,7 @@ class Replayer(contextlib.AbstractContextManager):
         )
 
     def run_plan(self, plan, inputs):
-        steps = bytes(plan.encoded)
+        steps = plan.runnable.steps
         sizes = (plan.threads, plan.scratch_bytes, len(plan.steps), len(steps), len(plan.buffers))
         parts = [struct.pack("5I", *sizes), steps]
         for slot, buffer in enumerate(plan.buffers):

@@ -16,7 +16,7 @@ from tensord_shm import memory
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import ModelFiles
 
-_SMALLEST_BYTES = 8 << 20
+_SMALLEST_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 20
 
 

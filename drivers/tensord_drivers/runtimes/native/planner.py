@@ -13,8 +13,9 @@ from tensord_drivers.model.ports import default_shapes, starting_from
 from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError
 from tensord_drivers.model.shapes import infer
 from tensord_drivers.passes.variables import initializers, thread_variables, variables_of
-from tensord_drivers.runtimes.native.compiler import Attempt, is_float, plan_subgraph, prepare
+from tensord_drivers.runtimes.native.compiler import Attempt, is_float, plan_subgraph, prepare, size_inputs
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
+from tensord_drivers.runtimes.native.runnable import Bytes, RunnablePlan
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import EnginePlan
 from tensord_native import engine
@@ -76,11 +77,23 @@ class Planner:
         """Until every subgraph is prepared, the file's size stands for the weights that are yet to be packed."""
         return self.constants.nbytes + (self._file_bytes if self._unprepared else 0)
 
-    def prepared(self, subgraph: int, shapes: Sequence[Shape]) -> Subgraph:
-        """The subgraph as it runs on inputs of these shapes."""
+    @property
+    def initial_state(self) -> Sequence[Bytes]:
+        return [variable.array.ravel().view("uint8") for variable in self.variables]
+
+    def size_inputs(self, signature: int, shapes: Sequence[Shape]) -> Sequence[int]:
+        subgraph = self.model.entry_points[signature].subgraph
         if subgraph in self._unprepared:
             self.plan(subgraph, shapes)
-        return self.subgraphs[subgraph]
+        graph = self.subgraphs[subgraph]
+        return [graph.inputs.index(tensor) for tensor in size_inputs(graph)]
+
+    def runnable(self, signature: int, shapes: Sequence[Shape], sizes: Mapping[int, Shape]) -> RunnablePlan:
+        subgraph = self.model.entry_points[signature].subgraph
+        inputs = self.subgraphs[subgraph].inputs
+        return self.plan(
+            subgraph, shapes, {inputs[position]: size for position, size in sizes.items()}
+        ).runnable
 
     def attempt(
         self, subgraph: int, shapes: Sequence[Shape] | None = None, sizes: Mapping[int, Shape] | None = None

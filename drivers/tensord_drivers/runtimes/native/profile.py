@@ -8,12 +8,11 @@ from contextlib import closing
 import msgspec
 import numpy as np
 
-from tensord_drivers.formats.tflite.reader import is_tflite
 from tensord_drivers.interface import ModelSource
 from tensord_drivers.runtimes.native.instance import NativeInstance
 from tensord_drivers.runtimes.native.planner import Planner
-from tensord_drivers.runtimes.native.reading import is_onnx
-from tensord_drivers.runtimes.native.steps.values import aligned_bytes
+from tensord_drivers.runtimes.native.reading import recognizes
+from tensord_drivers.runtimes.native.runnable import aligned_bytes
 from tensord_native import engine
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.specs import Shape
@@ -34,7 +33,7 @@ class LayerProfile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _checked_planner(model: memoryview, threads: int, shapes: Mapping[str, Shape]) -> Planner:
-    if not is_tflite(model) and not is_onnx(ModelSource("", model, "")):
+    if not recognizes(ModelSource("", model, "")):
         raise UnsupportedModelError(
             "layers are timed on the native engine, which reads only TFLite and ONNX files"
         )
@@ -82,7 +81,7 @@ def profile_layers(
     ]
     outputs = [aligned_bytes(y.buffer.nbytes) for y in plan.outputs[: len(entry.output_names)]]
     runs: deque[list[float]] = deque(maxlen=_KEPT_RUNS)
-    with closing(NativeInstance(planner, subgraph)) as instance:
+    with closing(NativeInstance(planner, 0)) as instance:
         binding = instance.join(inputs, outputs)
         end = time.monotonic() + seconds
         while len(runs) < _MIN_RUNS or time.monotonic() < end:

@@ -24,6 +24,10 @@ def is_onnx(source: ModelSource) -> bool:
     return not is_other and importlib.util.find_spec("onnx") is not None
 
 
+def recognizes(source: ModelSource) -> bool:
+    return tflite.is_tflite(source.data) or is_onnx(source)
+
+
 def read(source: ModelSource) -> Model:
     if not is_onnx(source):
         return tflite.read_model(source.data)

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from tensord_drivers.model.refusals import UnsupportedOperationError
+from tensord_drivers.runtimes.native.runnable import BufferPlace, PlannedPort, RunnablePlan
 from tensord_drivers.runtimes.native.steps import memory
 from tensord_drivers.runtimes.native.steps.records import Record, Step
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
@@ -51,28 +52,27 @@ class EnginePlan:
                     first = lifetimes[buffer].first if buffer in lifetimes else index
                     lifetimes[buffer] = memory.Lifetime(buffer.nbytes, first, index)
         self.buffers = list(slots)
-        offsets, self._arena_bytes = memory.place(list(lifetimes.values()))
-        self._offsets = dict(zip(lifetimes, offsets, strict=True))
+        offsets, arena_bytes = memory.place(list(lifetimes.values()))
+        offset_of = dict(zip(lifetimes, offsets, strict=True))
         self.scratch_bytes = round_up(max((step.scratch_bytes for step in steps), default=0), ALIGNMENT)
-        self.working_bytes = self._arena_bytes + threads * self.scratch_bytes
+        self.working_bytes = arena_bytes + threads * self.scratch_bytes
         if self.working_bytes > _MAX_WORKING_BYTES:
             raise UnsupportedOperationError(
                 f"its activations would take {self.working_bytes:,} bytes, "
                 f"and the limit is {_MAX_WORKING_BYTES:,}"
             )
 
-        self.encoded = engine.Steps([_encode_step(step, slots) for step in steps])
-
-    def job(self, ports: Sequence[int], working: int, team: engine.Team | None) -> engine.EngineJob:
-        """Join to the addresses of the inputs and outputs, and of `working_bytes` of aligned memory."""
-        own = [
-            working + self._offsets[buffer] if buffer.data is None else buffer.data.ctypes.data
-            for buffer in self.buffers[len(ports) :]
-        ]
-        scratch = [
-            working + self._arena_bytes + thread * self.scratch_bytes for thread in range(self.threads)
-        ]
-        return engine.EngineJob(self.encoded, [*ports, *own], scratch, team)
+        self.runnable = RunnablePlan(
+            steps=engine.encode([_encode_step(step, slots) for step in steps]),
+            inputs=[PlannedPort(x.dtype, x.shape, x.buffer.nbytes) for x in inputs],
+            outputs=[PlannedPort(y.dtype, y.shape, y.buffer.nbytes) for y in outputs],
+            places=[
+                BufferPlace(buffer.data, offset_of.get(buffer, 0))
+                for buffer in self.buffers[len(inputs) + len(outputs) :]
+            ],
+            scratch_offsets=[arena_bytes + thread * self.scratch_bytes for thread in range(threads)],
+            working_bytes=self.working_bytes,
+        )
 
 
 def _encode_step(step: Step, slots: Mapping[Buffer, int]) -> dict[str, Any]:
