@@ -100,9 +100,9 @@ static void *take(Arena *arena, size_t size) {
   return block;
 }
 
-// Of one row. The taps that fill up the last outputs lie past the crop, and each is loaded as four bytes.
+// Of one row. The taps that fill up the last outputs lie past the crop, and each may begin a window.
 static size_t bytes_loaded(const Resizer *resizer) {
-  return resizer->size + 2 * resizer->columns.pairs * resizer->grid->step + 4;
+  return resizer->size + 2 * resizer->columns.pairs * resizer->grid->step + WINDOW;
 }
 
 // Points the plan into `memory`, and returns the bytes that this takes.
@@ -113,6 +113,7 @@ static size_t lay_out_scratch(Plan *plan, uint8_t *memory) {
     size_t column_taps = 2 * resizer->columns.pairs;
     resizer->columns.offsets = take(&arena, plan->count * sizeof(uint32_t));
     resizer->columns.weights = take(&arena, plan->count * column_taps * sizeof(int16_t));
+    resizer->columns.picks = take(&arena, plan->count * 4);
     taps = larger(taps, larger(column_taps, axis_max_taps(&resizer->y)));
     bytes = larger(bytes, bytes_loaded(resizer));
   }
@@ -143,9 +144,27 @@ static bool reserve_scratch(tensord_converter *converter, size_t size) {
   return true;
 }
 
-static void plan_columns(const Plan *plan, const Resizer *resizer) {
-  const Columns *columns = &resizer->columns;
-  memset(columns->offsets, 0, plan->count * sizeof(uint32_t));
+static bool fit_in_windows(const uint32_t *offsets, size_t count, size_t group) {
+  for (size_t first = 0; first < count; first += group) {
+    if (offsets[first + group - 1] - offsets[first] + 4 > WINDOW) return false;
+  }
+  return true;
+}
+
+// Neighbouring outputs share a load, unless the frame shrinks so much that their taps lie too far apart.
+static void group_columns(Columns *columns, size_t count) {
+  const uint32_t *offsets = columns->offsets;
+  size_t group = 4;
+  while (!fit_in_windows(offsets, count, group)) group /= 2;
+  columns->group = group;
+  for (size_t output = 0; output < count; output++) {
+    uint32_t start = offsets[output] - offsets[output & ~(group - 1)];
+    for (size_t byte = 0; byte < 4; byte++) columns->picks[4 * output + byte] = (uint8_t)(start + byte);
+  }
+}
+
+static void plan_columns(const Plan *plan, Resizer *resizer) {
+  Columns *columns = &resizer->columns;
   memset(columns->weights, 0, plan->count * 2 * columns->pairs * sizeof(int16_t));
   uint32_t origin = resizer->x.start >> resizer->x.shift;
   for (uint32_t output = 0; output < resizer->x.outputs; output++) {
@@ -155,36 +174,48 @@ static void plan_columns(const Plan *plan, const Resizer *resizer) {
       columns->weights[2 * (tap / 2 * plan->count + output) + tap % 2] = plan->weights[tap];
     }
   }
-}
-
-static RowPair outer_rows(const Resizer *resizer, Taps taps) {
-  const uint8_t *first = resizer->origin + taps.first * resizer->stride;
-  return (RowPair){first, first + (taps.count - 1) * resizer->stride};
-}
-
-// From the frame to plan->bytes.
-static void blend_rows(const Plan *plan, const Resizer *resizer, uint32_t output) {
-  uint32_t following = output + 1 < resizer->y.outputs ? output + 1 : output;
-  RowPair next = outer_rows(resizer, axis_taps(&resizer->y, following, plan->weights));
-  Taps taps = axis_taps(&resizer->y, output, plan->weights);
-  RowPair rows = outer_rows(resizer, taps);
-  if (taps.count > 2) {
-    plan->kernels->blend_many(rows.a, resizer->stride, plan->weights, taps.count, resizer->size, plan->bytes);
-    return;
+  for (size_t output = resizer->x.outputs; output < plan->count; output++) {
+    columns->offsets[output] = columns->offsets[output - 1];
   }
-  // Where one row has all the weight, it is blended with itself.
-  int weight = (plan->weights[taps.count - 1] * BLEND_ONE + WEIGHT_ONE / 2) / WEIGHT_ONE;
-  if (weight == 0) rows.b = rows.a;
-  if (weight == BLEND_ONE) rows.a = rows.b;
-  plan->kernels->blend_two(rows, next, rows.a == rows.b ? BLEND_ONE / 2 : weight, resizer->size, plan->bytes);
+  group_columns(columns, plan->count);
+}
+
+static const uint8_t *frame_row(const Resizer *resizer, uint32_t row) {
+  return resizer->origin + row * resizer->stride;
+}
+
+// The output whose rows are prefetched while this one is made.
+static uint32_t following(const Resizer *resizer, uint32_t output) {
+  return output + 1 < resizer->y.outputs ? output + 1 : output;
 }
 
 // Straight from the frame, but for a row so near its end that the loads would pass it.
-static void resample_row(const Plan *plan, const Resizer *resizer, uint32_t row, int16_t *const *samples) {
-  const uint8_t *bytes = resizer->origin + row * resizer->stride;
+static void resample_row(const Plan *plan, const Resizer *resizer, uint32_t row, uint32_t next,
+                         int16_t *const *samples) {
+  const uint8_t *bytes = frame_row(resizer, row);
   if ((size_t)(plan->frame_end - bytes) < bytes_loaded(resizer))
     bytes = memcpy(plan->bytes, bytes, resizer->size);
-  plan->kernels->resample(bytes, resizer->grid, &resizer->columns, plan->count, samples);
+  plan->kernels->resample(bytes, frame_row(resizer, next), resizer->grid, &resizer->columns, plan->count,
+                          samples);
+}
+
+// From the frame to `samples`: rows first, and then columns.
+static void resize(const Plan *plan, const Resizer *resizer, uint32_t output, int16_t *const *samples) {
+  Taps next = axis_taps(&resizer->y, following(resizer, output), plan->weights);
+  Taps taps = axis_taps(&resizer->y, output, plan->weights);
+  uint32_t last = taps.first + taps.count - 1, next_last = next.first + next.count - 1;
+  RowPair rows = {frame_row(resizer, taps.first), frame_row(resizer, last)};
+  int weight = (plan->weights[taps.count - 1] * BLEND_ONE + WEIGHT_ONE / 2) / WEIGHT_ONE;
+  if (taps.count > 2) {
+    plan->kernels->blend_many(rows.a, resizer->stride, plan->weights, taps.count, resizer->size, plan->bytes);
+  } else if (weight > 0 && weight < BLEND_ONE) {
+    plan->kernels->blend_two(rows, frame_row(resizer, next.first), weight, resizer->size, plan->bytes);
+  } else {  // One row has all the weight.
+    resample_row(plan, resizer, weight ? last : taps.first, next_last, samples);
+    return;
+  }
+  plan->kernels->resample(plan->bytes, frame_row(resizer, next_last), resizer->grid, &resizer->columns,
+                          plan->count, samples);
 }
 
 static void blend_samples(int16_t *restrict upper, const int16_t *restrict lower, Pair rows, size_t count) {
@@ -200,9 +231,9 @@ static void blend_samples(int16_t *restrict upper, const int16_t *restrict lower
 // difference of one level can move a keypoint by 3% of the picture. YUV cannot match, since its colour is
 // converted last.
 static void resize_as_opencv(const Plan *plan, const Resizer *resizer, uint32_t output) {
-  Pair rows = opencv_pair(&resizer->y, output);
-  resample_row(plan, resizer, rows.first, plan->samples);
-  if (rows.second_weight) resample_row(plan, resizer, rows.second, plan->lower_samples);
+  Pair rows = opencv_pair(&resizer->y, output), next = opencv_pair(&resizer->y, following(resizer, output));
+  resample_row(plan, resizer, rows.first, next.first, plan->samples);
+  if (rows.second_weight) resample_row(plan, resizer, rows.second, next.second, plan->lower_samples);
   for (size_t component = 0; component < resizer->grid->components; component++) {
     blend_samples(plan->samples[component], plan->lower_samples[component], rows, plan->count);
   }
@@ -238,8 +269,7 @@ static uint8_t *const *make_row(const Plan *plan, uint32_t row) {
     if (resizer->y.as_opencv) {
       resize_as_opencv(plan, resizer, row);
     } else {
-      blend_rows(plan, resizer, row);
-      plan->kernels->resample(plan->bytes, resizer->grid, &resizer->columns, plan->count, samples);
+      resize(plan, resizer, row, samples);
     }
     samples += resizer->grid->components;
   }

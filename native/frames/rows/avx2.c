@@ -24,7 +24,7 @@ INLINE __m256i blend_two_vectors(__m256i a, __m256i b, __m256i weights) {
 }
 
 // In both blends the last vector overlaps the one before it, so as to end where the row ends.
-static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes) {
+static void blend_two(RowPair rows, const uint8_t *next, int weight, size_t size, uint8_t *bytes) {
   if (size < 32) {
     ROWS_PLAIN.blend_two(rows, next, weight, size, bytes);
     return;
@@ -32,7 +32,7 @@ static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8
   __m256i weights = _mm256_set1_epi16((int16_t)(weight << 8 | (BLEND_ONE - weight)));
   size_t last = size - 32;
   for (size_t i = 0; i < last; i += 32) {
-    if (i % CACHE_LINE == 0) prefetch(next.a, i), prefetch(next.b, i);
+    if (i % CACHE_LINE == 0) prefetch(next, i);
     store(bytes + i, blend_two_vectors(load(rows.a + i), load(rows.b + i), weights));
   }
   store(bytes + last, blend_two_vectors(load(rows.a + last), load(rows.b + last), weights));
@@ -77,9 +77,21 @@ static void blend_many(const uint8_t *first, size_t stride, const int16_t *weigh
   store(bytes + last, blend_many_vectors(first + last, stride, weights, rows));
 }
 
-// Four bytes from each of eight offsets. vpgatherdd is slower than this on AMD, and on Intel with the
-// microcode against Downfall.
-INLINE __m256i gather(const uint8_t *bytes, const uint32_t *offsets) {
+INLINE __m256i two_windows(const uint8_t *low, const uint8_t *high) {
+  return _mm256_set_m128i(_mm_loadu_si128((const void *)high), _mm_loadu_si128((const void *)low));
+}
+
+// Four bytes from each of eight offsets. vpgatherdd is slower than any of these ways on AMD, and on Intel
+// with the microcode against Downfall.
+INLINE __m256i gather(const uint8_t *bytes, const uint32_t *offsets, const uint8_t *picks, size_t group) {
+  if (group == 4) {
+    return _mm256_shuffle_epi8(two_windows(bytes + offsets[0], bytes + offsets[4]), load(picks));
+  }
+  if (group == 2) {
+    __m256i first = _mm256_shuffle_epi8(two_windows(bytes + offsets[0], bytes + offsets[4]), load(picks));
+    __m256i second = _mm256_shuffle_epi8(two_windows(bytes + offsets[2], bytes + offsets[6]), load(picks));
+    return _mm256_blend_epi32(first, second, 0xCC);
+  }
   __m256i a = _mm256_blend_epi32(broadcast32(bytes + offsets[0]), broadcast32(bytes + offsets[1]), 0x02);
   __m256i b = _mm256_blend_epi32(broadcast32(bytes + offsets[2]), broadcast32(bytes + offsets[3]), 0x08);
   __m256i c = _mm256_blend_epi32(broadcast32(bytes + offsets[4]), broadcast32(bytes + offsets[5]), 0x20);
@@ -93,34 +105,41 @@ INLINE __m256i pick(uint32_t low, uint32_t high) {
   return _mm256_add_epi32(lanes, _mm256_set1_epi32((int32_t)(low | high << 16 | 0x80008000)));
 }
 
-INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                        int16_t *const *samples, size_t components, bool wide, size_t pairs) {
+INLINE void resample_as(Case as, const uint8_t *bytes, const uint8_t *next, const Grid *grid,
+                        const Columns *columns, size_t count, int16_t *const *samples) {
   const uint32_t *offsets = columns->offsets;
   const int16_t *all_weights = columns->weights;
+  const uint8_t *picks = columns->picks;
   size_t step = grid->step;
   __m256i from_left[3], from_right[3];
   int16_t *rows[3];
-  for (size_t k = 0; k < components; k++) {
-    from_left[k] = pick(grid->positions[k], wide ? NO_BYTE : grid->positions[k] + step);
+  for (size_t k = 0; k < as.components; k++) {
+    from_left[k] = pick(grid->positions[k], as.wide ? NO_BYTE : grid->positions[k] + step);
     from_right[k] = pick(NO_BYTE, grid->positions[k]);
     rows[k] = samples[k];
   }
-  for (size_t i = 0; i < count; i += 8) {
-    __m256i sums[3] = {0};
-    for (size_t pair = 0; pair < pairs; pair++) {
-      __m256i weights = load(all_weights + 2 * (pair * count + i));
-      __m256i left = gather(bytes + 2 * pair * step, offsets + i);
-      __m256i right = wide ? gather(bytes + (2 * pair + 1) * step, offsets + i) : left;
-      for (size_t k = 0; k < components; k++) {
-        __m256i taps = _mm256_shuffle_epi8(left, from_left[k]);
-        if (wide) taps = _mm256_or_si256(taps, _mm256_shuffle_epi8(right, from_right[k]));
-        sums[k] = _mm256_add_epi32(sums[k], _mm256_madd_epi16(taps, weights));
+  for (size_t block = 0, fetched = 0; block < count; block += 16) {
+    for (; fetched <= offsets[block + 15]; fetched += CACHE_LINE) prefetch(next, fetched);
+    __m256i sums[2][3] = {0};
+#pragma GCC unroll 2
+    for (size_t half = 0; half < 2; half++) {
+      size_t i = block + 8 * half;
+      for (size_t pair = 0; pair < as.pairs; pair++) {
+        __m256i weights = load(all_weights + 2 * (pair * count + i));
+        __m256i left = gather(bytes + 2 * pair * step, offsets + i, picks + 4 * i, as.group);
+        __m256i right =
+            as.wide ? gather(bytes + (2 * pair + 1) * step, offsets + i, picks + 4 * i, as.group) : left;
+        for (size_t k = 0; k < as.components; k++) {
+          __m256i taps = _mm256_shuffle_epi8(left, from_left[k]);
+          if (as.wide) taps = _mm256_or_si256(taps, _mm256_shuffle_epi8(right, from_right[k]));
+          sums[half][k] = _mm256_add_epi32(sums[half][k], _mm256_madd_epi16(taps, weights));
+        }
       }
     }
-    for (size_t k = 0; k < components; k++) {
-      __m256i shifted = _mm256_srai_epi32(sums[k], WEIGHT_BITS - SAMPLE_BITS);
-      __m128i packed = _mm_packs_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
-      _mm_storeu_si128((void *)(rows[k] + i), packed);
+    for (size_t k = 0; k < as.components; k++) {
+      __m256i low = _mm256_srai_epi32(sums[0][k], WEIGHT_BITS - SAMPLE_BITS);
+      __m256i high = _mm256_srai_epi32(sums[1][k], WEIGHT_BITS - SAMPLE_BITS);
+      store(rows[k] + block, in_order(_mm256_packs_epi32(low, high)));
     }
   }
 }

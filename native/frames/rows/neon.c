@@ -11,7 +11,7 @@ INLINE uint8x16_t blend_two_vectors(uint8x16_t a, uint8x16_t b, uint8x16_t weigh
 }
 
 // In both blends the last vector overlaps the one before it, so as to end where the row ends.
-static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes) {
+static void blend_two(RowPair rows, const uint8_t *next, int weight, size_t size, uint8_t *bytes) {
   if (size < 16) {
     ROWS_PLAIN.blend_two(rows, next, weight, size, bytes);
     return;
@@ -20,7 +20,7 @@ static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8
   const uint8_t *a = rows.a, *b = rows.b;
   size_t last = size - 16;
   for (size_t i = 0; i < last; i += 16) {
-    if (i % CACHE_LINE == 0) prefetch(next.a, i), prefetch(next.b, i);
+    if (i % CACHE_LINE == 0) prefetch(next, i);
     vst1q_u8(bytes + i, blend_two_vectors(vld1q_u8(a + i), vld1q_u8(b + i), weight_a, weight_b));
   }
   vst1q_u8(bytes + last, blend_two_vectors(vld1q_u8(a + last), vld1q_u8(b + last), weight_a, weight_b));
@@ -60,7 +60,8 @@ static void blend_many(const uint8_t *first, size_t stride, const int16_t *weigh
 }
 
 // Four bytes from each of four offsets.
-INLINE uint8x16_t gather(const uint8_t *bytes, const uint32_t *offsets) {
+INLINE uint8x16_t gather(const uint8_t *bytes, const uint32_t *offsets, const uint8_t *picks, size_t group) {
+  if (group == 4) return vqtbl1q_u8(vld1q_u8(bytes + offsets[0]), vld1q_u8(picks));
   uint32x4_t words = vdupq_n_u32(load32(bytes + offsets[0]));
   words = vsetq_lane_u32(load32(bytes + offsets[1]), words, 1);
   words = vsetq_lane_u32(load32(bytes + offsets[2]), words, 2);
@@ -73,33 +74,36 @@ INLINE uint8x16_t pick(uint32_t low, uint32_t high) {
   return vreinterpretq_u8_u32(vaddq_u32(lanes, vdupq_n_u32(low | high << 16 | 0x80008000)));
 }
 
-INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                        int16_t *const *samples, size_t components, bool wide, size_t pairs) {
+INLINE void resample_as(Case as, const uint8_t *bytes, const uint8_t *next, const Grid *grid,
+                        const Columns *columns, size_t count, int16_t *const *samples) {
   const uint32_t *offsets = columns->offsets;
   const int16_t *all_weights = columns->weights;
+  const uint8_t *picks = columns->picks;
   size_t step = grid->step;
   uint8x16_t from_left[3], from_right[3];
   int16_t *rows[3];
-  for (size_t k = 0; k < components; k++) {
-    from_left[k] = pick(grid->positions[k], wide ? NO_BYTE : grid->positions[k] + step);
+  for (size_t k = 0; k < as.components; k++) {
+    from_left[k] = pick(grid->positions[k], as.wide ? NO_BYTE : grid->positions[k] + step);
     from_right[k] = pick(NO_BYTE, grid->positions[k]);
     rows[k] = samples[k];
   }
-  for (size_t i = 0; i < count; i += 4) {
+  for (size_t i = 0, fetched = 0; i < count; i += 4) {
+    for (; fetched <= offsets[i + 3]; fetched += CACHE_LINE) prefetch(next, fetched);
     // Two lanes for each output, of its even and its odd taps.
     int32x4_t low[3] = {0}, high[3] = {0};
-    for (size_t pair = 0; pair < pairs; pair++) {
+    for (size_t pair = 0; pair < as.pairs; pair++) {
       int16x8_t weights = vld1q_s16(all_weights + 2 * (pair * count + i));
-      uint8x16_t left = gather(bytes + 2 * pair * step, offsets + i);
-      uint8x16_t right = wide ? gather(bytes + (2 * pair + 1) * step, offsets + i) : left;
-      for (size_t k = 0; k < components; k++) {
+      uint8x16_t left = gather(bytes + 2 * pair * step, offsets + i, picks + 4 * i, as.group);
+      uint8x16_t right =
+          as.wide ? gather(bytes + (2 * pair + 1) * step, offsets + i, picks + 4 * i, as.group) : left;
+      for (size_t k = 0; k < as.components; k++) {
         uint8x16_t picked = vqtbl1q_u8(left, from_left[k]);
-        int16x8_t taps = vreinterpretq_s16_u8(wide ? vqtbx1q_u8(picked, right, from_right[k]) : picked);
+        int16x8_t taps = vreinterpretq_s16_u8(as.wide ? vqtbx1q_u8(picked, right, from_right[k]) : picked);
         low[k] = vmlal_s16(low[k], vget_low_s16(taps), vget_low_s16(weights));
         high[k] = vmlal_high_s16(high[k], taps, weights);
       }
     }
-    for (size_t k = 0; k < components; k++) {
+    for (size_t k = 0; k < as.components; k++) {
       vst1_s16(rows[k] + i, vshrn_n_s32(vpaddq_s32(low[k], high[k]), WEIGHT_BITS - SAMPLE_BITS));
     }
   }

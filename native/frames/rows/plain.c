@@ -6,7 +6,7 @@
 
 static inline int32_t round_shift(int32_t value, int bits) { return (value + (1 << (bits - 1))) >> bits; }
 
-static void blend_two(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes) {
+static void blend_two(RowPair rows, const uint8_t *next, int weight, size_t size, uint8_t *bytes) {
   (void)next;
   for (size_t i = 0; i < size; i++) {
     bytes[i] = (uint8_t)round_shift(rows.a[i] * (BLEND_ONE - weight) + rows.b[i] * weight, BLEND_BITS);
@@ -22,8 +22,9 @@ static void blend_many(const uint8_t *first, size_t stride, const int16_t *weigh
   }
 }
 
-static void resample(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                     int16_t *const *samples) {
+static void resample(const uint8_t *bytes, const uint8_t *next, const Grid *grid, const Columns *columns,
+                     size_t count, int16_t *const *samples) {
+  (void)next;
   size_t step = grid->step;
   for (size_t component = 0; component < grid->components; component++) {
     for (size_t i = 0; i < count; i++) {

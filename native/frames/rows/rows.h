@@ -3,10 +3,10 @@
 //
 //   frame rows --blend--> bytes --resample--> samples --mix--> levels --encode--> elements --interleave-->
 //
-// The blends read exactly the bytes asked for. Where convert.c resamples the frame's rows first and blends
-// afterwards, it keeps `resample` within the frame's memory itself. The other steps work on scratch
-// rows, whose `count` is a multiple of ROW_BLOCK, so none of them has a tail. In the formulas, round() takes
-// ties up and even() takes them to the even neighbour.
+// The blends read exactly the bytes asked for. Where convert.c resamples a row of the frame itself, it keeps
+// `resample` within the frame's memory. The other steps work on scratch rows, whose `count` is a multiple of
+// ROW_BLOCK, so none of them has a tail. In the formulas, round() takes ties up and even() takes them to the
+// even neighbour.
 #ifndef TENSORD_FRAMES_ROWS_H
 #define TENSORD_FRAMES_ROWS_H
 
@@ -18,6 +18,7 @@
 enum {
   ROW_BLOCK = 32,
   CACHE_LINE = 64,
+  WINDOW = 16,  // The bytes that one shuffle can pick from.
   // Fraction bits of each kind of number. Samples and levels are pixel values from 0 to 255.
   WEIGHT_BITS = 14,
   BLEND_BITS = 7,
@@ -36,7 +37,8 @@ typedef struct {
 } RowPair;
 
 // A frame fresh from a camera is in no cache, and the CPU does not foresee a walk that skips rows. So while
-// the blends read their rows, they ask for those of the next output. This is a hint: it cannot fault.
+// the kernels work on one output, they ask for the rows of the next. blend_two and resample each take one
+// such row as `next`, which keeps the memory busy all the time. This is a hint: it cannot fault.
 static inline void prefetch(const uint8_t *row, size_t offset) {
   __builtin_prefetch((const void *)((uintptr_t)row + offset), 0, 2);
 }
@@ -46,6 +48,9 @@ typedef struct {
   uint32_t *offsets;  // [output]: the byte at which its first tap starts.
   int16_t *weights;   // [pair][output][2]
   size_t pairs;
+  // A load of WINDOW bytes at the first of `group` outputs holds the four bytes at the offsets of them all.
+  size_t group;    // 4 or 2, or else 1.
+  uint8_t *picks;  // [output][4]: where those bytes are in that load.
 } Columns;
 
 // One output channel from three components.
@@ -63,15 +68,15 @@ typedef struct {
   const char *name;
 
   // round((a * (BLEND_ONE - weight) + b * weight) / BLEND_ONE), for a weight strictly between the ends.
-  void (*blend_two)(RowPair rows, RowPair next, int weight, size_t size, uint8_t *bytes);
+  void (*blend_two)(RowPair rows, const uint8_t *next, int weight, size_t size, uint8_t *bytes);
   // round(sum(row * weight) / WEIGHT_ONE) over `rows` rows, `stride` bytes apart.
   void (*blend_many)(const uint8_t *first, size_t stride, const int16_t *weights, size_t rows, size_t size,
                      uint8_t *bytes);
 
-  // floor(sum(byte * weight) / 2^(WEIGHT_BITS - SAMPLE_BITS)) for each component of the grid.
-  // May load four bytes at any tap, including those that only fill up.
-  void (*resample)(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                   int16_t *const *samples);
+  // floor(sum(byte * weight) / 2^(WEIGHT_BITS - SAMPLE_BITS)) for each component of the grid. May load WINDOW
+  // bytes at any tap, including those that only fill up.
+  void (*resample)(const uint8_t *bytes, const uint8_t *next, const Grid *grid, const Columns *columns,
+                   size_t count, int16_t *const *samples);
 
   // offset + sum(round(sample * coefficient / 2^15)), clamped to [0, LEVEL_MAX].
   void (*mix)(int16_t *const *samples, const Mix *mix, size_t count, int16_t *levels);

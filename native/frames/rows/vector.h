@@ -17,30 +17,40 @@ INLINE uint32_t load32(const void *address) {
   return word;
 }
 
-// `wide` says that two samples do not fit in the four bytes of one gather. Called with constants for it, for
-// `components` and where possible for `pairs`, so that each case compiles to straight code.
-INLINE void resample_as(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                        int16_t *const *samples, size_t components, bool wide, size_t pairs);
+// What is constant in a call of resample_as, so that each case compiles to straight code.
+typedef struct {
+  size_t components;
+  bool wide;  // Two samples do not fit in the four bytes of one gather.
+  size_t group;
+  size_t pairs;  // It is a constant only where it is 1.
+} Case;
 
-INLINE void resample_pairs(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                           int16_t *const *samples, size_t pairs) {
+INLINE void resample_as(Case as, const uint8_t *bytes, const uint8_t *next, const Grid *grid,
+                        const Columns *columns, size_t count, int16_t *const *samples);
+
+INLINE void resample_grid(size_t group, size_t pairs, const uint8_t *bytes, const uint8_t *next,
+                          const Grid *grid, const Columns *columns, size_t count, int16_t *const *samples) {
   if (grid->components == 1) {
-    resample_as(bytes, grid, columns, count, samples, 1, false, pairs);
+    resample_as((Case){1, false, group, pairs}, bytes, next, grid, columns, count, samples);
   } else if (grid->components == 3) {
-    resample_as(bytes, grid, columns, count, samples, 3, true, pairs);
+    resample_as((Case){3, true, group, pairs}, bytes, next, grid, columns, count, samples);
   } else if (grid->step == 2) {
-    resample_as(bytes, grid, columns, count, samples, 2, false, pairs);
+    resample_as((Case){2, false, group, pairs}, bytes, next, grid, columns, count, samples);
   } else {
-    resample_as(bytes, grid, columns, count, samples, 2, true, pairs);
+    resample_as((Case){2, true, group, pairs}, bytes, next, grid, columns, count, samples);
   }
 }
 
-static void resample(const uint8_t *bytes, const Grid *grid, const Columns *columns, size_t count,
-                     int16_t *const *samples) {
-  if (columns->pairs == 1) {
-    resample_pairs(bytes, grid, columns, count, samples, 1);
+static void resample(const uint8_t *bytes, const uint8_t *next, const Grid *grid, const Columns *columns,
+                     size_t count, int16_t *const *samples) {
+  if (columns->pairs > 1) {
+    resample_grid(columns->group, columns->pairs, bytes, next, grid, columns, count, samples);
+  } else if (columns->group == 4) {
+    resample_grid(4, 1, bytes, next, grid, columns, count, samples);
+  } else if (columns->group == 2) {
+    resample_grid(2, 1, bytes, next, grid, columns, count, samples);
   } else {
-    resample_pairs(bytes, grid, columns, count, samples, columns->pairs);
+    resample_grid(1, 1, bytes, next, grid, columns, count, samples);
   }
 }
 
