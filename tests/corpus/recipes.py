@@ -43,7 +43,8 @@ def resnet_with_16_bit_activations(corpus):
     for tensor in graph.tensors:
         if tensor.type == schema.TensorType.INT8 and model.buffers[tensor.buffer].data is None:
             steps = tensor.quantization
-            steps.scale = steps.scale * max(steps.zeroPoint[0] + 128, 127 - steps.zeroPoint[0]) / 32767
+            reach = max(steps.zeroPoint[0] + 128, 127 - steps.zeroPoint[0])
+            steps.scale = np.float32(steps.scale * reach / 32767)
             tensor.type, steps.zeroPoint = schema.TensorType.INT16, [0]
     graph.tensors[graph.outputs[0]].quantization.scale = [1 / 32768]  # TFLite prescribes this for a softmax.
     for operator in graph.operators:

@@ -9,11 +9,15 @@ from urllib.parse import unquote
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.corpus.assembling import assemble
 from tests.corpus.listing import MADE, File, listed_files
 from tests.support import expected
+from tests.support.engine.case import reference
 from tests.support.needs import CORPUS, corpus
+
+CIFAR_CAT = 3
 
 
 class Publisher(http.server.BaseHTTPRequestHandler):
@@ -129,6 +133,12 @@ def test_the_whole_corpus_is_assembled_and_its_detectors_find_the_same(server, t
     assert assemble(files, tmp_path, github=server.url) == []
 
     assert all((tmp_path / file.name).stat().st_size for file in files)
+    pixels = np.asarray(Image.open(corpus("images/cat.bmp")).resize((32, 32)), np.int16)[None]
+    for path, x in (
+        ("tflite/mlperf_resnet8_cifar10_int8.tflite", np.int8(pixels - 128)),
+        ("tflite/derived_mlperf_resnet8_cifar10_int16x8.tflite", pixels * 128),
+    ):
+        assert reference((tmp_path / path).read_bytes(), [x])[0].argmax() == CIFAR_CAT
     made = expected.rows(tmp_path / expected.TABLE)
     for ours, known in zip(made, expected.rows(corpus(expected.TABLE)), strict=True):
         assert (ours["model"], ours["image"]) == (known["model"], known["image"])
