@@ -1,4 +1,4 @@
-"""The Python client of the first release, against today's daemon."""
+"""The Python and C clients of the first release, against today's daemon."""
 
 import os
 import shutil
@@ -7,9 +7,12 @@ import sys
 import sysconfig
 
 import pytest
+from PIL import Image
 
-from tests.support import fake
-from tests.support.needs import ROOT
+from tests.support import c_library, fake
+from tests.support.c_library import call
+from tests.support.needs import ROOT, corpus
+from tests.support.pictures import photo
 
 RELEASE = "ae5ba61"
 
@@ -63,12 +66,19 @@ HAS_RELEASE = shutil.which("git") and git("cat-file", "-e", RELEASE).returncode 
 __test__ = bool(HAS_RELEASE) or not os.environ.get("TENSORD_FORBID_SKIPS")
 """CI cannot install the history that a shallow checkout lacks, so there the test is left out, and is no skip."""
 
+pytestmark = [
+    pytest.mark.skipif(not HAS_RELEASE, reason=f"this checkout lacks the commit {RELEASE}"),
+    pytest.mark.system,
+]
 
-@pytest.mark.skipif(not HAS_RELEASE, reason=f"this checkout lacks the commit {RELEASE}")
-@pytest.mark.system
-def test_it_runs_models_and_recovers_from_outages(start_daemon, tmp_path):
-    archive = git("archive", RELEASE, "client/tensord", "shm/tensord_shm")
-    subprocess.run(["tar", "-x", "--strip-components=1", "-C", tmp_path], input=archive.stdout, check=True)
+
+def unpack(folder, *paths, strip=0):
+    archive = git("archive", RELEASE, *paths).stdout
+    subprocess.run(["tar", "-x", f"--strip-components={strip}", "-C", folder], input=archive, check=True)
+
+
+def test_the_python_client_runs_models_and_recovers_from_outages(start_daemon, tmp_path):
+    unpack(tmp_path, "client/tensord", "shm/tensord_shm", strip=1)
     (tmp_path / "model").write_bytes(fake.model(shape=(1, 4, 4, 3), dtype="uint8", commands=False))
     (tmp_path / "labels").write_text("cat\ndog\n")
     daemon = start_daemon(f'[models.pictures]\nmodel_path = "{tmp_path}/model"\nlabels = "{tmp_path}/labels"')
@@ -87,3 +97,28 @@ def test_it_runs_models_and_recovers_from_outages(start_daemon, tmp_path):
             print(file=client.stdin, flush=True)
             assert client.stdout.readline() == "ok\n"
     assert client.returncode == 0
+
+
+def test_a_c_program_finds_the_same_with_its_own_library_and_with_todays(
+    start_daemon, tmp_path, tmp_path_factory
+):
+    todays = c_library.build(tmp_path_factory).folder
+    detector = corpus("tflite/ssd_mobilenet_v1_coco_uint8_postprocess.tflite")
+    classifier = corpus("tflite/mobilenet_v1_0.25_224_uint8_metadata.tflite")
+    unpack(tmp_path, "client/c", "pyproject.toml")
+    source, released, program = tmp_path / "client/c", tmp_path / "build", tmp_path / "program"
+    call("cmake", "-G", "Ninja", "-S", source, "-B", released, "-DCMAKE_BUILD_TYPE=Debug")
+    call("cmake", "--build", released)
+    example = source / "examples/detect_then_classify.c"
+    call("cc", example, f"-I{source / 'include'}", f"-L{released}", "-ltensord", "-o", program)
+    Image.fromarray(photo("pets.jpg")).save(tmp_path / "photo.ppm")
+    daemon = start_daemon()
+
+    def answer(library):
+        with (tmp_path / "photo.ppm").open() as pixels:
+            return call(
+                program, detector, classifier, stdin=pixels, env=daemon.env | {"LD_LIBRARY_PATH": library}
+            )
+
+    assert answer(released).count("dog at") == 2
+    assert answer(todays) == answer(released)
