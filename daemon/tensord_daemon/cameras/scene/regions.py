@@ -50,6 +50,12 @@ def is_in_zone(zone: Polygon, box: Box, *, was_in: bool) -> bool:
     return any(_distance_from_origin(*edge) < _MARGIN for edge in _edges(around_foot))
 
 
+def has_moved(before: Box, box: Box) -> bool:
+    """Whether its centre has gone further than a box trembles."""
+    (x0, y0), (x1, y1), (width, height) = _centre(before), _centre(box), _sides(box)
+    return math.hypot((x1 - x0) / width, (y1 - y0) / height) >= _MARGIN
+
+
 @dataclass
 class Passage:
     """One object's way past one line, which is taken by the centre of its box."""
@@ -64,7 +70,7 @@ class Passage:
     def advance(self, box: Box) -> Direction | None:
         """The direction in which it has crossed by moving here, if it has."""
         (x0, y0), (x1, y1) = self.line
-        centre = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+        centre = _centre(box)
         offset = _turn(*self.line, centre)
         before, self._centre = self._centre, centre
         if before and (_turn(*self.line, before) > 0) != (offset > 0):
@@ -86,6 +92,10 @@ class Passage:
 
 def _edges(polygon: Polygon) -> list[Line]:
     return list(zip(polygon, [*polygon[1:], polygon[0]], strict=True))
+
+
+def _centre(box: Box) -> Point:
+    return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
 
 
 def _sides(box: Box) -> Point:

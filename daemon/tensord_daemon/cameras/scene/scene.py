@@ -5,16 +5,14 @@ it is still in; `vanished`. A track that is never confirmed has none.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, Literal
 
-from tensord_daemon.cameras.scene.regions import Direction, Line, Passage, Polygon, is_in_zone
+from tensord_daemon.cameras.scene.regions import Direction, Line, Polygon, is_in_zone
 from tensord_daemon.cameras.scene.tracker import Box, S, Track, Tracker
+from tensord_daemon.cameras.scene.way import Way
 
 Kind = Literal["appeared", "vanished", "entered", "exited", "crossed"]
-
-_UNTOLD_SECONDS = 3.0
-"""A crossing counts if its object is seen clearly within this time."""
 
 
 @dataclass(frozen=True)
@@ -36,25 +34,11 @@ class Change(Generic[S]):
     direction: Direction | None = None
 
 
-class _Crossing(NamedTuple):
-    time: float
-    line: str
-    direction: Direction
-
-
 @dataclass
 class _Whereabouts:
-    passages: dict[str, Passage]
+    way: Way
     zones: tuple[str, ...] = ()
     announced: bool = False
-    crossings: list[_Crossing] = field(default_factory=list)
-    """Those that are not told yet. They wait here while the track is not confirmed."""
-
-    def advance(self, box: Box, time: float) -> None:
-        self.crossings = [crossing for crossing in self.crossings if time - crossing.time <= _UNTOLD_SECONDS]
-        for name, passage in self.passages.items():
-            if direction := passage.advance(box):
-                self.crossings.append(_Crossing(time, name, direction))
 
 
 class Scene(Generic[S]):
@@ -101,15 +85,13 @@ class Scene(Generic[S]):
 
     def _follow(self, track: Track[S], size: tuple[int, int]) -> list[Change[S]]:
         if track not in self._whereabouts:
-            self._whereabouts[track] = _Whereabouts(
-                {name: Passage(line) for name, line in self._lines.items()}
-            )
+            self._whereabouts[track] = _Whereabouts(Way(self._lines, self._tracker.interval))
         known, box = self._whereabouts[track], _in_fractions(track.box, size)
         told = known.zones if known.announced else ()
         known.zones = tuple(
             name for name, zone in self._zones.items() if is_in_zone(zone, box, was_in=name in known.zones)
         )
-        known.advance(box, track.seen_at)
+        known.way.advance(box, track.seen_at)
         if not track.confirmed:
             return []
         subject = self._tracked(track, track.latest)
@@ -120,20 +102,14 @@ class Scene(Generic[S]):
         return changes + [Change("entered", subject, name) for name in known.zones if name not in told]
 
     def _tell_crossings(self, track: Track[S]) -> list[Change[S]]:
-        known = self._whereabouts[track]
-        crossings, known.crossings = known.crossings, []
+        crossings = self._whereabouts[track].way.take_crossings()
         subject = self._tracked(track, track.latest)
         return [Change("crossed", subject, crossing.line, crossing.direction) for crossing in crossings]
 
     def _walk_out(self, track: Track[S], size: tuple[int, int]) -> list[Change[S]]:
-        """An object that was lost on its way out of the picture has crossed the lines that lay before it."""
         if not track.confirmed:
             return []
-        last, expected = _in_fractions(track.box, size), _in_fractions(track.expected_box().tolist(), size)
-        # Only its way through the edge is known. Along the edge, a box that is being cut off seems to move at random.
-        leaves = [not 0 < (expected[axis] + expected[axis + 2]) / 2 < 1 for axis in (0, 1)]
-        x0, y0, x1, y1 = (expected[side] if leaves[side % 2] else last[side] for side in range(4))
-        self._whereabouts[track].advance((x0, y0, x1, y1), track.seen_at)
+        self._whereabouts[track].way.leave_for(_in_fractions(track.expected_box().tolist(), size))
         return self._tell_crossings(track)
 
     def _end(self, track: Track[S]) -> list[Change[S]]:

@@ -85,6 +85,8 @@ class Track(Generic[S]):
 class Tracker(Generic[S]):
     def __init__(self, numbers: Iterator[int]) -> None:
         self.tracks: list[Track[S]] = []
+        self.interval: float | None = None
+        """Seconds between the last two results, up to the horizon. None before the second."""
         self._numbers = numbers
         self._time: float | None = None
 
@@ -96,7 +98,8 @@ class Tracker(Generic[S]):
         `faint` are the detections below the threshold. They tell where an object came from and where it has gone,
         but one that is never seen more clearly gets no number.
         """
-        interval = 0.0 if self._time is None else min(max(time - self._time, 0), _HORIZON_SECONDS)
+        if self._time is not None:
+            self.interval = min(max(time - self._time, 0), _HORIZON_SECONDS)
         self._time = time
         sightings = [*found, *faint]
         originals = _originals(sightings)
@@ -105,7 +108,7 @@ class Tracker(Generic[S]):
         owners: dict[int, Track[S]] = {}
         waiting = list(self.tracks)
         # Near before far, so that whoever is where it should be, however faintly, is not taken for somebody else.
-        for reach in (_NEAR, _NEAR + _TOP_SPEED * interval):
+        for reach in (_NEAR, _NEAR + _TOP_SPEED * (self.interval or 0)):
             for group in (clear, distinct):
                 places = [place for place in group if place not in owners]
                 for track, nth in _pair(waiting, [sightings[place] for place in places], time, reach):

@@ -78,4 +78,8 @@ def test_crossings_are_the_same_at_two_results_a_second_as_at_the_clips_own_rate
     results = detect(runtime, model, clip, labels)
     assert our_crossings(results, line) == supervisions_crossings(results, line) == crossings
     step = round(0.5 / (results[1][0] - results[0][0]))
-    assert [our_crossings(results[first::step], line) for first in range(step)] == [crossings] * step
+    # These lie where objects come into view, and ByteTrack has no track of them yet.
+    near_the_edge = [((0, y), (1, y)) for y in (0.7, 0.8, 0.9)]
+    for each in (line, *near_the_edge):
+        counts = [our_crossings(results[first::step], each) for first in range(step)]
+        assert [our_crossings(results, each), *counts] == [crossings] * (step + 1)

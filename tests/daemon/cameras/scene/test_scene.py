@@ -104,6 +104,27 @@ def test_one_who_leaves_between_two_results_has_crossed_the_line_on_the_way():
     )
 
 
+@pytest.mark.parametrize("rate", [1, 2, 10])
+def test_one_who_comes_in_between_two_results_has_crossed_the_line_on_the_way(rate):
+    lines = {"entrance": ((0.05, 0.0), (0.05, 1.0)), "sill": ((0.0, 0.9), (1.0, 0.9))}
+    coming = [[person(x, 400)] for x in np.arange(40 + 200 / rate, 600, 250 / rate)]
+    _, events = play([[], *coming], rate, lines=lines)
+    assert [event[2:] for event in events if event[0] == "crossed"] == [("entrance", "right")]
+
+
+@pytest.mark.parametrize("rate", [2, 10])
+@pytest.mark.parametrize(
+    ("empty", "start", "standing"),
+    [(0, 45, 0), (1, 400, 0), (1, 45, 2)],
+    ids=["there from the start", "out of a door", "standing at the edge"],
+)
+def test_one_who_did_not_come_in_by_the_edge_has_crossed_nothing(rate, empty, start, standing):
+    places = [*[start] * (standing * rate), *np.arange(start, 600, 200 / rate)]
+    lines = {"entrance": ((0.02, 0.0), (0.02, 1.0))}
+    _, events = play([*[[]] * empty, *([person(x)] for x in places)], rate, lines=lines)
+    assert kinds(events) == ["appeared", "vanished"]
+
+
 def test_feet_below_the_picture_are_in_a_zone_that_reaches_its_edge():
     results, _ = play([[Found(0, 0.9, (700, 300, 780, 500))]], 2, zones=RIGHT_HALF)
     assert results[0][0].zones == ("porch",)
