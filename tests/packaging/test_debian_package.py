@@ -307,10 +307,8 @@ def test_cameras_work_in_the_sandbox_for_subscribers_of_other_users_and_containe
     for file in tmp_path.iterdir():
         board.write(f"/srv/cameras/{file.name}", file.read_bytes())
     download = "/usr/bin/python3", "-m", "pip", "download", f"--dest={board.root}/srv/wheels"
-    run(*download, f"{wheel}[video,litert]", cwd="/")
-    board.sh(
-        f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[video,litert]'"
-    )
+    run(*download, f"{wheel}[video]", cwd="/")
+    board.sh(f"{PYTHON} -m pip install --no-index --find-links=/srv/wheels --no-compile 'tensord[video]'")
     # The node is that of /dev/null, so the daemon can open it and then finds that it is no camera.
     board.sh(
         "mknod --mode=660 /dev/video9 c 1 3; chgrp video /dev/video9\n"

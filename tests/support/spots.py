@@ -1,18 +1,20 @@
-"""Two small real models for cameras, and pictures whose answers are known.
+"""Small real int8 models for cameras, and pictures whose answers are known.
 
 A picture is a grid of 8 by 8 cells. The detector `spots` finds each cell that is red, green or blue, and its box is
-the cell with half a cell around it. The classifier `tints` says which of those colours a picture has most of.
+the cell with half a cell around it. The classifier `tints` says which of those colours a picture has most of, and
+the semantic segmenter `patches` says so of each cell.
 """
 
 import numpy as np
-import pytest
 
 from tensord_drivers.model.description import Tensor
+from tensord_shm.specs import QuantParams
 from tests.support.subjects import constant, tflite_model
 
 COLOURS = ("red", "green", "blue")
 CELLS = 8
 _SIDE = 64
+_FRACTION = QuantParams((1 / 256,), (-128,))
 
 
 def picture(*spots, size=(128, 128), level=255):
@@ -50,19 +52,21 @@ def found(detections, size=(128, 128)):
 
 def served(folder):
     """Writes the models, and returns the configuration that serves them."""
-    pytest.importorskip("ai_edge_litert")  # They are float, which native does not run.
-    (folder / "spots.tflite").write_bytes(_detector())
-    (folder / "tints.tflite").write_bytes(_classifier())
     (folder / "colours.txt").write_text("\n".join(COLOURS))
-    shared = f'labels = "{folder}/colours.txt"\nscale = {1 / 255}\nfit = "stretch"\n'
-    return (
-        f'[models.spots]\nmodel_path = "{folder}/spots.tflite"\ndecoder = "yolov8"\n{shared}'
-        f'[models.tints]\nmodel_path = "{folder}/tints.tflite"\n{shared}'
-    )
+    shared = f'labels = "{folder}/colours.txt"\nscale = {1 / 256}\nfit = "stretch"\n'
+    tables = []
+    for name, model, keys in (
+        ("spots", _detector(), 'decoder = "yolov8"\n'),
+        ("tints", _classifier(), ""),
+        ("patches", _segmenter(), 'decoder = "class_map"\n'),
+    ):
+        (folder / f"{name}.tflite").write_bytes(model)
+        tables.append(f'[models.{name}]\nmodel_path = "{folder}/{name}.tflite"\n{keys}{shared}')
+    return "".join(tables)
 
 
-def _floats(*shape):
-    return Tensor(dtype="float32", shape=shape)
+def _fractions(*shape):
+    return Tensor(dtype="int8", shape=shape, quantization=_FRACTION)
 
 
 def _pool(side):
@@ -77,12 +81,15 @@ def _pool(side):
 
 def _detector():
     cell, count = _SIDE // CELLS, CELLS * CELLS
-    boxes = [
-        ((x + 0.5) * cell, (y + 0.5) * cell, 2 * cell, 2 * cell) for y in range(CELLS) for x in range(CELLS)
+    boxes = np.array([[(x + 0.5, y + 0.5, 2, 2) for y in range(CELLS) for x in range(CELLS)]]) / CELLS
+    stored_boxes = constant((256 * boxes - 128).astype(np.int8), _FRACTION)
+    tensors = [
+        _fractions(1, _SIDE, _SIDE, 3),
+        _fractions(1, CELLS, CELLS, 3),
+        constant(np.int32([1, count, 3])),
     ]
-    tensors = [_floats(1, _SIDE, _SIDE, 3), _floats(1, CELLS, CELLS, 3), constant(np.int32([1, count, 3]))]
-    tensors += [_floats(1, count, 3), constant(np.float32([boxes])), _floats(1, count, 7)]
-    tensors += [constant(np.int32([0, 2, 1])), _floats(1, 7, count)]
+    tensors += [_fractions(1, count, 3), stored_boxes, _fractions(1, count, 7)]
+    tensors += [constant(np.int32([0, 2, 1])), _fractions(1, 7, count)]
     operations = [
         ("AVERAGE_POOL_2D", [0], [1], _pool(cell)),
         ("RESHAPE", [1, 2], [3]),
@@ -94,11 +101,11 @@ def _detector():
 
 def _classifier():
     tensors = [
-        _floats(1, 16, 16, 3),
-        _floats(1, 1, 1, 3),
+        _fractions(1, 16, 16, 3),
+        _fractions(1, 1, 1, 3),
         constant(np.int32([1, 3])),
-        _floats(1, 3),
-        _floats(1, 3),
+        _fractions(1, 3),
+        _fractions(1, 3),
     ]
     operations = [
         ("AVERAGE_POOL_2D", [0], [1], _pool(16)),
@@ -106,3 +113,8 @@ def _classifier():
         ("SOFTMAX", [3], [4], {"beta": 20.0}),
     ]
     return tflite_model(tensors, operations, (0,), (4,))
+
+
+def _segmenter():
+    tensors = [_fractions(1, _SIDE, _SIDE, 3), _fractions(1, CELLS, CELLS, 3)]
+    return tflite_model(tensors, [("AVERAGE_POOL_2D", [0], [1], _pool(_SIDE // CELLS))], (0,), (1,))

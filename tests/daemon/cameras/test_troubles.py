@@ -16,6 +16,7 @@ import pytest
 import tensord
 from tests.support import http_camera, needs, spots
 from tests.support.clips import write_clip
+from tests.support.subjects import tflite_dense
 from tests.support.waiting import wait_until
 
 pytest.importorskip("av")
@@ -77,6 +78,7 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
 ):
     (tmp_path / "notes.txt").write_text("no video\n" * 100)
     (tmp_path / "cut.mp4").write_bytes(clip.read_bytes()[:500])
+    (tmp_path / "dense.tflite").write_bytes(tflite_dense("int8", batch=1))
     huge = write_clip(tmp_path / "huge.mp4", [spots.picture(size=(1280, 1280))])
     with http_camera.camera(lambda request, _: request.send_error(401)) as url:
         rest = (
@@ -84,8 +86,8 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             + table("good", clip, 'model = "spots"', "loop = true", "hardware_decoding = true")
             + table("unknown", clip, 'model = "sports"')
             + table("sorter", clip, 'model = "tints"', "lines = { gate = [[0, 0], [1, 1]] }")
-            + f'[models.raw]\nmodel_path = "{tmp_path}/tints.tflite"\n'
-            + table("unscaled", clip, 'model = "raw"')
+            + f'[models.raw]\nmodel_path = "{tmp_path}/dense.tflite"\n'
+            + table("blind", clip, 'model = "raw"')
             + table("text", tmp_path / "notes.txt")
             + table("cut", tmp_path / "cut.mp4")
             + table("huge", huge, 'model = "spots"', "loop = true", "rate = 1")
@@ -98,7 +100,7 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             "unknown": "did you mean 'spots'",
             "typo": "did you mean 'green'",
             "sorter": "lines needs a detector",
-            "unscaled": "[models.raw] cannot serve it: nothing says how to normalise",
+            "blind": "[models.raw] cannot serve it: ",
             "text": "notes.txt: ",
             "cut": "cut.mp4: ",
             "huge": "no room for its pictures of 1280x1280",

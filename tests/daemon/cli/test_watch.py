@@ -93,7 +93,7 @@ def test_watch_prints_each_result(printed):
     assert (found["label"], found["box"], found["zones"]) == ("red", [8, 40, 40, 72], ["porch"])
     assert found["classes"][0]["label"] == tint[2]["classes"][0]["label"] == "red"
     assert plain[0].keys() == {"camera", "sequence", "time"}
-    text = f"yard frame 2: 100.0% red #{found['track']} (red) at (8, 40, 40, 72) in porch"
+    text = f"yard frame 2: 99.6% red #{found['track']} (red) at (8, 40, 40, 72) in porch"
     assert re.fullmatch(rf"\d\d:\d\d:\d\d\.\d\d\d {re.escape(text)}", printed["text"][2])
 
 
