@@ -137,8 +137,8 @@ def detectors():
 
 def speed():
     def in_process(name):
-        planner = Planner(memoryview(path_of(name).read_bytes()), VECTOR_SETS[0], 1)
-        return planner.attempt(0).plan.macs, native(name, VECTOR_SETS[0]).run
+        plan = Planner(memoryview(path_of(name).read_bytes()), VECTOR_SETS[0], 1).attempt(0).plan
+        return plan.multiply_adds(plan.steps), native(name, VECTOR_SETS[0]).run
 
     return compare("in one process", MODELS, in_process, rounds=8, calls=6)
 

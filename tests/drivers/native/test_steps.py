@@ -62,7 +62,8 @@ def test_convolutions_of_single_channels_are_merged_unless_they_are_out_of_order
         case = make_case("split_channels", seed)
         *_, join = (each for each in case.graph.operations if len(each.inputs) > 1)
         steps = plan_of(driver, case.model).steps
-        outcomes.add((join.inputs == tuple(sorted(join.inputs)), sum(step.macs > 0 for step in steps) == 1))
+        convolutions = [step for step in steps if isinstance(step, WeightedStep)]
+        outcomes.add((join.inputs == tuple(sorted(join.inputs)), len(convolutions) == 1))
     assert outcomes == {(True, True), (False, False)}
 
 

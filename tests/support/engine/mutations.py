@@ -110,5 +110,5 @@ def plan_or_refusal(model, instruction_set, threads=1):
 def is_quick(plan):
     return (
         sum(buffer.nbytes for buffer in plan.buffers) + plan.scratch_bytes < _QUICK_BYTES
-        and plan.macs < _QUICK_MACS
+        and plan.multiply_adds(plan.steps) < _QUICK_MACS
     )

@@ -49,4 +49,4 @@ def even_layer(seed, instruction_set):
     patches = np.lib.stride_tricks.sliding_window_view(centred, (side, side), (1, 2))[:, ::stride, ::stride]
     sums = np.einsum("nhwcyx,yxc->nhwc" if depthwise else "nhwcyx,oyxc->nhwo", patches, weights) + bias
     y = np.rint(sums.astype(np.float32) * factors.astype(np.float32)) + target.zero_point
-    return EnginePlan(builder.steps, [source], [target], 1), x, y.clip(*RANGES[dtype]).astype(dtype)
+    return EnginePlan(builder.steps, [source], [target], 1, {}), x, y.clip(*RANGES[dtype]).astype(dtype)

@@ -60,11 +60,11 @@ _PAIRS = {
 class _Weighted(ops.Opaque, frozen=True):
     """Has no shape rule, but multiplies too much to count as free."""
 
-    def flops(self, op: ops.Operands, result: Shape) -> int:
+    def multiply_adds(self, op: ops.Operands, result: Shape) -> int:
         if "CONV" not in self.name.upper():  # It is recurrent, and takes each row through each matrix.
-            return 2 * math.prod(op.shapes[0][:-1]) * sum(math.prod(x) for x in op.shapes[1:] if len(x) == 2)
+            return math.prod(op.shapes[0][:-1]) * sum(math.prod(x) for x in op.shapes[1:] if len(x) == 2)
         spread = result if self.name == "CONV_3D" else op.shapes[2 if self.name == "CONV_3D_TRANSPOSE" else 0]
-        return 2 * math.prod(spread) * math.prod(op.shapes[1][:-1])
+        return math.prod(spread) * math.prod(op.shapes[1][:-1])
 
     def shape(self, op: ops.Operands) -> Shape | list[Shape]:
         if self.name == "UNIDIRECTIONAL_SEQUENCE_LSTM":  # Files often leave this shape out.

@@ -61,9 +61,13 @@ class Operator(msgspec.Struct, frozen=True, kw_only=True):
         """Of the output, or of each output. Raises MalformedError if the operands do not fit."""
         return op.shapes[0]
 
+    def multiply_adds(self, op: Operands, result: Shape) -> int:
+        """Of a convolution or a matrix product."""
+        return 0
+
     def flops(self, op: Operands, result: Shape) -> int:
         """Two for a multiply-add, and one for each element of a function, a window or a reduction."""
-        return 0
+        return 2 * self.multiply_adds(op, result)
 
     def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array | None:
         """The output, for an operator that shapes or constants are computed with. Arrays may hold UNKNOWN."""

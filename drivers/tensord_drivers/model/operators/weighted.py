@@ -67,8 +67,8 @@ class Convolution(Sliding, frozen=True):
         exact_div(weights[0], groups, "the number of output channels")
         return (*self.windows(x, weights[1:3]), weights[0])
 
-    def flops(self, op: Operands, result: Shape) -> int:
-        return 2 * math.prod(result) * math.prod(op.shapes[1][1:])
+    def multiply_adds(self, op: Operands, result: Shape) -> int:
+        return math.prod(result) * math.prod(op.shapes[1][1:])
 
 
 class DepthwiseConvolution(Convolution, frozen=True):
@@ -80,8 +80,8 @@ class DepthwiseConvolution(Convolution, frozen=True):
         exact_div(weights[3], x[3], "the number of output channels")
         return (*self.windows(x, weights[1:3]), weights[3])
 
-    def flops(self, op: Operands, result: Shape) -> int:
-        return 2 * math.prod(result) * math.prod(op.shapes[1][:-1])
+    def multiply_adds(self, op: Operands, result: Shape) -> int:
+        return math.prod(result) * math.prod(op.shapes[1][:-1])
 
 
 class TransposedConvolution(Sliding, frozen=True):
@@ -100,8 +100,8 @@ class TransposedConvolution(Sliding, frozen=True):
         agree((*self.windows(result, weights[1:3]), weights[3]), op.shapes[2])
         return agree(result, (*result[:3], weights[0]))
 
-    def flops(self, op: Operands, result: Shape) -> int:
-        return 2 * math.prod(op.shapes[2]) * math.prod(op.shapes[1][:-1])
+    def multiply_adds(self, op: Operands, result: Shape) -> int:
+        return math.prod(op.shapes[2]) * math.prod(op.shapes[1][:-1])
 
 
 class Pool(Sliding, frozen=True):
@@ -154,7 +154,7 @@ class FullyConnected(Operator, frozen=True):
         require(not differ(x[-1], depth), f"the weights take {depth} values, but the input has {x[-1]}")
         return (*x[:-1], units)
 
-    flops = Convolution.flops
+    multiply_adds = Convolution.multiply_adds
 
 
 class MatMul(Operator, frozen=True):
@@ -172,5 +172,5 @@ class MatMul(Operator, frozen=True):
         require(not differ(inner_a, inner_b), f"the inner sizes {inner_a} and {inner_b} must be equal")
         return (*broadcast(a[:-2], b[:-2]), rows, columns)
 
-    def flops(self, op: Operands, result: Shape) -> int:
-        return 2 * math.prod(result) * op.shapes[0][-2 if self.transpose_a else -1]
+    def multiply_adds(self, op: Operands, result: Shape) -> int:
+        return math.prod(result) * op.shapes[0][-2 if self.transpose_a else -1]

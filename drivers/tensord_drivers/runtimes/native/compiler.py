@@ -88,6 +88,7 @@ def plan_subgraph(
     """Plan a prepared subgraph for inputs of these shapes, and go on after a refusal so as to name them all."""
     scope = TensorScope(graph, builder, _leaving(graph))
     refusals: dict[Origin | None, RefusalError] = {}
+    multiply_adds: dict[int, int] = {}
     plan = None
     # Scales from a file can overflow or vanish. What is computed from them is checked or clamped.
     with np.errstate(all="ignore"):
@@ -99,6 +100,7 @@ def plan_subgraph(
                     node = Node(scope, operation)
                     if not node.fold():
                         emit(node, operation.operator)
+                        multiply_adds[index] = operation.operator.multiply_adds(node.operands, node.shapes[0])
                 except RefusalError as refusal:
                     # After a refusal shapes are guesses, and a contradiction proves nothing.
                     if not (refusals and isinstance(refusal, MalformedError)):
@@ -106,7 +108,7 @@ def plan_subgraph(
                     for output in operation.outputs:
                         _stand_in(scope, output)
             if not refusals:
-                plan = _finish(scope, inputs)
+                plan = _finish(scope, inputs, multiply_adds)
         except RefusalError as refusal:
             refusals[None] = type(refusal)(*refusal.args)
     return Attempt(plan, refusals)
@@ -145,7 +147,7 @@ def _stand_in(scope: TensorScope, index: int) -> None:
     )
 
 
-def _finish(scope: TensorScope, inputs: Sequence[Value]) -> EnginePlan:
+def _finish(scope: TensorScope, inputs: Sequence[Value], multiply_adds: Mapping[int, int]) -> EnginePlan:
     """A result is computed straight into the client's buffer, unless a step would read it back from there."""
     builder = scope.builder
     results = [scope.value(index) for index in scope.graph.outputs]
@@ -161,4 +163,4 @@ def _finish(scope: TensorScope, inputs: Sequence[Value]) -> EnginePlan:
         else:
             outputs.append(value)
     threads = builder.threads if builder.parallel else 1
-    return EnginePlan(fuse(builder.steps, outputs, threads), inputs, outputs, threads)
+    return EnginePlan(fuse(builder.steps, outputs, threads), inputs, outputs, threads, multiply_adds)

@@ -101,7 +101,7 @@ def profile_layers(
                 operator=operation.origin.kind,
                 name=output.name,
                 shape=output.usual_shape,
-                macs=sum(plan.steps[position].macs for position in steps),
+                macs=plan.multiply_adds(plan.steps[position] for position in steps),
                 median_ms=float(np.median(milliseconds[:, steps].sum(1))),
             )
         )

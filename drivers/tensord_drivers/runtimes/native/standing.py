@@ -18,8 +18,8 @@ def may_be_slower(plan: EnginePlan) -> bool:
     """The engine's lead was measured on models whose time goes into convolutions, and on some CPUs only."""
     others = [step for step in plan.steps if not _fills_tiles(step)]
     buffers = {buffer for step in others for buffer in step.reads + step.writes if buffer.data is None}
-    other_macs = sum(step.macs for step in others)
-    tiled = plan.macs - other_macs
+    tiled = plan.multiply_adds(filter(_fills_tiles, plan.steps))
+    other_macs = plan.multiply_adds(plan.steps) - tiled
     rest = _SLOW_MACS * other_macs + _MACS_PER_BYTE * sum(buffer.nbytes for buffer in buffers)
     if tiled + rest < MIN_MACS:
         return False

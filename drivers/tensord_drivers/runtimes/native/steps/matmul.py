@@ -115,7 +115,6 @@ def _emit(builder: Builder, a: Value, b: Value, finish: Finish, output: Value) -
         MatMulStep(
             tasks=count * -(-rows // band_rows) * slices,
             scratch_bytes=end,
-            macs=output.size * depth,
             first=a,
             second=b,
             output=output,

@@ -1,6 +1,6 @@
 """A model at fixed input shapes: the engine's steps, and the buffers that they name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -38,10 +38,12 @@ class EnginePlan:
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         threads: int,
+        multiply_adds: Mapping[int, int],
     ) -> None:
+        """`multiply_adds` are those of each operation, as its operator counts them."""
         self.steps, self.inputs, self.outputs = steps, inputs, outputs
         self.threads = threads
-        self.macs = sum(step.macs for step in steps)
+        self._multiply_adds = multiply_adds
 
         slots = {value.buffer: slot for slot, value in enumerate([*inputs, *outputs])}
         lifetimes: dict[Buffer, memory.Lifetime] = {}
@@ -73,6 +75,11 @@ class EnginePlan:
             scratch_offsets=[arena_bytes + thread * self.scratch_bytes for thread in range(threads)],
             working_bytes=self.working_bytes,
         )
+
+    def multiply_adds(self, steps: Iterable[Step]) -> int:
+        """Of the operations that these of its steps serve."""
+        served = {index for step in steps for index in step.operations}
+        return sum(self._multiply_adds.get(index, 0) for index in served)
 
 
 def _encode_step(step: Step, slots: Mapping[Buffer, int]) -> dict[str, Any]:

@@ -64,11 +64,15 @@ class Step(Record):
 
     tasks: int = 1
     scratch_bytes: int = 0
-    macs: int = 0
     instruction_set: InstructionSet | None = None
     """Whose kernels run it, and so whose layouts its constants have. By default the builder's."""
     operation: int = 0
     """The index of the operation that it serves, which the builder fills in."""
+
+    @property
+    def operations(self) -> tuple[int, ...]:
+        """Those whose products it computes."""
+        return (self.operation,)
 
 
 # The parts of steps
@@ -327,6 +331,10 @@ class ExpansionStep(Step):
     pointwise: Nested[ConvolutionStep]
     depthwise: Nested[DepthwiseStep]
     offset: int
+
+    @property
+    def operations(self) -> tuple[int, ...]:
+        return self.pointwise.operation, self.depthwise.operation
 
 
 # Steps that make an element from many

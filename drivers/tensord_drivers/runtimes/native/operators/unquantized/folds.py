@@ -49,7 +49,6 @@ def fold(builder: Builder, function: str, starts: View, taps: Taps, weights: Val
     builder.emit(
         (FloatFoldStep if x.dtype == "float32" else IntegerFoldStep)(
             tasks=builder.threads_for(work // 4),
-            macs=work if weights else 0,
             input=starts,
             weights=weights,
             output=output,

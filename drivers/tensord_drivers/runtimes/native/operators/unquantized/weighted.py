@@ -80,7 +80,6 @@ def _multiply(
     builder.emit(
         FloatProductStep(
             tasks=min(builder.threads_for(macs // _MACS_PER_ELEMENT), math.prod(outer)),
-            macs=macs,
             input=rows,
             weights=weights,
             bias=builder.constant(_widened(builder, finish.bias)),

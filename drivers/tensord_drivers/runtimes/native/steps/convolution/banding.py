@@ -1,6 +1,5 @@
 """The steps that multiply 8-bit images by weights: how they are cut into bands, staged and packed."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -204,7 +203,6 @@ def _product(
         ConvolutionStep(
             tasks=bands * -(-filter.channels // slice_channels),
             scratch_bytes=staged_bytes + 4 * round_up(rows * across.output, 4),
-            macs=pixels * filter.weights.size,
             image=image_of(layout, x, window),
             output=output,
             weights=weights,
@@ -280,7 +278,6 @@ def _depthwise(
         DepthwiseStep(
             tasks=bands,
             scratch_bytes=down.span(rows) * row_bytes + SLACK,
-            macs=math.prod(window.output_shape(filter.weights.size)),
             image=image_of(layout, x, window),
             output=output,
             scales=builder.table(("scales", filter.key, finish.key), pack_strip_scales),

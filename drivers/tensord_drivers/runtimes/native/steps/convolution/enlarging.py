@@ -69,7 +69,6 @@ def _in_two_parts(step: ConvolutionStep, resize: ResizeStep, threads: int) -> tu
         narrowing=Narrowing(),
         band_rows=rows,
         tasks=-(-few // rows) * -(-step.output_channels // step.slice_channels),
-        macs=0,
     )
     origins = Value.constant((4 * step.output_channels * _origins(resize, pixels)).astype(np.uint32))
     rest = _over_channels(step, others, channels, pixels)

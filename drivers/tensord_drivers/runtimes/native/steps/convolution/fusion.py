@@ -134,5 +134,4 @@ def _expansion(pointwise: WeightedStep, depthwise: Step, threads: int) -> Step |
         operation=depthwise.operation,
         tasks=bands,
         scratch_bytes=offset + expanded_bytes,
-        macs=pointwise.macs + depthwise.macs,
     )

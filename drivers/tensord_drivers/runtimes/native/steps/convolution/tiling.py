@@ -93,7 +93,6 @@ def convolve_in_tiles(
         WinogradStep(
             tasks=-(-tiles // task_tiles) * -(-filter.channels // slice_channels),
             scratch_bytes=points_offset + round_up(task_tiles, layout.tiles) * tile_bytes,
-            macs=output.size * filter.depth,
             image=image_of(instruction_set.product, x, window),
             output=output,
             weights=weights,
