@@ -78,11 +78,16 @@ class CheckOperations(Message, frozen=True):
 
 
 class MeasureCost(Message, frozen=True):
-    """Answered by Measured."""
+    """Answered by Measured, or by Done if that would take compiling."""
 
     recipe: Recipe
     signature: int
     shapes: tuple[Shape, ...]
+    ports: Signature
+    """As the driver has them, those that the `state` option hides included."""
+    default_cost: Cost
+    compiling: bool = False
+    """Whether to open the device and compile the model, for a driver that has no estimate."""
 
 
 class SettleMetadata(Message, frozen=True):
@@ -254,6 +259,8 @@ class TrialReport(Message, frozen=True):
     weight_bytes: int
     warnings: tuple[str, ...]
     may_be_slower: bool = False
+    with_state: tuple[Signature, ...] = ()
+    """If the `state` option hides ports, the signatures with them."""
 
 
 class MetadataSettled(Message, frozen=True):

@@ -5,7 +5,6 @@ Drivers live in worker processes. A method that fails raises one of tensord's er
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -27,6 +26,9 @@ class ModelSource:
     """Opens as `data`, for a runtime that wants a file. Only for a model without companions."""
     companions: Mapping[str, memoryview] = field(default_factory=dict)
     """The files that `Driver.companions` named."""
+
+
+CostAtShapes = tuple[Sequence[Shape], Cost]
 
 
 class Binding(ABC):
@@ -175,9 +177,12 @@ class Driver(ABC):
         on this machine. Unlike the source, it can be trusted.
         """
 
-    def cost(
-        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
-    ) -> Cost:
-        """`Program.cost`, in a process that has no program. Override it if the figures need no compiling."""
-        with closing(self.compile(source, options, None)) as program:
-            return program.cost(signature, shapes)
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
+    ) -> Cost | None:
+        """`Program.cost` from the file alone, in a throwaway process where no device is open.
+
+        `usual` is what the program gave for its default shapes. With None, the model is compiled again to ask.
+        """
+        return None

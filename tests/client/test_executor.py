@@ -47,6 +47,18 @@ def test_a_dynamic_input_follows_its_array(create):
         assert executor.flops == 2 * length
 
 
+def test_a_cost_is_worked_out_once_for_all_handles(runtime, tmp_path):
+    journal, executors = tmp_path / "journal", []
+    for _ in range(2):
+        executors.append(runtime.compile(fake.model(shape=(-1,), journal=str(journal))).create_executor())
+        executors[-1].set_input("data", np.arange(5, dtype=np.int32))
+    before = journal.read_text()
+    assert executors[0].flops == 10
+    after = journal.read_text()
+    assert executors[1].flops == 10
+    assert before != after == journal.read_text()  # This driver has no estimate, so it compiled.
+
+
 def test_an_output_that_outgrows_its_memory_comes_whole_from_one_run(create):
     executor = create(shape=(-1,), stateful=True)
     for runs, rows in enumerate((0, 1, 1024, 1025, 50_000, 2), 1):

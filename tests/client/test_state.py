@@ -37,6 +37,17 @@ def test_an_output_becomes_the_next_input_of_its_own_executor_with_no_copy(runti
     assert status.activity.copies == 0
 
 
+def test_the_cost_at_another_shape_counts_the_state(runtime):
+    text = """(float[S, 8] past, float[N, 8] x) => (float[S, 8] next, float[N, S] y)
+        { next = Neg(past) turned = Transpose(past) y = MatMul(x, turned) }"""
+    model = runtime.compile(onnx_bytes(text), state={"next": "past"}, shapes={"past": (100, 8)})
+    executor = model.create_executor()
+    small = executor.memory_usage
+    executor.set_input("x", np.zeros((3, 8), np.float32))
+    assert executor.flops == 2 * 3 * 100 * 8
+    assert small > 2 * 100 * 8 * 4 and executor.memory_usage > small
+
+
 def test_state_may_grow_and_a_run_that_fails_leaves_it_alone(runtime):
     text = """(int64[1] x, int64[N] past) => (int64[M] y, int64[M] present) <int64[3] table = {10, 11, 12}>
         { new = Gather(table, x) present = Concat<axis = 0>(past, new) y = Neg(present) }"""

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensord_drivers import CompileOptions, DeviceUnavailableError, InvalidModelError, UnsupportedModelError
+from tensord_drivers import DeviceUnavailableError, InvalidModelError, UnsupportedModelError
 from tests.support.drivers import (
     Bound,
     assert_same,
@@ -200,7 +200,16 @@ def test_the_cost_follows_the_shape(subject, driver, program):
     assert small.flops == pytest.approx(2 * 2 * DEPTH * UNITS, rel=0.1)
     assert large.flops == pytest.approx(32 * small.flops, rel=0.01)
     assert 0 <= small.working_bytes <= large.working_bytes
-    assert driver.cost(source_of(subject.model), CompileOptions(), 0, [(64, DEPTH)]) == large
+
+
+def test_the_cost_is_estimated_with_no_device_and_no_compiling(subject, driver, program, monkeypatch):
+    usual = [(32, DEPTH)], program.cost(0, [(32, DEPTH)])
+    large = program.cost(0, [(64, DEPTH)])
+    for method in ("__init__", "compile"):
+        monkeypatch.setattr(type(driver), method, None)
+    estimate = type(driver).estimate_cost(source_of(subject.model), 0, [(64, DEPTH)], usual)
+    assert estimate.flops == large.flops
+    assert estimate.working_bytes == pytest.approx(large.working_bytes, rel=0.5)
 
 
 def test_an_export_compiles_to_the_same_program(subject, driver, program):

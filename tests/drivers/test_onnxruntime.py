@@ -261,15 +261,14 @@ def test_a_retrained_model_is_not_given_the_cached_engine_of_the_old_one(monkeyp
         open_driver("onnxruntime", target=IDLE_PROVIDER, options={"trt_engine_cache_enable": True})
 
 
-def test_a_cost_at_other_shapes_needs_neither_the_weights_nor_a_program(driver, monkeypatch):
+def test_a_cost_at_other_shapes_needs_no_weights(driver):
     from tensord_drivers.formats.onnx.files import load_without_weights
 
     weights = {"w": np.ones((64, 500), np.float32), "rows": np.int64([-1, 64])}
     text = "(float[N] x) => (float[M, 500] y) { r = Reshape(x, rows) y = MatMul(r, w) }"
     source = source_of(onnx_model(text, **weights).SerializeToString())
     assert load_without_weights(source).ByteSize() < 1000
-    monkeypatch.delattr(type(driver), "compile")
-    assert driver.cost(source, CompileOptions(), 0, [(640,)]).flops == 2 * 10 * 64 * 500
+    assert driver.estimate_cost(source, 0, [(640,)], usual=None).flops == 2 * 10 * 64 * 500
 
 
 SCALES = {

@@ -16,6 +16,11 @@ def with_options(program: Program, options: CompileOptions) -> Program:
     return _AdaptedProgram(program, options) if options.shapes or options.state else program
 
 
+def with_state(program: Program, options: CompileOptions) -> Sequence[Signature]:
+    """If `with_options` hides ports of the program, its signatures with them."""
+    return _starting_from(program.signatures, options.shapes) if options.state else ()
+
+
 class _AdaptedProgram(Program):
     def __init__(self, program: Program, options: CompileOptions) -> None:
         self._program = program
@@ -40,8 +45,7 @@ class _AdaptedProgram(Program):
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         carried = self._carried[signature]
-        cost = self._program.cost(signature, carried.all_shapes(shapes))
-        return replace(cost, working_bytes=cost.working_bytes + carried.nbytes)
+        return carried.added_to(self._program.cost(signature, carried.all_shapes(shapes)))
 
     def export(self) -> bytes | None:
         return self._program.export()

@@ -19,7 +19,7 @@ from tensord_daemon.supervisor.clients.resources import (
     input_bytes,
     signature_of,
 )
-from tensord_daemon.supervisor.models import disk_copies
+from tensord_daemon.supervisor.models import costs, disk_copies
 from tensord_daemon.supervisor.models.model import StoredModel
 from tensord_daemon.supervisor.models.served import ServedVersion
 from tensord_daemon.supervisor.models.sources import ReceivedModel
@@ -346,17 +346,11 @@ class ClientSession:
 
     async def _measure(self, request: control.Measure) -> Message:
         model = self.resources.model(request.model).version.model
-        signature = signature_of(model, request.signature)
-        input_bytes(signature, request.shapes)
-        if request.shapes == tuple(port.default_shape for port in signature.inputs):
-            return control.Measured(cost=model.report.costs[request.signature])
-        tried, trials = model.tried, self._services.trials
-        recipe = model.source.recipe(tried.device, tried.options)
-        command = worker_protocol.MeasureCost(
-            recipe=recipe, signature=request.signature, shapes=request.shapes
+        input_bytes(signature_of(model, request.signature), request.shapes)
+        cost = await costs.cost_at(
+            model, request.signature, request.shapes, self._services.trials, self._owner
         )
-        async with trials.turn(self._owner, model.memory_bytes) as trial:
-            return (await trials.ask(trial, model.source, tried.device, command)).message
+        return control.Measured(cost=cost)
 
 
 def _only(descriptors: list[Descriptor]) -> Descriptor:

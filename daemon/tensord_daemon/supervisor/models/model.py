@@ -14,7 +14,7 @@ from tensord_daemon.supervisor.processes.worker import Worker
 from tensord_shm import memory
 from tensord_shm.protocol.control import Compiled
 from tensord_shm.protocol.metadata import Settled
-from tensord_shm.specs import ModelConfig
+from tensord_shm.specs import Cost, ModelConfig, Shape
 
 
 @dataclass(eq=False)
@@ -37,6 +37,8 @@ class StoredModel:
     """Why its worker could not load it last time."""
     was_loaded: bool = False
     """In any process of its worker."""
+    costs: dict[tuple[int, tuple[Shape, ...]], Cost] = field(default_factory=dict)
+    """The latest that were asked for, by signature and input shapes."""
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property

@@ -16,7 +16,7 @@ from tensord_daemon.worker.buffers import tensor
 from tensord_daemon.worker.mapping import zeroed_pages
 from tensord_drivers import Binding, Instance, Program
 from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFailedError
-from tensord_shm.specs import PortSpec, Shape, Signature
+from tensord_shm.specs import Cost, PortSpec, Shape, Signature
 from tensord_shm.text import choices, size
 
 MAX_GROWTH_BYTES = 64 << 20
@@ -56,6 +56,9 @@ class Carried:
     @property
     def nbytes(self) -> int:
         return 2 * sum(port.nbytes(port.default_shape) for _, port in self.pairs)
+
+    def added_to(self, cost: Cost) -> Cost:
+        return replace(cost, working_bytes=cost.working_bytes + self.nbytes)
 
     def all_shapes(self, visible: Sequence[Shape]) -> list[Shape]:
         """Of the driver's inputs, with the state at its first shapes."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from tensord_daemon import worker_protocol
 from tensord_daemon.worker.devices import (
@@ -19,7 +20,8 @@ from tensord_daemon.worker.devices import (
     sources_of,
 )
 from tensord_daemon.worker.instances import ManagedInstance
-from tensord_daemon.worker.programs import with_options
+from tensord_daemon.worker.programs import with_options, with_state
+from tensord_daemon.worker.state.carrying import Carried
 from tensord_daemon.worker.trials import samples
 from tensord_daemon.worker.trials.agreement import check_agreement
 from tensord_daemon.worker.trials.isolation import keeps_state_in_outputs, merging_obstacle
@@ -32,7 +34,7 @@ from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.control import Done, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.metadata import Statement
-from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK
+from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK, Cost, Signature
 
 Response = tuple[Message, Sequence[Descriptor]]
 
@@ -65,9 +67,9 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
     if not driver_class(recipe.device.driver).recognizes(source):
         readers = tuple(name for name, kind in driver_classes().items() if kind.recognizes(source))
         return worker_protocol.Unrecognised(readers=readers), ()
+    if isinstance(command, worker_protocol.MeasureCost):
+        return _measure(command, source), ()
     driver = driver_for(recipe)
-    if isinstance(command, worker_protocol.MeasureCost) and not recipe.options.state:
-        return Measured(cost=driver.cost(source, recipe.options, command.signature, command.shapes)), ()
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
         return NeedFiles(names=names), ()
     if isinstance(command, worker_protocol.CheckOperations):
@@ -81,11 +83,9 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
         _check_ports(compiled)
         program = with_options(compiled, recipe.options)
         match command:
-            case worker_protocol.MeasureCost():
-                return Measured(cost=program.cost(command.signature, command.shapes)), ()
             case worker_protocol.TryModel():
                 check_agreement(driver, compiled, source, recipe)
-                return _try(driver, program, source)
+                return _try(driver, program, source, with_state(compiled, recipe.options))
             case worker_protocol.CheckMerging():
                 obstacles = (
                     merging_obstacle(program, n, command.rows) for n in range(len(program.signatures))
@@ -107,6 +107,24 @@ def _compile(
         if need := what_it_needs(source.data, recipe.device.settings.target or ""):
             raise UnsupportedModelError(need) from refusal
         raise
+
+
+def _measure(command: worker_protocol.MeasureCost, source: ModelSource) -> Message:
+    recipe = command.recipe
+    carried = Carried.of(command.ports, recipe.options.state)
+    shapes = carried.all_shapes(command.shapes)
+    cost: Cost | None
+    if command.compiling:
+        with contextlib.closing(driver_for(recipe).compile(source, recipe.options, None)) as program:
+            cost = program.cost(command.signature, shapes)
+    else:
+        default = command.default_cost
+        usual = (
+            [port.default_shape for port in command.ports.inputs],
+            replace(default, working_bytes=default.working_bytes - carried.nbytes),
+        )
+        cost = driver_class(recipe.device.driver).estimate_cost(source, command.signature, shapes, usual)
+    return Done() if cost is None else Measured(cost=carried.added_to(cost))
 
 
 def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
@@ -136,7 +154,7 @@ def _check_ports(program: Program) -> None:
                 )
 
 
-def _try(driver: Driver, program: Program, source: ModelSource) -> Response:
+def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[Signature]) -> Response:
     # These load the client and the vision library, which a worker that serves has no use for.
     from tensord_daemon.worker.meaning.settling import settle
     from tensord_daemon.worker.meaning.studying import study
@@ -165,6 +183,7 @@ def _try(driver: Driver, program: Program, source: ModelSource) -> Response:
         may_be_slower=program.may_be_slower,
         weight_bytes=program.weight_bytes,
         warnings=tuple(program.warnings),
+        with_state=tuple(whole),
     )
     return report, [memory.immutable([exported])] if exported else []
 

@@ -20,7 +20,7 @@ from tensord_drivers.formats.tflite.operators import subgraphs_named
 from tensord_drivers.formats.tflite.reader import is_tflite, main_entry_point, read_model
 from tensord_drivers.formats.tflite.survey import SurveyedEntry
 from tensord_drivers.formats.tflite.writer import write_model
-from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.interface import CostAtShapes, Driver, Instance, ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import ABSENT, Model, Subgraph
 from tensord_drivers.model.operators import Opaque
@@ -103,8 +103,9 @@ class LiteRtDriver(Driver):
 
         return self._target.compile(on_delegate, on_cpu) if self._target else on_cpu()
 
-    def cost(
-        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
     ) -> Cost:
         model = read_model(source.data)
         return estimate_cost(model, model.entry_points[signature].subgraph, shapes)

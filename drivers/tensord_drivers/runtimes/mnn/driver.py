@@ -11,7 +11,7 @@ from tensord_drivers.adapters import (
     unhonoured,
     verdicts_by_message,
 )
-from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.interface import CostAtShapes, Driver, Instance, ModelSource, Program
 from tensord_drivers.model.ports import ROOMY
 from tensord_drivers.runtimes.mnn.net import looks_like_mnn, read_net
 from tensord_drivers.runtimes.mnn.session import STDOUT, MnnSession, dtype_of, runtime
@@ -58,25 +58,40 @@ class MnnDriver(Driver):
         return looks_like_mnn(source.data)
 
     def companions(self, source: ModelSource) -> Sequence[str]:
-        return [f"{source.name}.weight"] if read_net(source.data).has_external_weights else []
+        return _companions(source)
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
         names = read_net(source.data).operations
         return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
-        weights = None
-        for name in self.companions(source):
-            if name not in source.companions:
-                raise InvalidModelError(
-                    f"the model's weights, {name}, did not come with it; compile it by path"
-                )
-            weights = MemoryFile("mnn-weights", source.companions[name])
-        build = partial(_MnnProgram, source, weights, options)
+        build = partial(_MnnProgram, source, _weights(source), options)
         configured = partial(build, {"backend": self._backend, **self._settings.options})
         if self._target is None:
             return configured()
         return self._target.compile(configured, partial(build, {"backend": _CPU}))
+
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
+    ) -> Cost:
+        """Only a session knows MNN's shapes and arithmetic, so this takes one, on the CPU."""
+        weights = _weights(source)
+        file = MemoryFile("mnn", source.data) if weights else source
+        config = {"backend": _CPU, "numThread": 1, "precision": _HIGH}
+        return MnnSession(file.path, weights, read_net(source.data), config, counting=True).cost(shapes)
+
+
+def _companions(source: ModelSource) -> list[str]:
+    return [f"{source.name}.weight"] if read_net(source.data).has_external_weights else []
+
+
+def _weights(source: ModelSource) -> MemoryFile | None:
+    for name in _companions(source):
+        if name not in source.companions:
+            raise InvalidModelError(f"the model's weights, {name}, did not come with it; compile it by path")
+        return MemoryFile("mnn-weights", source.companions[name])
+    return None
 
 
 class _MnnProgram(Program):
@@ -111,8 +126,7 @@ class _MnnProgram(Program):
         return self._session()
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
-        session = self._session(counting=True)
-        return session.cost() if session.resize(tuple(shapes)) else Cost(flops=0, working_bytes=0)
+        return self._session(counting=True).cost(shapes)
 
     def close(self) -> None:
         del self._file, self._weights

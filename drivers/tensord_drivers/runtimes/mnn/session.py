@@ -78,7 +78,9 @@ class MnnSession(CopyingInstance):
     def backend(self) -> int:
         return int(self._info(_BACKEND))
 
-    def cost(self) -> Cost:
+    def cost(self, shapes: Sequence[Shape]) -> Cost:
+        if not self.resize(tuple(shapes)):
+            return Cost(flops=0, working_bytes=0)
         return Cost(
             flops=round(2e6 * self._info(_MILLION_MULTIPLY_ADDS)),
             working_bytes=round(2**20 * self._info(_MEMORY_MIB)),

@@ -1,17 +1,18 @@
 """The driver interface. A worker that is given an export needs no compiler, so methods import that as they use it."""
 
 import functools
+import sys
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import tensord_drivers
-from tensord_drivers.interface import Driver, ModelSource, Program
+from tensord_drivers.interface import CostAtShapes, Driver, ModelSource, Program
 from tensord_drivers.runtimes.native.saved import SavedProgram
 from tensord_native import engine, libraries
 from tensord_shm import __version__
 from tensord_shm.errors import DeviceUnavailableError
-from tensord_shm.specs import CompileOptions, DeviceSettings
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
 
 
 class NativeDriver(Driver):
@@ -61,6 +62,20 @@ class NativeDriver(Driver):
         from tensord_drivers.runtimes.native import program
 
         return program.NativeProgram(source, self.instruction_set, options)
+
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
+    ) -> Cost:
+        """Only planning tells the working memory, so the usual plan's is taken to grow as the activations do."""
+        from tensord_drivers.model.cost import estimate_cost
+        from tensord_drivers.runtimes.native import reading
+
+        model, (usual_shapes, planned) = reading.read(source), usual
+        subgraph = model.entry_points[signature].subgraph
+        before, now = (estimate_cost(model, subgraph, each) for each in (usual_shapes, shapes))
+        growth = now.working_bytes / max(before.working_bytes, 1)
+        return Cost(flops=now.flops, working_bytes=min(round(planned.working_bytes * growth), sys.maxsize))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from tensord_drivers.adapters import (
     verdicts,
 )
 from tensord_drivers.formats.onnx import looks_like_onnx, mentions_integer_products
-from tensord_drivers.interface import Driver, Instance, ModelSource, Program
+from tensord_drivers.interface import CostAtShapes, Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.onnxruntime.binding import SessionInstance, ShapePredictor
 from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, SessionFacts
 from tensord_drivers.runtimes.onnxruntime.providers import Provider
@@ -78,8 +78,9 @@ class OnnxRuntimeDriver(Driver):
             lambda: self._on_provider(source, options), lambda: _on_cpu(source, options, None)
         )
 
-    def cost(
-        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
     ) -> Cost:
         return _cost(source, shapes)
 

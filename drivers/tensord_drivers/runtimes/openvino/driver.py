@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord_drivers.adapters import Target, unhonoured, verdicts_by_message, view_of
-from tensord_drivers.interface import Binding, Driver, Instance, ModelSource, Program
+from tensord_drivers.interface import Binding, CostAtShapes, Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.openvino import faults, reading
 from tensord_drivers.runtimes.openvino.cost import constant_bytes, cost
 from tensord_drivers.runtimes.openvino.reading import explain, import_openvino
@@ -72,10 +72,11 @@ class OpenVinoDriver(Driver):
         # A fallback is never exported, so an export is for the target.
         return self._target.compile(configured, partial(self._build, _CPU, source, options, None))
 
-    def cost(
-        self, source: ModelSource, options: CompileOptions, signature: int, shapes: Sequence[Shape]
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
     ) -> Cost:
-        return cost(reading.resized(reading.read(self._core, source), tuple(shapes)))
+        return cost(reading.resized(reading.read(import_openvino().Core(), source), tuple(shapes)))
 
     def _build(
         self, device: str, source: ModelSource, options: CompileOptions, exported: ModelSource | None

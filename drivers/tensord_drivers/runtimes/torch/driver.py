@@ -6,9 +6,9 @@ from importlib import metadata
 from types import ModuleType
 
 from tensord_drivers.adapters import Target, import_runtime, reason, verdicts_by_message
-from tensord_drivers.interface import Driver, ModelSource, Program
+from tensord_drivers.interface import CostAtShapes, Driver, ModelSource, Program
 from tensord_shm.errors import DeviceUnavailableError
-from tensord_shm.specs import CompileOptions, DeviceSettings
+from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
 
 _CPU = "cpu"
 _MEMBERS = re.compile(rb"/(archive_format|constants\.pkl|data\.pkl|data/weights/|data/0)|serialized_exported")
@@ -59,6 +59,17 @@ class TorchDriver(Driver):
         if self._target is None:
             return on_cpu()
         return self._target.compile(partial(TorchProgram, source, options, self._device), on_cpu)
+
+    @classmethod
+    def estimate_cost(
+        cls, source: ModelSource, signature: int, shapes: Sequence[Shape], usual: CostAtShapes
+    ) -> Cost:
+        _torch()
+        from tensord_drivers.runtimes.torch.cost import counted_run
+        from tensord_drivers.runtimes.torch.loading import load
+
+        loaded = load(source, _CPU)
+        return counted_run(loaded, loaded.module, shapes, _CPU)
 
 
 def _torch() -> ModuleType:

@@ -32,6 +32,12 @@ class LoadedModule:
     """Of a module without examples."""
     sets_attributes: bool = False
 
+    def call(self, module: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """`module` is this one, or a copy or an optimised form of it."""
+        positional, keywords = self.arguments(inputs)
+        results = pytree.tree_leaves(module(*positional, **keywords))
+        return [result for result in results if isinstance(result, torch.Tensor)]
+
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")

@@ -2,21 +2,17 @@
 
 import copy
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from tensord_drivers.adapters import CopyingInstance, checked_signature, deliver, reason, unhonoured
 from tensord_drivers.interface import Instance, ModelSource, Program
+from tensord_drivers.runtimes.torch.cost import counted_run
 from tensord_drivers.runtimes.torch.loading import dtype_name, load
 from tensord_shm.errors import RunFailedError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, CompileOptions, Cost, PortSpec, Shape
@@ -57,7 +53,7 @@ class TorchProgram(Program):
         versions = [tensor._version for tensor in (*inputs, *state)]
         try:
             with torch.no_grad():
-                results = self._call(module, inputs)
+                results = self._loaded.call(module, inputs)
         except Exception as error:
             raise UnsupportedModelError(f"the model fails on its example inputs: {reason(error)}") from error
         written = [
@@ -106,11 +102,6 @@ class TorchProgram(Program):
                 self._module = compiled
         return notes
 
-    def _call(self, module: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        positional, keywords = self._loaded.arguments(inputs)
-        results = pytree.tree_leaves(module(*positional, **keywords))
-        return [result for result in results if isinstance(result, torch.Tensor)]
-
     def run(self, module: Any, inputs: Sequence[torch.Tensor]) -> list[NDArray[Any]]:
         options, device = self._options, self._device
         if torch.get_num_threads() != options.threads:  # OpenMP keeps the count for each thread.
@@ -123,7 +114,7 @@ class TorchProgram(Program):
                 torch.autocast(device.type, half, enabled=options.mixed_precision),
                 torch.jit.optimized_execution(options.optimization_level != 0),
             ):
-                results = self._call(
+                results = self._loaded.call(
                     module, [tensor.to(device, copy=self._writes_inputs) for tensor in inputs]
                 )
             arrays = []
@@ -141,15 +132,7 @@ class TorchProgram(Program):
 
     def cost(self, signature: int, shapes: Sequence[Shape]) -> Cost:
         module = _twin(self._loaded.module) if self.stateful else self._loaded.module
-        inputs = [
-            torch.zeros(shape, dtype=getattr(torch, port.dtype), device=self._device)
-            for port, shape in zip(self._loaded.inputs, shapes, strict=True)
-        ]
-        flops, memory = FlopCounterMode(display=False), _PeakMemory()
-        # A model may refuse zeros or these shapes. What it did until then is the best figure there is.
-        with suppress(Exception), torch.no_grad(), torch.jit.optimized_execution(False), flops, memory:
-            self._call(module, inputs)
-        return Cost(flops=flops.get_total_flops(), working_bytes=memory.peak)
+        return counted_run(self._loaded, module, shapes, str(self._device))
 
     def instantiate(self, signature: int) -> Instance:
         return _Module(self, self._prepare(_twin(self._module)) if self.stateful else self._module)
@@ -167,27 +150,6 @@ def _twin(module: Any) -> Any:
 def _state(module: Any) -> list[torch.Tensor]:
     attributes = (value for part in module.modules() for value in vars(part).values())
     return [*module.parameters(), *module.buffers(), *(v for v in attributes if isinstance(v, torch.Tensor))]
-
-
-class _PeakMemory(TorchDispatchMode):  # type: ignore[misc]
-    """The most bytes that the results of operators held at one time."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = self._live = 0
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        results = function(*args, **(kwargs or {}))
-        if not any(value.alias_info for value in function._schema.returns):
-            for result in pytree.tree_leaves(results):
-                if isinstance(result, torch.Tensor):
-                    self._add(result.nbytes)
-                    weakref.finalize(result, self._add, -result.nbytes)
-        return results
-
-    def _add(self, nbytes: int) -> None:
-        self._live += nbytes
-        self.peak = max(self.peak, self._live)
 
 
 class _Module(CopyingInstance):
