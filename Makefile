@@ -71,7 +71,7 @@ $(VENV)/.test: pyproject.toml | $(VENV)/.created
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.package
-	$(INSTALL) --group lint --group oracles $(EDITABLE) '.[standard,quantize,kserve]'
+	$(INSTALL) --group lint --group oracles $(EDITABLE) '.[standard,quantize,kserve,mqtt]'
 	touch $@
 
 $(VENV)/.everything: pyproject.toml | $(VENV)/.dev
@@ -81,7 +81,7 @@ $(VENV)/.everything: pyproject.toml | $(VENV)/.dev
 
 # Every runtime but PyTorch, whose older releases bring gigabytes of CUDA with them.
 $(VENV)/.light: pyproject.toml | $(VENV)/.package
-	$(INSTALL) --group oracles $(EDITABLE) '.[standard,quantize,kserve,openvino,mnn,systemd]'
+	$(INSTALL) --group oracles $(EDITABLE) '.[standard,quantize,kserve,mqtt,openvino,mnn,systemd]'
 	touch $@
 
 build/python-%:

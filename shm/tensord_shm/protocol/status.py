@@ -114,6 +114,10 @@ class Camera(_StatusRecord, frozen=True):
     source: str = ""
     """Without its password."""
     model: str = ""
+    task: str = ""
+    """The model's, such as "detect" or "classify". Like the next two, it is empty until the model is open."""
+    classes: tuple[str, ...] = ()
+    """Those that the configuration names, as the model spells them. Empty if all count."""
     keypoint_names: tuple[str, ...] = ()
     width: int = 0
     height: int = 0

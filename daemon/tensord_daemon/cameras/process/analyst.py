@@ -49,6 +49,8 @@ class Analyst:
         self.inbox = Inbox()
         self.prepared = threading.Event()
         """Set after the first attempt to open its models."""
+        self.task = ""
+        self.classes: tuple[str, ...] = ()
         self.keypoint_names: tuple[str, ...] = ()
         self._name = name
         self._runtime_dir = runtime_dir
@@ -101,7 +103,9 @@ class Analyst:
             self._must_open.wait(None if is_final else _RETRY_SECONDS)
             return
         model = self._analysis.model
-        self.keypoint_names = model.metadata.keypoint_names if model else ()
+        if model:
+            self.classes, self.keypoint_names = model.chosen_classes, model.metadata.keypoint_names
+            self.task = model.metadata.task or "detect"
         if self._has_failed_to_open:
             self._has_failed_to_open = False
             self._interrupt(self._interruption)

@@ -94,6 +94,8 @@ class RunningCamera:
     def status(self) -> status.Camera:
         return msgspec.structs.replace(
             self._condition.status(),
+            task=self._analyst.task,
+            classes=self._analyst.classes,
             keypoint_names=self._analyst.keypoint_names,
             pictures=self._pictures,
             dropped=self._analyst.inbox.overtaken,

@@ -18,6 +18,7 @@ class CameraModel:
         with runtime.open(name) as model:
             self.name = name
             self.metadata = model.metadata
+            self._chosen = tuple(settings.classes or ())
             self._executor = model.create_executor(priority=settings.priority, burst=True)
             try:
                 self._check_suits_a_camera(runtime, meaning_of(model).head)
@@ -27,6 +28,13 @@ class CameraModel:
     @property
     def is_classifier(self) -> bool:
         return self.metadata.task == "classify"
+
+    @property
+    def chosen_classes(self) -> tuple[str, ...]:
+        """Those of the camera's key `classes`, as the model spells them."""
+        chosen = {name.casefold() for name in self._chosen}
+        labels = self.metadata.labels or self._chosen
+        return tuple(dict.fromkeys(label for label in labels if label.casefold() in chosen))
 
     def run(self, frame: tensord.Frame, crop: Box | None) -> tensord.Executor:
         """The executor, to read the answers from."""
