@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-EXTRAS = ("kserve",)
+EXTRAS = ("kserve", "mqtt", "web")
 DEBIAN_NAMES = {
     "attrs": "python3-attr",
     "pillow": "python3-pil",

@@ -122,7 +122,7 @@ def test_debians_own_libraries_are_used_and_satisfy_every_requirement(board):
         f"{PYTHON} -c 'import cffi, numpy, zmq; print(cffi.__file__, numpy.__file__, zmq.__file__)'"
     )
     assert all(path.startswith("/usr/lib/python3/dist-packages/") for path in where.stdout.split())
-    board.sh(f"{PYTHON} -m pip install --no-index --dry-run 'tensord[kserve]'")
+    board.sh(f"{PYTHON} -m pip install --no-index --dry-run 'tensord[kserve,mqtt,web]'")
 
 
 def test_the_first_connection_starts_the_daemon(board):
@@ -399,6 +399,42 @@ print(urlopen(Request("http://127.0.0.1:8000/v2/models/dense/infer", body, heade
     finally:
         board.sh("systemctl stop tensord-kserve")
     assert board.show("tensord-kserve", "Result") == "success"
+
+
+def test_the_mqtt_bridge_is_off_until_enabled_and_logs_in_from_its_sandbox(board):
+    assert board.show("tensord-mqtt", "UnitFileState") == "disabled"
+    # The container has a network of its own. This stands in for the broker, and prints what it is sent first.
+    listen = 'import socket; print(socket.create_server(("127.0.0.1", 1883)).accept()[0].recv(999))'
+    options = "--broker 127.0.0.1 --username me --password-file /etc/tensord/mqtt-password"
+    board.write(
+        "/run/systemd/system/tensord-mqtt.service.d/test.conf",
+        f'[Service]\nEnvironment="OPTIONS={options}"\n',
+    )
+    board.sh("echo sesame | install --owner=tensord-mqtt --mode=600 /dev/stdin /etc/tensord/mqtt-password")
+    try:
+        login = board.sh(f"systemctl daemon-reload; systemctl start tensord-mqtt; python3 -c '{listen}'")
+        assert "sesame" in login.stdout and "/status" in login.stdout
+        wait_until(lambda: "the daemon has no camera" in board.sh("journalctl --unit=tensord-mqtt").stdout)
+    finally:
+        board.sh("systemctl stop tensord-mqtt; rm /etc/tensord/mqtt-password")
+    assert board.show("tensord-mqtt", "Result") == "success"
+
+
+def test_the_web_bridge_is_off_until_enabled_and_serves_its_page_from_its_sandbox(board):
+    assert board.show("tensord-web", "UnitFileState") == "disabled"
+    fetch = (
+        "import sys, urllib.request as web; "
+        "print(web.build_opener(web.HTTPCookieProcessor()).open(sys.argv[1]).read().decode())"
+    )
+    board.sh("systemctl start tensord-web")
+    try:
+        address = board.sh("cat /var/lib/tensord-web/web/address").stdout.split()[0]
+        assert "<html" in board.sh(f"python3 -c '{fetch}' '{address}'", user="member").stdout
+        assert board.sh("cat /var/lib/tensord-web/web/address", user="tensord-bridge", check=False).returncode
+        assert address.rpartition("=")[2] not in board.sh("journalctl --unit=tensord-web").stdout
+    finally:
+        board.sh("systemctl stop tensord-web")
+    assert board.show("tensord-web", "Result") == "success"
 
 
 @pytest.mark.parametrize(

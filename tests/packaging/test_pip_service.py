@@ -46,9 +46,8 @@ def test_one_command_installs_a_watched_service_and_one_removes_it(board):
     assert "sudo usermod -aG tensord pi" in said
     board.sh("usermod -aG tensord pi")
     assert [board.show(unit, "UnitFileState") for unit in ("tensord", "tensord.socket")] == ["enabled"] * 2
-    assert [board.show(f"tensord-{name}", "UnitFileState") for name in ("frigate", "kserve")] == [
-        "disabled"
-    ] * 2
+    bridges = ("frigate", "kserve", "mqtt", "web")
+    assert {board.show(f"tensord-{name}", "UnitFileState") for name in bridges} == {"disabled"}
 
     board.write("/run/systemd/system/tensord.service.d/test.conf", "[Service]\nWatchdogSec=5s\n")
     board.sh(

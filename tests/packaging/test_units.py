@@ -36,6 +36,7 @@ def test_the_exposure_is_at_most_two_and_a_half(name):
         ("frigate", ["--state-dir", "/dev/null/state"], "--state-dir"),
         ("kserve", ["--listen", "8000"], "HOST:PORT"),
         ("kserve", ["--token-file", "absent"], "token file"),
+        ("mqtt", ["--broker", "127.0.0.1", "--topic-prefix", "#"], "wildcards"),
     ],
 )
 def test_a_bad_option_ends_a_bridge_with_a_status_on_which_its_unit_does_not_restart(

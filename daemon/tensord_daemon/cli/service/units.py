@@ -13,7 +13,7 @@ from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.control import SYSTEM_RUNTIME_DIR
 
 SOCKET, SERVICE = "tensord.socket", "tensord.service"
-BRIDGES = ("tensord-frigate.service", "tensord-kserve.service")
+BRIDGES = ("tensord-frigate.service", "tensord-kserve.service", "tensord-mqtt.service", "tensord-web.service")
 UNITS = (SOCKET, SERVICE, *BRIDGES)
 ACCOUNTS = Path("/etc/sysusers.d/tensord.conf")
 
