@@ -7,6 +7,7 @@ import syslog
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TextIO
 
 from tensord_shm.text import printable
 
@@ -81,7 +82,7 @@ def configure(level: str) -> None:
 
 def _handler() -> logging.Handler:
     handler: logging.Handler = logging.StreamHandler()
-    if not _stderr_is_journal():
+    if not is_journal(sys.stderr):
         handler.setFormatter(logging.Formatter("tensord: %(levelname)s: %(message)s"))
         return handler
     try:
@@ -95,6 +96,6 @@ def _handler() -> logging.Handler:
     return handler
 
 
-def _stderr_is_journal() -> bool:
-    info = os.fstat(sys.stderr.fileno())
+def is_journal(stream: TextIO) -> bool:
+    info = os.fstat(stream.fileno())
     return os.environ.get("JOURNAL_STREAM") == f"{info.st_dev}:{info.st_ino}"

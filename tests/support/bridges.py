@@ -41,6 +41,7 @@ class Bridge:
         where = {
             "frigate": ["--endpoint", f"ipc://{self.folder}/detector"],
             "kserve": ["--listen", "127.0.0.1:0"],
+            "web": ["--listen", "127.0.0.1:0"],
         }
         script = f"{prelude}\nfrom tensord_daemon.cli import main\nraise SystemExit(main())"
         self.command = [sys.executable, "-c", script, "bridge", kind, *where[kind], *map(str, options)]

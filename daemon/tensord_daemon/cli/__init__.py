@@ -33,7 +33,7 @@ COMMANDS = {
     "status": "show the running daemon's workers, models, cameras and clients",
     "top": "show the status, live",
     "watch": "print the results or the events of the daemon's cameras, as they come",
-    "bridge": "serve Frigate, KServe v2 and Triton clients, or MQTT and Home Assistant",
+    "bridge": "serve a live page, MQTT and Home Assistant, Frigate, or KServe v2 and Triton clients",
     "doctor": "check the socket, the group, versions, drivers, cameras and device nodes, and name the fix",
     "service": "install or remove the systemd service, or check a configuration",
 }

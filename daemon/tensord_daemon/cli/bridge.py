@@ -10,6 +10,7 @@ from typing import get_args
 from tensord import ConfigError
 from tensord_daemon import logs
 from tensord_daemon.bridges.access import ListenAddress, read_token
+from tensord_daemon.cli import bridge_web
 from tensord_daemon.cli.common import add_runtime_dir
 from tensord_daemon.supervisor.models.cache import default_folder
 from tensord_daemon.supervisor.systemd import ServiceManager
@@ -89,6 +90,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     _add_mqtt_arguments(bridges.add_parser("mqtt", help="publish the cameras to MQTT and Home Assistant"))
+
+    web = bridges.add_parser("web", help="show the cameras, their events and the load in a browser")
+    web.set_defaults(bridge=bridge_web.run)
+    bridge_web.add_arguments(web)
 
 
 def _add_mqtt_arguments(mqtt: argparse.ArgumentParser) -> None:

@@ -6,8 +6,9 @@ import io
 import math
 import struct
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -48,13 +49,23 @@ def is_photo(path: Path) -> bool:
         return bool(suffix)
 
 
-def read_photo(path: Path) -> Image.Image:
-    """The photo as a viewer shows it: turned and coloured as it is tagged, and on white where it is transparent."""
+def read_photo(
+    file: Path | BinaryIO,
+    *,
+    formats: Iterable[str] | None = None,
+    prepare: Callable[[Image.Image], None] = lambda _: None,
+) -> Image.Image:
+    """The photo as a viewer shows it: turned and coloured as it is tagged, and on white where it is transparent.
+
+    `formats` are those of Pillow's that it may have. `prepare` gets the photo before any pixel is decoded.
+    """
+    known = None if formats is None else list(set(formats) & set(Image.registered_extensions().values()))
     try:
         with warnings.catch_warnings():
             # Phones pass the size that Pillow warns of. Its hard limit, 179 megapixels, still holds.
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path) as stored:
+            with Image.open(file, formats=known) as stored:
+                prepare(stored)
                 stored.load()
                 try:
                     upright = ImageOps.exif_transpose(stored)

@@ -10,6 +10,7 @@ ALLOWED = (
     "tensord._model.meaning_of",
     "tensord_daemon.transport",  # A socket library, which knows nothing of the daemon either.
     "tensord_daemon.heap",
+    "tensord_daemon.media.photos",  # Reads photos, with Pillow.
     "tensord_shm.specs",
     "tensord_shm.protocol.status",
     "tensord_shm.text",

@@ -22,18 +22,44 @@ from tensord_daemon.cli.demo import camera, fed
 from tensord_daemon.cli.demo.camera import CameraTally
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH
 
+_DEFAULTS = {"cameras": 4, "rate": 30, "seconds": 5}
+_WEB_DEFAULTS = {"cameras": 2, "rate": 15}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cameras", type=_number(int, 1, 32), default=4, metavar="N", help="default: 4")
-    add("--rate", type=_number(float, 1, 10_000), default=30, help="frames per second of each (default: 30)")
-    add("--seconds", type=_number(float, 0.1, 3600), default=5, help="default: 5")
+    add("--cameras", type=_number(int, 1, 32), metavar="N", help="default: 4; with --web, 2")
+    add(
+        "--rate",
+        type=_number(float, 1, 10_000),
+        help="frames per second of each (default: 30; with --web, 15)",
+    )
+    add("--seconds", type=_number(float, 0.1, 3600), help="default: 5; with --web, until Ctrl-C")
     add("--device", default="auto", help="what runs the model (default: auto)")
+    add("--web", action="store_true", help="show cameras with boxes, tracks and events in a browser")
+    add("--listen", metavar="HOST:PORT", help="with --web: the page's address (default: 127.0.0.1:8642)")
     add_json(parser)
     add_runtime_dir(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
+    for option, default in (_WEB_DEFAULTS if arguments.web else _DEFAULTS).items():
+        setattr(arguments, option, getattr(arguments, option) or default)
+    if not arguments.web:
+        if arguments.listen:
+            raise tensord.InvalidArgumentError("--listen goes with --web")
+        return _show_table(arguments)
+    if arguments.json or arguments.runtime_dir:
+        raise tensord.InvalidArgumentError(
+            "--web shows a daemon of its own on a page, so it takes neither --json nor --runtime-dir; "
+            "for a daemon that is running, use tensord bridge web"
+        )
+    from tensord_daemon.cli.demo.parcels import show_page
+
+    return show_page(arguments)
+
+
+def _show_table(arguments: argparse.Namespace) -> int:
     running = running_daemon(arguments)
     with running or _launch(arguments) as runtime:
         # Only its configuration gives a daemon cameras, so on one that is running each process has a stream.

@@ -21,7 +21,7 @@ def _arc(x: float, y: float, radius_x: float, radius_y: float, start: float, end
 
 
 # One stroke of the pen for each digit, from -1 at its top to 1 at its foot.
-_STROKES: tuple[Stroke, ...] = (
+STROKES: tuple[Stroke, ...] = (
     _arc(0, 0, 0.6, 1, 0, 360),
     [(-0.35, -0.6), (0.1, -1), (0.1, 1)],
     [*_arc(0, -0.5, 0.55, 0.5, 180, 400), (-0.6, 1), (0.6, 1)],
@@ -55,7 +55,7 @@ class DigitScene:
 
     def _handwrite(self, digit: int) -> NDArray[Any]:
         random = self._random
-        points = np.array(_STROKES[digit])
+        points = np.array(STROKES[digit])
         points += random.normal(0, 0.035, points.shape)
         distortion = np.eye(2) + random.uniform(-1, 1, (2, 2)) * [[0.2, 0.2], [0.3, 0.1]]
         size, shift = random.uniform(0.24, 0.36) * HEIGHT, random.uniform(-0.09, 0.09, 2) * HEIGHT
