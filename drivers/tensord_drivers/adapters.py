@@ -91,7 +91,11 @@ class Target:
             return on_target()
         except (DeviceUnavailableError, UnsupportedModelError) as refusal:
             self._check_fallback(refusal)
-            program = on_cpu()
+            try:
+                program = on_cpu()
+            except UnsupportedModelError as unsuited:
+                # A model that was compiled for absent hardware is sound, and will load once that is back.
+                raise type(refusal)(f"{refusal}. The CPU cannot stand in: {unsuited}") from unsuited.__cause__
             program.on_fallback = True
             program.warnings = [f"running on the CPU: {refusal}", *program.warnings]
             return program

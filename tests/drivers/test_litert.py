@@ -276,6 +276,14 @@ class TestDelegate:
         device.touch()
         assert not compile_model(driver, negation(2)).on_fallback
 
+    def test_a_model_that_only_the_absent_hardware_runs_is_not_blamed_by_the_fallback(self, settings):
+        Path(settings["options"]["device"]).unlink()
+        driver = open_driver("litert", cpu_fallback=True, **settings)
+        with pytest.raises(
+            DeviceUnavailableError, match=r"plugged in.*CPU cannot stand in.*edgetpu-custom-op"
+        ):
+            compile_model(driver, tflite_dense(then="CUSTOM:edgetpu-custom-op"))
+
     def test_a_model_that_fails_at_its_first_run_is_refused_and_is_not_taken_for_lost_hardware(
         self, settings
     ):

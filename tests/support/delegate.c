@@ -8,15 +8,17 @@
  *   device     a file. It must exist, only one process can have it open, and each opening appends the pid to it.
  *              Removing it unplugs the accelerator: runs fail until it is opened anew.
  *   offset     is added to every result, which shows that the delegate computed it.
+ *   brownout   a file. While it exists, a run fails as a USB transfer does in libedgetpu: a thread of its own aborts.
  *   delay_ms   is how long it takes to compile a model, and to run one.
  *   cache_dir  a folder in which it keeps each compiled model, by a name that is the same for all.
  *   max_size   is the most elements that it can compile. As in NXP's VX delegate, more fail only at the first run.
  * Built with -DABORT_ON_LOAD it dies when it is loaded, and with -DABORT_ON_USE when an interpreter uses it, as a
- * delegate for another release of the runtime does. -DEDGE_TPU adds libedgetpu's own interface.
+ * delegate for another release of the runtime does. -DEDGETPU adds libedgetpu's own interface.
  */
 #define _DEFAULT_SOURCE
 #include <fcntl.h>
 #include <glob.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -63,7 +65,7 @@ struct Delegate {
     float offset;
     int delay_ms;
     size_t max_size;
-    char cache[512];
+    char cache[512], brownout[512];
     size_t elements; /* The "compiled model": how many elements it negates. */
 };
 
@@ -92,9 +94,16 @@ static size_t elements_of(const Tensor *tensor) {
     return count;
 }
 
+static void *fail_a_transfer(void *unused) {
+    (void)unused;
+    abort();
+}
+
 static int negate(Context *context, Node *node) {
     const Delegate *delegate = node->delegate;
     enter(delegate->delay_ms);
+    pthread_t usb;
+    if (!access(delegate->brownout, F_OK) && !pthread_create(&usb, NULL, fail_a_transfer, NULL)) pthread_join(usb, NULL);
     struct stat device;
     if (fstat(delegate->device, &device) || !device.st_nlink) return leave(FAILED);
     if (delegate->max_size && delegate->elements > delegate->max_size) return leave(FAILED);
@@ -164,6 +173,7 @@ Delegate *tflite_plugin_create_delegate(char **keys, char **values, size_t count
         if (!strcmp(keys[i], "offset")) wanted.offset = strtof(values[i], NULL);
         if (!strcmp(keys[i], "delay_ms")) wanted.delay_ms = atoi(values[i]);
         if (!strcmp(keys[i], "max_size")) wanted.max_size = strtoul(values[i], NULL, 10);
+        if (!strcmp(keys[i], "brownout")) snprintf(wanted.brownout, sizeof wanted.brownout, "%s", values[i]);
         if (!strcmp(keys[i], "cache_dir")) snprintf(wanted.cache, sizeof wanted.cache, "%s/0", values[i]);
     }
     const char *obstacle = open_device(path);
@@ -187,7 +197,7 @@ void tflite_plugin_destroy_delegate(Delegate *delegate) {
     leave(OK);
 }
 
-#ifdef EDGE_TPU
+#ifdef EDGETPU
 /* The sticks are the files that match the pattern $STICKS, and one that was never opened has no firmware yet.
  * As libedgetpu does, this lists those without firmware first. */
 typedef struct { int bus; const char *path; } Stick;

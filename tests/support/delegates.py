@@ -11,7 +11,7 @@ from tests.support.subjects import tflite_model
 def build_delegate(folder, variant="ACCELERATOR"):
     """`variant` is one of the macros that the source describes."""
     library = Path(folder, f"lib{variant.lower()}.so")
-    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-D{variant}"]
+    flags = ["-shared", "-fPIC", "-pthread", "-Wall", "-Wextra", "-Werror", f"-D{variant}"]
     subprocess.run([program("cc"), *flags, Path(__file__).with_name("delegate.c"), "-o", library], check=True)
     return library
 

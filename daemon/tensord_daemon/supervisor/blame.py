@@ -62,6 +62,12 @@ class ModelIdentity:
 
     key: Hashable
     name: str = field(compare=False)
+    target: str | None = field(default=None, compare=False)
+    """Of its device."""
+
+    @property
+    def is_on_edge_tpu(self) -> bool:
+        return "edgetpu" in (self.target or "")
 
 
 class Suspect(NamedTuple):
@@ -111,8 +117,10 @@ def judge(evidence: DeathEvidence) -> Blame:
     if evidence.a_command_crashed:
         return Blame(Cause.CRASH, frozenset(evidence.commands))
     # The thread that crashed is one that a runtime started for itself. That is where libedgetpu aborts when a
-    # USB transfer fails, as it does with a weak supply or cable, whichever model is running.
-    if evidence.on_accelerator and evidence.signal == signal.SIGABRT and not evidence.commands:
+    # USB transfer fails, as it does with a weak supply or cable, whichever model is running. A load ends with a
+    # run, which draws the most power. Other runtimes compile on their own threads, so their loads stay suspect.
+    may_be_compiling = not all(suspect.model.is_on_edge_tpu for suspect in evidence.commands)
+    if evidence.on_accelerator and evidence.signal == signal.SIGABRT and not may_be_compiling:
         return Blame(Cause.DEVICE_LOST)
     return Blame(Cause.CRASH, of_lanes(evidence.runs.keys()).union(evidence.commands))
 

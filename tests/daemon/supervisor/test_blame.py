@@ -91,6 +91,14 @@ def test_an_abort_in_an_accelerators_own_thread_is_the_hardwares_fault():
         assert judge(DeathEvidence(**usb_error | difference)) == Blame(Cause.CRASH, {A})
 
 
+@pytest.mark.parametrize(("target", "is_blamed"), [("/usr/lib/libedgetpu.so.1", False), ("NPU", True)])
+def test_such_an_abort_is_a_loads_fault_except_on_a_coral(target, is_blamed):
+    load = Suspect(ModelIdentity(1, "one", target))
+    abort = {"cause": Cause.CRASH, "signal": signal.SIGABRT, "on_accelerator": True, "commands": [load]}
+    assert judge(DeathEvidence(**abort)).suspects == ({load} if is_blamed else set())
+    assert judge(DeathEvidence(**abort, a_command_crashed=True)).suspects == {load}
+
+
 def test_a_clients_inputs_take_the_model_from_that_client_alone(strikes):
     strike(strikes, A, STRIKES - 1)
     assert not strikes.why_set_aside(*A)

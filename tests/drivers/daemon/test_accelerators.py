@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensord
+from tensord_daemon.supervisor.blame import STRIKES
 from tensord_drivers.formats.tflite.foreign_operators import what_it_needs
 from tests.support import fake
 from tests.support.delegates import build_delegate, negation
@@ -21,6 +22,7 @@ CLIENT = """
 import sys
 import numpy as np
 import tensord
+from tensord_daemon.supervisor.blame import STRIKES
 from tests.support.delegates import negation
 from tests.support.subjects import dense, sample, tflite_dense
 
@@ -156,7 +158,7 @@ def test_models_come_and_go_beside_runs_without_two_threads_in_the_delegate(
 
 def test_two_coral_sticks_are_two_devices_although_opening_one_renumbers_them(start_daemon, tmp_path):
     open_driver("litert")
-    library, ports = build_delegate(tmp_path, "EDGE_TPU"), [tmp_path / "usb-1", tmp_path / "usb-2"]
+    library, ports = build_delegate(tmp_path, "EDGETPU"), [tmp_path / "usb-1", tmp_path / "usb-2"]
     for port in ports:
         port.touch()
     tables = (
@@ -175,6 +177,45 @@ def test_two_coral_sticks_are_two_devices_although_opening_one_renumbers_them(st
         runtime.compile(negation(2), device="c")
     with pytest.raises(tensord.DeviceUnavailableError, match=r"no Edge TPU 'usb:2'.*usb-1.*usb-2"):
         runtime.compile(negation(2), device="d")
+
+
+@pytest.mark.system
+def test_a_corals_usb_errors_are_never_blamed_on_a_model_that_is_being_loaded(start_daemon, tmp_path):
+    open_driver("litert")
+    port, brownout, x = tmp_path / "usb-1", tmp_path / "brownout", np.float32([1, 2])
+    port.touch()
+    brownout.touch()
+    (tmp_path / "door.tflite").write_bytes(negation(2))
+    configuration = f"""
+        [devices.coral]
+        driver = "litert"
+        target = "{build_delegate(tmp_path, "EDGETPU")}"
+        options = {{ brownout = "{brownout}" }}
+        [models.door]
+        model_path = "{tmp_path}/door.tflite"
+        device = "coral"
+    """
+    daemon = start_daemon(configuration, env={"STICKS": str(port)})
+    runtime = daemon.connect()
+
+    def worker():
+        return next((worker for worker in daemon.status().workers if worker.name == "coral"), None)
+
+    def results():
+        with contextlib.suppress(tensord.WorkerLostError):
+            return runtime.open("door")(x)
+
+    def recover_after(deaths):
+        wait_until(lambda: worker() and worker().restarts >= deaths)
+        brownout.unlink()
+        assert wait_until(results)[0].tolist() == [-1, -2]
+
+    # First its trial meets the errors, and once it is served, the loads in each new worker do.
+    recover_after(1)
+    brownout.touch()
+    assert results() is None
+    recover_after(worker().restarts + STRIKES + 1)
+    assert "power supply" in worker().last_death and "strike" not in daemon.log()
 
 
 def test_a_model_for_another_accelerator_is_told_which(start_daemon, configure, tmp_path):

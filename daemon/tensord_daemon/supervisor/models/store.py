@@ -164,7 +164,7 @@ class ModelStore:
     ) -> StoredModel:
         source, device = request.source, tried.device
         worker = self._worker_for(device, config, request.isolate_as)
-        identity = ModelIdentity(self._key(request, config), str(source))
+        identity = ModelIdentity(self._key(request, config), str(source), device.recipe.settings.target)
         model = StoredModel(next(self._ids), identity, source, config, tried, worker, merging_obstacle)
         request.reservation.refund()
         try:

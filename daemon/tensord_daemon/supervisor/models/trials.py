@@ -174,16 +174,21 @@ class Trials:
         """Send a command about a model, with its file and any more."""
         # The device is opened first, so that neither a delegate's own crash nor the memory of its runtime is
         # put down to the model. A runtime that is merely missing is reported later, if it reads this format.
+        target = device.recipe.settings.target
         try:
             await device.probe(trial)
         except DeviceUnavailableError:
-            if device.recipe.settings.target:
+            if target:
                 raise
-        identity = ModelIdentity((source.digest, device.name), str(source))
+        identity = ModelIdentity((source.digest, device.name), str(source), target)
         try:
             answered = await device.ask(trial, command, [source.files.file, *more], identity)
         except CrashError as error:
-            raise InvalidModelError(f"{device.name} could not load {source}: {error}") from None
+            # A delegate that takes none of the probe's operators shows only now that it does not fit the runtime.
+            advice = f". If no model loads on it, check that {target} was built for the installed runtime"
+            raise InvalidModelError(
+                f"{device.name} could not load {source}: {error}{advice if target else ''}"
+            ) from None
         match answered.message:
             case NeedFiles() as needed:
                 raise FilesNeededError(needed)

@@ -158,6 +158,8 @@ class Worker:
         assert process.child.death is not None
         self._restarts += 1
         self._last_death = process.child.death.description
+        if finding.cause is Cause.DEVICE_LOST:
+            self._last_death += " as it lost its hardware; check that hardware's cable and power supply"
         self.busy = {}
         log.error("the worker %s %s", self.name, self._last_death, extra={"TENSORD_WORKER": self.name})
         if len(finding.suspects) == 1:
