@@ -112,12 +112,18 @@ def test_check_says_whether_a_configuration_is_valid(tmp_path):
         ("mean = [1, 2]", "models.door.mean"),
         ("scale = [1, 2, 3, 4]", "models.door.scale"),
         ('labels = "."', "models.door.labels: .* is a folder"),
+        ('labels = "utf-16.txt"', "models.door.labels: .* not UTF-8"),
+        ('device = "coral"\nthreads = 2', "models.door.threads applies to devices on the CPU"),
+        ('device = "coral"\nisolate = true', "models.door.isolate needs a second process"),
+        ("threads = 3\n[service]\nthreads = 2", "models.door.threads: 3 is more than service.threads"),
         ('[cameras.yard]\nsource = "/dev/video0"\nmodel = "dor"', "camera yard"),
     ],
 )
 def test_check_refuses_what_can_never_load_although_the_daemon_would_start(tmp_path, text, fault):
     path = tmp_path / "tensord.toml"
-    sound = '[devices.coral]\ndriver = "litert"\n[models.door]\nmodel_path = "not yet mounted.tflite"\n'
+    (tmp_path / "utf-16.txt").write_text("cat\ndog\n", "utf-16")
+    sound = '[devices.coral]\ndriver = "litert"\ntarget = "libedgetpu.so.1"\n'
+    sound += '[models.door]\nmodel_path = "not yet mounted.tflite"\n'
     path.write_text(sound + 'device = "coral"\nmean = [1, 2, 3]')
     check(path)
     path.write_text(sound + text)

@@ -10,8 +10,10 @@ from pathlib import Path
 from tensord_daemon.cameras.plans import plan_cameras
 from tensord_daemon.config import ServedModel
 from tensord_daemon.supervisor.main import read_config
-from tensord_daemon.supervisor.processes.devices import AUTO
-from tensord_shm.errors import ConfigError
+from tensord_daemon.supervisor.models.store import check_placement
+from tensord_daemon.supervisor.processes.devices import AUTO, KnownDevice
+from tensord_shm.errors import ConfigError, Error, InvalidArgumentError, PermissionDeniedError
+from tensord_shm.labels import read_labels
 from tensord_shm.text import choices
 
 _CHANNEL_COUNTS = (1, 3)
@@ -22,16 +24,24 @@ def check(path: Path) -> None:
     faults = [
         f"models.{name}.{fault}"
         for name, model in config.models.items()
-        for fault in _faults_of(model, [AUTO, *devices])
+        for fault in _faults_of(model, devices, config.service.threads)
     ]
     faults += [str(plan) for plan in plan_cameras(config).values() if isinstance(plan, ConfigError)]
     if faults:
         raise ConfigError(f"{path}: " + "\n".join(faults))
 
 
-def _faults_of(model: ServedModel, devices: list[str]) -> Iterator[str]:
-    if model.device not in devices:
-        yield f"device: there is no device {model.device!r}; {choices(model.device, devices)}"
+def _faults_of(model: ServedModel, devices: dict[str, KnownDevice], threads: int | None) -> Iterator[str]:
+    """Each begins with its key. `threads` is None where it depends on the machine that the daemon will run on."""
+    if model.device in devices:
+        try:
+            check_placement(devices[model.device], model.threads, isolate=model.isolate)
+        except Error as error:
+            yield str(error)
+    elif model.device != AUTO:
+        yield f"device: there is no device {model.device!r}; {choices(model.device, [AUTO, *devices])}"
+    if threads and model.threads > threads:
+        yield f"threads: {model.threads} is more than service.threads, which is {threads}"
     for key, values in (("mean", model.mean), ("scale", model.scale)):
         if isinstance(values, tuple) and len(values) not in _CHANNEL_COUNTS:
             yield f"{key}: a picture has one channel or three, so give one number or three, not {len(values)}"
@@ -39,3 +49,10 @@ def _faults_of(model: ServedModel, devices: list[str]) -> Iterator[str]:
     for key, file in (("model_path", model.model_path), ("labels", model.labels)):
         if file and os.path.isdir(file):  # noqa: PTH112  Path.is_dir raises where the caller may not look.
             yield f"{key}: {file} is a folder; name the file"
+    if model.labels and os.path.isfile(model.labels):  # noqa: PTH113
+        try:
+            read_labels(model.labels)
+        except InvalidArgumentError as error:
+            yield f"labels: {error}"
+        except PermissionDeniedError:
+            pass  # The daemon's account may have more rights than the caller.

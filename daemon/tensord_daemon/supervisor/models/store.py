@@ -182,14 +182,9 @@ class ModelStore:
         return model
 
     def _worker_for(self, device: KnownDevice, config: ModelConfig, isolate_as: str | None) -> Worker:
-        if config.threads > 1 and device.hardware != CPU:
-            raise InvalidArgumentError(
-                f"threads applies to devices on the CPU, and {device.name!r} is not one"
-            )
+        check_placement(device, config.threads, isolate=isolate_as is not None)
         if isolate_as is None:
             return self._workers.of(device.hardware)
-        if device.exclusive:
-            raise ConfigError(f"isolate needs a second process on {device.name!r}, which admits only one")
         return self._workers.isolated(isolate_as, device.hardware, config.threads * (config.num_workers or 1))
 
     async def _load(self, model: StoredModel, process: WorkerProcess) -> None:
@@ -286,6 +281,13 @@ class ModelStore:
                     log.warning("cannot load %s again: %s", model.source, error)
                 finally:
                     self.release(model)
+
+
+def check_placement(device: KnownDevice, threads: int, *, isolate: bool) -> None:
+    if threads > 1 and device.hardware != CPU:
+        raise InvalidArgumentError(f"threads applies to devices on the CPU, and {device.name!r} is not one")
+    if isolate and device.exclusive:
+        raise ConfigError(f"isolate needs a second process on {device.name!r}, which admits only one")
 
 
 async def _loaded(load: asyncio.Future[Answered]) -> bool:
