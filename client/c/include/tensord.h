@@ -644,9 +644,13 @@ typedef struct tensord_result {
   size_t object_count;
   const tensord_object *const *objects; /* A detector's. */
   size_t class_count;
-  const tensord_classification *classes; /* A classifier's, best first. */
+  const tensord_classification *classes; /* A classifier's, best first, or a segmenter's by their areas. */
   bool still; /* Nothing has moved, so the model was not run, and the answers are those of the result before. */
 } tensord_result;
+
+/* As tensord_executor_class_map, for a camera whose model is a semantic segmenter. */
+TENSORD_API tensord_status tensord_result_class_map(const tensord_result *result, int32_t *classes,
+                                                    size_t capacity);
 
 typedef enum tensord_event_kind {
   TENSORD_EVENT_ONLINE = 1, /* The camera. */

@@ -69,16 +69,23 @@ class CameraResult(Result):
         """Those over the camera's threshold, which `threshold` can only raise."""
         _refuse_settled(iou=iou, decoder=decoder, labels=labels)
         if self._message.classes is not None:
+            kind, call = (
+                ("semantic segmenter", "class_map") if self._message.class_map else ("classifier", "top_k")
+            )
             raise UnsupportedModelError(
-                f"the model of the camera {self.camera} is a classifier; ask for top_k()"
+                f"the model of the camera {self.camera} is a {kind}; ask for {call}()"
             )
         lowest = checked_fraction("threshold", threshold)
         return [from_wire(found) for found in self._message.detections or () if found.score >= lowest]
 
+    def class_map(self) -> NDArray[np.int32]:
+        if not (runs := self._message.class_map):
+            raise UnsupportedModelError(f"the camera {self.camera} has no semantic segmenter")
+        rows = np.repeat(np.array(runs.classes, np.int32), runs.lengths).reshape(len(runs.repeats), -1)
+        return rows.repeat(runs.repeats, axis=0)
+
     def _evidence(self) -> RunOutputs:
-        raise UnsupportedModelError(
-            "a camera passes on detections and classes; run this model on result.frame"
-        )
+        raise UnsupportedModelError("a camera passes on answers, and no outputs")
 
 
 def from_wire(found: cameras.FoundObject) -> Detection:
@@ -92,6 +99,20 @@ def from_wire(found: cameras.FoundObject) -> Detection:
 def runs_of_mask(mask: NDArray[np.bool_]) -> tuple[int, ...]:
     edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False))
     return tuple(np.diff(edges, prepend=0, append=mask.size).tolist())
+
+
+def runs_of_class_map(classes: NDArray[np.int32]) -> cameras.ClassMap:
+    """There are no more runs than the model's own map has pixels, however large the picture is."""
+    tops = np.flatnonzero(np.r_[True, (classes[1:] != classes[:-1]).any(axis=1)])
+    rows = classes[tops]
+    begins_a_run = np.ones(rows.shape, bool)
+    begins_a_run[:, 1:] = rows[:, 1:] != rows[:, :-1]
+    starts = np.flatnonzero(begins_a_run)
+    return cameras.ClassMap(
+        classes=tuple(rows.ravel()[starts].tolist()),
+        lengths=tuple(np.diff(starts, append=rows.size).tolist()),
+        repeats=tuple(np.diff(tops, append=len(classes)).tolist()),
+    )
 
 
 def _mask_of_runs(runs: Sequence[int], box: Box) -> NDArray[np.bool_]:

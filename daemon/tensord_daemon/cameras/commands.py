@@ -24,7 +24,10 @@ class Connect(Message, frozen=True):
 
 
 class Disconnect(Message, frozen=True):
-    """The client has let go or has died, although a process that it forked may keep the socket open."""
+    """The client has let go or has died, although a process that it forked may keep the socket open.
+
+    Any FrameKept about it comes before the answer.
+    """
 
     number: int
 
@@ -43,7 +46,14 @@ class Reported(Message, frozen=True):
     cameras: dict[str, Camera]
 
 
+class FrameKept(Message, frozen=True):
+    """From the camera process, unasked. Brings the memory of a frame that may live on in another process."""
+
+    subscriber: int | None
+    """The `number` of one that has left with it. None says that the camera's own budget no longer counts it."""
+
+
 Command = SetCameras | Connect | Disconnect | ReopenModel | Report
 
 COMMANDS = msgspec.json.Decoder(Command)
-ANSWERS = msgspec.json.Decoder(control.Done | control.Failure | Reported)
+ANSWERS = msgspec.json.Decoder(control.Done | control.Failure | Reported | FrameKept)

@@ -8,6 +8,7 @@ from tensord_daemon.config import Config
 from tensord_daemon.machine_limits import thread_budget
 from tensord_daemon.supervisor.blame import Strikes
 from tensord_daemon.supervisor.budgets import Budgets
+from tensord_daemon.supervisor.cameras.kept_frames import KeptFrames
 from tensord_daemon.supervisor.cameras.registry import CameraRegistry
 from tensord_daemon.supervisor.clients.lifetimes import FileLifetimes
 from tensord_daemon.supervisor.directory import RuntimeDirectory
@@ -44,7 +45,7 @@ class Services:
         self.exports = Exports(default_folder("state"), self.devices, cache)
         self.models = ModelStore(self.devices, self.trials, self.workers, self.budgets, self.strikes)
         self.served = ServedModels(self.models, self.trials, self.budgets, on_swap)
-        self.cameras = CameraRegistry(self.workers.context)
+        self.cameras = CameraRegistry(self.workers.context, KeptFrames(self.budgets, self.lifetimes))
 
     def reconfigure(self, config: Config, devices: dict[str, KnownDevice]) -> None:
         self.config, self.config_error = config, ""

@@ -42,6 +42,15 @@ class FoundObject(msgspec.Struct, frozen=True, omit_defaults=True):
     """The box's pixels, row after row, as the lengths of runs: outside the object, inside, outside, and so on."""
 
 
+class ClassMap(msgspec.Struct, frozen=True):
+    """A class for each pixel, row after row, as runs. No run goes on into the next row."""
+
+    classes: tuple[int, ...]
+    lengths: tuple[int, ...]
+    repeats: tuple[int, ...]
+    """For each of those rows, how many of the picture's it stands for."""
+
+
 class State(Message, frozen=True):
     """Comes first, and again with each change."""
 
@@ -72,7 +81,9 @@ class Result(Message, frozen=True, kw_only=True):
     detections: tuple[FoundObject, ...] | None = None
     """None unless the model is a detector."""
     classes: tuple[ScoredClass, ...] | None = None
-    """None unless the model is a classifier."""
+    """A classifier's, or a semantic segmenter's with their shares of the picture. Otherwise None."""
+    class_map: ClassMap | None = None
+    """None unless the model is a semantic segmenter."""
 
 
 class Event(Message, frozen=True):

@@ -13,12 +13,15 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.system
 
+PERSON = 15
+
 
 def test_keypoints_masks_and_classes_are_pythons(c, start_daemon):
     models = {
         "pose": "detectors/yolov8n_pose_256_int8.tflite",
         "masks": "detectors/yolov8n_seg_256_int8.tflite",
         "classes": "tflite/mobilenet_v1_0.25_224_uint8_metadata.tflite",
+        "map": "tflite/deeplabv3_mnv2_dm05_pascal_uint8.tflite",
     }
     config = '[cameras.door]\nsource = "program"\n' + "".join(
         f'[models.{name}]\nmodel_path = "{needs.corpus(path)}"\n'
@@ -37,17 +40,21 @@ def test_keypoints_masks_and_classes_are_pythons(c, start_daemon):
         in_python = runtime.subscribe()
         feed = stack.enter_context(c.handle("feed", "create_feed", ours, b"door", frame))
         c.feed_put(feed, c.ffi.from_buffer(pixels), pixels.nbytes, 0, None)
-        expected = {(result := in_python.get(60)).camera: result for _ in range(4)}
+        expected = {(result := in_python.get(60)).camera: result for _ in range(5)}
         assert expected["pose"].detections()[0].keypoints
         assert expected["masks"].detections()[0].mask.any()
 
-        for _ in range(4):
+        for _ in range(5):
             with c.handle("result", "subscription_next_result", in_c, 60_000) as result:
                 name = c.text(result.camera)
                 theirs = expected.pop(name)
                 assert (result.time, result.captured) == (theirs.time, theirs.captured)
                 assert c.ffi.buffer(result.pixels, pixels.nbytes)[:] == pixels.tobytes()
-                if name == "classes":
+                if name == "map":
+                    classes = np.empty((400, 322), np.int32)
+                    c.result_class_map(result, c.ffi.from_buffer("int32_t[]", classes), classes.size)
+                    assert np.array_equal(classes, theirs.class_map()) and classes[300, 160] == PERSON
+                if name in ("classes", "map"):
                     found = [
                         (each.index, c.text(each.label)) for each in result.classes[0 : result.class_count]
                     ]

@@ -30,6 +30,7 @@ tint = { source = "camera:door", model = "tints" }
 slow = { source = "program", rate = 2 }
 parked = { source = "program", model = "spots", motion = true }
 private = { source = "program", group = 54321 }
+areas = { source = "program", model = "patches", crop = [0, 0, 1, 0.5], threshold = 0.2, motion = true }
 peek = { source = "camera:private" }
 
 [cameras.yard]
@@ -127,6 +128,23 @@ def test_another_camera_runs_its_model_on_the_same_memory_on_its_own_account(run
     assert runs["camera door"] and runs["camera tint"] and not runs["camera plain"]
     with pytest.raises(tensord.UnsupportedModelError, match="top_k"):
         second.detections()
+
+
+def test_a_semantic_segmenters_class_map_reaches_subscribers_with_each_classs_share(runtime):
+    cells = np.full((8, 8), 2)
+    cells[:2, :4], cells[3, 7] = 1, 0
+    picture = spots.picture(*((spots.COLOURS[index], x, y) for (y, x), index in np.ndenumerate(cells)))
+    expected = cells.repeat(16, 0).repeat(16, 1)
+    expected[64:] = -1
+    show = Show(runtime, "areas")
+    for result in show(picture), show(picture):
+        assert np.array_equal(result.class_map(), expected)
+        assert [(each.label, each.score) for each in result.top_k()] == [("blue", 23 / 32), ("green", 8 / 32)]
+    assert status(runtime, "areas").still == 1
+    with pytest.raises(tensord.UnsupportedModelError, match="class_map"):
+        result.detections()
+    with pytest.raises(tensord.UnsupportedModelError, match="no semantic segmenter"):
+        Show(runtime, "door")(picture).class_map()
 
 
 def test_a_subscriber_runs_its_own_model_on_the_frame(runtime):

@@ -88,6 +88,7 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             + table("sorter", clip, 'model = "tints"', "lines = { gate = [[0, 0], [1, 1]] }")
             + f'[models.raw]\nmodel_path = "{tmp_path}/dense.tflite"\n'
             + table("blind", clip, 'model = "raw"')
+            + table("mapper", clip, 'model = "spots"', 'then = { model = "patches" }')
             + table("text", tmp_path / "notes.txt")
             + table("cut", tmp_path / "cut.mp4")
             + table("huge", huge, 'model = "spots"', "loop = true", "rate = 1")
@@ -101,6 +102,7 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
             "typo": "did you mean 'green'",
             "sorter": "lines needs a detector",
             "blind": "[models.raw] cannot serve it: ",
+            "mapper": "then needs a classifier or a detector",
             "text": "notes.txt: ",
             "cut": "cut.mp4: ",
             "huge": "no room for its pictures of 1280x1280",
@@ -139,6 +141,64 @@ def test_each_bad_camera_says_why_while_the_others_go_on_and_a_reload_changes_on
     after = status(runtime, "good")
     assert (after.pid, after.outages, after.failed) == (before.pid, 0, 0) and after.results > before.results
     fresh(good)
+
+
+def test_a_camera_that_only_a_reload_can_mend_hangs_up_until_then(start_daemon, models, tmp_path):
+    hung_up = threading.Event()
+
+    def answer(request, _):
+        try:
+            request.mjpeg(itertools.repeat(200))
+        finally:
+            hung_up.set()
+
+    with http_camera.camera(answer) as url:
+        daemon = start_daemon(models + table("door", url, 'model = "tints"', 'classes = ["rouge"]'))
+        door = daemon.connect().subscribe("door")
+        with pytest.raises(tensord.ConfigError, match="rouge"):
+            door.get(PATIENCE)
+        (tmp_path / "colours.txt").write_text("rouge\nvert\nbleu")
+        daemon.reload()
+        assert wait_until(lambda: door.get(1)).top_k()[0].label == "rouge"
+        hung_up.clear()
+        (tmp_path / "colours.txt").write_text("rot\ngruen\nblau")
+        daemon.reload()
+        assert hung_up.wait(PATIENCE)
+        assert wait_until(lambda: daemon.status().cameras[0].state == "ended")
+
+
+def test_frames_that_a_subscriber_leaves_with_count_until_it_lets_go(start_daemon, clip):
+    nbytes = 128 * 128 * 3 // 2
+    daemon = start_daemon(
+        f"[limits.client]\nshared_memory = {10 * nbytes}\n" + table("door", clip, "loop = true")
+    )
+    runtime, hoard = daemon.connect(), []
+
+    def gather():
+        with runtime.subscribe("door") as door:
+            hoard.extend(door.get(PATIENCE) for _ in range(4))
+
+    with pytest.raises(tensord.BudgetExceededError, match=r"limits\.client\.shared_memory"):
+        for _ in range(10):
+            gather()
+    assert len(hoard) * nbytes <= daemon.used("shared_memory")
+    assert runtime.subscribe("door", frames=False).get(PATIENCE) and not status(runtime, "door").failed
+    hoard.clear()
+    wait_until(lambda: daemon.used("shared_memory") <= 8 * nbytes)
+    gather()
+
+
+def test_frames_that_a_camera_gives_up_to_their_holders_count_against_the_daemons_budget(start_daemon, clip):
+    daemon = start_daemon(table("door", clip, "loop = true"))
+    runtime, nbytes = daemon.connect(), 128 * 128 * 3 // 2
+    subscriptions, held = [], []
+    for _ in range(3):
+        subscriptions.append(runtime.subscribe("door"))
+        held += [subscriptions[-1].get(PATIENCE) for _ in range(4)]
+    assert all(result.frame.zero_copy for result in held)
+    wait_until(lambda: daemon.used("shared_memory") >= len(held) * nbytes)
+    held.clear()
+    wait_until(lambda: daemon.used("shared_memory") <= 8 * nbytes)
 
 
 @pytest.mark.system
@@ -188,23 +248,12 @@ def test_subscriptions_and_feeds_outlive_the_death_of_every_process(start_daemon
     assert tracks[1:] == sorted(set(tracks[1:]))
     assert all(map(checked, held))
 
+    held.clear()
+    results.close(), fed.close()
     children = psutil.Process(daemon.process.pid).children()
     daemon.reload(models)
     wait_until(lambda: daemon.used("shared_memory") == daemon.used("subscriptions") == 0)
     wait_until(lambda: sum(child.is_running() for child in children) == 1)
-
-
-@pytest.mark.system
-def test_a_reload_that_mends_a_models_labels_wakes_its_camera(start_daemon, models, clip, tmp_path):
-    daemon = start_daemon(
-        models + table("door", clip, 'model = "spots"', "loop = true", 'classes = ["rouge"]')
-    )
-    door = daemon.connect().subscribe("door")
-    with pytest.raises(tensord.ConfigError, match="rouge"):
-        door.get(PATIENCE)
-    (tmp_path / "colours.txt").write_text("rouge\nvert\nbleu")
-    daemon.reload()
-    assert wait_until(lambda: (result := door.get(1)) and result.detections())[0].label == "rouge"
 
 
 class Publisher:

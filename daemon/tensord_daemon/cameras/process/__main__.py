@@ -22,30 +22,32 @@ _TIDYING_SECONDS = 2.0
 
 
 class _Host:
-    def __init__(self) -> None:
+    def __init__(self, sock: socket.socket) -> None:
+        self._link = Link(sock, framing.MAX_REPLY_BYTES, lambda: os._exit(0))
         self._cameras: dict[str, RunningCamera] = {}
         self._clients: dict[int, asyncio.Task[None]] = {}
         self._numbers: TrackNumbers | None = None
 
-    async def serve(self, sock: socket.socket) -> None:
-        link = Link(sock, framing.MAX_REPLY_BYTES, lambda: os._exit(0))
-        while envelope := await link.receive():
-            link.send(envelope.id, self._obey(envelope.open(commands.COMMANDS), envelope.descriptors))
+    async def serve(self) -> None:
+        while envelope := await self._link.receive():
+            answer = await self._obey(envelope.open(commands.COMMANDS), envelope.descriptors)
+            self._link.send(envelope.id, answer)
 
-    def _obey(self, command: commands.Command, descriptors: list[Descriptor]) -> Message:
+    async def _obey(self, command: commands.Command, descriptors: list[Descriptor]) -> Message:
         match command:
             case commands.SetCameras():
                 self._set_cameras(command)
             case commands.Connect():
                 sock = socket.socket(fileno=os.dup(descriptors[0].fileno()))
                 descriptors[0].close()
-                task = self._cameras[command.request.camera].welcome(command.request, sock)
+                task = self._cameras[command.request.camera].welcome(command.number, command.request, sock)
                 self._clients[command.number] = task
                 task.add_done_callback(lambda _: self._clients.pop(command.number))
             case commands.Disconnect():
                 if client := self._clients.get(command.number):
                     # It has begun by the next turn of the loop, and so tidies up after itself.
                     asyncio.get_running_loop().call_soon(client.cancel)
+                    await asyncio.wait([client])
             case commands.ReopenModel():
                 for camera in self._cameras.values():
                     camera.reopen(command.name)
@@ -66,12 +68,19 @@ class _Host:
         }
         for name, plan in new.items():
             self._cameras[name] = RunningCamera(
-                name, plan, Path(os.fsdecode(command.runtime_dir)), self._numbers
+                name, plan, Path(os.fsdecode(command.runtime_dir)), self._numbers, self._report_kept
             )
         for camera in self._cameras.values():
             camera.lead([each for each in self._cameras.values() if each.plan.origin == camera.name])
         for name in new:
             self._cameras[name].start()
+
+    def _report_kept(self, subscriber: int | None, file: Descriptor) -> None:
+        self._link.send(0, commands.FrameKept(subscriber), [file])
+
+
+async def _serve(sock: socket.socket) -> None:
+    await _Host(sock).serve()
 
 
 def _tidy_up() -> None:
@@ -81,4 +90,4 @@ def _tidy_up() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_Host().serve(join_supervisor()))
+    asyncio.run(_serve(join_supervisor()))

@@ -1,13 +1,13 @@
 """Turns a camera's pictures into results and events. It belongs to the camera's thread."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
 import tensord
-from tensord._cameras.records import runs_of_mask
+from tensord._cameras.records import runs_of_class_map, runs_of_mask
 from tensord_daemon.cameras.process.models import TOP_CLASSES, CameraModel
 from tensord_daemon.cameras.process.second_opinions import SecondOpinions
 from tensord_daemon.cameras.process.selection import ClassFilter
@@ -65,13 +65,18 @@ class Analysis:
             return
         model = CameraModel(runtime, settings.model, settings)
         model.check_classes("classes", settings.classes or ())
-        if model.is_classifier and (idle := [key for key in _FOR_A_DETECTOR if getattr(settings, key)]):
-            raise ConfigError(f"{idle[0]} needs a detector, and the model {model.name!r} is a classifier")
+        if not model.is_detector and (idle := [key for key in _FOR_A_DETECTOR if getattr(settings, key)]):
+            raise ConfigError(f"{idle[0]} needs a detector, and the model {model.name!r} finds no objects")
         if settings.then:
             model.check_classes("then.classes", settings.then.classes or ())
-            self._second_model = CameraModel(runtime, settings.then.model, settings)
+            second = CameraModel(runtime, settings.then.model, settings)
+            if second.is_segmenter:
+                raise ConfigError(
+                    f"then needs a classifier or a detector, and {second.name!r} gives a class map"
+                )
+            self._second_model = second
         self._selection = (
-            ClassFilter(settings, default_threshold=0.0) if model.is_classifier else ClassFilter(settings)
+            ClassFilter(settings) if model.is_detector else ClassFilter(settings, default_threshold=0.0)
         )
         self.model = model
 
@@ -88,15 +93,24 @@ class Analysis:
             self._view = view
         if not self._has_changed(shot) and (latest := self._latest):
             return msgspec.structs.replace(
-                plain, still=True, detections=latest.detections, classes=latest.classes
+                plain,
+                still=True,
+                detections=latest.detections,
+                classes=latest.classes,
+                class_map=latest.class_map,
             )
-        self._latest = (
-            None  # If the run fails, the next picture is not taken for one that the model has seen.
-        )
+        # If the run fails, the next picture is not taken for one that the model has seen.
+        self._latest = None
         frame = shot.frame(runtime)
         executor = model.run(frame, self._crop(frame))
         if model.is_classifier:
-            result = msgspec.structs.replace(plain, classes=self._classes(executor, model))
+            count = max(len(model.metadata.labels), TOP_CLASSES) if self._settings.classes else TOP_CLASSES
+            result = msgspec.structs.replace(plain, classes=self._wanted(executor.top_k(count))[:TOP_CLASSES])
+        elif model.is_segmenter:
+            runs = runs_of_class_map(executor.class_map())
+            result = msgspec.structs.replace(
+                plain, classes=self._wanted(model.classes_by_area(runs)), class_map=runs
+            )
         else:
             result = msgspec.structs.replace(plain, detections=self._objects(executor, shot, frame))
         self._latest = result
@@ -123,10 +137,9 @@ class Analysis:
         width, height = frame.width, frame.height
         return int(x0 * width), int(y0 * height), math.ceil(x1 * width), math.ceil(y1 * height)
 
-    def _classes(self, executor: tensord.Executor, model: CameraModel) -> tuple[cameras.ScoredClass, ...]:
-        count = max(len(model.metadata.labels), TOP_CLASSES) if self._settings.classes else TOP_CLASSES
-        best = list(filter(self._selection.is_clear, executor.top_k(count)))[:TOP_CLASSES]
-        return tuple(cameras.ScoredClass(each.index, each.label, each.score) for each in best)
+    def _wanted(self, classes: Iterable[tensord.Classification]) -> tuple[cameras.ScoredClass, ...]:
+        wanted = filter(self._selection.is_clear, classes)
+        return tuple(cameras.ScoredClass(each.index, each.label, each.score) for each in wanted)
 
     def _objects(
         self, executor: tensord.Executor, shot: Shot, frame: tensord.Frame

@@ -1,6 +1,7 @@
 """A camera's thread: it takes the newest picture whenever it is free, and runs the models on the camera's account."""
 
 import contextlib
+import enum
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,17 @@ from tensord_shm.protocol.status import CameraState
 _RETRY_SECONDS = 2.0
 _FAILURES_BEFORE_A_PAUSE = 3
 """A model that fails on every picture must not keep the device busy."""
+
+
+class Readiness(enum.Enum):
+    """What has come of opening a camera's models."""
+
+    UNKNOWN = enum.auto()
+    READY = enum.auto()
+    FAILING = enum.auto()
+    """It tries again every few seconds."""
+    UNFIT = enum.auto()
+    """They do not suit its keys, which only a reload can mend."""
 
 
 class PictureReport(NamedTuple):
@@ -45,10 +57,10 @@ class Analyst:
         numbers: Iterator[int],
         audience: Audience,
         report: Callable[[PictureReport], object],
+        on_readiness: Callable[[], object],
     ) -> None:
         self.inbox = Inbox()
-        self.prepared = threading.Event()
-        """Set after the first attempt to open its models."""
+        self.readiness = Readiness.UNKNOWN
         self.task = ""
         self.classes: tuple[str, ...] = ()
         self.keypoint_names: tuple[str, ...] = ()
@@ -58,7 +70,7 @@ class Analyst:
         self._audience = audience
         self._report = report
         self._runtime: tensord.Runtime | None = None
-        self._has_failed_to_open = False
+        self._on_readiness = on_readiness
         self._interruption = Interruption(None)
         """The source's latest, until a picture comes."""
         self._must_open = threading.Event()
@@ -75,15 +87,18 @@ class Analyst:
 
     def stop(self) -> None:
         self._stopped = True
-        self.prepared.set()
         self.reopen()
 
     def _work(self) -> None:
         while not self._stopped:
-            if self._must_open.is_set() or self._has_failed_to_open:
-                self._open()
-            else:
+            if self.readiness is Readiness.FAILING:
+                self._must_open.wait(_RETRY_SECONDS)
+                self._must_open.set()
+            if not self._must_open.is_set():
                 self._handle(self.inbox.take())
+            elif not self._stopped:
+                self._open()
+                self._on_readiness()
         if self._runtime:
             self._runtime.close()
 
@@ -97,26 +112,26 @@ class Analyst:
             self._analysis.open_models(self._runtime)
         except Error as error:
             is_final = isinstance(error, ConfigError)
-            self._has_failed_to_open = True
+            self.readiness = Readiness.UNFIT if is_final else Readiness.FAILING
             self._interrupt(Interruption(_without_traceback(error), ended=is_final))
-            self.prepared.set()
-            self._must_open.wait(None if is_final else _RETRY_SECONDS)
             return
         model = self._analysis.model
         if model:
             self.classes, self.keypoint_names = model.chosen_classes, model.metadata.keypoint_names
             self.task = model.metadata.task or "detect"
-        if self._has_failed_to_open:
-            self._has_failed_to_open = False
+        if self.readiness in (Readiness.FAILING, Readiness.UNFIT):
             self._interrupt(self._interruption)
-        self.prepared.set()
+        self.readiness = Readiness.READY
 
     def _handle(self, item: Shot | Interruption | None) -> None:
+        if item is None:
+            return
+        self._interruption = Interruption(None) if isinstance(item, Shot) else item
+        if self.readiness is Readiness.UNFIT:
+            return
         if isinstance(item, Shot):
-            self._interruption = Interruption(None)
             self._analyse(item)
-        elif item:
-            self._interruption = item
+        else:
             self._interrupt(item)
 
     def _interrupt(self, interruption: Interruption) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensord_daemon.cameras.process.shots import Shot
 from tensord_daemon.link import Link
 from tensord_shm import memory
 from tensord_shm.errors import ProtocolError
+from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import cameras, control
 
 _MAX_MESSAGE_BYTES = 256
@@ -66,8 +67,8 @@ class _Subscriber:
         self._waiting_bytes = 0
         self._missed = 0
 
-    async def serve(self) -> None:
-        """Until the subscriber leaves, or answers what it was not sent."""
+    async def serve(self, on_kept: Callable[[Descriptor], object]) -> None:
+        """Until the subscriber leaves, or answers what it was not sent. `on_kept` gets each frame that it keeps."""
         try:
             while (envelope := await self._link.receive()) and envelope.id in self._held:
                 envelope.open(cameras.FROM_SUBSCRIBER)
@@ -80,7 +81,7 @@ class _Subscriber:
             self._link.close()
             self._audience.remove(self)
             for shot in filter(None, self._held.values()):
-                shot.leave_to_holders()
+                on_kept(shot.leave_to_holders())
             self._held.clear()
             self._waiting.clear()
 

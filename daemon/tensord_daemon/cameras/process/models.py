@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 import tensord
 from tensord._model import meaning_of
 from tensord_daemon.config import CameraTable
 from tensord_shm.errors import ConfigError, InvalidArgumentError, UnsupportedModelError
+from tensord_shm.protocol import cameras
 from tensord_shm.protocol.frames import Box
 from tensord_shm.protocol.metadata import Head
 from tensord_shm.text import choices
@@ -36,6 +39,30 @@ class CameraModel:
         labels = self.metadata.labels or self._chosen
         return tuple(dict.fromkeys(label for label in labels if label.casefold() in chosen))
 
+    @property
+    def is_segmenter(self) -> bool:
+        """A semantic one, which gives a class for each pixel and finds no objects."""
+        return self.metadata.decoder == "class_map"
+
+    @property
+    def is_detector(self) -> bool:
+        return not (self.is_classifier or self.is_segmenter)
+
+    def classes_by_area(self, runs: cameras.ClassMap) -> list[tensord.Classification]:
+        """The largest first. A score is the class's share of what the model saw."""
+        ends = np.cumsum(runs.lengths)
+        rows = (ends - 1) // (ends[-1] // len(runs.repeats))
+        indices, places = np.unique(runs.classes, return_inverse=True)
+        areas = np.bincount(places, np.take(runs.repeats, rows) * runs.lengths)[indices >= 0]
+        names = dict(enumerate(self.metadata.labels))
+        classes = [
+            tensord.Classification(index, names.get(index) or str(index), share)
+            for index, share in zip(
+                indices[indices >= 0].tolist(), (areas / areas.sum()).tolist(), strict=True
+            )
+        ]
+        return sorted(classes, key=lambda each: -each.score)
+
     def run(self, frame: tensord.Frame, crop: Box | None) -> tensord.Executor:
         """The executor, to read the answers from."""
         self._executor.set_input_frame(frame, crop=crop)
@@ -64,10 +91,5 @@ class CameraModel:
         """Find now what would make every picture fail."""
         with runtime.allocate_frame(64, 64, "gray") as frame:
             self._executor.set_input_frame(frame)
-        if head.decoder == "class_map":
-            raise UnsupportedModelError(
-                "it gives a class for each pixel, and a camera passes on only detections and classes; "
-                "run it on the frames in a subscriber"
-            )
-        if fault := head.label_fault or ("" if self.is_classifier else head.refusal):
+        if fault := head.label_fault or (head.refusal if self.is_detector else ""):
             raise UnsupportedModelError(fault)

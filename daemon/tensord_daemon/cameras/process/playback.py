@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tensord_daemon.cameras.address import Medium, SourceAddress, hide_passwords
+from tensord_daemon.cameras.address import SourceAddress, hide_passwords
 from tensord_daemon.cameras.plans import CameraPlan
 from tensord_daemon.cameras.process.ring import Ring
 from tensord_daemon.cameras.process.shots import Interruption, Moment, Shot
 from tensord_shm.errors import DeviceUnavailableError, Error, NotFoundError, as_error, error_from_code
+from tensord_shm.memory import Descriptor
 
 if TYPE_CHECKING:
     from tensord_daemon.cameras.sources import DecodedPicture, VideoSource
@@ -22,21 +23,20 @@ _LONGEST_LAG = 1.0
 
 
 class Playback:
-    """A file plays at its own speed, like a camera, but only once `prepared` is set."""
+    """A file plays at its own speed, like a camera. It says nothing more once it is stopped."""
 
     def __init__(
         self,
         plan: CameraPlan,
         deliver: Callable[[Shot | Interruption], None],
         notify: Callable[[str], object],
-        prepared: threading.Event,
+        on_abandoned: Callable[[Descriptor], object],
     ) -> None:
         self._address = SourceAddress.parse(plan.source)
         self._settings = plan.settings
-        self._deliver = deliver
+        self._hand_on = deliver
         self._notify = notify
-        self._prepared = prepared
-        self._ring = Ring()
+        self._ring = Ring(on_abandoned)
         self._stopped = threading.Event()
         self._source: VideoSource | None = None
         self._rate: float | None = None
@@ -69,8 +69,6 @@ class Playback:
             return
         source = self._source = VideoSource(self._address, hardware_decoding=self._settings.hardware_decoding)
         source.set_rate(self._rate)
-        if self._address.medium is Medium.FILE:
-            self._prepared.wait()
         while not self._stopped.is_set() and self._play_once(source):
             pass
         self._ring.clear()
@@ -126,6 +124,10 @@ class Playback:
         if self._zero is None or now - (self._zero + seconds) > _LONGEST_LAG:
             self._zero = now - seconds
         self._stopped.wait(self._zero + seconds - now)
+
+    def _deliver(self, item: Shot | Interruption) -> None:
+        if not self._stopped.is_set():
+            self._hand_on(item)
 
     def _interrupt(self, error: Error | None, *, ended: bool = False) -> None:
         # A source's own errors never hold its password, but one that a library raised unexpectedly might.

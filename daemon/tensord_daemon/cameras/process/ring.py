@@ -51,14 +51,17 @@ class FrameSlot:
         return frame
 
     def give_up(self) -> None:
-        self._frames = None
-        self.on_given_up()
+        frames, self._frames = self._frames, None
+        if frames is not None:
+            self.on_given_up()
 
 
 class Ring:
     """Any thread may use it, and none of its methods waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_abandoned: Callable[[Descriptor], object] = lambda _: None) -> None:
+        self.on_abandoned = on_abandoned
+        """For the frames that the camera has made itself, as each is given up."""
         self.converting = threading.Lock()
         """Held while a picture is read, since a source's converter serves one thread at a time."""
         self._lock = threading.Lock()

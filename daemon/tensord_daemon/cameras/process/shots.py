@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from typing import NamedTuple, Protocol
@@ -14,6 +15,7 @@ from tensord_daemon.cameras.luma import luma_view
 from tensord_daemon.cameras.process.ring import FrameSlot, Ring
 from tensord_shm import memory
 from tensord_shm.errors import BudgetExceededError, Error
+from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.frames import FrameLayout
 
 
@@ -81,14 +83,17 @@ class Shot:
         self._jpeg = self._jpeg or self.frame(runtime).to_jpeg()
         return self._jpeg
 
-    def leave_to_holders(self) -> None:
-        """Never write its frame again: somebody has it who will not say when it is free."""
-        if self.slot:
-            self._ring.give_up(self.slot)
+    def leave_to_holders(self) -> Descriptor:
+        """Never write its frame again: somebody has it who will not say when it is free. Returns its memory."""
+        assert self.slot is not None
+        self._ring.give_up(self.slot)
+        return self.slot.file
 
     def _new_slot(self) -> FrameSlot:
         file, mapping = memory.for_one_writer(self.layout.nbytes)
-        return FrameSlot(file, np.frombuffer(mapping, np.uint8), self.layout)
+        slot = FrameSlot(file, np.frombuffer(mapping, np.uint8), self.layout)
+        slot.on_given_up = functools.partial(self._ring.on_abandoned, file)
+        return slot
 
     def _charge(self, slot: FrameSlot, runtime: tensord.Runtime) -> tensord.Frame:
         while True:

@@ -46,6 +46,6 @@ def _warnings(camera: Camera) -> Iterator[Finding]:
         text = f"{camera.last_error} (it has recovered; {counts})"
         yield Finding("warning", "camera", text, "the daemon's log shows when")
     due = camera.results + camera.dropped
-    if due >= _ENOUGH_PICTURES and camera.dropped > camera.results:
+    if camera.state == "streaming" and due >= _ENOUGH_PICTURES and camera.dropped > camera.results:
         text = f"{camera.name} drops {camera.dropped / due:.0%} of its pictures, because its model is busy"
         yield Finding("warning", "camera", text, "lower its rate, set motion = true, or use a smaller model")

@@ -11,6 +11,7 @@ import msgspec
 from tensord_daemon.cameras import commands
 from tensord_daemon.cameras.plans import CameraPlan, first_status
 from tensord_daemon.supervisor.blame import Cause
+from tensord_daemon.supervisor.cameras.kept_frames import KeptFrames
 from tensord_daemon.supervisor.models.cache import default_folder
 from tensord_daemon.supervisor.processes.child import WORKER_OOM_SCORE, Answered, Child, ChildProgram
 from tensord_daemon.supervisor.processes.worker import WorkerContext
@@ -30,10 +31,13 @@ _PROGRAM = ChildProgram("tensord_daemon.cameras.process", commands.ANSWERS)
 
 
 class CameraProcess:
-    def __init__(self, context: WorkerContext, on_crash: Callable[["CameraProcess"], None]) -> None:
+    def __init__(
+        self, context: WorkerContext, kept: KeptFrames, on_crash: Callable[["CameraProcess"], None]
+    ) -> None:
         self.plans: dict[str, CameraPlan] = {}
         self.child: Child | None = None
         self._context = context
+        self._kept = kept
         self._on_crash = on_crash
         self._started = asyncio.Event()
         self._restarts = 0
@@ -109,7 +113,7 @@ class CameraProcess:
 
     async def _serve(self, child: Child) -> None:
         """Returns when the process has died."""
-        self.child = child
+        self.child, child.on_notice = child, self._take_notice
         self.run(self.plans)
         self._started.set()
         try:
@@ -124,6 +128,11 @@ class CameraProcess:
         self._last_death = child.death.description
         if child.death.cause is not Cause.OUTSIDE:
             self._on_crash(self)
+
+    def _take_notice(self, notice: Answered) -> None:
+        assert isinstance(notice.message, commands.FrameKept)
+        for file in notice.descriptors:
+            self._kept.count(notice.message.subscriber, file)
 
     async def _watch(self, child: Child) -> None:
         timeout = _START_SECONDS

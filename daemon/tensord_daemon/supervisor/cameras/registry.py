@@ -13,6 +13,7 @@ from tensord_daemon.cameras import commands
 from tensord_daemon.cameras.address import PROGRAM
 from tensord_daemon.cameras.plans import CameraPlan, group_numbers, plan_cameras
 from tensord_daemon.config import Config
+from tensord_daemon.supervisor.cameras.kept_frames import KeptFrames
 from tensord_daemon.supervisor.cameras.process import PATIENCE, CameraProcess
 from tensord_daemon.supervisor.clients.peers import Peer
 from tensord_daemon.supervisor.processes.worker import WorkerContext
@@ -35,7 +36,8 @@ _SHARED = ""
 
 
 class CameraRegistry:
-    def __init__(self, context: WorkerContext) -> None:
+    def __init__(self, context: WorkerContext, kept: KeptFrames) -> None:
+        self._kept = kept
         self._context = context
         self._config = Config()
         self._plans: dict[str, CameraPlan | ConfigError] = {}
@@ -94,12 +96,17 @@ class CameraRegistry:
         process = self._process_for(peer, request)  # A reload may have come in between.
         ours, theirs = (Descriptor(end.detach()) for end in socket.socketpair())
         number = next(self._numbers)
+        if isinstance(request, control.Subscribe) and request.to == "frames":
+            self._kept.admit(number, peer.owner)
         fed = {name} if isinstance(request, control.Feed) else set()
         self._fed |= fed
 
         def disconnect() -> None:
             self._fed -= fed
-            process.tell(commands.Disconnect(number))
+            if answer := process.tell(commands.Disconnect(number)):
+                answer.add_done_callback(lambda _: self._kept.forget(number))
+            else:
+                self._kept.forget(number)
 
         on_release(disconnect)
         if answer := process.tell(commands.Connect(number, request), [ours]):
@@ -141,7 +148,7 @@ class CameraRegistry:
             self._processes.pop(key).stop()
         for key, plans in placed.items():
             if key not in self._processes:
-                self._processes[key] = CameraProcess(self._context, self._note_crash)
+                self._processes[key] = CameraProcess(self._context, self._kept, self._note_crash)
             self._processes[key].run(plans)
 
     def _note_crash(self, process: CameraProcess) -> None:

@@ -27,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class FileLifetimes:
     def __init__(self) -> None:
         self._inotify = Descriptor(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._callbacks: dict[int, list[Callable[[], None]]] = {}
         # A sandbox that imitates Linux may take a watch and never end it, and then no budget would be refunded.
         if self.watch(memory.create("tensord-test"), lambda: None):
             with contextlib.suppress(BlockingIOError):
@@ -46,7 +46,7 @@ class FileLifetimes:
                 "memory that clients keep after closing it is not counted; raise the fs.inotify limits"
             )
             return False
-        self._callbacks[watch] = on_gone
+        self._callbacks.setdefault(watch, []).append(on_gone)  # A file has one watch, however many ask.
         return True
 
     def _read(self) -> None:
@@ -56,4 +56,5 @@ class FileLifetimes:
             listing = Path(f"/proc/self/fdinfo/{self._inotify.fileno()}").read_text()
             gone = self._callbacks.keys() - {int(watch, 16) for watch in re.findall(r"wd:(\w+)", listing)}
         for watch in gone & self._callbacks.keys():
-            self._callbacks.pop(watch)()
+            for on_gone in self._callbacks.pop(watch):
+                on_gone()

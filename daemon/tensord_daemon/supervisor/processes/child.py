@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -92,9 +92,11 @@ class Child:
         self.pending: dict[int, Pending] = {}
         """Commands without an answer. After the death, those that never got one."""
         self.death: Death | None = None
+        self.on_notice: Callable[[Answered], object] = lambda _: None
+        """Gets what the process says unasked, with the id 0."""
         self._process = process
         self._program = program
-        self._ids = itertools.count(1)
+        self._ids = itertools.count()
         self._link = Link(sock, framing.MAX_REPLY_BYTES, self.end)
         self._killed: Death | None = None
         """Why the supervisor is killing it."""
@@ -130,7 +132,7 @@ class Child:
         if self.death:
             answer.set_exception(WorkerLostError(f"the worker {self.death.description}"))
         else:
-            command_id = next(self._ids) % 2**32
+            command_id = next(self._ids) % (2**32 - 1) + 1
             self.pending[command_id] = Pending(command, time.monotonic(), answer, suspect)
             self._link.send(command_id, command, descriptors)
         return answer
@@ -161,6 +163,10 @@ class Child:
 
     async def _read(self) -> None:
         while envelope := await self._link.receive():
+            if not envelope.id:
+                self.on_notice(Answered(envelope.open(self._program.answers), envelope.descriptors))
+                del envelope  # Its descriptors would otherwise stay open until the next message.
+                continue
             answer = self.pending.pop(envelope.id).answer
             try:
                 message = envelope.open(self._program.answers)
