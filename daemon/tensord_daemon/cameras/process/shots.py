@@ -108,7 +108,7 @@ class Shot:
 
 
 class Inbox:
-    """The newest picture wins, but never over an interruption."""
+    """The newest picture wins, but never over an interruption, and no interruption wins over the newest picture."""
 
     def __init__(self) -> None:
         self.overtaken = 0
@@ -118,13 +118,15 @@ class Inbox:
 
     def put(self, item: Shot | Interruption) -> None:
         with self._changed:
-            # It holds at most a picture, an interruption and another picture.
-            if isinstance(item, Shot):
-                kept = len(self._items) - bool(self._items and isinstance(self._items[-1], Shot))
-            else:
-                kept = int(bool(self._items and isinstance(self._items[0], Shot)))
-            self.overtaken += sum(isinstance(each, Shot) for each in self._items[kept:])
-            self._items[kept:] = [item]
+            # Pictures and interruptions take turns in it, and there are at most three.
+            items, displaced = self._items, []
+            if items and type(items[-1]) is type(item):
+                displaced = [items.pop()]
+            elif len(items) == 3:
+                oldest_picture = 0 if isinstance(items[0], Shot) else 1
+                displaced, items[:] = items[: oldest_picture + 1], items[oldest_picture + 1 :]
+            self.overtaken += sum(isinstance(each, Shot) for each in displaced)
+            items.append(item)
             self._changed.notify()
 
     def take(self) -> Shot | Interruption | None:
