@@ -1,15 +1,20 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from tensord_daemon import config
+from tests.corpus.listing import listed_files
+from tests.corpus.publishers import GITHUB
 from tests.support import needs
 
-PAGES = [needs.ROOT / "README.md", *sorted(needs.ROOT.glob("docs/**/*.md"))]
+PAGES = [needs.ROOT / "README.md", needs.ROOT / "CHANGELOG.md", *sorted(needs.ROOT.glob("docs/**/*.md"))]
+PAGES_WITH_CAMERAS = ("docs/guide/cameras.md", "docs/reference/cameras.md")
+"""Their examples need a daemon with the page's own configuration."""
 
 
 def name(page):
@@ -24,24 +29,88 @@ def pages_with(language):
     return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=name)
 
 
+def downloads():
+    """From each name under which the manual saves a download, to the file of the corpus that has that address."""
+    published = {
+        f"{GITHUB}/{file.source.removeprefix('github:')}/raw/{file.revision}/{file.path}": file.name
+        for file in listed_files()
+    }
+    return {
+        saved_as: published[address]
+        for page in PAGES
+        for saved_as, address in re.findall(r"^curl -fLo (\S+) (\S+)", page.read_text(), re.MULTILINE)
+    }
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A reader's working folder, with the manual's downloads and the corpus files that its examples name."""
+    for kind in ("tflite", "onnx", "images", "labels", "video"):
+        for path in needs.corpus(kind).iterdir():
+            (tmp_path / path.name).symlink_to(path)
+    for saved_as, original in downloads().items():
+        (tmp_path / saved_as).unlink(missing_ok=True)
+        (tmp_path / saved_as).symlink_to(needs.corpus(original))
+    return tmp_path
+
+
+@pytest.fixture
+def page_daemon(page, folder, shared_daemon, start_daemon):
+    if name(page) not in PAGES_WITH_CAMERAS:
+        return shared_daemon
+    pytest.importorskip("av")
+    return start_daemon(re.sub(r'"(?=[\w.-]+\.(tflite|mp4)")', f'"{folder}/', blocks(page, "toml")[0]))
+
+
+def test_each_download_has_the_address_of_a_file_of_the_corpus():
+    assert downloads()["yolo11n.tflite"] == "detectors/yolo11n_416_int8.tflite"
+
+
 @pages_with("python")
-def test_the_python_examples_run(page, shared_daemon, start_daemon, tmp_path):
+def test_the_python_examples_run(page, page_daemon, folder):
     for runtime in ("ai_edge_litert", "onnxruntime"):
         pytest.importorskip(runtime)
-    for folder in ("tflite", "onnx", "images", "labels", "video"):
-        for path in needs.corpus(folder).iterdir():
-            (tmp_path / path.name).symlink_to(path)
-    daemon = shared_daemon
-    if name(page) == "docs/guide/cameras.md":
-        pytest.importorskip("av")
-        configuration = re.sub(r'"(?=[\w.-]+\.(tflite|mp4)")', f'"{tmp_path}/', blocks(page, "toml")[0])
-        daemon = start_daemon(configuration)
-    script = tmp_path / "examples.py"
+    script = folder / "examples.py"
     script.write_text("\n".join(blocks(page, "python")))
     result = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=daemon.env, capture_output=True, text=True
+        [sys.executable, script], cwd=folder, env=page_daemon.env, capture_output=True, text=True, timeout=100
     )
     assert result.returncode == 0, result.stderr
+
+
+def made_brief(words):
+    """A command of the guide, with a clip in the place of each camera, and with an early end."""
+    words = ["people.mp4" if word.startswith(("/dev/video", "rtsp://")) else word for word in words]
+    endings = {"run": ["--frames", "2"], "watch": ["--count", "1"], "bench": ["--seconds", "0.1"]}
+    return words if "pets.jpg" in words else words + endings.get(words[0], [])
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "page",
+    [needs.ROOT / each for each in ("README.md", "docs/guide/getting-started.md", "docs/guide/cameras.md")],
+    ids=name,
+)
+def test_the_commands_run(page, page_daemon, folder):
+    pytest.importorskip("av")
+    lines = re.findall(r"^tensord (?!serve)(.*)", "".join(blocks(page, "sh")), re.MULTILINE)
+    assert lines
+    printed = ""
+    for line in lines:
+        result = page_daemon.cli(*made_brief(shlex.split(line, comments=True)), cwd=folder)
+        assert result.returncode == 0, result.stderr
+        assert result.stdout, line
+        printed += result.stdout
+    for shown in blocks(page, "text"):
+        assert shown in printed
+
+
+def test_the_index_lists_every_page():
+    index = needs.ROOT / "docs/README.md"
+    listed = {
+        (index.parent / target).resolve() for target in re.findall(r"\]\(([\w./-]+)\)", index.read_text())
+    }
+    assert set(PAGES) - listed == {needs.ROOT / "README.md", index}
 
 
 @pages_with("toml")

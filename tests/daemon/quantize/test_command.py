@@ -16,11 +16,15 @@ from tests.support.quantizing import noise, perceptron, quantized, saved
 
 def test_the_example_of_the_manual_gives_a_model_that_needs_no_options(shared_daemon, tmp_path):
     pytest.importorskip("ai_edge_litert")
-    for name in ("tflite/mlperf_vww_96_float.tflite", "labels/person_2.txt", "images"):
-        (tmp_path / corpus(name).name).symlink_to(corpus(name))
-    lines = re.findall(
-        r"^tensord (.*person\.tflite.*)", (ROOT / "docs/guide/quantizing.md").read_text(), re.MULTILINE
-    )
+    for name, original in {
+        "person_float.tflite": "tflite/mlperf_vww_96_float.tflite",
+        "names.txt": "labels/person_2.txt",
+        "photos": "images",
+        "visitor.jpg": "images/astronaut.png",
+    }.items():
+        (tmp_path / name).symlink_to(corpus(original))
+    page = (ROOT / "docs/guide/quantizing.md").read_text()
+    lines = re.findall(r"^tensord (.*person\.tflite.*)", page, re.MULTILINE)
     made, ran = (shared_daemon.cli(*shlex.split(line), cwd=tmp_path) for line in lines)
     assert "calibrating (10)" in made.stderr
     assert re.search(r"(?s)person.tflite .* native .*speed-up: .*agreement: .*top-1", made.stdout), (

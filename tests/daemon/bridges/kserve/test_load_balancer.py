@@ -1,4 +1,4 @@
-"""Two boards behind HAProxy, configured as docs/howto/bridges.md says."""
+"""Two boards behind HAProxy, configured as docs/howto/kserve.md says."""
 
 import contextlib
 import fcntl
@@ -34,7 +34,7 @@ SHAPE = (1, 300, 300, 3)
 
 def start_haproxy(stack, folder, boards):
     """Only the addresses differ from the page's."""
-    (config,) = re.findall(r"```haproxy\n(.*?)```", (ROOT / "docs/howto/bridges.md").read_text(), re.DOTALL)
+    (config,) = re.findall(r"```haproxy\n(.*?)```", (ROOT / "docs/howto/kserve.md").read_text(), re.DOTALL)
     outer, inner = (stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2))
     for documented, ours in {
         "bind 127.0.0.1:9000": f"bind fd@{outer.fileno()}",
