@@ -4,10 +4,12 @@ A command about a model brings its file as the first descriptor, and any exporte
 """
 
 import os
+from collections.abc import Sequence
 
 import msgspec
 
 from tensord_daemon.model_facts import ModelFacts
+from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import Part
 from tensord_shm.protocol.control import Done, Failure, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
@@ -317,6 +319,8 @@ Answer = (
     | Pong
     | Activities
 )
+Response = tuple[Message, Sequence[Descriptor]]
+"""An answer, and the files that go with it."""
 
 COMMANDS = msgspec.json.Decoder(Command)
 ANSWERS = msgspec.json.Decoder(Answer)

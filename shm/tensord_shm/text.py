@@ -1,6 +1,5 @@
 """Wording that error messages share."""
 
-import difflib
 from collections.abc import Iterable
 
 _LISTED = 20
@@ -21,6 +20,8 @@ def size(nbytes: int) -> str:
 
 def choices(wrong: str, known: Iterable[str]) -> str:
     """What to say after "there is no X": the nearest valid name, and the valid names."""
+    import difflib  # Most processes never need it.
+
     names = list(known)
     if not names:
         return "there are none"

@@ -1,7 +1,6 @@
 """`tensord serve`."""
 
 import argparse
-import asyncio
 import contextlib
 import logging
 import os
@@ -10,6 +9,7 @@ import socket
 from pathlib import Path
 
 from tensord_daemon import logs
+from tensord_daemon.asyncio_without_tls import asyncio
 from tensord_daemon.supervisor.main import Supervisor
 from tensord_shm import exec_settings
 from tensord_shm.errors import ConfigError, Error, PermissionDeniedError

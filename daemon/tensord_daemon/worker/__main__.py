@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tensord_daemon import worker_protocol
 from tensord_daemon.child_setup import join_supervisor
-from tensord_daemon.worker.trials.commands import Response, run_trial
+from tensord_daemon.worker_protocol import Response
 from tensord_shm.errors import Error, as_error
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import framing
@@ -55,6 +55,8 @@ class _SupervisorLink:
 
     def _run_trial(self, command: worker_protocol.TrialCommand, descriptors: list[Descriptor]) -> Response:
         """In the worker of an accelerator, the trial has the hardware to itself."""
+        from tensord_daemon.worker.trials.commands import run_trial
+
         with self._service.hardware_lock if self._service else contextlib.nullcontext():
             return run_trial(command, descriptors)
 

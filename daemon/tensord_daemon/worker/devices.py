@@ -5,8 +5,8 @@ import functools
 import logging
 import threading
 from collections.abc import Sequence
-from importlib import metadata
 
+from tensord_daemon.installed_drivers import import_driver, installed_drivers
 from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
 from tensord_drivers import Driver, ModelSource
 from tensord_shm.errors import DeviceUnavailableError, Error, PermissionDeniedError
@@ -22,7 +22,7 @@ _opening = threading.Lock()
 @functools.cache
 def driver_class(name: str) -> type[Driver]:
     try:
-        loaded: type[Driver] = metadata.entry_points(group="tensord.drivers")[name].load()
+        loaded: type[Driver] = import_driver(name)
     except Exception as error:
         raise _fault_of_driver(name, "cannot be loaded", error) from error
     return loaded
@@ -31,7 +31,7 @@ def driver_class(name: str) -> type[Driver]:
 def driver_classes() -> dict[str, type[Driver]]:
     """All that can be loaded. One broken driver must not stop the others."""
     found = {}
-    for name in sorted(metadata.entry_points(group="tensord.drivers").names):
+    for name in installed_drivers():
         with contextlib.suppress(DeviceUnavailableError):
             found[name] = driver_class(name)
     return found

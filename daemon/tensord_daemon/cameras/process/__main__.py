@@ -1,12 +1,12 @@
 """Obeys the supervisor: starts and stops cameras, and hands them their clients' sockets."""
 
-import asyncio
 import gc
 import os
 import socket
 from pathlib import Path
 
 from tensord_daemon import heap
+from tensord_daemon.asyncio_without_tls import asyncio
 from tensord_daemon.cameras import commands
 from tensord_daemon.cameras.plans import CameraPlan
 from tensord_daemon.cameras.process.camera import RunningCamera

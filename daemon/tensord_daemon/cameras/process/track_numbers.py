@@ -9,7 +9,7 @@ from __future__ import annotations
 import fcntl
 import logging
 import os
-import secrets
+import random
 import threading
 import time
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ class TrackNumbers:
             log.warning(
                 "track numbers are random, since %s is of no use: %s", self._folder / FILE_NAME, error
             )
-            return _RANDOM_FROM + secrets.randbelow(_RANDOM_FROM - _BLOCK)
+            return _RANDOM_FROM + random.randrange(_RANDOM_FROM - _BLOCK)
 
     def _reserve(self) -> int:
         path = self._folder / FILE_NAME

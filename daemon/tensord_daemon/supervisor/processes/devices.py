@@ -5,9 +5,9 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
 from tensord_daemon import config, worker_protocol
+from tensord_daemon.installed_drivers import installed_drivers
 from tensord_daemon.supervisor.blame import ModelIdentity
 from tensord_daemon.supervisor.processes.child import Answered
 from tensord_daemon.supervisor.processes.trial_process import CrashError, TrialProcess
@@ -61,7 +61,7 @@ class KnownDevice:
 
 def catalogue(configured: dict[str, config.DeviceTable]) -> dict[str, KnownDevice]:
     """Every installed driver on the CPU, and what the configuration adds."""
-    drivers = sorted(metadata.entry_points(group="tensord.drivers").names)
+    drivers = installed_drivers()
     devices = {
         name: KnownDevice(worker_protocol.DeviceRecipe(name, name, DeviceSettings())) for name in drivers
     }

@@ -25,6 +25,7 @@ from tensord_daemon.worker.state.carrying import Carried
 from tensord_daemon.worker.trials import samples
 from tensord_daemon.worker.trials.agreement import check_agreement
 from tensord_daemon.worker.trials.isolation import keeps_state_in_outputs, merging_obstacle
+from tensord_daemon.worker_protocol import Response
 from tensord_drivers import Driver, ModelSource, Program
 from tensord_shm import memory
 from tensord_shm.errors import UnsupportedModelError
@@ -35,8 +36,6 @@ from tensord_shm.protocol.control import Done, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.metadata import Statement
 from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK, Cost, Signature
-
-Response = tuple[Message, Sequence[Descriptor]]
 
 _TIMING_SECONDS = 0.3
 

@@ -1,0 +1,106 @@
+"""What the processes that stay import and hold. Every module costs them memory for as long as they live."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from tensord_shm.specs import QuantParams
+from tests.support import spots
+from tests.support.clips import write_clip
+from tests.support.drivers import assert_same
+from tests.support.engine.case import Case
+from tests.support.waiting import wait_until
+
+NEEDED_BY_NONE = {
+    *(
+        "PIL",
+        "cffi",
+        "email",
+        "flatbuffers",
+        "importlib.metadata",
+        "prometheus_client",
+        "pycparser",
+        "rich",
+        "ssl",
+    ),
+    *(
+        "tflite",
+        "yaml",
+        "zmq",
+        "tensord_drivers.formats",
+        "tensord_drivers.model",
+        "tensord_daemon.worker.trials",
+    ),
+}
+
+NOTE_IMPORTS = """
+import os, sys
+
+class Witness:
+    @staticmethod
+    def find_spec(name, *_):
+        with open(os.path.join(os.path.dirname(__file__), str(os.getpid())), "a") as file:
+            print(name, file=file)
+
+sys.meta_path.insert(0, Witness)
+"""
+
+
+@pytest.fixture
+def start_watched(start_daemon, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NOTE_IMPORTS)
+    return lambda config="": start_daemon(config, env={"PYTHONPATH": str(tmp_path)})
+
+
+@pytest.fixture
+def imported_by(tmp_path):
+    return lambda process: set((tmp_path / str(process.pid)).read_text().split())
+
+
+def wide_layer():
+    """A file of over 1 MiB."""
+    case, unit = Case(0), QuantParams((1.0,), (0,))
+    weights = case.constant(case.rng.integers(-127, 128, (1100, 1024), np.int8), unit)
+    bias = case.constant(np.zeros(1100, np.int32), QuantParams((1.0,), (0,), 32))
+    case.apply(
+        "FULLY_CONNECTED",
+        [case.input("int8", (1, 1024), unit), weights, bias],
+        "int8",
+        QuantParams((4000.0,), (0,)),
+    )
+    return case
+
+
+def files_in_ram(*processes):
+    """The sizes of the large ones."""
+    links = (link for process in processes for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    files = [link.stat() for link in links if "memfd:tensord" in os.path.realpath(link)]
+    return list({file.st_ino: file.st_size for file in files if file.st_size > 1 << 20}.values())
+
+
+def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weights(start_watched, imported_by):
+    daemon, case = start_watched(), wide_layer()
+    model = daemon.connect(timeout=60).compile(case.model, device="native")
+    for outage in (lambda: None, daemon.kill_worker, daemon.restart):
+        outage()
+        assert_same(model(*case.inputs), case.expected())
+        supervisor, worker = daemon.process, daemon.worker()
+        assert imported_by(supervisor) & {*NEEDED_BY_NONE, "numpy", "tensord", "tensord_drivers"} == set()
+        assert "tensord_drivers.runtimes.native.saved" in imported_by(worker)
+        assert imported_by(worker) & {*NEEDED_BY_NONE, "asyncio", "hashlib", "tensord"} == set()
+        wait_until(lambda: len(files_in_ram(daemon.process, daemon.worker())) == 1)
+
+
+def test_the_camera_process_imports_no_runtime_and_no_openssl(start_watched, imported_by, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    write_clip(tmp_path / "clip.mp4", [0, 100, 200])
+    camera = f'[cameras.door]\nsource = "{tmp_path}/clip.mp4"\nmodel = "spots"\n'
+    daemon = start_watched(camera + spots.served(tmp_path))
+    wait_until(lambda: daemon.status().cameras[0].results)
+    [process] = [
+        child for child in psutil.Process(daemon.process.pid).children() if "av" in imported_by(child)
+    ]
+    assert imported_by(process) & {*NEEDED_BY_NONE, "hashlib", "tensord_drivers"} == set()
