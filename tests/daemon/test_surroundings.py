@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import venv
@@ -15,6 +16,7 @@ from tensord_daemon.supervisor.models.cache import default_folder
 from tests.support import fake
 from tests.support.daemon import FAKE_SITE, Daemon
 from tests.support.needs import ROOT, program
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize("group", ["system.slice", "."], ids=["on the host", "in a container"])
@@ -64,6 +66,18 @@ def test_the_daemon_serves_without_a_home_and_without_standard_streams(tmp_path)
     with Daemon(env=homeless, prefix=shell) as daemon:
         assert fake.run(daemon.connect().compile(fake.model(add=1), device="fake").create_executor(), 1) == 2
     assert not any(tmp_path.iterdir())
+
+
+def test_the_daemon_needs_none_of_its_starters_signal_settings():
+    starter = (
+        "import os, sys; from signal import *; signal(SIGCHLD, SIG_IGN); pthread_sigmask(SIG_BLOCK, [SIGTERM]); "
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    with Daemon(prefix=[sys.executable, "-c", starter]) as daemon:
+        daemon.worker().kill()
+        wait_until(lambda: "died of signal 9" in daemon.log())
+        daemon.process.terminate()
+        assert daemon.process.wait(60) == 0
 
 
 def test_a_user_who_is_in_no_list_of_accounts_is_told_how_to_keep_a_cache(monkeypatch, caplog):

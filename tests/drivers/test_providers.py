@@ -89,12 +89,21 @@ def test_no_advice_would_overwrite_a_runtime_that_is_installed(tmp_path, monkeyp
     assert [need.partition(">")[0] for need in extra] == ["onnx"]
 
 
-@pytest.mark.parametrize(("kernel", "installs"), [("5.15.148-tegra", False), ("6.12.25+rpt-rpi-2712", True)])
-def test_no_extra_installs_onnx_runtime_on_a_jetson(kernel, installs):
-    needs = [need for need in map(Requirement, requires("tensord")) if need.name == "onnxruntime"]
-    extras = metadata("tensord").get_all("Provides-Extra")
-    machines = [{"extra": extra, "platform_release": kernel} for extra in extras]
-    assert any(need.marker.evaluate(machine) for need in needs for machine in machines) == installs
+@pytest.mark.parametrize(
+    ("kernel", "installing"),
+    [("5.15.148-tegra", set()), ("6.12.25+rpt-rpi-2712", {"onnx", "standard", "quantize"})],
+)
+def test_extras_install_onnx_runtime_everywhere_but_on_a_jetson(kernel, installing):
+    def installs(extra):
+        machine = {"extra": extra, "platform_release": kernel}
+        needs = map(Requirement, requires("tensord"))
+        return any(
+            need.name == "onnxruntime" or (need.name == "tensord" and any(map(installs, need.extras)))
+            for need in needs
+            if not need.marker or need.marker.evaluate(machine)
+        )
+
+    assert set(filter(installs, metadata("tensord").get_all("Provides-Extra"))) == installing
 
 
 def test_a_plug_in_that_cannot_be_registered_is_named():

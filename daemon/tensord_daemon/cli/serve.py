@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import shutil
+import signal
 import socket
 from pathlib import Path
 
@@ -41,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     logs.configure(arguments.log_level)
     os.environ.pop(exec_settings.VARIABLE, None)  # Even under `tensord exec`, workers need the real runtimes.
+    # Both are inherited. The daemon must hear SIGTERM, and while SIGCHLD is ignored it cannot learn why a worker died.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     runtime_dir = runtime_dirs(arguments.runtime_dir)[0]
     if arguments.launcher is None:
         try:
