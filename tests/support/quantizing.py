@@ -9,14 +9,12 @@ from tensord._statement import KEYWORDS, statement_of
 from tensord_daemon.quantize.job import QuantizeRequest, quantize
 
 
-def quantized(model, *samples, output, agreement=0.9, **options):
+def quantized(model, *samples, output, **options):
     """The report. The keywords are the command's options."""
     for module in ("ai_edge_litert", "onnx"):
         pytest.importorskip(module)
     statement = statement_of({key: options.pop(key) for key in KEYWORDS if key in options})
-    request = QuantizeRequest(
-        model=model, samples=samples, output=output, statement=statement, agreement=agreement, **options
-    )
+    request = QuantizeRequest(model=model, samples=samples, output=output, statement=statement, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the agreement rests on|on this machine")
         return quantize(request, lambda items, *_: items)

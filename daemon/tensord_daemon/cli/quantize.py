@@ -35,9 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--agreement",
         type=_percentage,
-        default=0.9,
         metavar="PERCENT",
-        help="write nothing that agrees less with the float model (default: 90)",
+        help="write nothing that agrees less with the float model (default: 90, or 99 for raw outputs)",
     )
     add(
         "--max-samples",

@@ -39,6 +39,15 @@ class Agreement(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The mean distance, as a share of the box's diagonal."""
     mask_overlap: float | None = None
 
+    def reaches(self, least: float | None) -> bool:
+        return self.agreement >= self.needed(least)
+
+    def needed(self, least: float | None) -> float:
+        """What the user asks for, or the default. At a cosine of 0.9 the error is nearly half the signal."""
+        if least is not None:
+            return least
+        return 0.99 if self.measure == "cosine similarity" else 0.9
+
     def __str__(self) -> str:
         if self.measure != "objects":
             return f"{self.agreement:.1%} ({self.measure})"

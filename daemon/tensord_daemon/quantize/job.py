@@ -41,8 +41,8 @@ class QuantizeRequest:
     output: Path
     statement: Statement
     """What the user says about the model."""
-    agreement: float
-    """The least, from 0 to 1."""
+    agreement: float | None = None
+    """The least, from 0 to 1. By default it depends on how agreement is measured."""
     threshold: float | None = None
     max_samples: int | None = None
     filter: Filter | None = None

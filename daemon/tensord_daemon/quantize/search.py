@@ -66,7 +66,7 @@ class Search:
         self._progress = progress
         self._ranges = self._calibrate()
 
-    def first_that_agrees(self, least: float) -> SearchResult:
+    def first_that_agrees(self, least: float | None) -> SearchResult:
         """It must agree on `native` with the held-out samples, and on the stock runtime with all of them."""
         split, shortfalls = self._split, []
         for floats in self._float_layers_to_try():
@@ -80,21 +80,22 @@ class Search:
             stage = f"checking with {len(floats)} of {len(self._layers.all)} layers in float"
             with contextlib.closing(candidate):
                 latest = held_out = self._compare(candidate, self._shown(split.held_out, stage)).result()
-                if held_out.agreement >= least:
+                if held_out.reaches(least):
                     device, everything = self._original.device, (*split.held_out, *split.calibration)
                     with contextlib.closing(_runner(device, data)) as stock:
                         latest = self._compare(
                             stock, self._shown(everything, f"checking on {device}")
                         ).result()
-                if latest.agreement >= least:
+                if latest.reaches(least):
                     inputs, _ = split.held_out[0].load()
                     float_ms, integer_ms = median_milliseconds((self._reference, candidate), inputs)
                     return SearchResult(data, floats, held_out, latest, float_ms, integer_ms)
             shortfalls.append((latest, len(floats)))
         best, count = max(shortfalls, key=lambda each: each[0].agreement)
         raise RunFailedError(
-            f"nothing was written: in int8 the model agrees with the float one by less than {100 * least:g}%. The best "
-            f"was {best} on {best.samples} samples, with {count} of {len(self._layers.all)} layers in float. Try:\n"
+            "nothing was written: in int8 the model agrees with the float one by less than "
+            f"{100 * best.needed(least):g}%. The best was {best} on {best.samples} samples, "
+            f"with {count} of {len(self._layers.all)} layers in float. Try:\n"
             "  more samples, from where the model will work, in which the float model is sure of its answers;\n"
             "  `tensord inspect`, to see that it is fed as it was trained;\n"
             "  another model, or training that is aware of quantization: some networks do not bear 8 bits;\n"

@@ -160,15 +160,26 @@ def test_a_tflite_model_keeps_its_own_metadata(tmp_path, runtime):
     assert (served.device, served.metadata) == ("native", runtime.compile(model).metadata)
 
 
-@pytest.fixture
-def fragile(tmp_path):
-    """Eight layers. The fifth passes on one value that is a thousand times the rest, and that the sixth ignores."""
+def with_an_outlier(tmp_path, factor):
+    """Eight layers. The fifth passes on one value that is `factor` times the rest, and that the sixth ignores."""
     weights = {f"w{at}": np.linalg.qr(noise(8, 8, seed=at))[0] for at in range(8)}
-    weights["w4"][:, 0] *= 1000
+    weights["w4"][:, 0] *= factor
     weights["w5"][0] = 0
     nodes = " ".join(f"t{at + 1} = MatMul(t{at}, w{at})" for at in range(8))
     model = onnx_file(tmp_path / "m.onnx", nodes, "float[1,8] t0", "float[1,8] t8", **weights)
     return model, saved(tmp_path / "x.npy", noise(40, 8))
+
+
+@pytest.fixture
+def fragile(tmp_path):
+    return with_an_outlier(tmp_path, 1000)
+
+
+def test_raw_outputs_must_be_nearer_than_a_cosine_of_90_percent(tmp_path):
+    model, samples = with_an_outlier(tmp_path, 40)
+    lax = quantized(model, samples, output=tmp_path / "lax.onnx", agreement=0.9)
+    assert lax.held_out.agreement < 0.99
+    assert quantized(model, samples, output=tmp_path / "q.onnx").held_out.agreement >= 0.99
 
 
 def test_the_layers_that_hurt_are_found_and_left_in_float(fragile, tmp_path):
