@@ -11,7 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
-from tensord_drivers.model.operators import ANY_NUMBER, MAX_TRACKED, Opaque, Operands, Operator, ShapeOf
+from tensord_drivers.model.operators import (
+    ANY_NUMBER,
+    MAX_TRACKED,
+    Binary,
+    Opaque,
+    Operands,
+    Operator,
+    ShapeOf,
+)
 from tensord_drivers.model.refusals import MalformedError
 from tensord_drivers.model.sizes import UNKNOWN, is_known, with_unknowns
 from tensord_shm.specs import Shape
@@ -71,7 +79,9 @@ def infer_outputs(
         for shape in shapes:
             if len(shape) > _MAX_RANK or any(size < 0 or size > _MAX_SIZE for size in shape):
                 raise MalformedError(f"the result would have the shape {shape}")
-        elements = _elements(operator, op, shapes[0]) if indices else None
+        # PyTorch's exports choose sizes by comparing them.
+        compares = isinstance(operator, Binary) and operator.function == "EQUAL"
+        elements = _elements(operator, op, shapes[0]) if indices or compares else None
     except _MALFORMED as error:
         raise MalformedError(f"it cannot take operands of the shapes {list(op.shapes[:8])}") from error
     return [Inferred(shape, elements) for shape in shapes]

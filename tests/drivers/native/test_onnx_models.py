@@ -12,6 +12,7 @@ from tests.support import expected
 from tests.support.drivers import assert_same, compile_model, open_driver, run_once
 from tests.support.engine.onnx_case import OnnxCase, onnx, oracle
 from tests.support.needs import corpus
+from tests.support.subjects import onnx_model
 
 DETECTORS = ("detectors/yolo26n_person_256_qdq.onnx", "detectors/yolo26n_pose_256_qdq.onnx")
 SQUEEZENETS = ("onnx/derived_squeezenet_qdq_int8.onnx", "onnx/derived_squeezenet_qlinear_uint8.onnx")
@@ -84,6 +85,33 @@ def test_a_model_with_dynamic_sizes_is_planned_for_each(driver):
     for shape in ((1, 3, 8, 8), (2, 3, 5, 12)):
         x = case.elements(case.dtype, shape)
         np.testing.assert_allclose(np.float32(run_once(program, x)), oracle(case.model, [x]), atol=1)
+
+
+GRID = """(uint8[N, 1, H, W] x) => (float[N, 2, R, C] y)
+    <float s = {1}, uint8 z = {0}, int8 wz = {0}, int8[2, 1, 8, 8] w = {WEIGHTS}, float half = {0.5},
+     int64 two = {2}, int64 three = {3}, int64[1] all = {-1}, int64[2] column = {-1, 1}, int64[1] one = {1},
+     TYPE start = {0}, TYPE step = {1}> {
+    q = QLinearConv <strides = [8, 8]> (x, s, z, w, s, wz, s, z)
+    sizes = Shape(q) height = Gather(sizes, two) width = Gather(sizes, three)
+    h = Cast <to = CODE> (height) down = Range(start, h, step) rows = Cast <to = 1> (down)
+    v = Cast <to = CODE> (width) across = Range(start, v, step) columns = Cast <to = 1> (across)
+    plane = Shape <start = 2> (q) wanted = Concat <axis = 0> (all, plane)
+    is_kept = Equal(wanted, all) chosen = Where(is_kept, one, wanted)
+    centres = Add(rows, half) upright = Reshape(centres, column)
+    ys = Expand(upright, chosen) xs = Expand(columns, chosen) grid = Concat <axis = 0> (xs, ys)
+    offsets = DequantizeLinear(q, s, z) y = Add(offsets, grid)
+}""".replace("WEIGHTS", ", ".join(["1", *"0" * 126, "1"]))
+
+
+@pytest.mark.parametrize(("kind", "code"), [("int64", "7"), ("float", "1")])
+def test_a_grid_that_is_counted_out_from_the_inputs_size_is_right_at_each(driver, kind, code):
+    """As PyTorch exports a YOLO for any size. Older ones count in floats."""
+    model = onnx_model(GRID.replace("TYPE", kind).replace("CODE", code)).SerializeToString()
+    program = compile_model(driver, model)
+    assert program.signatures[0].outputs[0].default_shape[0] == 1
+    for shape in ((1, 1, 8, 8), (2, 1, 24, 40), (1, 1, 16, 2400)):
+        x = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        assert_same(run_once(program, x), oracle(model, [x]))
 
 
 @pytest.mark.system

@@ -41,7 +41,7 @@ class OnnxModel:
         self._adopt(files.load(source))
 
     def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:
-        """A YOLO for any size counts out its grid with Range, which `native` takes only if it is constant."""
+        """A YOLO for any size counts out its grid with Range. Its numbers grow with the input, past those seen."""
         if all(node.kind != "Range" for node in self.nodes):
             return
         if len(shapes) > 1:

@@ -78,8 +78,21 @@ def _divide(a: Array, b: Array) -> Array:
     )
 
 
+def _equal(a: Array, b: Array) -> Array:
+    """Arrays of objects hold sizes. Whether an UNKNOWN one equals another is UNKNOWN, as their difference is."""
+    if a.dtype != object:
+        return np.asarray(a == b)
+    return np.asarray(
+        np.frompyfunc(lambda gap: gap if gap is UNKNOWN else int(gap == 0), 1, 1)(a - b), object
+    )
+
+
+def _choose(condition: int, where_true: int, where_false: int) -> int:
+    return UNKNOWN if condition is UNKNOWN else where_true if condition else where_false
+
+
 _ARITHMETIC: dict[BinaryFunction, Callable[[Array, Array], Array]] = {
-    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": _divide, "EQUAL": np.equal,
+    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "DIV": _divide, "EQUAL": _equal,
 }  # fmt: skip
 
 
@@ -102,6 +115,8 @@ class Select(Elementwise, frozen=True):
     arity = (3, 3)
 
     def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array | None:
+        if arrays[0].dtype == object:
+            return np.asarray(np.frompyfunc(_choose, 3, 1)(*arrays), object)
         return np.where(*arrays) if arrays[0].dtype == bool else None
 
 

@@ -273,8 +273,12 @@ class BroadcastTo(Operator, frozen=True):
     arity = (2, 2)
     sizing = (1,)
 
+    keeps_larger: bool = False
+    """Whether the shape broadcasts against x too, and so may have a 1 or nothing for an axis of x."""
+
     def shape(self, op: Operands) -> Shape:
-        return agree(op.integers(1), broadcast(op.shapes[0], op.integers(1)))
+        result = broadcast(op.shapes[0], op.integers(1))
+        return result if self.keeps_larger else agree(op.integers(1), result)
 
     def evaluate(self, op: Operands, arrays: Sequence[Array], result: Shape) -> Array:
         return np.broadcast_to(arrays[0], result)

@@ -39,7 +39,9 @@ class NativeProgram(Program):
         self._planner: Planner | None = planner
         """None once closed, since it holds views of the source, which cannot be unmapped while they live."""
         self.signatures = [
-            reading.with_file_ports(_signature(planner, entry), source)
+            reading.with_file_ports(
+                _signature(planner, entry), planner.model.subgraphs[entry.subgraph], source
+            )
             for entry in planner.model.entry_points
         ]
         self.backend = f"native ({instruction_set})"

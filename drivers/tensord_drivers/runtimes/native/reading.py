@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from tensord_drivers.formats.onnx import looks_like_onnx, mentions_quantization
 from tensord_drivers.formats.tflite import reader as tflite
 from tensord_drivers.interface import ModelSource
-from tensord_drivers.model.description import Model, Origin
+from tensord_drivers.model.description import Model, Origin, Subgraph
+from tensord_drivers.model.ports import guessed_outputs
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, Signature
 
@@ -45,24 +46,26 @@ def read(source: ModelSource) -> Model:
     raise UnsupportedModelError(IT_IS_FLOAT)
 
 
-def with_file_ports(signature: Signature, source: ModelSource) -> Signature:
+def with_file_ports(signature: Signature, graph: Subgraph, source: ModelSource) -> Signature:
     """The description knows more about an ONNX file's shapes than other devices do, and ports must not show it."""
     if not is_onnx(source):
         return signature
     from tensord_drivers.formats.onnx import files, ports
 
     model = files.load_without_weights(source)
-    shapes = ports.output_shapes(model, [port.default_shape for port in signature.outputs])
+    inputs = ports.inputs(model, zero_copy=True)
+    defaults = [port.default_shape for port in signature.outputs]
+    if (usual := [port.default_shape for port in inputs]) != [
+        port.default_shape for port in signature.inputs
+    ]:
+        defaults = guessed_outputs(graph, usual)
     outputs = (
-        replace(
-            port,
-            shape=shape,
-            default_shape=port.default_shape if DYNAMIC in shape else shape,
-            quantization=None,
+        replace(port, shape=shape, default_shape=default if DYNAMIC in shape else shape, quantization=None)
+        for port, shape, default in zip(
+            signature.outputs, ports.output_shapes(model, defaults), defaults, strict=True
         )
-        for port, shape in zip(signature.outputs, shapes, strict=True)
     )
-    return Signature(inputs=tuple(ports.inputs(model, zero_copy=True)), outputs=tuple(outputs))
+    return Signature(inputs=tuple(inputs), outputs=tuple(outputs))
 
 
 def companions(source: ModelSource) -> Sequence[str]:

@@ -44,6 +44,9 @@ def _constant_of_shape(b: GraphBuilder, node: Reading) -> Operand:
 
 
 def _range(b: GraphBuilder, node: Reading) -> Operand:
+    if any(node.named(position).operand.array is None for position in range(3)):
+        counted = b.emit(ops.Range(), *map(node.whole_number, range(3)))
+        return b.emit(ops.Cast(), counted, to=node.input().encoding)
     start, stop, step = (node.array(position).item() for position in range(3))
     count = max(math.ceil((stop - start) / step), 0)
     b.spend(16 * count)
@@ -144,10 +147,14 @@ def _pad(b: GraphBuilder, node: Reading) -> Operand:
 
 
 def _expand(b: GraphBuilder, node: Reading) -> Operand:
-    x = node.input()
-    if not is_known(shape := broadcast(x.shape, node.integers(1))):
-        raise UnsupportedOperationError("its result has a dynamic shape")
-    return x if shape == x.shape else b.emit(ops.BroadcastTo(), x, integers(shape))
+    x, sizes = node.input(), node.indices(1)
+    if (
+        sizes.elements
+        and is_known((*x.shape, *sizes.elements))
+        and broadcast(x.shape, sizes.elements) == x.shape
+    ):
+        return x
+    return b.emit(ops.BroadcastTo(keeps_larger=True), x, sizes)
 
 
 def _depth_to_space(b: GraphBuilder, node: Reading) -> Operand:

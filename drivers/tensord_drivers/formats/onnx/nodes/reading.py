@@ -25,8 +25,15 @@ _BYTES_PER_NUMBER = 48
 class FoldingBuilder(GraphBuilder):
     """Works out at once what is computed from constants or fixed shapes, as exporters leave much of that in."""
 
+    def __init__(self, max_derived_bytes: int) -> None:
+        super().__init__(max_derived_bytes)
+        self.before_cast: dict[Operand, Operand] = {}
+        """For the result of each Cast, its input."""
+
     def emit(self, operator: ops.Operator, *inputs: Operand, to: Encoding | None = None) -> Operand:
         result = super().emit(operator, *inputs, to=to)
+        if isinstance(operator, ops.Cast):
+            self.before_cast[result] = inputs[0]
         arrays = [x.array for x in inputs if x.array is not None]
         if result.elements is not None and is_known(result.elements):
             folded = constant(np.reshape(result.elements, result.shape), result.encoding)
@@ -77,7 +84,7 @@ def tensor_constant(tensor: onnx.TensorProto) -> Operand:
 class Reading:
     """One node."""
 
-    builder: GraphBuilder
+    builder: FoldingBuilder
     inputs: Sequence[Named | None]
     attributes: Mapping[str, onnx.AttributeProto]
     output_count: int
@@ -122,6 +129,17 @@ class Reading:
         if (array := x.array) is not None:
             return self.builder.derive((x, "index"), array.size, lambda: integers(array))
         return self.builder.emit(ops.Cast(), x, to=INT32)
+
+    def whole_number(self, position: int) -> Operand:
+        """As `indices`, but also a float that is a size or a whole constant: exporters count grids in floats."""
+        x = self.input(position)
+        if x.dtype in INDEX_DTYPES:
+            return self.indices(position)
+        if x.array is not None and (number := x.array.item()) % 1 == 0:
+            return integers(number)
+        if (size := self.builder.before_cast.get(x)) and size.dtype in INDEX_DTYPES:
+            return self.builder.emit(ops.Cast(), size, to=INT32)
+        raise UnsupportedOperationError(f"its input {position} is neither a size nor a whole constant")
 
     def integers(self, position: int, attribute: str = "") -> tuple[int, ...]:
         """A short constant list, which older operator sets gave as an attribute. Empty if left out."""
