@@ -26,3 +26,5 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     """None if their shapes are dynamic, and no run has shown them."""
     head: Head = Head()
     """As the shapes, the graph and a run on a blank picture show it."""
+    gives_mask: bool = False
+    """Whether a sigmoid gives a value for each element of an input, as a denoiser's does."""

@@ -154,6 +154,15 @@ def test_a_files_names_that_do_not_fit_refuse_only_the_answers(runtime):
     assert_scene(executor.detections(labels=LABELS))
 
 
+@pytest.mark.parametrize(
+    ("last", "width", "task"), [("Sigmoid", 8, None), ("Softmax", 8, "classify"), ("Sigmoid", 3, "classify")]
+)
+def test_a_mask_over_the_input_is_not_the_scores_of_classes(runtime, last, width, task):
+    text = f"(float[1, 1, 8] x) => (float[1, 1, {width}] y) {{ h = MatMul(x, w) y = {last}(h) }}"
+    model = subjects.onnx_model(text, w=np.ones((8, width), np.float32)).SerializeToString()
+    assert runtime.compile(model, device="onnxruntime").metadata.task == task
+
+
 def test_rotated_boxes_are_refused_by_name(runtime):
     model = runtime.compile(constant_onnx(heads.yolov8(SCENE), properties={"task": "obb"}))
     assert (model.metadata.task, model.metadata.decoder) == (None, None)

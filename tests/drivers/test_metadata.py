@@ -200,7 +200,7 @@ def test_onnxs_image_keys(pixel_range, black, white):
 )
 def test_how_an_onnx_graph_ends(body, ending):
     content = onnx_file(body, w=np.eye(2, dtype=np.float32), step=np.array(2.5, np.float32))
-    assert facts_of(content).graph.endings["y"] == ending
+    assert facts_of(content).graph.endings["y"][:2] == ending
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_how_an_onnx_graph_ends(body, ending):
 )
 def test_how_a_tflite_graph_ends(name, logits, step):
     (ending,) = facts_of(corpus(name).read_bytes()).graph.endings.values()
-    assert ending == (logits, pytest.approx(step, abs=1e-4))
+    assert ending[:2] == (logits, pytest.approx(step, abs=1e-4))
 
 
 @pytest.mark.parametrize(

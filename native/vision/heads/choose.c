@@ -5,6 +5,7 @@
 #include "refusal.h"
 
 enum { MAX_FINISHED_ROWS = 1000, USUAL_QUERIES = 300, COCO_CLASSES = 80, COARSEST_MAP_STRIDE = 8 };
+enum { FEW_CLASSES = 3 };
 
 // Whether a decoder takes these shapes. The head stays as it is.
 static bool takes(LayOut *decoder, const vision_head *head, const vision_run *run, Layout *layout) {
@@ -39,6 +40,12 @@ static bool ends_in_angle(const Table *scores) {
   Table classes = some_columns(*scores, 0, scores->columns - 1),
         last = some_columns(*scores, classes.columns, 1);
   return mean_magnitude(&last) > fmaxf(0.1f, 20 * mean_magnitude(&classes));
+}
+
+// A YOLOX of very few classes looks the same, because a class is learnt only where there is an object, and
+// the commonest stays high elsewhere. Unlike an angle, it is always a probability.
+static bool may_end_in_common_class(const Table *scores, vision_decoder custom) {
+  return custom == VISION_YOLOX && scores->columns <= 1 + FEW_CLASSES && holds_probabilities(scores);
 }
 
 // How the fifth field of a row behaves beside the later ones.
@@ -114,7 +121,8 @@ static bool choose_among_cells(vision_head *head, const vision_run *run, const T
       has_values(table) && !yolox_is_decoded(table, &run->image) && !holds_probabilities(&part->boxes);
   bool is_named = head->label_count == part->scores.columns && (head->task || !is_offsets);
   bool has_extras = part->coefficients.tensor || (part->keypoints.tensor && !is_offsets);
-  if (!head->task && !is_named && !is_offsets && ends_in_angle(&part->scores)) {
+  bool has_angle = ends_in_angle(&part->scores) && !may_end_in_common_class(&part->scores, custom);
+  if (!head->task && !is_named && !is_offsets && has_angle) {
     head->decoder = VISION_ROTATED;
   } else if (is_named || has_extras || table->columns == 5) {
     head->decoder = VISION_YOLOV8;

@@ -78,7 +78,7 @@ bool lay_out(vision_head *head, const vision_run *run, Layout *layout, vision_er
   if (head->decoder == VISION_ROTATED) {
     return UNSUPPORTED(error,
                        "the model finds rotated boxes (OBB), which tensord does not decode; read the outputs "
-                       "directly");
+                       "directly, or name its decoder if its last value is a class and no angle");
   }
   if (!head->decoder || !vision_decoder_name(head->decoder)) return INVALID(error, "the head has no decoder");
   if (!run->image.width) return TAKES_NO_PICTURE(error);

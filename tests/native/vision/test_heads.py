@@ -156,6 +156,18 @@ def test_yolox_may_be_transposed():
     assert_scene(model.detect({"output": outputs.transpose(0, 2, 1)}))
 
 
+@pytest.mark.parametrize("labels", [False, True])
+@pytest.mark.parametrize("classes", [1, 2])
+def test_the_last_class_of_a_decoded_yolox_is_no_angle(classes, labels):
+    found = [(classes - 1, *SCENE[0][1:])]
+    outputs, blank = (heads.yolox_decoded(objects, classes=classes) for objects in (found, []))
+    blank["output"][..., 4:] = 1e-4
+    blank["output"][..., -1] = np.random.default_rng(0).uniform(0.5, 0.9, blank["output"].shape[1])
+    model = Model(outputs, blank, **({"labels": LABELS[:classes]} if labels else {}))
+    assert model.metadata.decoder == "yolox"
+    assert [(each.index, each.box) for each in model.detect(outputs)] == [(classes - 1, SCENE[0][2])]
+
+
 def test_a_transposed_table_that_is_zero_but_for_its_objects_is_yolov8s():
     rows = heads.yolo_rows(PREDICTIONS, unit=SIZE * 2)
     rows[~rows[:, 4:].any(1)] = 0

@@ -131,8 +131,10 @@ def _suited(statement: Statement, picture: PictureInput | None) -> Statement:
 
 
 def _metadata(said: Statement, head: Head, labels: tuple[str, ...], facts: ModelFacts) -> Metadata:
-    # Any row of numbers can be ranked. It is a classifier's if it comes from a picture, or through a softmax.
-    is_mere_row = head.task == "classify" and not (facts.picture or head.logits is False)
+    # Any row of numbers can be ranked. It is a classifier's if it comes from a picture, or is the probabilities
+    # of classes. A mask's are those of an input's elements, unless somebody names them or the task.
+    is_mask = facts.gives_mask and not (labels or said.task)
+    is_mere_row = head.task == "classify" and not facts.picture and (head.logits is not False or is_mask)
     is_read = bool(head.task) or not head.refusal
     task = said.task if facts.outputs is None else "" if is_mere_row else head.task
     names = said.keypoint_names or ()

@@ -41,12 +41,19 @@ def study(program: Program, source: ModelSource, run: Callable[[Arrays], Arrays 
     outputs = None
     if shapes is not None:
         outputs = tuple(
-            OutputFacts(port, shape, *ending, varies=_varies(port, signature))
+            OutputFacts(port, shape, ending.logits, ending.hidden_step, varies=_varies(port, signature))
             for port, shape, ending in zip(signature.outputs, shapes, endings, strict=True)
         )
         image = fitting.image_of(picture.port, picture.tried_shape) if picture else None
         head = recognize_as_said(head, heads.Shapes(image, outputs), said, arrays)
-    return ModelFacts(statements=statements, picture=picture, outputs=outputs, head=head)
+    gives_mask = any(
+        ending.squashed and output.shape == port.shape and output.shape[-1:] not in ((), (1,))
+        for output, ending in zip(signature.outputs, endings, strict=True)
+        for port in signature.inputs
+    )
+    return ModelFacts(
+        statements=statements, picture=picture, outputs=outputs, head=head, gives_mask=gives_mask
+    )
 
 
 def _find_picture(

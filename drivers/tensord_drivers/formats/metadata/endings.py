@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple
 
 from tensord_shm.specs import Shape
 
-Role = Literal["keeps", "squashes", "weighs", "other"]
+Role = Literal["keeps", "squashes", "normalizes", "weighs", "other"]
 """What an operation does to values. It `keeps` them if it only moves or converts those of one tensor,
-or adds a constant to them. It `squashes` them into probabilities, or `weighs` them into logits."""
+or adds a constant to them. It `squashes` each into a probability, `normalizes` them into probabilities that add
+up to one, or `weighs` them into logits."""
 
 _LONGEST_ENDING = 32
 
@@ -28,6 +29,8 @@ class Ending(NamedTuple):
     logits: bool | None = None
     hidden_step: float = 0
     """Of the integers that its values last were."""
+    squashed: bool = False
+    """Whether each value is a probability by itself, as after a sigmoid."""
 
 
 class GraphFacts(NamedTuple):
@@ -44,8 +47,9 @@ def trace_ending(steps: Mapping[Hashable, Producer], output: Hashable) -> Ending
     for _ in range(_LONGEST_ENDING):
         step = steps.get(output, Producer("other"))
         if step.role != "keeps":
-            squashed = step.role == "squashes" and not shifted
-            return Ending(True if step.role == "weighs" else False if squashed else None, hidden_step)
+            probable = step.role in ("squashes", "normalizes") and not shifted
+            logits = True if step.role == "weighs" else False if probable else None
+            return Ending(logits, hidden_step, probable and step.role == "squashes")
         hidden_step, shifted = hidden_step or step.quantization_step, shifted or step.shifts
         output = step.source
     return Ending()

@@ -78,7 +78,9 @@ def _step(node: onnx.NodeProto, constants: Mapping[str, onnx.TensorProto]) -> Pr
         return Producer("keeps", node.input[0])
     if kind == "Add" and len(computed) == 1:
         return Producer("keeps", computed[0], shifts=True)
-    return Producer("squashes" if kind in _SQUASHING else "weighs" if kind in _WEIGHING else "other")
+    if kind in _SQUASHING:
+        return Producer("normalizes" if kind.endswith("Softmax") else "squashes")
+    return Producer("weighs" if kind in _WEIGHING else "other")
 
 
 def _casts_to_float(node: onnx.NodeProto) -> bool:

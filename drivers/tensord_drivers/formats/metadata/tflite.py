@@ -95,7 +95,9 @@ def _step(operation: Operation, graph: Subgraph) -> Producer:
             return Producer("keeps", computed[0])
         case operators.Binary(function="ADD") if len(computed) == 1:
             return Producer("keeps", computed[0], shifts=True)
-        case operators.Softmax() | operators.Unary(function="LOGISTIC"):
+        case operators.Softmax():
+            return Producer("normalizes")
+        case operators.Unary(function="LOGISTIC"):
             return Producer("squashes")
         case operators.FullyConnected() | operators.MatMul() | operators.Convolution():
             return Producer("weighs")
