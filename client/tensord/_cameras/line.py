@@ -156,9 +156,9 @@ class CameraLine:
 _L = TypeVar("_L", bound=CameraLine)
 
 
-def wait_for_news(lines: Iterable[_L]) -> list[_L]:
+def wait_for_news(lines: Iterable[_L], *, briefly: bool = False) -> list[_L]:
     """The lines that are readable. It returns soon if any needs mending."""
-    by_descriptor, poller, seconds = {}, select.poll(), _IDLE_SECONDS
+    by_descriptor, poller, seconds = {}, select.poll(), _SHORTEST_PAUSE if briefly else _IDLE_SECONDS
     for line in lines:
         line.mend()
         if line.socket:

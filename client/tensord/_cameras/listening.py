@@ -49,6 +49,10 @@ class Listener(CameraLine):
             return self._state.error.error() if self._state.error else None
         return self.refusal
 
+    @property
+    def holds_older_frames(self) -> bool:
+        return len(self._held) > 1
+
     def read(self) -> list[News]:
         """For when the socket is readable."""
         news: list[News] = []
@@ -64,6 +68,11 @@ class Listener(CameraLine):
             self._state = None
             news += self._note_presence(False, time.time())
         return news
+
+    def give_back_unused_frames(self) -> None:
+        for result_id in [result_id for result_id, pixels in self._held.items() if pixels() is None]:
+            del self._held[result_id]
+            self._answer(result_id)
 
     def _take(self, envelope: Envelope) -> list[News]:
         message = envelope.open(cameras.TO_SUBSCRIBER)
@@ -102,9 +111,7 @@ class Listener(CameraLine):
         if not envelope.descriptors:
             self._answer(envelope.id)
             return None
-        for result_id in [result_id for result_id, pixels in self._held.items() if pixels() is None]:
-            del self._held[result_id]
-            self._answer(result_id)
+        self.give_back_unused_frames()
         (file,) = envelope.descriptors
         array = map_file(file, 0, layout.nbytes)
         if len(self._held) < control.MAX_HOLDS - 1:

@@ -103,6 +103,7 @@ class _Receiver(Generic[_T]):
         self._listing = Errand(
             session, lambda connection: connection.call(control.ListCameras(), control.Cameras)[0]
         )
+        self._had_news = False
         self._has_ended = False
         self._error: Error | None = None
         try:
@@ -157,7 +158,13 @@ class _Receiver(Generic[_T]):
 
     def _receive(self) -> None:
         listeners = list(self._listeners.values())
-        if news := [item for listener in wait_for_news(listeners) for item in listener.read()]:
+        # A loop lets go of a frame as it takes the next. If the camera hears of that soon, it needs one frame less.
+        briefly = self._had_news and any(listener.holds_older_frames for listener in listeners)
+        readable = wait_for_news(listeners, briefly=briefly)
+        self._had_news = bool(readable)
+        for listener in listeners:
+            listener.give_back_unused_frames()
+        if news := [item for listener in readable for item in listener.read()]:
             self._change(self._add, news)
         if not self._names:
             self._follow_the_configuration()

@@ -248,6 +248,17 @@ def test_an_object_that_walks_through_gives_its_events_in_order_with_their_pictu
     assert events.dropped == 0
 
 
+def test_the_first_listener_hears_only_of_objects_that_were_seen_since_it_came(runtime):
+    show, red, blue = Show(runtime, "door"), ("red", 1, 1), ("blue", 6, 6)
+    show(spots.picture(red, blue)), show(spots.picture(red, blue))
+    events = runtime.events("door")
+    show(spots.picture(red))
+    show.feed.close()
+    online, vanished, offline = (events.get(PATIENCE) for _ in range(3))
+    assert (online.kind, vanished.kind, offline.kind) == ("online", "vanished", "offline")
+    assert vanished.detection.label == "red" and vanished.jpeg
+
+
 def runs_of(runtime, name):
     return next(model.activity.runs for model in runtime.status().models if model.name == name)
 
@@ -370,6 +381,15 @@ class Wire:
 
     def after_states(self):
         return next(pair for pair in iter(self.receive, None) if not isinstance(pair[1], cameras.State))
+
+
+def test_a_frame_that_is_let_go_returns_to_the_camera_before_the_next_picture(runtime):
+    show = Show(runtime, "plain")
+    (listener,) = show.results._receiver._listeners.values()
+    held = [show(spots.numbered(number)) for number in range(3)]
+    assert listener.holds_older_frames
+    del held[:2]
+    wait_until(lambda: not listener.holds_older_frames)
 
 
 def test_the_camera_bounds_the_holds_and_then_sends_the_newest(runtime):

@@ -153,13 +153,16 @@ def test_a_camera_that_only_a_reload_can_mend_hangs_up_until_then(start_daemon, 
             hung_up.set()
 
     with http_camera.camera(answer) as url:
-        daemon = start_daemon(models + table("door", url, 'model = "tints"', 'classes = ["rouge"]'))
+        daemon = start_daemon(
+            models + table("door", url, 'model = "tints"', 'classes = ["rouge"]', "rate = 2")
+        )
         door = daemon.connect().subscribe("door")
         with pytest.raises(tensord.ConfigError, match="rouge"):
             door.get(PATIENCE)
         (tmp_path / "colours.txt").write_text("rouge\nvert\nbleu")
         daemon.reload()
         assert wait_until(lambda: door.get(1)).top_k()[0].label == "rouge"
+        wait_until(lambda: (camera := daemon.status().cameras[0]).pictures > 3 * camera.results + 5)
         hung_up.clear()
         (tmp_path / "colours.txt").write_text("rot\ngruen\nblau")
         daemon.reload()

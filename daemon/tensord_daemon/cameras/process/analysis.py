@@ -1,7 +1,7 @@
 """Turns a camera's pictures into results and events. It belongs to the camera's thread."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -24,8 +24,8 @@ _FOR_A_DETECTOR = ("then", "zones", "lines", "min_size")
 
 class Happening(NamedTuple):
     event: cameras.Event
-    shot: Shot
-    """The picture that its detection is of."""
+    shot: Shot | None
+    """The picture that its detection is of, unless nobody listened to events then."""
 
 
 class _DetectionSighting(msgspec.Struct, frozen=True):
@@ -36,13 +36,16 @@ class _DetectionSighting(msgspec.Struct, frozen=True):
     box: Box
     detection: tensord.Detection
     shot: Shot | None
-    """None for a faint one, which no event is ever about."""
+    """For the JPEG of an event. None for a faint one, and while nobody listens, since it keeps a frame from reuse."""
 
 
 class Analysis:
-    def __init__(self, settings: CameraTable, numbers: Iterator[int]) -> None:
+    def __init__(
+        self, settings: CameraTable, numbers: Iterator[int], has_listeners: Callable[[], bool]
+    ) -> None:
         self.model: CameraModel | None = None
         self._settings = settings
+        self._has_listeners = has_listeners
         self._second_model: CameraModel | None = None
         self._selection = ClassFilter(settings)
         lines = {name: (start, end) for name, (start, end) in settings.lines.items()}
@@ -145,16 +148,12 @@ class Analysis:
         self, executor: tensord.Executor, shot: Shot, frame: tensord.Frame
     ) -> tuple[cameras.FoundObject, ...]:
         selection, size, moment = self._selection, (frame.width, frame.height), shot.moment
-        sightings = [
-            _DetectionSighting(
-                each.index, each.score, each.box, each, shot if selection.is_clear(each) else None
-            )
-            for each in selection.wanted(executor.detections(threshold=selection.lowest), size)
-        ]
-        found, faint = (
-            [each for each in sightings if each.shot],
-            [each for each in sightings if not each.shot],
-        )
+        kept = shot if self._has_listeners() else None
+        found: list[_DetectionSighting] = []
+        faint: list[_DetectionSighting] = []
+        for each in selection.wanted(executor.detections(threshold=selection.lowest), size):
+            group, picture = (found, kept) if selection.is_clear(each) else (faint, None)
+            group.append(_DetectionSighting(each.index, each.score, each.box, each, picture))
         tracked, changes = self._scene.update(found, faint, moment.seconds, size)
         try:
             if self._second_model:
@@ -166,12 +165,10 @@ class Analysis:
 
     def _note(self, changes: list[Change[_DetectionSighting]], time: float) -> None:
         for change in changes:
-            shot = change.subject.detection.shot
-            assert shot is not None
             event = cameras.Event(
                 change.kind, time, self._describe(change.subject), change.name, change.direction
             )
-            self._happenings.append(Happening(event, shot))
+            self._happenings.append(Happening(event, change.subject.detection.shot))
         self._opinions.keep_only(self._scene.track_numbers)
 
     def _describe(self, tracked: Tracked[_DetectionSighting]) -> cameras.FoundObject:

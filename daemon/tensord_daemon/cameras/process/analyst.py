@@ -66,7 +66,7 @@ class Analyst:
         self.keypoint_names: tuple[str, ...] = ()
         self._name = name
         self._runtime_dir = runtime_dir
-        self._analysis = Analysis(settings, numbers)
+        self._analysis = Analysis(settings, numbers, self._has_listeners)
         self._audience = audience
         self._report = report
         self._runtime: tensord.Runtime | None = None
@@ -160,8 +160,12 @@ class Analyst:
 
     def _events(self) -> PictureReport:
         happenings = self._analysis.take_happenings()
-        heard = happenings if "events" in self._audience.topics else []
-        return PictureReport([Post(event, jpeg=self._jpeg(shot)) for event, shot in heard], len(happenings))
+        heard = happenings if self._has_listeners() else []
+        posts = [Post(event, jpeg=self._jpeg(shot)) for event, shot in heard if shot]
+        return PictureReport(posts, len(happenings))
+
+    def _has_listeners(self) -> bool:
+        return "events" in self._audience.topics
 
     def _jpeg(self, shot: Shot) -> bytes:
         """An event that cannot have its picture is still worth telling."""

@@ -38,6 +38,7 @@ class RunningCamera:
         self._clients: set[asyncio.Task[None]] = set()
         self._pacer = Pacer(plan.settings.rate)
         self._pictures = 0
+        self._sequence: int | None = None
         self._stopped = False
         self._on_kept = on_kept
         later = self._later = asyncio.get_running_loop().call_soon_threadsafe
@@ -144,11 +145,15 @@ class RunningCamera:
 
     def _offer(self, item: Shot | Interruption) -> None:
         if isinstance(item, Shot):
-            self._pictures += 1
+            # A live source hands over no picture beyond its cameras' rates, but it numbers them all.
+            sequence, before = item.moment.sequence, self._sequence
+            self._pictures += 1 if before is None else max(sequence - before, 1)
+            self._sequence = sequence
             if not self._pacer.admits(item.moment.seconds):
                 return
         else:
             self._pacer = Pacer(self.plan.settings.rate)  # What comes next may have another clock.
+            self._sequence = None
         self._analyst.inbox.put(item)
 
     def _publish(self, report: PictureReport) -> None:

@@ -108,6 +108,7 @@ class Playback:
             else:
                 self._latest = self._moment_of(item, live=source.live)
                 self._deliver(Shot(self._latest, item.layout, self._ring, item))
+                del item  # Or the decoder could not use its memory again until the next one comes.
 
     def _moment_of(self, picture: DecodedPicture, *, live: bool) -> Moment:
         first = self._first

@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensord
+from tensord_shm import memory
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.frames import FrameLayout
 
 MAX_FRAMES = 8
-_IDLE_SECONDS = 10.0
+_IDLE_SECONDS = 3.0
 """A frame that has not been needed for so long goes back to the budget."""
 
 
@@ -35,6 +36,7 @@ class FrameSlot:
         """A weak reference to whatever stands for its picture."""
         self.taken_at = 0.0
         self._layout = layout
+        self._is_reserved = False
         self._frames: weakref.WeakKeyDictionary[tensord.Runtime, tensord.Frame] | None
         self._frames = weakref.WeakKeyDictionary()
 
@@ -49,6 +51,12 @@ class FrameSlot:
         if frames is not None:
             frames[runtime] = frame
         return frame
+
+    def reserve(self) -> None:
+        """Make its pages exist, once a budget has granted them."""
+        if not self._is_reserved:
+            memory.reserve(self.file, self._layout.nbytes)
+            self._is_reserved = True
 
     def give_up(self) -> None:
         frames, self._frames = self._frames, None

@@ -74,7 +74,7 @@ class Shot:
             slot = self.slot = self.slot or self._ring.take(self, self.layout, self._new_slot)
             frame = self._charge(slot, runtime)
             if self._decoded:
-                memory.reserve(slot.file, self.layout.nbytes)
+                slot.reserve()
                 self._decoded.copy_to(slot.array)
                 self._decoded = None
         return frame

@@ -180,6 +180,8 @@ def _differences(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDA
 
 def _originals(sightings: Sequence[Sighting]) -> list[int]:
     """For each sighting, the place of the first one of its object, which is often found under two classes."""
+    if len({sighting.index for sighting in sightings}) < 2:
+        return list(range(len(sightings)))
     boxes = np.array([sighting.box for sighting in sightings], float).reshape(-1, 4)
     coincide = _differences(boxes, boxes) < _NEAR / 4
     originals: dict[int, int] = {}

@@ -72,6 +72,7 @@ class VideoSource:
                     if isinstance(item, Arrival):
                         retries.succeeded(reader.started)
                         yield self._picture(item, earlier_frames + item.number, clock.time_of(item))
+                        del item  # Or the decoder could not use its memory again until the next one comes.
                     elif isinstance(item, Opening):
                         self.live, self.nominal_rate, self.frame_count = (
                             item.live,
