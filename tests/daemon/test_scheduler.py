@@ -34,14 +34,19 @@ class Client:
 
 
 class Run(Ticket):
-    def __init__(self, client, now):
-        super().__init__(client.account, client.level, client.group)
-        self.client, self.queued, self.deadline, self.batch_key = (
-            client,
-            now,
-            now + client.timeout,
-            client.batch_key,
-        )
+    client: Client
+
+
+def run_of(client, now):
+    return Run(
+        client,
+        account=client.account,
+        level=client.level,
+        group=client.group,
+        queued=now,
+        deadline=now + client.timeout,
+        batch_key=client.batch_key,
+    )
 
 
 def simulate(clients, *, lanes=1, until=10_000 * MS, floor=0.05, batch_delay=2 * MS, overtaking=False):
@@ -74,7 +79,7 @@ def simulate(clients, *, lanes=1, until=10_000 * MS, floor=0.05, batch_delay=2 *
         if events and events[0][0] == now:
             _, _, event = heapq.heappop(events)
             if isinstance(event, Client):
-                run = Run(event, now)
+                run = run_of(event, now)
                 begin([run], now) if scheduler.start_alone(run) else scheduler.submit(run)
             else:
                 running.remove(event)
@@ -154,7 +159,7 @@ def test_a_run_behind_a_long_one_expires_on_time():
 
 def test_a_cancelled_run_never_starts():
     scheduler = Scheduler(1, 0.05, 0)
-    first, second = (Run(Client(MS), 0) for _ in range(2))
+    first, second = (run_of(Client(MS), 0) for _ in range(2))
     assert scheduler.start_alone(first)
     scheduler.submit(second)
     assert (scheduler.cancel(first), scheduler.cancel(second)) == (False, True)

@@ -5,6 +5,7 @@ import select
 import socket
 import weakref
 from abc import ABC, abstractmethod
+from time import monotonic_ns
 
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import runs
@@ -43,6 +44,11 @@ class Channel(ABC):
         Unless `attentive`, the bell may go unheard for a few milliseconds.
         """
 
+    @abstractmethod
+    def poll_until(self, moment: int) -> bytes | None:
+        """A reply, or None at that moment or if the worker may be gone. It never sleeps, but offers its core to
+        other threads, since the worker may be waiting for this very one."""
+
     def ring(self) -> None:
         """Wake the thread that is receiving."""
         if bell := self._bell:
@@ -65,6 +71,9 @@ class BurstChannel(Channel):
         self._socket = socket.fromfd(end.fileno(), socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)  # Whatever socket.setdefaulttimeout says.
         self._close = weakref.finalize(self, self._socket.close)
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        self._is_readable = readable.poll
         super().__init__(self._socket.fileno(), lifeline, new_bell())
 
     def send(self, record: bytes) -> None:
@@ -88,6 +97,17 @@ class BurstChannel(Channel):
         # them begins after this error must find the successor.
         self.hung_up(_WORKER_EXIT_MS)
         raise HungUpError
+
+    def poll_until(self, moment: int) -> bytes | None:
+        is_readable = self._is_readable
+        while monotonic_ns() < moment:
+            os.sched_yield()
+            if is_readable(0):
+                try:
+                    return self._socket.recv(runs.MAX_RECORD_BYTES) or None
+                except OSError:
+                    break
+        return None
 
     def close(self) -> None:
         self._close()

@@ -4,7 +4,6 @@ It knows nothing of models or memory, so it can outlive its executor to see an a
 """
 
 import contextlib
-import os
 from time import monotonic_ns
 
 import msgspec
@@ -91,7 +90,8 @@ class Runner:
             self._channel.send(header + body)
             if not in_background and self._polling.pays():
                 sent = monotonic_ns()
-                reply = self._await_reply(call, False, sent + WINDOW_NS)
+                early = self._channel.poll_until(min(sent + WINDOW_NS, call.deadline))
+                reply = early if early and self._take(early) else self._await_reply(call, False)
                 self._polling.took(monotonic_ns() - sent)
             else:
                 reply = self._await_reply(call, in_background)
@@ -159,19 +159,11 @@ class Runner:
         self._channel.send(REQUEST.pack(runs.VERSION, runs.CANCEL, 0, 0, token, self.sequence, 0))
         return True
 
-    def _await_reply(self, call: Call, attentive: bool, poll_until: int = 0) -> bytes:
-        receive = self._channel.receive
+    def _await_reply(self, call: Call, attentive: bool) -> bytes:
         while True:
-            now = monotonic_ns()
-            remaining = (call.deadline - now) // 1_000_000 + 1
+            remaining = (call.deadline - monotonic_ns()) // 1_000_000 + 1
             try:
-                if now < poll_until:
-                    os.sched_yield()  # The worker may be waiting for this very core.
-                    reply = receive(0, True)
-                else:
-                    reply = receive(
-                        LONGEST_SLEEP_MS if remaining > LONGEST_SLEEP_MS else max(remaining, 0), attentive
-                    )
+                reply = self._channel.receive(min(max(remaining, 0), LONGEST_SLEEP_MS), attentive)
             except HungUpError:
                 self.detach()
                 raise WorkerLostError(
@@ -181,11 +173,17 @@ class Runner:
                 call.check_cancelled()
                 if remaining <= 0:
                     raise DeadlineExceededError("the run did not finish within its timeout")
-            elif len(reply) < _REPLY_BYTES or reply[0] != runs.VERSION:
-                raise ProtocolError("the worker's reply is malformed")
-            elif reply[runs.IDENTITY] == self._awaited:
-                self.state = TRANSITIONS[self.state]["reply"]
+            elif self._take(reply):
                 return reply
+
+    def _take(self, reply: bytes) -> bool:
+        """Whether it answers the record that is out, and not an earlier one. If so, that run is over."""
+        if len(reply) < _REPLY_BYTES or reply[0] != runs.VERSION:
+            raise ProtocolError("the worker's reply is malformed")
+        if reply[runs.IDENTITY] != self._awaited:
+            return False
+        self.state = TRANSITIONS[self.state]["reply"]
+        return True
 
 
 def _failure(body: bytes) -> control.Failure:

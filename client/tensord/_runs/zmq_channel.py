@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic_ns
 from typing import Any
 
 import zmq
@@ -58,6 +59,13 @@ class ZmqChannel(Channel):
                 self._heed(events)
                 return None
         return self._recv(_NOBLOCK)
+
+    def poll_until(self, moment: int) -> bytes | None:
+        while monotonic_ns() < moment:
+            os.sched_yield()
+            if self._get(_EVENTS) & _POLLIN:
+                return self._recv(_NOBLOCK)
+        return None
 
     def close(self) -> None:
         self._close()

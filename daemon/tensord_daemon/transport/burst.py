@@ -7,8 +7,8 @@ from tensord_daemon.transport.poller import Poller
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import runs
 
-_RECORDS_PER_TURN = 256
-"""So that a flood of records cannot keep a thread from running what it has read."""
+_TURN = range(256)
+"""The records that are read in one go, so that a flood cannot keep a thread from running what it has read."""
 
 
 class Burst:
@@ -33,7 +33,7 @@ class Burst:
             pass
 
     def _read(self, flags: int) -> None:
-        for _ in range(_RECORDS_PER_TURN):
+        for _ in _TURN:
             try:
                 record = os.read(self._fd, runs.MAX_RECORD_BYTES + 1)
             except OSError:

@@ -32,9 +32,11 @@ class RunBuffers:
     optional_inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Those that the run gives."""
     input_bytes: int = field(init=False)
+    input_addresses: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
         self.input_bytes = sum(array.nbytes for array in self.inputs)
+        self.input_addresses = [array.ctypes.data for array in self.inputs]
 
 
 def find_mapping(memories: dict[int, Mapping], handle: int) -> Mapping:

@@ -46,6 +46,9 @@ _MAX_MESSAGE_BYTES = 2 * runs.MAX_RECORD_BYTES
 _MAX_UNFINISHED_BYTES = 4 << 20
 _FOREVER = -1.0
 
+Batch = list[RunRequest]
+"""Runs that are executed as one. Mostly it is a single run."""
+
 
 class Dispatcher:
     def __init__(self, command: worker_protocol.Serve, running_table: RunningTable) -> None:
@@ -61,7 +64,7 @@ class Dispatcher:
         self._runs_share_hardware = not command.one_run_at_a_time
         self._right_of_way = RightOfWay()
         self._lanes: list[Lane] = []
-        self._started: RunRequest | None = None
+        self._started: Batch | None = None
         """A run that could start as soon as it was read, for the reading thread to execute."""
         self._alarm = NEVER
         """When some idle thread will wake by itself."""
@@ -123,43 +126,43 @@ class Dispatcher:
                 if timeout >= 0:
                     self._alarm = NEVER
                 read(events)
-                batch = self._next_batch()
-                timeout = self._look_after_waiting_runs(batch) if scheduler.waiting else _FOREVER
+                batch, self._started, timeout = self._started, None, _FOREVER
+                if scheduler.waiting:
+                    batch, timeout = self._look_after_waiting_runs(batch)
             while batch:
                 batch, timeout = self._execute(lane, batch)
 
-    def _execute(self, lane: Lane, batch: list[RunRequest]) -> tuple[list[RunRequest] | None, float]:
+    def _execute(self, lane: Lane, batch: Batch) -> tuple[Batch | None, float]:
         """Execute and reply. Returns what to execute next, and how long to sleep if that is nothing."""
         scheduler = self._scheduler
-        lane.current = batch[0]
-        if batch[0].overtakes:
+        lane.current = first = batch[0]
+        if first.overtakes:
             self._clear_core_for(lane)
         started = monotonic_ns()
         if self._cores:
-            with self._cores.running(batch[0].group.width, overtakes=batch[0].overtakes):
-                outcomes = lane.execute_batch(batch)
+            with self._cores.running(first.group.width, overtakes=first.overtakes):
+                lane.execute(batch)
         else:
-            outcomes = lane.execute_batch(batch)
+            lane.execute(batch)
         finished = monotonic_ns()
         if lane.waited:  # Waiting for an accelerator counts as time in the queue.
             started, lane.waited = started + lane.waited, 0
-        replies = []
         with self.lock:
             lane.current = None
             if self._right_of_way.overtakers:
                 self._right_of_way.end(lane.thread)
             scheduler.finish(batch, finished - started)
-            for index, run in enumerate(batch):
-                outcome = outcomes[index]
-                if outcome.uncollected:
-                    outcome = self._unless_over_budget(run.executor, outcome)
-                replies.append((run.peer, run.executor.end_run(run, outcome, started, finished)))
-            following = self._next_batch()
-            timeout = self._look_after_waiting_runs(following) if scheduler.waiting else _FOREVER
+            for run in batch:
+                if run.outcome.uncollected:
+                    run.outcome = self._unless_over_budget(run.executor, run.outcome)
+                run.executor.end_run(run, started, finished)
+            following, timeout = (
+                self._look_after_waiting_runs(None) if scheduler.waiting else (None, _FOREVER)
+            )
         # The client that a reply wakes may take this thread's core, so replies are sent without the lock.
-        for peer, reply in replies:
-            peer.send(reply)
-        if batch[0].overtakes and not following:
+        for run in batch:
+            run.peer.send(run.reply)
+        if first.overtakes and not following:
             os.sched_yield()  # The client may be waiting for this very core.
             with self.lock:
                 self._right_of_way.send_back()
@@ -193,28 +196,25 @@ class Dispatcher:
             )
         )
 
-    def _next_batch(self) -> list[RunRequest] | None:
-        """Take what this thread should execute, and answer the waiting runs whose deadline has passed."""
-        started, self._started = self._started, None
-        if self._scheduler.waiting:
-            now = monotonic_ns()
-            for run in self._scheduler.expire(now):
-                _drop(run, EXPIRED)
-            if not started:
-                return self._scheduler.start(now)
-        return [started] if started else None
+    def _look_after_waiting_runs(self, batch: Batch | None) -> tuple[Batch | None, float]:
+        """Answer those whose deadline has passed, and see that some thread is awake when one can start or is due.
 
-    def _look_after_waiting_runs(self, batch: list[RunRequest] | None) -> float:
-        """See that some thread is awake when a waiting run can start or is due. Returns this thread's timeout."""
-        now = monotonic_ns()
-        due = self._scheduler.next_event(now)
+        Returns what this thread executes, which is `batch` if it has one, and how long it sleeps otherwise.
+        """
+        scheduler, now = self._scheduler, monotonic_ns()
+        for run in scheduler.expire(now):
+            _drop(run, EXPIRED)
+        batch = batch or scheduler.start(now)
+        if not scheduler.waiting:
+            return batch, _FOREVER
+        due = scheduler.next_event(now)
         if batch:
-            if due < self._alarm or self._scheduler.can_start(now):
+            if due < self._alarm or scheduler.can_start(now):
                 self._poller.wake_one()
         elif due < self._alarm:
             self._alarm = due
-            return min(max(due - now, 0) / 1e9, 3600.0)
-        return _FOREVER
+            return None, min(max(due - now, 0) / 1e9, 3600.0)
+        return batch, _FOREVER
 
     # The run path: what the sockets have received.
 
@@ -252,9 +252,21 @@ class Dispatcher:
                 raise ProtocolError(f"the run record is cut short, or over {runs.MAX_RECORD_BYTES} bytes")
             ports = record[split:]
             buffers = executor.known_buffers.get(ports) or executor.add_buffers(ports)
-            run = RunRequest(executor, peer, sequence, buffers, monotonic_ns(), deadline)
+            run = RunRequest(
+                executor,
+                peer,
+                sequence,
+                buffers,
+                executor.pool,
+                buffers.dma_bufs,
+                account=executor.account,
+                level=executor.level,
+                group=executor.pool.model.group,
+                queued=monotonic_ns(),
+                deadline=deadline,
+            )
             if frames:
-                run.frames = executor.read_frames(record[_HEADER_BYTES:split], buffers)
+                executor.add_frames(run, record[_HEADER_BYTES:split])
         except Exception as fault:
             # The error must not be put in a variable here. Its traceback would make a cycle with this frame,
             # which would keep the peer's socket open until the next garbage collection.
@@ -270,7 +282,7 @@ class Dispatcher:
         executor.run = run
         executor.tally.dropped += dropped
         if not self._started and run.queued < deadline and self._scheduler.start_alone(run):
-            self._started = run
+            self._started = [run]
             return True
         self._scheduler.submit(run)
         return False
@@ -290,4 +302,6 @@ class Dispatcher:
 def _drop(run: RunRequest, outcome: Outcome) -> None:
     """End a run that never started."""
     now = monotonic_ns()
-    run.peer.send(run.executor.end_run(run, outcome, now, now))
+    run.outcome = outcome
+    run.executor.end_run(run, now, now)
+    run.peer.send(run.reply)

@@ -1,8 +1,9 @@
 """An executor as the worker sees it, and the record of its one run."""
 
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 from numpy.typing import NDArray
 
 from tensord_daemon import worker_protocol
@@ -12,7 +13,7 @@ from tensord_daemon.transport.router import RouterConnection
 from tensord_daemon.worker.activity import RunTally
 from tensord_daemon.worker.buffers import RunBuffers, client_buffers, find_mapping
 from tensord_daemon.worker.mapping import Mapping
-from tensord_daemon.worker.outcome import Outcome
+from tensord_daemon.worker.outcome import CANCELLED, Outcome
 from tensord_daemon.worker.pools import InstancePool
 from tensord_daemon.worker.scheduler import PRIORITIES, Account, Ticket
 from tensord_shm.errors import ProtocolError
@@ -25,39 +26,32 @@ _KEPT_BUFFERS = 64
 """Sets of buffers that stay bound. An executor that rotates through more pays for a bind on every run."""
 
 
-class FrameJob(NamedTuple):
+class FrameJob(msgspec.Struct):
     """A frame to convert into an input before the run."""
 
     record: bytes
     source: Mapping
-    target: NDArray[Any]
+    port: int
 
 
 class RunRequest(Ticket):
     """From the arrival of its record until its reply. The lane that executes it reads it without a lock."""
 
-    __slots__ = ("buffers", "cancelled", "collects", "executor", "frames", "peer", "pool", "sequence")
-
-    def __init__(
-        self,
-        executor: "WorkerExecutor",
-        peer: Peer,
-        sequence: int,
-        buffers: RunBuffers,
-        queued: int,
-        deadline: int,
-    ) -> None:
-        self.pool = pool = executor.pool
-        """A reload can give the executor another pool while this run is in flight."""
-        Ticket.__init__(self, executor.account, executor.level, pool.model.group, queued, deadline)
-        self.executor = executor
-        self.peer = peer
-        self.sequence = sequence
-        self.buffers = buffers
-        self.frames: list[FrameJob] | None = None
-        self.collects: list[NDArray[Any]] | None = None
-        """The outputs of the run before, if this one only delivers them."""
-        self.cancelled = False
+    executor: "WorkerExecutor"
+    peer: Peer
+    sequence: int
+    buffers: RunBuffers
+    pool: InstancePool
+    """A reload can give the executor another pool while this run is in flight."""
+    dma_bufs: tuple[Mapping, ...]
+    """Among its buffers and its frames."""
+    frames: tuple[FrameJob, ...] = ()
+    collects: list[NDArray[Any]] | None = None
+    """The outputs of the run before, if this one only delivers them."""
+    cancelled: bool = False
+    outcome: Outcome = CANCELLED
+    """The lane that executes the run sets it."""
+    reply: bytes = b""
 
 
 class WorkerExecutor:
@@ -110,20 +104,22 @@ class WorkerExecutor:
         dropped = [ports for ports in known if mapping is None or mapping in known[ports].mappings]
         return [known.pop(ports) for ports in dropped]
 
-    def read_frames(self, entries: bytes, buffers: RunBuffers) -> list[FrameJob]:
-        jobs = []
+    def add_frames(self, run: RunRequest, entries: bytes) -> None:
+        buffers, jobs = run.buffers, []
         for port, handle, record in runs.FRAME.iter_unpack(entries):
             if port >= len(buffers.inputs) or not buffers.mappings[port].writable:
                 raise ProtocolError(f"a frame is meant for input {port}, which is missing or read-only")
             source = find_mapping(self._memories, handle)
             if self.pool.model.pin_memory:
                 source.pin()
-            jobs.append(FrameJob(record, source, buffers.inputs[port]))
-        return jobs
+            if source.dma_buf and source not in run.dma_bufs:
+                run.dma_bufs += (source,)
+            jobs.append(FrameJob(record, source, port))
+        run.frames = tuple(jobs)
 
-    def end_run(self, run: RunRequest, outcome: Outcome, started: int, finished: int) -> bytes:
-        """Returns the reply."""
-        self.run = None
+    def end_run(self, run: RunRequest, started: int, finished: int) -> None:
+        """Count the run's outcome, and write its reply."""
+        self.run, outcome = None, run.outcome
         self.uncollected = outcome.uncollected
         tally = self.tally
         tally.copies += outcome.copies
@@ -140,7 +136,7 @@ class WorkerExecutor:
         header = runs.REPLY.pack(
             runs.VERSION, outcome.status, self.token, run.sequence, run.queued, started, finished
         )
-        return header + outcome.tail
+        run.reply = header + outcome.tail
 
     def when_idle(self) -> threading.Event:
         """Set once the run that is now in flight, if any, has ended."""

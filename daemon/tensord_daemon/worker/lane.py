@@ -35,34 +35,40 @@ class Lane:
         self._row = row
         self._converter = Converter()
 
-    def execute(self, run: RunRequest) -> Outcome:
-        try:
-            if run.collects is not None:
-                return deliver(run.collects, run.buffers, run.pool.signature)
-            if run.frames or run.buffers.dma_bufs or run.pool.model.accelerator_lock:
-                with self._prepared(run), self._holding_hardware(run.pool.model):
-                    return _dropped_late(run) or self._call_driver(run)
-            return self._call_driver(run)
-        except Exception as error:
-            return self._failure(error)
+    def execute(self, batch: list[RunRequest]) -> None:
+        """Give each run its outcome. If a batch fails, each goes alone, so that none fails for another."""
+        if len(batch) > 1:
+            try:
+                self._execute_merged(batch)
+                return
+            except Exception as error:
+                log.warning("runs could not be merged and go one by one: %s", error)
+        for run in batch:
+            try:
+                if run.collects is not None:
+                    run.outcome = deliver(run.collects, run.buffers, run.pool.signature)
+                elif run.dma_bufs or run.pool.model.accelerator_lock:
+                    with self._prepared(run), self._holding_hardware(run.pool.model):
+                        run.outcome = _dropped_late(run) or self._call_driver(run)
+                elif run.frames:
+                    self._convert_frames(run)
+                    run.outcome = _dropped_late(run) or self._call_driver(run)
+                else:
+                    run.outcome = self._call_driver(run)
+            except Exception as error:
+                run.outcome = self._failure(error)
 
-    def execute_batch(self, batch: list[RunRequest]) -> list[Outcome]:
-        """Execute all as one. If that fails, execute each alone, so that nobody fails for another's input."""
-        if len(batch) == 1:
-            return [self.execute(batch[0])]
+    def _execute_merged(self, batch: list[RunRequest]) -> None:
         pool = batch[0].pool
-        try:
-            with contextlib.ExitStack() as stack:
-                for run in batch:
-                    stack.enter_context(self._prepared(run))
-                stack.enter_context(self._holding_hardware(pool.model))
-                dropped = [_dropped_late(run) for run in batch]
-                kept = [run.buffers for run, outcome in zip(batch, dropped, strict=True) if not outcome]
-                merged = iter(self._call_driver_merged(pool, kept) if kept else ())
-                return [outcome or next(merged) for outcome in dropped]
-        except Exception as error:
-            log.warning("runs could not be merged and go one by one: %s", error)
-            return [self.execute(run) for run in batch]
+        with contextlib.ExitStack() as stack:
+            for run in batch:
+                stack.enter_context(self._prepared(run))
+            stack.enter_context(self._holding_hardware(pool.model))
+            dropped = [_dropped_late(run) for run in batch]
+            kept = [run.buffers for run, outcome in zip(batch, dropped, strict=True) if not outcome]
+            merged = iter(self._call_driver_merged(pool, kept) if kept else ())
+            for run, outcome in zip(batch, dropped, strict=True):
+                run.outcome = outcome or next(merged)
 
     def _call_driver(self, run: RunRequest) -> Outcome:
         pool, buffers, row = run.pool, run.buffers, self._row
@@ -102,22 +108,23 @@ class Lane:
     @contextlib.contextmanager
     def _prepared(self, run: RunRequest) -> Iterator[None]:
         """Within the block the inputs hold the run's frames, and the CPU owns any dma-buf."""
-        frames = run.frames or ()
-        dma_bufs = {*run.buffers.dma_bufs, *(frame.source for frame in frames if frame.source.dma_buf)}
-        for mapping in dma_bufs:
+        for mapping in run.dma_bufs:
             mapping.sync(end=False)
         try:
-            for record, source, target in frames:
-                try:
-                    self._converter.convert(
-                        record, source.address, source.nbytes, target.ctypes.data, target.nbytes
-                    )
-                except ValueError as error:
-                    raise InvalidArgumentError(f"cannot convert the frame: {error}") from None
+            self._convert_frames(run)
             yield
         finally:
-            for mapping in dma_bufs:
+            for mapping in run.dma_bufs:
                 mapping.sync(end=True)
+
+    def _convert_frames(self, run: RunRequest) -> None:
+        for frame in run.frames:
+            source, target = frame.source, run.buffers.inputs[frame.port]
+            address = run.buffers.input_addresses[frame.port]
+            try:
+                self._converter.convert(frame.record, source.address, source.nbytes, address, target.nbytes)
+            except ValueError as error:
+                raise InvalidArgumentError(f"cannot convert the frame: {error}") from None
 
     def _failure(self, error: Exception) -> Outcome:
         if isinstance(error, DeviceUnavailableError):

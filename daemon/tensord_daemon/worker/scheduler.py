@@ -11,6 +11,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import msgspec
+
 PRIORITIES = ("high", "medium", "low")
 """A level is an index into this."""
 NEVER = 2**64
@@ -37,36 +39,24 @@ class Group:
     running: int = 0
 
 
-class Ticket:
-    """What the scheduler knows of a run. Times are in nanoseconds."""
+class Ticket(msgspec.Struct, kw_only=True, eq=False, gc=False):
+    """What the scheduler knows of a run. Times are in nanoseconds.
 
-    __slots__ = (
-        "account",
-        "batch_key",
-        "charged",
-        "deadline",
-        "group",
-        "level",
-        "overtakes",
-        "overtaking_before",
-        "queued",
-    )
+    One is made for every run, and a struct without garbage collection is the quickest to make and to change.
+    """
 
-    def __init__(
-        self, account: Account, level: int, group: Group, queued: int = 0, deadline: int = 0
-    ) -> None:
-        self.account = account
-        self.level = level
-        self.group = group
-        self.queued = queued
-        self.deadline = deadline
-        self.batch_key: Hashable = None
-        """Runs of one group with equal keys can be merged. None merges with nothing."""
-        self.charged = 0
-        """The device time that its account has paid for it so far."""
-        self.overtakes = False
-        self.overtaking_before = 0
-        """The scheduler's total time of overtaking runs when this one started."""
+    account: Account
+    level: int
+    group: Group
+    queued: int
+    deadline: int
+    batch_key: Hashable = None
+    """Runs of one group with equal keys can be merged. None merges with nothing."""
+    charged: int = 0
+    """The device time that its account has paid for it so far."""
+    overtakes: bool = False
+    overtaking_before: int = 0
+    """The scheduler's total time of overtaking runs when this one started."""
 
 
 _T = TypeVar("_T", bound=Ticket)

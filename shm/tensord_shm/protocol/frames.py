@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import struct
 from collections.abc import Iterable, Sequence
@@ -49,7 +50,7 @@ def planes(width: int, height: int, format: str) -> tuple[Plane, ...]:
     return Plane(height, width), Plane(chroma_height, 2 * chroma_width)
 
 
-class FrameLayout(msgspec.Struct, frozen=True, kw_only=True):
+class FrameLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """The geometry and colour encoding of a frame. Build it with `create`, which checks it."""
 
     format: str
@@ -122,7 +123,7 @@ class FrameLayout(msgspec.Struct, frozen=True, kw_only=True):
         """For one that came over a socket."""
         return self.create(**msgspec.structs.asdict(self))
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """Bytes from the start of the memory to the end of the last plane."""
         sizes = planes(self.width, self.height, self.format)
