@@ -11,7 +11,7 @@ spec:
     supplementalGroups: [10001]  # The daemon's group.
   containers:
     - name: client
-      image: tensord
+      image: tensord  # Your own, or for this demo the one that kustomization.yaml names.
       args: [demo, --runtime-dir, /run/tensord]
       volumeMounts:
         - {name: sockets, mountPath: /run/tensord, readOnly: true}
