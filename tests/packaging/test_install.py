@@ -70,6 +70,16 @@ def test_the_demo_runs_from_a_wheel(plain):
     assert {"ai_edge_litert", "onnxruntime", "tests"}.isdisjoint(installed)
 
 
+def test_the_wheel_has_the_page_and_says_which_extra_serves_it(plain):
+    (package,) = plain.folder.glob("venv/lib/*/site-packages/tensord_daemon")
+    page = {file.name for file in (ROOT / "daemon/tensord_daemon/bridges/web/page").iterdir()}
+    assert {file.name for file in (package / "bridges/web/page").iterdir()} == page
+    assert (package / "cli/demo/parcels/parcels.tflite").is_file()
+    for words in (["demo", "--web"], ["bridge", "web"]):
+        result = subprocess.run([plain.folder / "venv/bin/tensord", *words], capture_output=True, text=True)
+        assert result.returncode and "pip install 'tensord[web]'" in result.stderr
+
+
 def test_the_demo_runs_from_a_git_url(tmp_path, sdist):
     """The repository is made of the working tree's files, so that what is not yet committed is tested too."""
     with tarfile.open(sdist) as archive:

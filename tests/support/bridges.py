@@ -63,7 +63,9 @@ class Bridge:
             return re.search(r"listening at (\S+)\n", self.log())
 
         with (self.folder / "log").open("wb") as log:
-            self.process = subprocess.Popen(self.command, env=self.env, stdin=subprocess.DEVNULL, stderr=log)
+            self.process = subprocess.Popen(
+                self.command, env=self.env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log
+            )
         self.address = wait_until(address)[1]
 
     def stop(self, signal_number=signal.SIGTERM):

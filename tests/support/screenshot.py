@@ -12,7 +12,8 @@ from PIL import Image
 from tests.support import needs
 from tests.support.browser import chromium
 
-_SECONDS_OF_PLOT = 60
+_SECONDS_OF_PLOT = 50
+"""The plots span a minute until they have more than that."""
 _DEMO = """
 import socket
 from tensord_daemon.cli import main
@@ -26,10 +27,11 @@ def main():
         try:
             address = next(line for line in demo.stdout if "#token=" in line).strip()
             page = browser.new_page(viewport={"width": 1360, "height": 860}, color_scheme="dark")
-            page.wait_for_timeout(1000 * (_SECONDS_OF_PLOT - 5))
+            page.wait_for_timeout(1000 * _SECONDS_OF_PLOT)
             page.goto(address)
-            page.wait_for_timeout(3000)
-            page.get_by_text("in scanner").wait_for()
+            for state in ("visible", "hidden", "visible"):
+                page.get_by_text("in scanner").wait_for(state=state)
+            page.wait_for_timeout(1500)
             tables = page.locator("#tables").bounding_box()
             shot = page.screenshot(clip={"x": 0, "y": 0, "width": 1360, "height": tables["y"]})
         finally:

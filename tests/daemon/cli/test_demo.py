@@ -1,11 +1,17 @@
+import itertools
 import json
+import math
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
+from tensord_daemon.cli import main
 from tensord_daemon.cli.demo import train
+from tensord_daemon.cli.demo.parcels import detector
+from tensord_daemon.cli.demo.parcels.scenes import HEIGHT, WIDTH, Belt, Turntable
 from tests.support.waiting import wait_until
 
 DEMO = [sys.executable, "-m", "tensord_daemon", "demo"]
@@ -31,6 +37,27 @@ def test_without_a_daemon_it_starts_its_own_and_prints_a_table():
     result = subprocess.run([*DEMO, "--cameras=1", "--seconds=0.2"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "frames/s" in result.stdout and "%" in result.stdout and "tensord watch" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "options", ["--web --json", "--web --runtime-dir=/run/tensord", "--listen=127.0.0.1:0"]
+)
+def test_options_that_do_not_go_together_are_refused(options, capsys):
+    assert main(["demo", *options.split()]) == 1
+    assert "--web" in capsys.readouterr().err
+
+
+def test_the_script_makes_a_detector_that_finds_each_whole_parcel_once(runtime):
+    model = runtime.compile(detector.build(), device="native", decoder="yolov8", fit="stretch")
+    executor, frame = model.create_executor(), runtime.allocate_frame(WIDTH, HEIGHT, "rgb")
+    for scene, seconds in itertools.product((Belt(0), Turntable(1)), (0, 7.3, 19, 33)):
+        frame.array[...] = scene.draw(seconds)
+        executor.set_input_frame(frame)
+        executor.run()
+        centres = [np.reshape(found.box, (2, 2)).mean(axis=0) for found in executor.detections()]
+        drawn = [(x, y) for _, x, y in scene.parcels(seconds) if 0 < x < WIDTH]
+        assert len(centres) == len(drawn) == 3
+        assert all(min(math.dist(place, centre) for centre in centres) < 8 for place in drawn)
 
 
 def test_cameras_end_when_the_demo_is_killed(shared_daemon):

@@ -13,6 +13,7 @@ import tensord
 from tensord_daemon.bridges.web import pictures
 from tensord_daemon.bridges.web.messages import Found, PagePicture, run_lengths
 from tensord_daemon.media.photos import read_photo, usual_filter
+from tensord_shm.specs import DYNAMIC, image_sides
 
 MAX_PHOTO_BYTES = 32 << 20
 MAX_PHOTO_PIXELS = 32_000_000
@@ -27,6 +28,10 @@ def answer(runtime: tensord.Runtime, name: str, file: bytes) -> bytes:
         metadata = model.metadata
         if not metadata.input_shape:
             raise tensord.UnsupportedModelError(f"the model {name} takes no picture")
+        if DYNAMIC in image_sides(metadata.input_shape):
+            raise tensord.UnsupportedModelError(
+                f"the model {name} takes pictures of any size; choose one with shapes in its configuration"
+            )
         photo = pictures.shrunk(read_photo(io.BytesIO(file), formats=_FORMATS, prepare=_limit_size))
         with runtime.allocate_frame(*photo.size, "rgb") as frame:
             frame.array[...] = np.asarray(photo)

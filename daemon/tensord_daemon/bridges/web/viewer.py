@@ -41,6 +41,7 @@ class Viewer:
     def note_shown(self, camera: str) -> None:
         if self._in_flight[camera]:
             self._in_flight[camera] -= 1
+        if camera in self._pictures:
             self.wake()
 
     def wake(self) -> None:

@@ -5,6 +5,9 @@ import { Editor } from "./editor.js";
 import { Stage } from "./stage.js";
 import { className, objectName, percent, sentence } from "./words.js";
 
+/** A picture of this age no longer passes for live, unless its camera is as slow as that. */
+const STALE_MS = 5000;
+
 export class Cameras {
   #bridge;
   #inSight = new Set();
@@ -58,7 +61,8 @@ class Card {
   camera = null;
   #stage = new Stage(find(".stage", this.root));
   #latest = null;
-  #isCurrent = false;
+  /** When the picture came, if nothing has put it out of date since. */
+  #shownAt = -Infinity;
   #sight;
   #noteSight;
 
@@ -88,13 +92,14 @@ class Card {
     const remarks = [camera.state === "streaming" && camera.error, camera.notice].filter(Boolean);
     setText(this.#part(".remark"), remarks.map(sentence).join(" "));
     this.#part(".draw").disabled = !this.#latest;
+    const isFresh = performance.now() - this.#shownAt < Math.max(STALE_MS, 3000 / camera.rate);
     if (camera.state !== "streaming") this.cover(...whyOffline(camera));
-    else if (this.#isCurrent) this.#part(".veil").hidden = true;
+    else if (isFresh) this.#part(".veil").hidden = true;
     else this.cover("Waiting for a picture", "");
   }
 
   cover(title, reason) {
-    this.#isCurrent = false;
+    this.#shownAt = -Infinity;
     this.#part(".veil").hidden = false;
     setText(this.#part(".veil strong"), title);
     setText(this.#part(".veil span"), reason);
@@ -104,7 +109,7 @@ class Card {
   async show(picture, jpeg) {
     if (!(await this.#stage.show(picture, jpeg))) return;
     this.#latest = [picture, jpeg];
-    this.#isCurrent = true;
+    this.#shownAt = performance.now();
     this.#part(".draw").disabled = false;
     if (this.camera.state === "streaming") this.#part(".veil").hidden = true;
     setText(this.#part(".seen"), this.camera.model ? summary(picture) : "");
@@ -124,7 +129,6 @@ class Card {
 function whyOffline({ state, error, source }) {
   if (error) return ["Offline", sentence(error)];
   if (state === "ended") return ["Offline", "Its source has ended. With loop = true, a video file plays again."];
-  if (source === "program") return ["Offline", "No program is feeding it pictures."];
   return ["Connecting", source];
 }
 

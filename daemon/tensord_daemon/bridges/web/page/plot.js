@@ -34,7 +34,9 @@ export class Plot {
   #paint() {
     const style = getComputedStyle(this.#root);
     const palette = style.getPropertyValue("--series").trim().split(/\s+/);
-    const series = [...new Set(this.#samples.flatMap(({ values }) => [...values.keys()]))].map((name) => {
+    const entries = this.#samples.flatMap(({ values }) => [...values]);
+    const busy = entries.filter(([, value]) => value > 0); // Idle ones would only crowd the legend.
+    const series = [...new Map(busy.length ? busy : entries).keys()].map((name) => {
       if (!this.#places.has(name)) this.#places.set(name, this.#places.size);
       return { name, colour: palette[this.#places.get(name) % palette.length] };
     });
@@ -72,7 +74,8 @@ export class Plot {
 
   #legendEntry({ name, colour }) {
     const value = this.#samples.at(-1).values.get(name);
-    const entry = element("li", "", element("bdi", "", name), value === undefined ? "" : ` ${this.#format(value)}`);
+    const entry = element("li", "", element("bdi", "", name));
+    if (value !== undefined) entry.append(" ", element("b", "", this.#format(value)));
     entry.style.setProperty("--colour", colour);
     return entry;
   }
