@@ -41,7 +41,7 @@ Count = Annotated[int, Meta(ge=1, le=10**6)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 PerChannel = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=4)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
-Shape = tuple[tuple[float, float], ...]
+Outline = tuple[tuple[float, float], ...]
 """The corners of a polygon or the ends of a line, in fractions of the picture."""
 _RAM = usable_memory()
 
@@ -132,11 +132,11 @@ class CameraTable(_ConfigTable, frozen=True):
     classes: tuple[str, ...] | dict[str, Fraction] | None = None
     min_size: Fraction = 0
     crop: tuple[float, float, float, float] = (0, 0, 1, 1)
-    ignore: tuple[Shape, ...] = ()
+    ignore: tuple[Outline, ...] = ()
     motion: bool = False
     then: SecondModel | None = None
-    zones: dict[str, Shape] = {}
-    lines: dict[str, Shape] = {}
+    zones: dict[str, Outline] = {}
+    lines: dict[str, Outline] = {}
     isolate: bool = False
     group: str | Annotated[int, Meta(ge=0, lt=2**32)] | None = None
 

@@ -171,7 +171,7 @@ def deliver(result: NDArray[Any], buffer: NDArray[np.uint8]) -> NDArray[Any]:
     return view
 
 
-def verdicts(
+def operation_support(
     names: Sequence[str], compile_all: Callable[[], object], runs: Callable[[int], bool]
 ) -> list[tuple[str, bool]]:
     """Whether each operation is supported, such that all are exactly when `compile_all` succeeds.
@@ -187,8 +187,8 @@ def verdicts(
     return [(name, True) for name in names]
 
 
-def verdicts_by_message(names: Sequence[str], compile_all: Callable[[], object]) -> list[tuple[str, bool]]:
-    """`verdicts` for a runtime whose refusal names the operators that it lacks."""
+def support_by_message(names: Sequence[str], compile_all: Callable[[], object]) -> list[tuple[str, bool]]:
+    """`operation_support` for a runtime whose refusal names the operators that it lacks."""
     words: set[str] = set()
 
     def noting_words() -> None:
@@ -198,7 +198,7 @@ def verdicts_by_message(names: Sequence[str], compile_all: Callable[[], object])
             words.update(re.findall(r"\w+", str(refusal.__cause__ or refusal)))
             raise
 
-    return verdicts(names, noting_words, lambda index: names[index].rpartition(":")[2] not in words)
+    return operation_support(names, noting_words, lambda index: names[index].rpartition(":")[2] not in words)
 
 
 class CopyingInstance(Instance):

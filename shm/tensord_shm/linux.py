@@ -1,6 +1,6 @@
 """The Linux calls and constants that some builds of Python lack.
 
-Python has `os.memfd_create`, `os.pidfd_open`, `signal.pidfd_send_signal` and `fcntl.F_SEAL_*` only if the C
+Python has `os.memfd_create`, `os.pidfd_open` and `fcntl.F_SEAL_*` only if the C
 library that it was built against did. conda-forge builds against an old one. So all of tensord makes these calls
 here, through the C library that is really loaded.
 """
@@ -19,8 +19,7 @@ F_SEAL_FUTURE_WRITE = 0x10
 _MFD_CLOEXEC = 0x1
 _MFD_ALLOW_SEALING = 0x2
 
-# glibc wraps these two only from 2.36. Their numbers are the same on x86, Arm and RISC-V.
-_SYS_PIDFD_SEND_SIGNAL = 424
+# glibc wraps it only from 2.36. Its number is the same on x86, Arm and RISC-V.
 _SYS_PIDFD_OPEN = 434
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -33,15 +32,7 @@ def memfd_create(name: str) -> int:
 
 def pidfd_open(pid: int) -> int:
     """A descriptor that stands for this very process, and becomes readable when it ends."""
-    return _system_call(_SYS_PIDFD_OPEN, pid, 0)
-
-
-def pidfd_send_signal(pidfd: int, signal: int) -> None:
-    _system_call(_SYS_PIDFD_SEND_SIGNAL, pidfd, signal, 0, 0)
-
-
-def _system_call(*words: int) -> int:
-    return _checked(_libc.syscall(*map(ctypes.c_long, words)))
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
 
 
 def _checked(result: int) -> int:

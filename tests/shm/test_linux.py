@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import select
-import signal
 import subprocess
 
 import pytest
@@ -23,15 +22,12 @@ def test_a_memfd_can_be_sealed_and_is_not_inherited():
             file.truncate(1)
 
 
-def test_a_pidfd_signals_its_process_and_tells_of_its_end():
+def test_a_pidfd_tells_of_the_end_of_its_process():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         pidfd = linux.pidfd_open(child.pid)
         assert not select.select([pidfd], [], [], 0)[0]
-        linux.pidfd_send_signal(pidfd, signal.SIGTERM)
+        child.terminate()
         assert select.select([pidfd], [], [], 60)[0]
-    assert child.returncode == -signal.SIGTERM
-    with pytest.raises(ProcessLookupError):
-        linux.pidfd_send_signal(pidfd, signal.SIGTERM)
     os.close(pidfd)
 
 

@@ -114,7 +114,7 @@ static tensord_status ask_for_memory(Connection *connection, void *context) {
                               "nbytes", (json_int_t)nbytes);
   TRY(connection_call(connection, request, -1, NULL, &reply));
   TRY(reply_expect(&reply, "Done", 1));
-  memory->life = connection->life;
+  memory->generation = connection->generation;
   if (check_window(reply.fds[0], 0, nbytes)) return FAIL_MALFORMED("piece of memory");
   TRY(map(&memory->shared, take_fd(&reply.fds[0]), 0, nbytes));
   return memory->shared.writable ? TENSORD_OK : FAIL_MALFORMED("piece of memory");
@@ -138,13 +138,13 @@ tensord_status tensord_allocate_memory(tensord_runtime *runtime, size_t nbytes, 
 }
 
 tensord_status memory_restore(Connection *connection, tensord_memory *memory) {
-  if (memory->life == connection->life) return TENSORD_OK;
+  if (memory->generation == connection->generation) return TENSORD_OK;
   TRY(give_handle(memory));
   json_t *request =
       json_pack("{s:s, s:I, s:I, s:I}", "type", "ImportMemory", "memory", (json_int_t)memory->handle,
                 "nbytes", (json_int_t)memory->info.nbytes, "offset", (json_int_t)memory->shared.offset);
   TRY(connection_resume(connection, memory->handle, request, memory->shared.fd, "Done", NULL));
-  memory->life = connection->life;
+  memory->generation = connection->generation;
   return TENSORD_OK;
 }
 

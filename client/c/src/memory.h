@@ -16,7 +16,7 @@ struct tensord_memory {
   atomic_size_t references;
   tensord_runtime *runtime;
   uint32_t handle;             // 0 until the daemon is first told of it.
-  atomic_uint_least64_t life;  // Of the connection on which the daemon knows the handle.
+  atomic_uint_least64_t generation;  // Of the connection on which the daemon knows the handle.
   Mapping shared;              // What the daemon knows.
   // Unless it is zero-copy: the application's memory, which the worker must not map. `shared` is its shadow.
   Mapping foreign;

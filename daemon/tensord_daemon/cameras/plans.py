@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from tensord_daemon.cameras.address import OTHER_CAMERA, PROGRAM, Medium, SourceAddress, is_url
-from tensord_daemon.config import CameraTable, Config, Shape
+from tensord_daemon.config import CameraTable, Config, Outline
 from tensord_shm.errors import ConfigError, Error
 from tensord_shm.protocol import status
 from tensord_shm.text import choices, printable
@@ -184,7 +184,7 @@ def _check_regions(settings: CameraTable) -> None:
         raise ConfigError("crop is empty; give it as [left, top, right, bottom]")
 
 
-def _check_inside(key: str, shape: Shape) -> None:
+def _check_inside(key: str, shape: Outline) -> None:
     for x, y in shape:
         if not (0 <= x <= 1 and 0 <= y <= 1):
             raise ConfigError(
@@ -193,6 +193,6 @@ def _check_inside(key: str, shape: Shape) -> None:
             )
 
 
-def _is_flat(polygon: Shape) -> bool:
+def _is_flat(polygon: Outline) -> bool:
     (x0, y0), (x1, y1) = min(polygon), max(polygon)
     return all(abs((x1 - x0) * (y - y0) - (y1 - y0) * (x - x0)) < 1e-12 for x, y in polygon)

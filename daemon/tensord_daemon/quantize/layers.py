@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-Range = tuple[float, float]
+ValueRange = tuple[float, float]
 TensorKey = int | str
 """What the format calls a tensor by."""
 
@@ -96,8 +96,8 @@ class Layers:
         )
 
     def useful_ranges(
-        self, seen: Mapping[TensorKey, Range], outputs: Collection[TensorKey]
-    ) -> dict[TensorKey, Range]:
+        self, seen: Mapping[TensorKey, ValueRange], outputs: Collection[TensorKey]
+    ) -> dict[TensorKey, ValueRange]:
         """The ranges to quantize to, from those that the samples showed. `outputs` are the model's.
 
         Steps spent on values that no reader tells apart are wasted, and before a sigmoid those are most of them.
@@ -118,7 +118,7 @@ class Layers:
                         ranges[key] = ranges[node.outputs[0]]
         return ranges
 
-    def _need(self, node: FileOperator, key: TensorKey, needs: Mapping[TensorKey, Range]) -> Range:
+    def _need(self, node: FileOperator, key: TensorKey, needs: Mapping[TensorKey, ValueRange]) -> ValueRange:
         """The values of an input beyond which the node's results no longer change."""
         if node.role in (Role.MOVES, Role.JOINS):
             return _hull([needs.get(output, _EVERYTHING) for output in node.outputs])
@@ -145,5 +145,5 @@ class Layers:
         return [reader for key in self.nodes[index].outputs for reader in self._readers[key]]
 
 
-def _hull(ranges: Sequence[Range]) -> Range:
+def _hull(ranges: Sequence[ValueRange]) -> ValueRange:
     return min(low for low, _ in ranges), max(high for _, high in ranges)

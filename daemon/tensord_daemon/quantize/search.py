@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord_daemon.quantize.agreement import Agreement, AgreementTally, Answer, tally_for
 from tensord_daemon.quantize.formats.opening import Original
-from tensord_daemon.quantize.layers import Layers, Range, TensorKey
+from tensord_daemon.quantize.layers import Layers, TensorKey, ValueRange
 from tensord_daemon.quantize.ranking import worst_first
 from tensord_daemon.quantize.running import SampleRunner, median_milliseconds
 from tensord_daemon.quantize.samples import Sample
@@ -102,7 +102,7 @@ class Search:
             "  a lower --agreement, if that is enough; or serve the float model as it is"
         )
 
-    def _calibrate(self) -> dict[TensorKey, Range]:
+    def _calibrate(self) -> dict[TensorKey, ValueRange]:
         model, tensors = self._original.model, self._layers.tensors()
         observe = model.observer(tensors)
         lows, highs = np.zeros((2, len(tensors)))

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.description import Operation, Origin, Subgraph, Tensor
+from tensord_drivers.model.description import MAX_OPERATIONS, Operation, Origin, Subgraph, Tensor
 from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.shapes import INDEX_DTYPES, Inferred, infer_outputs
 from tensord_drivers.model.sizes import is_known
 from tensord_shm.graph.recorder import MAX_TENSOR_BYTES
 from tensord_shm.specs import ITEM_SIZES, QuantParams, Shape
 
-MAX_OPERATORS = 100_000
 _MAX_KERNEL_RANK = 6
 """Beyond it, many of TFLite's kernels fail or abort. Those that pad stop one sooner."""
 
@@ -145,8 +144,8 @@ class GraphBuilder:
     def emit_many(
         self, operator: ops.Operator, inputs: Sequence[Operand], encodings: Sequence[Encoding]
     ) -> list[Operand]:
-        if len(self.operators) >= MAX_OPERATORS:
-            raise MalformedError(f"the graph would need more than {MAX_OPERATORS:,} operators")
+        if len(self.operators) >= MAX_OPERATIONS:
+            raise MalformedError(f"the graph would need more than {MAX_OPERATIONS:,} operators")
         known = [Inferred(value.shape, value.elements) for value in inputs]
         results = infer_outputs(operator, known, len(encodings), indices=encodings[0].dtype in INDEX_DTYPES)
         outputs = []

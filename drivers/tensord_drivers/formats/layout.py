@@ -8,7 +8,6 @@ import numpy as np
 
 from tensord_drivers.formats.builder import (
     INT32,
-    MAX_OPERATORS,
     Encoding,
     GraphBuilder,
     Operand,
@@ -17,6 +16,7 @@ from tensord_drivers.formats.builder import (
     scalar_like,
 )
 from tensord_drivers.model import operators as ops
+from tensord_drivers.model.description import MAX_OPERATIONS
 from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
 from tensord_drivers.model.sizes import UNKNOWN, is_known, of_rank
 from tensord_shm.specs import Shape
@@ -157,7 +157,7 @@ def split(b: GraphBuilder, x: Operand, axis: int, count: int) -> list[Operand]:
     """Equal parts. The tensor must not be quantized per channel, unless there is one part."""
     if count == 1:
         return [x]
-    if count > MAX_OPERATORS:
+    if count > MAX_OPERATIONS:
         raise MalformedError(f"cannot split a tensor into {count:,} parts")
     if x.array is not None:
         return [constant(part, x.encoding) for part in np.split(x.array, count, axis)]

@@ -1,11 +1,11 @@
 """What one run of a subgraph takes, whichever runtime makes it."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Sequence
 
 from tensord_drivers.model.description import ABSENT, Model, Operation, Subgraph
+from tensord_drivers.model.liveness import live_bytes
 from tensord_drivers.model.operators import Dequantize, Opaque, Operands
 from tensord_drivers.model.shapes import infer
 from tensord_shm.specs import ITEM_SIZES, Cost, Shape
@@ -29,11 +29,11 @@ def estimate_cost(model: Model, subgraph: int = 0, shapes: Sequence[Shape] | Non
         shapes = infer(graph, input_shapes).shapes
         operations, weights = _without_weight_preparation(graph)
         callees = [of_callees(operation, depth) for operation in operations]
-        total = sum(flops(graph, each, shapes) for each in operations) + sum(
-            callee.flops for callee in callees
-        )
+        total = sum(flops(graph, each, shapes) for each in operations) + sum(each.flops for each in callees)
         live = _live_bytes(graph, operations, shapes, weights)
-        peak = max(here + callee.working_bytes for here, callee in zip(live, [*callees, _FREE], strict=True))
+        peak = max(
+            here + callee.working_bytes for here, callee in zip(live, [_FREE, *callees, _FREE], strict=True)
+        )
         return Cost(flops=min(total, _MAX_FIGURE), working_bytes=min(peak, _MAX_FIGURE))
 
     def of_callees(operation: Operation, depth: int) -> Cost:
@@ -79,19 +79,13 @@ def _without_weight_preparation(graph: Subgraph) -> tuple[list[Operation], set[i
 def _live_bytes(
     graph: Subgraph, operations: Sequence[Operation], shapes: Sequence[Shape], weights: set[int]
 ) -> list[int]:
-    """The bytes in use during each operation, and after the last."""
-    end = len(operations)
-    state = [index for index, tensor in enumerate(graph.tensors) if tensor.variable]
-    first = dict.fromkeys((*graph.inputs, *state), 0)
-    last = {}
-    for step, operation in enumerate(operations):
-        for index in (*operation.inputs, *operation.outputs):
-            first.setdefault(index, step)
-            last[index] = step
-    last.update(dict.fromkeys((*graph.inputs, *graph.outputs, *state), end))
-    changes = [0] * (end + 2)
-    for index in first.keys() - weights - {ABSENT}:
-        nbytes = math.prod(shapes[index]) * ITEM_SIZES.get(graph.tensors[index].dtype, 1)
-        changes[first[index]] += nbytes
-        changes[last[index] + 1] -= nbytes
-    return list(itertools.accumulate(changes[:-1]))
+    """The bytes in use before the first operation, during each, and after the last."""
+    given = (*graph.inputs, *(index for index, tensor in enumerate(graph.tensors) if tensor.variable))
+    sizes = {
+        index: math.prod(shapes[index]) * ITEM_SIZES.get(tensor.dtype, 1)
+        for index, tensor in enumerate(graph.tensors)
+        if index not in weights
+    }
+    return live_bytes(
+        [given, *(each.inputs + each.outputs for each in operations), given + graph.outputs], sizes
+    )

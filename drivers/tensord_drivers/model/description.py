@@ -8,6 +8,8 @@ import numpy as np
 from tensord_drivers.model.operators import Array, Operator
 from tensord_shm.specs import DYNAMIC, QuantParams, Shape
 
+MAX_OPERATIONS = 100_000
+"""Of a subgraph that a reader builds or a pass rewrites."""
 ABSENT = -1
 """In place of an optional input's index."""
 

@@ -20,7 +20,7 @@ from tensord_drivers.model.operators import (
     Operator,
     ShapeOf,
 )
-from tensord_drivers.model.refusals import MalformedError
+from tensord_drivers.model.refusals import MISFIT_ERRORS, MalformedError, RefusalError
 from tensord_drivers.model.sizes import UNKNOWN, is_known, with_unknowns
 from tensord_shm.specs import Shape
 
@@ -28,8 +28,6 @@ INDEX_DTYPES = ("int32", "int64")
 
 _MAX_RANK = 32
 _MAX_SIZE = 2**31 - 1
-_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError)
-"""What a rule raises when an operand has too few dimensions, or a divisor is zero."""
 
 
 class Inferred(NamedTuple):
@@ -44,7 +42,7 @@ class ShapeInference(NamedTuple):
     """Of each tensor."""
     shapes: list[Shape]
     """The same shapes, with the file's size in place of each that is UNKNOWN."""
-    failures: dict[int, MalformedError]
+    failures: dict[int, RefusalError]
     """By operation. Its outputs are estimated, as an opaque operator's are."""
 
 
@@ -82,7 +80,7 @@ def infer_outputs(
         # PyTorch's exports choose sizes by comparing them.
         compares = isinstance(operator, Binary) and operator.function == "EQUAL"
         elements = _elements(operator, op, shapes[0]) if indices or compares else None
-    except _MALFORMED as error:
+    except MISFIT_ERRORS as error:
         raise MalformedError(f"it cannot take operands of the shapes {list(op.shapes[:8])}") from error
     return [Inferred(shape, elements) for shape in shapes]
 
@@ -115,7 +113,7 @@ def infer(graph: Subgraph, shapes: Sequence[Shape] | None = None) -> ShapeInfere
         except NotImplementedError:
             outputs = _estimate(graph, operation, inputs)
         except MalformedError as error:
-            failures[position] = MalformedError(*error.args)  # Without the traceback, which holds the file.
+            failures[position] = error.detached()
             outputs = _estimate(graph, operation, inputs)
         for index, output in zip(operation.outputs, outputs, strict=True):
             known[index] = output

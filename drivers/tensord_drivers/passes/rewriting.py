@@ -7,13 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from tensord_drivers.model.description import ABSENT, Operation, Subgraph, Tensor
+from tensord_drivers.model.description import ABSENT, MAX_OPERATIONS, Operation, Subgraph, Tensor
 from tensord_drivers.model.operators import Identity, Opaque, Operator
 from tensord_drivers.model.refusals import RefusalError, UnsupportedOperationError
 from tensord_drivers.model.shapes import as_declared
 from tensord_shm.specs import QuantParams
 
-MAX_OPERATIONS = 100_000
 SPARE_CONSTANT_BYTES = 128 << 20
 """What one pass may add to the constants."""
 
@@ -100,7 +99,7 @@ def as_pass(rule: Rule) -> Callable[[Subgraph], Subgraph]:
 
 def refused(operation: Operation, refusal: RefusalError) -> Operation:
     """A copy of the error is kept, since its traceback would keep the model's file mapped."""
-    return replace(operation, operator=Opaque(operation.origin.kind, refusal=type(refusal)(*refusal.args)))
+    return replace(operation, operator=Opaque(operation.origin.kind, refusal=refusal.detached()))
 
 
 def _needed(operations: list[Operation], outputs: tuple[int, ...]) -> list[Operation]:

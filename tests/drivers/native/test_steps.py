@@ -102,7 +102,7 @@ def test_tiles_are_used_only_where_no_input_can_overflow_them(
 def test_a_model_may_be_slower_unless_its_time_goes_into_convolutions_that_were_timed(
     each_driver, monkeypatch
 ):
-    monkeypatch.setattr(standing, "_has_matrix_unit", lambda: False)
+    monkeypatch.setattr(standing, "processor_features", frozenset)
     timed = engine.all_instruction_sets()[each_driver.instruction_set].timed
     assert compile_model(each_driver, model_bytes("mobilenet_v1_0.5_160_uint8")).may_be_slower != timed
     assert not compile_model(each_driver, model_bytes("hello_world_sine_int8")).may_be_slower

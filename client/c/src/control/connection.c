@@ -65,7 +65,7 @@ void connection_close(Connection *connection) {
   forget_incoming(connection);
   while (connection->open_requests) drop_open_request(&connection->open_requests);
   connection->greeted = false;
-  connection->life++;
+  connection->generation++;
 }
 
 // Every call has the whole patience, from its own start or from the daemon's last word if that is later.

@@ -50,7 +50,7 @@ typedef struct {
   bool lost;  // It closed because the daemon is not there. That may be a restart, so it is worth another try.
   // Goes up at each close, so whatever was registered under another number is unknown to the daemon. Never 0.
   // Any thread may read it.
-  atomic_uint_least64_t life;
+  atomic_uint_least64_t generation;
   uint32_t last_id;
   bool greeted;
   struct OpenRequest *open_requests;  // Those of connection_resume whose answer nobody has taken yet.

@@ -235,7 +235,7 @@ static tensord_runtime *new_runtime(Time patience) {
                      .patience = patience,
                      .call = {now(), NO_LIMIT},
                      .fd = -1,
-                     .life = 1},
+                     .generation = 1},
   };
   pthread_condattr_t monotonic;
   pthread_condattr_init(&monotonic);

@@ -29,7 +29,7 @@ typedef struct {
 
 static tensord_status send_model(Connection *connection, void *context) {
   Load *load = context;
-  load->model->life = connection->life;
+  load->model->generation = connection->generation;
   return connection_call(connection, json_incref(load->request), load->fd, NULL, load->reply);
 }
 
@@ -99,7 +99,7 @@ static tensord_status check_unchanged(const tensord_model *model, const Descript
 }
 
 tensord_status model_restore(Connection *connection, tensord_model *model) {
-  if (model->life == connection->life) return TENSORD_OK;
+  if (model->generation == connection->generation) return TENSORD_OK;
   SCOPED_REPLY reply = {0};
   SCOPED(description_clear) Description new = {0};
   SCOPED_FD source = -1;
@@ -111,7 +111,7 @@ tensord_status model_restore(Connection *connection, tensord_model *model) {
   // Holding the new daemon's copy, and not the old one's, keeps the weights in memory once.
   close_fd(&model->source);
   model->source = take_fd(&source);
-  model->life = connection->life;
+  model->generation = connection->generation;
   return TENSORD_OK;
 }
 

@@ -13,7 +13,7 @@ struct tensord_model {
   json_t *served_name;  // NULL unless the model was opened.
 
   // For the thread whose turn it is on the connection.
-  uint64_t life;  // Of the connection on which the daemon knows the handle.
+  uint64_t generation;  // Of the connection on which the daemon knows the handle.
   int source;     // The daemon's own sealed copy of the files, unless the model was opened.
 };
 

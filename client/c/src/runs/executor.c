@@ -61,7 +61,8 @@ static json_t *resize_request(const tensord_executor *executor, const Reshaping 
 }
 
 static bool is_attached(const tensord_executor *executor) {
-  return executor->runner->state != DETACHED && executor->life == executor->model->runtime->connection.life;
+  return executor->runner->state != DETACHED &&
+         executor->generation == executor->model->runtime->connection.generation;
 }
 
 // NULL if memory ran out.
@@ -80,8 +81,8 @@ static json_t *create_request(const tensord_executor *executor) {
 // A later call goes on from wherever the deadline stops this one.
 static tensord_status attach(Connection *connection, tensord_executor *executor) {
   Runner *runner = executor->runner;
-  if (executor->life != connection->life) runner_detach(runner);
-  executor->life = connection->life;
+  if (executor->generation != connection->generation) runner_detach(runner);
+  executor->generation = connection->generation;
   TRY(model_restore(connection, executor->model));
   if (!runner->handle) TRY(runtime_new_handle(runner->runtime, &runner->handle));
   SCOPED_REPLY attached = {0};
@@ -132,10 +133,12 @@ static bool is_registered(const tensord_executor *executor) {
   for (size_t index = 0; known && index < executor->port_count; index++) {
     tensord_memory *memories[2];
     memories_in_use(&executor->buffers[index], memories);
-    known = memories[0]->life == executor->life && (!memories[1] || memories[1]->life == executor->life);
+    known = memories[0]->generation == executor->generation &&
+            (!memories[1] || memories[1]->generation == executor->generation);
   }
   for (size_t index = 0; known && index < executor->optional_count; index++) {
-    known = !executor->optional[index].port || executor->optional[index].own->life == executor->life;
+    known = !executor->optional[index].port ||
+            executor->optional[index].own->generation == executor->generation;
   }
   return known;
 }

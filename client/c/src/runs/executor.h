@@ -61,7 +61,7 @@ struct tensord_executor {
   bool has_run;
   Picture picture;
   Answers answers;
-  uint64_t life;            // Of the connection on which the runner was attached.
+  uint64_t generation;      // Of the connection on which the runner was attached.
   uint64_t fresh_at;        // The sequence number at which the model's state was last the initial one.
   uint64_t admitted_bytes;  // Of all inputs in the largest Resize, or 0.
   bool owes_resize;         // It was attached again, and has yet to repeat that Resize.

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from tensord_daemon.quantize.layers import FileOperator, Range, TensorKey
+from tensord_daemon.quantize.layers import FileOperator, TensorKey, ValueRange
 from tensord_shm.specs import Shape
 
 Arrays = Sequence[NDArray[Any]]
@@ -22,8 +22,8 @@ class FloatModel(Protocol):
     def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:
         """Takes the shapes that the samples give the inputs. It may fix the inputs to them, and change `nodes`."""
 
-    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
+    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[ValueRange]]:
         """A function from the model's inputs to the least and the greatest value of each of these tensors."""
 
-    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, Range]) -> bytes:
+    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, ValueRange]) -> bytes:
         """A file with the same ports, in which these nodes compute on 8-bit integers."""

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tensord_daemon.quantize.formats.interface import Arrays
 from tensord_daemon.quantize.formats.onnx_restoring import restored
-from tensord_daemon.quantize.layers import FileOperator, Range, Role, TensorKey
+from tensord_daemon.quantize.layers import FileOperator, Role, TensorKey, ValueRange
 from tensord_drivers import ModelSource
 from tensord_drivers.adapters import reason
 from tensord_drivers.formats.onnx import files
@@ -79,7 +79,7 @@ class OnnxModel:
                 role = Role.FLOAT_ONLY
             self.nodes.append(FileOperator(node.name, node.op_type, role, inputs, outputs))
 
-    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
+    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[ValueRange]]:
         model = copy.deepcopy(self._model)
         extremes = []
         for name in map(str, tensors):
@@ -93,7 +93,7 @@ class OnnxModel:
             for value in model.graph.input
         ]
 
-        def observe(inputs: Arrays) -> list[Range]:
+        def observe(inputs: Arrays) -> list[ValueRange]:
             feed = {
                 name: np.asarray(array, dtype) for (name, dtype), array in zip(ports, inputs, strict=True)
             }
@@ -102,7 +102,7 @@ class OnnxModel:
 
         return observe
 
-    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, Range]) -> bytes:
+    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, ValueRange]) -> bytes:
         runtime()  # This switches the telemetry off, which must come before the package is imported.
         from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
         from onnxruntime.quantization.calibrate import TensorsData

@@ -8,7 +8,7 @@ import numpy as np
 from tensord_daemon.quantize.formats.interface import ALREADY_QUANTIZED, Arrays
 from tensord_daemon.quantize.formats.tflite_file import TfliteFile
 from tensord_daemon.quantize.formats.tflite_rewriting import AVERAGING, JOINING, MOVING, WEIGHING, Rewriter
-from tensord_daemon.quantize.layers import FileOperator, Range, Role, TensorKey
+from tensord_daemon.quantize.layers import FileOperator, Role, TensorKey, ValueRange
 from tensord_drivers import ModelSource
 from tensord_drivers.runtimes.litert.runtime import interpreter_module, package
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
@@ -42,7 +42,7 @@ class TfliteModel:
     def prepare_for(self, shapes: Collection[tuple[Shape, ...]]) -> None:
         """`native` plans each operator of TFLite for whatever shapes come."""
 
-    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[Range]]:
+    def observer(self, tensors: Sequence[TensorKey]) -> Callable[[Arrays], list[ValueRange]]:
         file = self._file.copy()
         file.forget_signatures()
         # An input is read from where it was put: LiteRT lets no tensor be an input and an output.
@@ -55,7 +55,7 @@ class TfliteModel:
         ports = interpreter.get_input_details()
         places = dict(zip(order, (*file.graph.inputs, *file.graph.outputs), strict=True))
 
-        def observe(arrays: Arrays) -> list[Range]:
+        def observe(arrays: Arrays) -> list[ValueRange]:
             for port, array in zip(ports, arrays, strict=True):
                 interpreter.resize_tensor_input(port["index"], array.shape)
             interpreter.allocate_tensors()
@@ -67,7 +67,7 @@ class TfliteModel:
 
         return observe
 
-    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, Range]) -> bytes:
+    def quantized(self, nodes: Collection[int], ranges: Mapping[TensorKey, ValueRange]) -> bytes:
         file = self._file.copy()
         Rewriter(file, ranges).rewrite(nodes)
         return file.serialized()

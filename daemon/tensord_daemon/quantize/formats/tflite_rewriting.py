@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tensord_daemon.quantize.formats.tflite_file import TfliteFile
-from tensord_daemon.quantize.layers import Range, TensorKey
+from tensord_daemon.quantize.layers import TensorKey, ValueRange
 
 
 class Weighing(NamedTuple):
@@ -57,7 +57,7 @@ _LEAST_RELATIVE_SCALE = 1e-6
 class Rewriter:
     """Each float tensor keeps its index, and gets int8 twins. A conversion is added where one form lacks the other."""
 
-    def __init__(self, file: TfliteFile, ranges: Mapping[TensorKey, Range]) -> None:
+    def __init__(self, file: TfliteFile, ranges: Mapping[TensorKey, ValueRange]) -> None:
         self._file = file
         self._ranges = ranges
         self._operators: list[Any] = []

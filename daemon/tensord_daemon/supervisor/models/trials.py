@@ -120,9 +120,7 @@ class Trials:
     ) -> Tried:
         try:
             return await self._decide(trial, source, device, options)
-        except (
-            WorkerLostError
-        ):  # That says nothing about the model or the device, so it is worth one more try.
+        except WorkerLostError:  # That says nothing about the model or the device, so try once more.
             return await self._decide(trial, source, device, options)
 
     async def lower(self, owner: Owner, graph: Descriptor) -> Descriptor:

@@ -27,6 +27,7 @@ from tensord_daemon.worker.trials.agreement import check_agreement
 from tensord_daemon.worker.trials.isolation import keeps_state_in_outputs, merging_obstacle
 from tensord_daemon.worker_protocol import Response
 from tensord_drivers import Driver, ModelSource, Program
+from tensord_drivers.adapters import checked_signature
 from tensord_shm import memory
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.graph import is_serialized_graph
@@ -35,7 +36,7 @@ from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.control import Done, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.metadata import Statement
-from tensord_shm.specs import ITEM_SIZES, MAX_PORTS, MAX_RANK, Cost, Signature
+from tensord_shm.specs import Cost, Signature
 
 _TIMING_SECONDS = 0.3
 
@@ -79,7 +80,8 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
 
     exported = second if isinstance(command, worker_protocol.CheckMerging) else None
     with contextlib.closing(_compile(driver, source, recipe, exported)) as compiled:
-        _check_ports(compiled)
+        for signature in compiled.signatures:
+            checked_signature(signature.inputs, signature.outputs)
         program = with_options(compiled, recipe.options)
         match command:
             case worker_protocol.TryModel():
@@ -139,18 +141,6 @@ def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) 
         return [able for _, able in driver.operations(source)]
 
     return Operations(names=(), supported=tuple(supported_operations(graph.data, supports)))
-
-
-def _check_ports(program: Program) -> None:
-    for signature in program.signatures:
-        if max(len(signature.inputs), len(signature.outputs)) > MAX_PORTS:
-            raise UnsupportedModelError(f"the model has more than {MAX_PORTS} inputs or outputs")
-        for port in (*signature.inputs, *signature.outputs):
-            if port.dtype not in ITEM_SIZES or len(port.shape) > MAX_RANK:
-                raise UnsupportedModelError(
-                    f"port {port.name!r} is {port.dtype} of rank {len(port.shape)}; "
-                    f"tensord carries numeric tensors up to rank {MAX_RANK}"
-                )
 
 
 def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[Signature]) -> Response:

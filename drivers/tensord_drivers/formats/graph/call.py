@@ -32,5 +32,5 @@ class GraphOperation:
         return {"none": ops.UNBOUNDED, "relu": ops.RELU, "relu6": ops.RELU6}[name]
 
 
-Recipe = Callable[[GraphBuilder, GraphOperation], Operand | list[Operand]]
+GraphRecipe = Callable[[GraphBuilder, GraphOperation], Operand | list[Operand]]
 """Emits an operation and returns its results. Raises MalformedError or UnsupportedError."""

@@ -160,10 +160,10 @@ class _Translation:
             return narrow(self.builder, result, target, q.num_bits)
         return convert(self.builder, result, target)
 
-    def _blame(self, index: int, verdict: str, error: Exception) -> str:
+    def _blame(self, index: int, outcome: str, error: Exception) -> str:
         operation = self._graph.operations[index]
         return (
-            f"{describe_operation(self._graph, index)} {verdict}: {error}. "
+            f"{describe_operation(self._graph, index)} {outcome}: {error}. "
             f"It reads {self._listed(operation.inputs)}, and writes {self._listed(operation.outputs)}"
         )
 

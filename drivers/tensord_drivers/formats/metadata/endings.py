@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from tensord_shm.specs import Shape
 
-Role = Literal["keeps", "squashes", "normalizes", "weighs", "other"]
+Effect = Literal["keeps", "squashes", "normalizes", "weighs", "other"]
 """What an operation does to values. It `keeps` them if it only moves or converts those of one tensor,
 or adds a constant to them. It `squashes` each into a probability, `normalizes` them into probabilities that add
 up to one, or `weighs` them into logits."""
@@ -16,7 +16,7 @@ _LONGEST_ENDING = 32
 class Producer(NamedTuple):
     """The operation that writes a tensor."""
 
-    role: Role
+    role: Effect
     source: Hashable = None
     """The tensor whose values it keeps."""
     quantization_step: float = 0

@@ -8,6 +8,7 @@ import onnx
 
 from tensord_drivers.adapters import smallest
 from tensord_drivers.formats.onnx.shapes import TensorType, subgraphs, tensor_types
+from tensord_drivers.model.liveness import live_bytes
 from tensord_shm.specs import ITEM_SIZES, Cost, Shape
 
 _CONVOLUTION_WEIGHTS = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "FusedConv": 1, "QLinearConv": 3}
@@ -24,21 +25,15 @@ def cost(graph: onnx.GraphProto, outer: Mapping[str, TensorType] | None = None) 
     A size that only the run decides counts as 1, the dearer branch of an If counts, and a loop counts once.
     """
     types = ChainMap(dict(tensor_types(graph)), dict(outer or {}))
-    last_use = {name: step for step, node in enumerate(graph.node) for name in node.input}
-    results = {value.name for value in graph.output}
-    live: dict[str, int] = {}
-    flops = live_bytes = peak = 0
-    for step, node in enumerate(graph.node):
+    inner = {name for node in graph.node for name in node.output if name in types}
+    inner -= {value.name for value in graph.output}
+    sizes = {name: math.prod(_shape(types, name)) * ITEM_SIZES.get(types[name].dtype, 1) for name in inner}
+    live = live_bytes([(*node.input, *node.output) for node in graph.node], sizes)
+    flops = peak = 0
+    for node, here in zip(graph.node, live, strict=True):
         branches = [cost(branch, types) for branch in subgraphs(node)]
         flops += 2 * _multiply_adds(node, types) + max((branch.flops for branch in branches), default=0)
-        for name in set(node.output) - results:
-            if name in types:
-                live[name] = math.prod(_shape(types, name)) * ITEM_SIZES.get(types[name].dtype, 1)
-                live_bytes += live[name]
-        peak = max(peak, live_bytes + max((branch.working_bytes for branch in branches), default=0))
-        for name in (*node.input, *node.output):
-            if last_use.get(name, step) == step:
-                live_bytes -= live.pop(name, 0)
+        peak = max(peak, here + max((branch.working_bytes for branch in branches), default=0))
     return Cost(flops=flops, working_bytes=peak)
 
 

@@ -10,13 +10,18 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from tensord_drivers.formats.builder import FLOAT, MAX_OPERATORS, Emitted, Encoding, Operand
+from tensord_drivers.formats.builder import FLOAT, Emitted, Encoding, Operand
 from tensord_drivers.formats.onnx.nodes import READERS
 from tensord_drivers.formats.onnx.nodes.reading import FoldingBuilder, Named, Reading, tensor_constant
 from tensord_drivers.formats.onnx.shapes import TensorType, real_inputs
 from tensord_drivers.model import operators as ops
-from tensord_drivers.model.description import EntryPoint, Model, Origin
-from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError
+from tensord_drivers.model.description import MAX_OPERATIONS, EntryPoint, Model, Origin
+from tensord_drivers.model.refusals import (
+    MISFIT_ERRORS,
+    MalformedError,
+    RefusalError,
+    UnsupportedOperationError,
+)
 from tensord_drivers.model.sizes import with_unknowns
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import ITEM_SIZES
@@ -25,8 +30,6 @@ _SPARE_CONSTANT_BYTES = 256 << 20
 _FIRST_OPSET = 10
 """The first that has quantization."""
 _DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "com.microsoft."}
-_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError)
-"""What a node's reader raises when an attribute or a constant is not of the kind that the standard says."""
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
@@ -55,8 +58,8 @@ def read_model(model: onnx.ModelProto) -> Model:
         raise UnsupportedModelError(
             f"the model has operator set {opset}; convert it to {_FIRST_OPSET} or later"
         )
-    if len(graph.node) > MAX_OPERATORS:
-        raise UnsupportedModelError(f"the model has more than {MAX_OPERATORS:,} nodes")
+    if len(graph.node) > MAX_OPERATIONS:
+        raise UnsupportedModelError(f"the model has more than {MAX_OPERATIONS:,} nodes")
     reader = _OnnxReader(model, opset)
     inputs = [reader.add_input(value) for value in real_inputs(graph)]
     for origin, node in zip(all_origins := origins(model), graph.node, strict=True):
@@ -114,8 +117,8 @@ class _OnnxReader:
             with np.errstate(all="ignore"):
                 results = self._read(node)
         except RefusalError as refusal:
-            results = self._opaque(node, type(refusal)(*refusal.args))
-        except _MALFORMED as error:
+            results = self._opaque(node, refusal.detached())
+        except MISFIT_ERRORS as error:
             cause = f"its attributes or operands are not as the standard has them: {str(error)[:200]!r}"
             results = self._opaque(node, MalformedError(cause))
         for name, result in zip(node.output, results, strict=False):
@@ -126,9 +129,7 @@ class _OnnxReader:
         if reader is None:
             raise UnsupportedOperationError("")
         if not self._unknown.isdisjoint(node.input):
-            raise MalformedError(
-                "it follows a node that was refused"
-            )  # Which is the one that gets the blame.
+            raise MalformedError("it follows a node that was refused")  # That one gets the blame.
         if again := [name for name in node.output if name in self._values or name in self._initializers]:
             raise MalformedError(f"it writes {again[0][:80]!r}, which already has a value")
         wanted = len(node.output) - next((i for i, name in enumerate(reversed(node.output)) if name), 0)

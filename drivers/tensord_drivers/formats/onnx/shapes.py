@@ -11,40 +11,15 @@ from tensord_shm.specs import DYNAMIC, ITEM_SIZES, MAX_PORTS, MAX_RANK, Shape
 _LARGEST_SHAPE_CONSTANT = 128
 """Elements. A larger constant is a weight, whose values decide no shape."""
 
-_FIRST_SIZING_INPUT = {
-    **dict.fromkeys(
-        (
-            *(
-                "BlackmanWindow",
-                "ConstantOfShape",
-                "HammingWindow",
-                "HannWindow",
-                "If",
-                "ImageDecoder",
-                "Loop",
-            ),
-            *("MelWeightMatrix", "NonMaxSuppression", "NonZero", "Range", "Unique"),
-        ),
-        0,
-    ),
-    **dict.fromkeys(
-        (
-            *(
-                "AffineGrid",
-                "CenterCropPad",
-                "Col2Im",
-                "Compress",
-                "DFT",
-                "Expand",
-                "OneHot",
-                "Pad",
-                "Reshape",
-            ),
-            *("Resize", "STFT", "Slice", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"),
-        ),
-        1,
-    ),
-}
+_SIZED_BY_ALL = (
+    "BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "If", "ImageDecoder", "Loop",
+    "MelWeightMatrix", "NonMaxSuppression", "NonZero", "Range", "Unique",
+)  # fmt: skip
+_SIZED_BY_LATER = (
+    "AffineGrid", "CenterCropPad", "Col2Im", "Compress", "DFT", "Expand", "OneHot", "Pad", "Reshape", "Resize",
+    "STFT", "Slice", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample",
+)  # fmt: skip
+_FIRST_SIZING_INPUT = dict.fromkeys(_SIZED_BY_ALL, 0) | dict.fromkeys(_SIZED_BY_LATER, 1)
 """The operators whose output shapes depend on the values of their inputs, from this input on."""
 
 

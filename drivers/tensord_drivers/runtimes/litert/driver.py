@@ -11,9 +11,9 @@ from tensord_drivers.adapters import (
     Target,
     checked_signature,
     has_float16_arithmetic,
+    operation_support,
     reason,
     unhonoured,
-    verdicts,
 )
 from tensord_drivers.formats.tflite import survey
 from tensord_drivers.formats.tflite.operators import subgraphs_named
@@ -72,7 +72,7 @@ class LiteRtDriver(Driver):
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
         places = [(g, step) for g in read_model(source.data).subgraphs for step in range(len(g.operations))]
-        return verdicts(
+        return operation_support(
             [graph.operations[step].origin.kind for graph, step in places],
             lambda: self.compile(source, CompileOptions(), None).close(),
             lambda index: _runs_alone(self._package, *places[index]),

@@ -8,8 +8,8 @@ from tensord_drivers.adapters import (
     captured_output,
     checked_signature,
     processor_features,
+    support_by_message,
     unhonoured,
-    verdicts_by_message,
 )
 from tensord_drivers.interface import CostAtShapes, Driver, Instance, ModelSource, Program
 from tensord_drivers.model.ports import ROOMY
@@ -62,7 +62,7 @@ class MnnDriver(Driver):
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
         names = read_net(source.data).operations
-        return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
+        return support_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
         build = partial(_MnnProgram, source, _weights(source), options)

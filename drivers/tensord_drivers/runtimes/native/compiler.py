@@ -7,7 +7,7 @@ import numpy as np
 
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.cost import flops
-from tensord_drivers.model.description import ABSENT, Origin, Subgraph
+from tensord_drivers.model.description import ABSENT, MAX_OPERATIONS, Origin, Subgraph
 from tensord_drivers.model.ports import default_shapes
 from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError, require
 from tensord_drivers.model.shapes import Inferred
@@ -15,7 +15,6 @@ from tensord_drivers.passes.folding import drop_idle_bounds, fold_pads, merge_tr
 from tensord_drivers.passes.layout import delay_transposes
 from tensord_drivers.passes.merging import merge_split_convolutions
 from tensord_drivers.passes.quantization import delay_dequantizing, dequantize_constants, fold_quantize_pairs
-from tensord_drivers.passes.rewriting import MAX_OPERATIONS
 from tensord_drivers.passes.settling import settle_shapes
 from tensord_drivers.passes.tables import look_up_before_enlarging, tabulate
 from tensord_drivers.runtimes.native.node import Node, TensorScope, check_tensor
@@ -104,13 +103,13 @@ def plan_subgraph(
                 except RefusalError as refusal:
                     # After a refusal shapes are guesses, and a contradiction proves nothing.
                     if not (refusals and isinstance(refusal, MalformedError)):
-                        refusals.setdefault(operation.origin, type(refusal)(*refusal.args))
+                        refusals.setdefault(operation.origin, refusal.detached())
                     for output in operation.outputs:
                         _stand_in(scope, output)
             if not refusals:
                 plan = _finish(scope, inputs, multiply_adds)
         except RefusalError as refusal:
-            refusals[None] = type(refusal)(*refusal.args)
+            refusals[None] = refusal.detached()
     return Attempt(plan, refusals)
 
 

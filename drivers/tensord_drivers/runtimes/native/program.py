@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tensord_drivers.adapters import unhonoured
 from tensord_drivers.interface import ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import EntryPoint
@@ -23,11 +24,11 @@ def operations(source: ModelSource, instruction_set: str) -> Sequence[tuple[str,
         planner = Planner(source.data, instruction_set, 1, source.companions)
     except UnsupportedModelError:
         return [(origin.kind, False) for origin in reading.origins(source)]
-    verdicts = []
+    support = []
     for index, graph in planner.subgraphs.items():
         refusals = planner.refusals(index)
-        verdicts += [(origin.kind, refusals.keys().isdisjoint((origin, None))) for origin in graph.origins]
-    return verdicts
+        support += [(origin.kind, refusals.keys().isdisjoint((origin, None))) for origin in graph.origins]
+    return support
 
 
 class NativeProgram(Program):
@@ -107,16 +108,8 @@ def _has_one_plan(planner: Planner, index: int, signature: Signature) -> bool:
 
 
 def _warnings(options: CompileOptions) -> list[str]:
-    ignored = {
-        "mixed_precision": options.mixed_precision,
-        "compile_mode": options.compile_mode != "none",
-        "optimization_level": options.optimization_level is not None,
-    }
-    warnings = [
-        f"{name} has no effect on native, which always computes the exact integer result as fast as it can"
-        for name, given in ignored.items()
-        if given
-    ]
+    runtime = "native, which always computes the exact integer result as fast as it can"
+    warnings = unhonoured(options, runtime, "mixed_precision", "compile_mode", "optimization_level")
     if options.threads > engine.MAX_THREADS:
         warnings.append(f"native uses at most {engine.MAX_THREADS} threads, not {options.threads}")
     return warnings

@@ -1,7 +1,6 @@
 """Whether the engine is known to be the fastest way to run a plan. If not, `auto` times it against the next device."""
 
-from pathlib import Path
-
+from tensord_drivers.adapters import processor_features
 from tensord_drivers.runtimes.native.steps.plan import EnginePlan
 from tensord_drivers.runtimes.native.steps.records import ConvolutionStep, ExpansionStep, Step, WeightedStep
 
@@ -12,6 +11,8 @@ _SLOW_MACS = 4
 MIN_MACS = 20_000_000
 """A smaller model takes about as long as the calls around it."""
 _MIN_TILE = 8
+_MATRIX_UNIT = "amx_int8"
+"""Intel's AMX, which other runtimes use and the engine does not."""
 
 
 def may_be_slower(plan: EnginePlan) -> bool:
@@ -23,7 +24,7 @@ def may_be_slower(plan: EnginePlan) -> bool:
     rest = _SLOW_MACS * other_macs + _MACS_PER_BYTE * sum(buffer.nbytes for buffer in buffers)
     if tiled + rest < MIN_MACS:
         return False
-    return rest > tiled / 2 or _has_matrix_unit()
+    return rest > tiled / 2 or _MATRIX_UNIT in processor_features()
 
 
 def _fills_tiles(step: Step) -> bool:
@@ -36,8 +37,3 @@ def _fills_tiles(step: Step) -> bool:
     if not isinstance(step, ConvolutionStep):
         return True
     return min(step.window.y.output * step.window.x.output, step.output_channels) >= _MIN_TILE
-
-
-def _has_matrix_unit() -> bool:
-    """Intel's AMX, which other runtimes use and the engine does not."""
-    return b"amx_int8" in Path("/proc/cpuinfo").read_bytes()

@@ -9,9 +9,9 @@ from tensord_drivers.adapters import (
     MemoryFile,
     Target,
     adds_products_in_16_bits,
+    operation_support,
     processor_features,
     unhonoured,
-    verdicts,
 )
 from tensord_drivers.formats.onnx import looks_like_onnx, mentions_integer_products
 from tensord_drivers.interface import CostAtShapes, Driver, Instance, ModelSource, Program
@@ -65,7 +65,7 @@ class OnnxRuntimeDriver(Driver):
         from tensord_drivers.runtimes.onnxruntime.analysis import node_judge
 
         model = files.parse(source)
-        return verdicts(
+        return operation_support(
             [node.op_type for node in model.graph.node],
             lambda: self.compile(source, CompileOptions(), None).close(),
             node_judge(model, lambda node: open_session(node, level=0)),

@@ -1,39 +1,34 @@
 """The arithmetic and the memory that one run of an OpenVINO model takes."""
 
 import math
-from collections import Counter
 from typing import Any
 
 from tensord_drivers.adapters import smallest
+from tensord_drivers.model.liveness import live_bytes
 from tensord_drivers.runtimes.openvino.reading import sizes
 from tensord_shm.specs import Cost, Shape
 
 
 def cost(model: Any) -> Cost:
     """A size that only the run decides counts as 1. What is computed from constants alone costs nothing."""
-    live: dict[tuple[int, int], int] = {}
-    readers: Counter[tuple[int, int]] = Counter()
-    multiply_adds = live_bytes = peak = 0
+    nbytes: dict[tuple[int, int], int] = {}
+    uses, multiply_adds = [], 0
     for node in model.get_ordered_ops():
-        sources = [(value.get_node().get_instance_id(), value.get_index()) for value in node.input_values()]
-        sources = [source for source in sources if source in live]
-        kind = node.get_type_name()
-        if kind == "Result" or not (sources or kind in ("Parameter", "ReadValue")):
-            continue
-        multiply_adds += _multiply_adds(node, kind)
-        for output in node.outputs():
-            key = node.get_instance_id(), output.get_index()
-            live[key] = (
-                0 if kind == "Parameter" else math.prod(_shape(output)) * output.get_element_type().size
-            )
-            live_bytes += live[key]
-            readers[key] = len(output.get_target_inputs())
-        peak = max(peak, live_bytes)
-        for source in sources:
-            readers[source] -= 1
-            if not readers[source]:
-                live_bytes -= live.pop(source)
-    return Cost(flops=2 * multiply_adds, working_bytes=peak)
+        sources, kind = [_key(value) for value in node.input_values()], node.get_type_name()
+        if kind in ("Parameter", "ReadValue") or any(source in nbytes for source in sources):
+            multiply_adds += _multiply_adds(node, kind)
+            for output in node.outputs():
+                is_port = kind in ("Parameter", "Result")
+                nbytes[_key(output)] = (
+                    0 if is_port else math.prod(_shape(output)) * output.get_element_type().size
+                )
+            uses.append([*sources, *map(_key, node.outputs())])
+    uses.append([_key(result.input_value(0)) for result in model.get_results()])
+    return Cost(flops=2 * multiply_adds, working_bytes=max(live_bytes(uses, nbytes), default=0))
+
+
+def _key(output: Any) -> tuple[int, int]:
+    return output.get_node().get_instance_id(), output.get_index()
 
 
 def constant_bytes(model: Any) -> int:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tensord_drivers.adapters import Target, unhonoured, verdicts_by_message, view_of
+from tensord_drivers.adapters import Target, support_by_message, unhonoured, view_of
 from tensord_drivers.interface import Binding, CostAtShapes, Driver, Instance, ModelSource, Program
 from tensord_drivers.runtimes.openvino import faults, reading
 from tensord_drivers.runtimes.openvino.cost import constant_bytes, cost
@@ -63,7 +63,7 @@ class OpenVinoDriver(Driver):
 
     def operations(self, source: ModelSource) -> Sequence[tuple[str, bool]]:
         names = reading.operation_names(source)
-        return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
+        return support_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
         configured = partial(self._build, self._device, source, options, exported)

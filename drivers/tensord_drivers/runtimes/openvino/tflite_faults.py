@@ -43,10 +43,8 @@ def _is_wrong(graph: Subgraph, operation: Operation, origin: Tensor | None) -> b
     x, y = graph.tensors[operation.inputs[0]], graph.tensors[operation.outputs[0]]
     operator = operation.operator
     match operation.origin.kind:
-        case "DIV" | "TRANSPOSE_CONV" if (
-            getattr(operator, "bounds", None) != ops.UNBOUNDED
-        ):  # They are dropped.
-            return True
+        case "DIV" | "TRANSPOSE_CONV" if getattr(operator, "bounds", None) != ops.UNBOUNDED:
+            return True  # The bounds are dropped.
         case "CONV_2D" | "TRANSPOSE_CONV":
             return y.dtype == "int16"
         case "LOG_SOFTMAX":  # It is taken along the second axis, not the last.

@@ -5,7 +5,7 @@ from functools import partial
 from importlib import metadata
 from types import ModuleType
 
-from tensord_drivers.adapters import Target, import_runtime, reason, verdicts_by_message
+from tensord_drivers.adapters import Target, import_runtime, reason, support_by_message
 from tensord_drivers.interface import CostAtShapes, Driver, ModelSource, Program
 from tensord_shm.errors import DeviceUnavailableError
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
@@ -49,7 +49,7 @@ class TorchDriver(Driver):
         from tensord_drivers.runtimes.torch.loading import load
 
         names = load(source, _CPU).operations
-        return verdicts_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
+        return support_by_message(names, lambda: self.compile(source, CompileOptions(), None).close())
 
     def compile(self, source: ModelSource, options: CompileOptions, exported: ModelSource | None) -> Program:
         _torch()

@@ -1,6 +1,6 @@
 """How each operation of a built graph is made of TFLite operators."""
 
-from tensord_drivers.formats.graph.call import Recipe
+from tensord_drivers.formats.graph.call import GraphRecipe
 from tensord_drivers.formats.graph.recipes import (
     elementwise,
     indexing,
@@ -10,7 +10,7 @@ from tensord_drivers.formats.graph.recipes import (
     weighted,
 )
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     **elementwise.RECIPES,
     **indexing.RECIPES,
     **movement.RECIPES,

@@ -16,7 +16,7 @@ from tensord_drivers.formats.builder import (
     real,
     scalar_like,
 )
-from tensord_drivers.formats.graph.call import GraphOperation, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, GraphRecipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -303,7 +303,7 @@ _WITH_TWO_OPERANDS: dict[ops.BinaryFunction, Callable[..., Operand]] = {
 }  # fmt: skip
 _IN_FLOAT: tuple[ops.UnaryFunction, ...] = ("CEIL", "COS", "FLOOR", "LOG", "ROUND", "RSQRT", "SIN", "SQRT")
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     **{op: partial(recipe, op) for op, recipe in _WITH_TWO_OPERANDS.items()},
     **{op: partial(_in_float, op) for op in _IN_FLOAT},
     "ABS": lambda b, call: _absolute(b, *promote(b, *call.inputs)),

@@ -10,7 +10,7 @@ from tensord_drivers.formats.builder import (
     real,
     scalar_like,
 )
-from tensord_drivers.formats.graph.call import GraphOperation, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, GraphRecipe
 from tensord_drivers.formats.graph.encodings import (
     as_indices,
     cast,
@@ -105,7 +105,7 @@ def _detection_post_process(b: GraphBuilder, call: GraphOperation) -> list[Opera
     return b.emit_many(ops.DetectionPostProcess(**options), [boxes, scores, anchors], [FLOAT] * 4)
 
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     "CONSTANT_OF_SHAPE": _constant_of_shape,
     "DETECTION_POST_PROCESS": _detection_post_process,
     "FILL": _fill,

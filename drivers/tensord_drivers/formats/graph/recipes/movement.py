@@ -7,7 +7,7 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import GraphBuilder, Operand, integers
-from tensord_drivers.formats.graph.call import GraphOperation, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, GraphRecipe
 from tensord_drivers.formats.graph.encodings import alike, known_integer, known_integers, movable, to_index
 from tensord_drivers.model import operators as ops
 from tensord_drivers.model.refusals import MalformedError, UnsupportedOperationError
@@ -197,7 +197,7 @@ def _tile(b: GraphBuilder, call: GraphOperation) -> Operand:
     return b.emit(ops.Tile(), layout.with_new_axes(b, x, range(length - x.rank)), multiples)
 
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     "BROADCAST_TO": lambda b, call: b.emit(
         ops.BroadcastTo(), movable(b, call.inputs[0]), integers(call["shape"])
     ),

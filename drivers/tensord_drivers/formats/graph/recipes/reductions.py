@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import INT32, Encoding, GraphBuilder, Operand, integers, real
-from tensord_drivers.formats.graph.call import GraphOperation, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, GraphRecipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     as_indices,
@@ -184,7 +184,7 @@ def _arg_max(b: GraphBuilder, call: GraphOperation) -> Operand:
     return as_indices(b, indices, call.target)
 
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     "ALL": _reduce_all,
     "ARG_MAX": _arg_max,
     "BATCH_NORM": _batch_norm,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord_drivers.formats import layout
 from tensord_drivers.formats.builder import FLOAT, GraphBuilder, Operand, integers, real
-from tensord_drivers.formats.graph.call import GraphOperation, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, GraphRecipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     KERNEL_DTYPES,
@@ -171,7 +171,7 @@ def _space_to_batch(b: GraphBuilder, call: GraphOperation) -> Operand:
     return b.emit(ops.SpaceToBatch(), x, integers(call["block_shape"]), integers(np.zeros((2, 2))))
 
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     "AVG_POOL": partial(_pool, "AVERAGE"),
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "DEPTH_TO_SPACE": _depth_to_space,

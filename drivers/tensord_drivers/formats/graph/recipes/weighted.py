@@ -16,7 +16,7 @@ from tensord_drivers.formats.builder import (
     integers,
     quantized,
 )
-from tensord_drivers.formats.graph.call import GraphOperation, Recipe
+from tensord_drivers.formats.graph.call import GraphOperation, GraphRecipe
 from tensord_drivers.formats.graph.encodings import (
     EIGHT_BITS,
     convert,
@@ -242,7 +242,7 @@ def _matmul(b: GraphBuilder, call: GraphOperation) -> Operand:
     return activate(b, product, call.bounds)
 
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, GraphRecipe] = {
     "CONV2D": _conv,
     "CONV2D_TRANSPOSE": _conv_transpose,
     "DEPTHWISE_CONV2D_NATIVE": _depthwise_conv,

@@ -8,9 +8,10 @@ import numpy as np
 from tensord_drivers.model.arithmetic import RANGES
 from tensord_drivers.model.fixedpoint import split_scale
 from tensord_drivers.model.refusals import UnsupportedOperationError
+from tensord_drivers.model.sizes import ceil_div
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import SLACK, Finish
-from tensord_drivers.runtimes.native.steps.records import Narrowing, Read, Rounding, Step, Written
+from tensord_drivers.runtimes.native.steps.records import Narrowing, Read, RoundingRule, Step, Written
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native import engine
@@ -58,7 +59,7 @@ class Scaled:
     bias: Array
     """int64, for each column."""
     factor: float
-    rounding: Rounding
+    rounding: RoundingRule
     limits: tuple[int, int]
 
 
@@ -97,10 +98,10 @@ def _emit(builder: Builder, a: Value, b: Value, finish: Finish, output: Value) -
     row_bytes = round_up(depth, instruction_set.depth_multiple) * layout.operand_bytes
 
     # Threads share out the products, then the columns, and only then the rows.
-    parts = -(-builder.threads_for(output.size * (depth + 16) // _MACS_PER_ELEMENT) // count)
-    slice_columns = round_up(-(-columns // parts), 16)
-    slices = -(-columns // slice_columns)
-    band_rows = -(-rows // max(parts // slices, -(-rows * row_bytes // BAND_BYTES)))
+    parts = ceil_div(builder.threads_for(output.size * (depth + 16) // _MACS_PER_ELEMENT), count)
+    slice_columns = round_up(ceil_div(columns, parts), 16)
+    slices = ceil_div(columns, slice_columns)
+    band_rows = ceil_div(rows, max(parts // slices, ceil_div(rows * row_bytes, BAND_BYTES)))
 
     scales = pack_scales(
         instruction_set, finish.bias, finish.multipliers, finish.shifts, mode=finish.narrowing.mode
@@ -113,7 +114,7 @@ def _emit(builder: Builder, a: Value, b: Value, finish: Finish, output: Value) -
     signed = 0x80 if layout.operand == "int8" else 0
     builder.emit(
         MatMulStep(
-            tasks=count * -(-rows // band_rows) * slices,
+            tasks=count * ceil_div(rows, band_rows) * slices,
             scratch_bytes=end,
             first=a,
             second=b,

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Nested = Annotated[T, "read", "written"]
 """Records within a record, which reads and writes whatever they do."""
 
-Rounding = Literal["round_twice", "round_wide", "round_real", "round_even"]
+RoundingRule = Literal["round_twice", "round_wide", "round_real", "round_even"]
 """How a sum times a factor becomes an integer. The first three are TFLite's rules, and the last is ONNX's."""
 
 
@@ -121,7 +121,7 @@ class Narrowing(NamedTuple):
     flip: int = 0
 
     @classmethod
-    def of(cls, output: Value, limits: tuple[int, int], rounding: Rounding = "round_twice") -> Narrowing:
+    def of(cls, output: Value, limits: tuple[int, int], rounding: RoundingRule = "round_twice") -> Narrowing:
         """From the output's own integers to unsigned bytes."""
         least = RANGES[output.dtype][0]
         zero_point, low, high = (number - least for number in (output.zero_point, *limits))
@@ -241,7 +241,7 @@ class RescaleStep(Step):
     channels: Read
     rows: int
     channel_count: int
-    rounding: Rounding
+    rounding: RoundingRule
     has_upper: bool
     range: OutputRange
 

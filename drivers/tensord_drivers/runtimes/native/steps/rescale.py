@@ -4,7 +4,7 @@ import numpy as np
 
 from tensord_drivers.model.fixedpoint import split_scale
 from tensord_drivers.runtimes.native.steps.builder import Builder
-from tensord_drivers.runtimes.native.steps.records import OutputRange, RescaleStep, Rounding
+from tensord_drivers.runtimes.native.steps.records import OutputRange, RescaleStep, RoundingRule
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_native.packing import Array
 
@@ -12,7 +12,7 @@ _CHANNEL = np.dtype([("bias", "<i8"), ("multiplier", "<i4"), ("shift", "<i4")])
 """struct td_channel."""
 
 
-def channel_table(rounding: Rounding, factors: Array, bias: Array) -> Array:
+def channel_table(rounding: RoundingRule, factors: Array, bias: Array) -> Array:
     if rounding in ("round_real", "round_even"):
         return np.array([bias, factors], np.float64)
     table = np.zeros(len(factors), _CHANNEL)
@@ -25,7 +25,7 @@ def rescale(
     builder: Builder,
     sums: Value,
     table: Value,
-    rounding: Rounding,
+    rounding: RoundingRule,
     output: Value,
     limits: tuple[int, int],
     upper: Value | None = None,

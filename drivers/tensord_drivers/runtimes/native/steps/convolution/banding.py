@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensord_drivers.model.arithmetic import RANGES
+from tensord_drivers.model.sizes import ceil_div
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.records import (
     ConvolutionStep,
@@ -134,7 +135,7 @@ def image_of(layout: Layout, x: Value, window: Window) -> JoinedImage:
 
 
 def stage(layout: Layout, x: Value, window: Window, phases: int) -> Staging:
-    plane_width = -(-window.x.span(window.x.output) // phases)
+    plane_width = ceil_div(window.x.span(window.x.output), phases)
     return Staging(
         phases=phases,
         plane_width=plane_width,
@@ -148,13 +149,13 @@ def even_bands(window: Window, rows: int, threads: int, multiple: int = 1) -> tu
     """Rows in a band, near `rows` and such that the threads have equal shares, and the number of bands."""
     shares = threads if window.batch < threads else 1
     count = shares * max(1, round(window.y.output / rows / shares))
-    rows = -(-window.y.output // count)
+    rows = ceil_div(window.y.output, count)
     # Whole tiles are worth less than equal shares.
     fitting = (
         each for each in (multiple, multiple // 2, multiple // 6) if each and -rows % each <= rows // 24
     )
     rows = min(round_up(rows, multiple if shares == 1 else next(fitting, 1)), window.y.output)
-    return rows, window.batch * -(-window.y.output // rows)
+    return rows, window.batch * ceil_div(window.y.output, rows)
 
 
 def _product(
@@ -183,17 +184,17 @@ def _product(
     # Threads share out few pixels by channel instead, so that each reads only its part of the weights.
     # Whole rows make less even shares than the single pixels of a pointwise convolution do.
     by_channel = pixels < min(filter.channels, (1 if pointwise else 2) * threads * _MIN_BAND_PIXELS)
-    slices = min(threads, -(-filter.channels // _SLICE_CHANNELS)) if by_channel else 1
-    slice_channels = round_up(-(-filter.channels // slices), _SLICE_CHANNELS // 4)
+    slices = min(threads, ceil_div(filter.channels, _SLICE_CHANNELS)) if by_channel else 1
+    slice_channels = round_up(ceil_div(filter.channels, slices), _SLICE_CHANNELS // 4)
     wanted = BAND_BYTES // (down.stride * row_bytes + across.output * filter.channels)
-    wanted = max(wanted, -(-_MIN_BAND_PIXELS // across.output))
+    wanted = max(wanted, ceil_div(_MIN_BAND_PIXELS, across.output))
     multiple = _TILE_PIXELS if pointwise else 1
     rows, bands = even_bands(window, wanted, 1 if slices > 1 else threads, multiple)
     check_size(down.span(rows) * row_bytes, "a padded band of its input")
     staged_bytes = 0 if in_place else round_up(down.span(rows) * row_bytes + SLACK, 4)
 
     def pack() -> tuple[Value, bool]:
-        builder.reserve(panel_bytes * -(-filter.channels // layout.width))
+        builder.reserve(panel_bytes * ceil_div(filter.channels, layout.width))
         weights = filter.signed().reshape(filter.channels, -1, length)
         packed = packing.pack_product(instruction_set, weights, filter.offset)
         return builder.constant(packed), bool(weights.min() == -128)
@@ -201,7 +202,7 @@ def _product(
     weights, full_range = builder.once(("weights", filter.key), pack)
     builder.emit(
         ConvolutionStep(
-            tasks=bands * -(-filter.channels // slice_channels),
+            tasks=bands * ceil_div(filter.channels, slice_channels),
             scratch_bytes=staged_bytes + 4 * round_up(rows * across.output, 4),
             image=image_of(layout, x, window),
             output=output,

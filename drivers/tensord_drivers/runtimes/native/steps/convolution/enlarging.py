@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensord_drivers.model.sizes import ceil_div
 from tensord_drivers.runtimes.native.steps.records import (
     SAMPLE,
     ConvolutionStep,
@@ -62,13 +63,13 @@ def _in_two_parts(step: ConvolutionStep, resize: ResizeStep, threads: int) -> tu
         return None
 
     sums = Value.allocate((few * step.output_channels + _SLACK_SUMS,), "int32")
-    rows = min(step.band_rows, -(-few // threads))
+    rows = min(step.band_rows, ceil_div(few, threads))
     small = replace(
         _over_channels(step, [replace(first, input=resize.input.view())], 0, few),
         output=sums,
         narrowing=Narrowing(),
         band_rows=rows,
-        tasks=-(-few // rows) * -(-step.output_channels // step.slice_channels),
+        tasks=ceil_div(few, rows) * ceil_div(step.output_channels, step.slice_channels),
     )
     origins = Value.constant((4 * step.output_channels * _origins(resize, pixels)).astype(np.uint32))
     rest = _over_channels(step, others, channels, pixels)

@@ -9,7 +9,7 @@ from tensord_drivers.model.refusals import UnsupportedOperationError
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import Filter, Finish, accumulate
 from tensord_drivers.runtimes.native.steps.convolution.tiling import convolve_in_tiles
-from tensord_drivers.runtimes.native.steps.records import Narrowing, Rounding
+from tensord_drivers.runtimes.native.steps.records import Narrowing, RoundingRule
 from tensord_drivers.runtimes.native.steps.rescale import channel_table, rescale
 from tensord_drivers.runtimes.native.steps.values import Value
 from tensord_drivers.runtimes.native.steps.window import Window
@@ -29,7 +29,7 @@ class WeightedLayer:
     """int64, for each output channel."""
     factors: Array
     """float64, for each output channel. "round_even" takes the nearest float32."""
-    rounding: Rounding
+    rounding: RoundingRule
     limits: tuple[int, int]
 
     def channels(self, part: slice) -> "WeightedLayer":

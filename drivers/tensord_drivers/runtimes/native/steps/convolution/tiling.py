@@ -1,5 +1,6 @@
 """3x3 convolutions by Winograd's method: where it pays, and how its tiles are shared out."""
 
+from tensord_drivers.model.sizes import ceil_div
 from tensord_drivers.runtimes.native.steps.builder import Builder
 from tensord_drivers.runtimes.native.steps.convolution.banding import (
     SLACK,
@@ -32,7 +33,7 @@ _FETCH_MACS = 6
 
 def _tiles(window: Window) -> int:
     """In one image."""
-    return -(-window.y.output // TILE_SIDE) * -(-window.x.output // TILE_SIDE)
+    return ceil_div(window.y.output, TILE_SIDE) * ceil_div(window.x.output, TILE_SIDE)
 
 
 def _pays(instruction_set: InstructionSet, window: Window, filter: Filter) -> bool:
@@ -66,7 +67,7 @@ def convolve_in_tiles(
 
     def pack() -> Value | None:
         centred = filter.centred()
-        if builder.can_spare(panel_bytes * -(-filter.channels // width)) and winograd.is_exact(
+        if builder.can_spare(panel_bytes * ceil_div(filter.channels, width)) and winograd.is_exact(
             centred, stride
         ):
             return builder.constant(winograd.pack_weights(instruction_set, centred, stride))
@@ -80,18 +81,18 @@ def convolve_in_tiles(
     threads = builder.threads_for(output.size * (filter.depth + 64) // 128)
     by_channel = tiles < threads * _MIN_THREAD_TILES
     pair = 2 * width
-    slices = min(threads, -(-filter.channels // pair)) if by_channel else 1
-    slice_channels = round_up(-(-filter.channels // slices), pair)
+    slices = min(threads, ceil_div(filter.channels, pair)) if by_channel else 1
+    slice_channels = round_up(ceil_div(filter.channels, slices), pair)
     task_tiles = _even_share(tiles, TASK_BYTES // tile_bytes, threads // slices, layout.tiles)
 
-    widest = min(task_tiles, -(-window.x.output // TILE_SIDE)) * TILE_SIDE
+    widest = min(task_tiles, ceil_div(window.x.output, TILE_SIDE)) * TILE_SIDE
     staging = stage(instruction_set.product, x, window._replace(x=window.x._replace(output=widest)), phases=1)
     staged_bytes = window.y.span(TILE_SIDE) * staging.row_bytes + SLACK
     sum_bytes = 4 * POINTS[stride] * layout.tiles * 2 * width
     points_offset = round_up(max(staged_bytes, sum_bytes), ALIGNMENT)
     builder.emit(
         WinogradStep(
-            tasks=-(-tiles // task_tiles) * -(-filter.channels // slice_channels),
+            tasks=ceil_div(tiles, task_tiles) * ceil_div(filter.channels, slice_channels),
             scratch_bytes=points_offset + round_up(task_tiles, layout.tiles) * tile_bytes,
             image=image_of(instruction_set.product, x, window),
             output=output,
@@ -115,5 +116,5 @@ def _even_share(tiles: int, wanted: int, threads: int, group: int) -> int:
     """Tiles in a task: near `wanted`, such that the threads have equal shares, and in whole groups if that allows."""
     most = engine.constant("max_task_tiles")
     tasks = threads * max(1, round(tiles / min(max(wanted, _MIN_TASK_TILES), most // 2) / threads))
-    share = -(-tiles // tasks)
+    share = ceil_div(tiles, tasks)
     return min(round_up(share, group if threads == 1 or tasks > 8 * threads else group // 3), most)
