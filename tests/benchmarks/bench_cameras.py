@@ -154,12 +154,10 @@ def with_subscribers(url):
             (one,) = observe(3, daemon)
             with daemon.subscribers(9):
                 rounds.append([one, *observe(3, daemon)])
-    means = np.mean(rounds, axis=0)
-    rows = [
-        [count, f"{rate:.1f}", f"{cpu:.1%}", f"{cpu / rate / (means[0, 0] / means[0, 1]):.2f}"]
-        for count, (cpu, rate, _) in zip((1, 10), means, strict=True)
-    ]
-    return table(["subscribers", "results/s", "the daemon's CPU", "× for each result"], rows)
+    one, ten = (cpu / rate for cpu, rate, _ in np.mean(rounds, axis=0))
+    return table(
+        ["subscribers", "the daemon's CPU for each result, × that with one"], [[10, f"{ten / one:.2f}"]]
+    )
 
 
 def with_motion(url):
@@ -182,14 +180,12 @@ def up_to_sixteen(url):
     with Daemon(url, 1, "rate = 1") as daemon, daemon.subscribers(1):
         for count in (1, 4, 8, 16):
             daemon.grow(count)
-            ((_, _, sizes[count]),) = observe(2.5, daemon)
-    steps = [
-        f"{(sizes[more] - sizes[fewer]) / (more - fewer):.1f}" for fewer, more in itertools.pairwise(sizes)
-    ]
+            ((_, _, sizes[count]),) = observe(4, daemon)
     rows = [
-        [count, f"{size:.0f}", step] for (count, size), step in zip(sizes.items(), ["", *steps], strict=True)
+        [f"{fewer} to {more}", f"{(sizes[more] - sizes[fewer]) / (more - fewer):.1f}"]
+        for fewer, more in itertools.pairwise(sizes)
     ]
-    return table(["cameras", "the daemon's MB", "for each further camera"], rows)
+    return table(["cameras", "MB for each further one"], rows)
 
 
 def main():

@@ -115,7 +115,9 @@ class Camera(_StatusRecord, frozen=True):
     """Without its password."""
     model: str = ""
     task: str = ""
-    """The model's, such as "detect" or "classify". Like the next two, it is empty until the model is open."""
+    """The model's, such as "detect" or "classify". Like the next three, it is empty until the model is open."""
+    decoder: str = ""
+    """The model's, if it has one. "class_map" tells a semantic segmenter, which finds no objects."""
     classes: tuple[str, ...] = ()
     """Those that the configuration names, as the model spells them. Empty if all count."""
     keypoint_names: tuple[str, ...] = ()

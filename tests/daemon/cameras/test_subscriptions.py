@@ -140,7 +140,7 @@ def test_a_semantic_segmenters_class_map_reaches_subscribers_with_each_classs_sh
     for result in show(picture), show(picture):
         assert np.array_equal(result.class_map(), expected)
         assert [(each.label, each.score) for each in result.top_k()] == [("blue", 23 / 32), ("green", 8 / 32)]
-    assert status(runtime, "areas").still == 1
+    assert (status(runtime, "areas").still, status(runtime, "areas").decoder) == (1, "class_map")
     with pytest.raises(tensord.UnsupportedModelError, match="class_map"):
         result.detections()
     with pytest.raises(tensord.UnsupportedModelError, match="no semantic segmenter"):

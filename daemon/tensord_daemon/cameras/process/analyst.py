@@ -61,7 +61,7 @@ class Analyst:
     ) -> None:
         self.inbox = Inbox()
         self.readiness = Readiness.UNKNOWN
-        self.task = ""
+        self.task = self.decoder = ""
         self.classes: tuple[str, ...] = ()
         self.keypoint_names: tuple[str, ...] = ()
         self._name = name
@@ -118,7 +118,7 @@ class Analyst:
         model = self._analysis.model
         if model:
             self.classes, self.keypoint_names = model.chosen_classes, model.metadata.keypoint_names
-            self.task = model.metadata.task or "detect"
+            self.task, self.decoder = model.metadata.task or "detect", model.metadata.decoder or ""
         if self.readiness in (Readiness.FAILING, Readiness.UNFIT):
             self._interrupt(self._interruption)
         self.readiness = Readiness.READY

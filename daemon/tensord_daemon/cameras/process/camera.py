@@ -100,6 +100,7 @@ class RunningCamera:
         return msgspec.structs.replace(
             self._condition.status(),
             task=self._analyst.task,
+            decoder=self._analyst.decoder,
             classes=self._analyst.classes,
             keypoint_names=self._analyst.keypoint_names,
             pictures=self._pictures,
