@@ -40,7 +40,7 @@ def main(names):
                 lambda old: f"<!-- bench_{old[1]} -->\n{sections[old[1]]}<!-- end -->", PAGE.read_text()
             )
         )
-    draw(sections["empty_run"], sections["pipelines"], PAGE.with_suffix(".svg"))
+    draw(sections, PAGE.with_suffix(".svg"))
 
 
 main(sys.argv[1:])

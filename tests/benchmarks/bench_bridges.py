@@ -117,19 +117,18 @@ def main():
         for name, path in paths.items():
             calls = contenders(stack, daemon.connect(), frigate, kserve, client, name, path, pets())
             timings = interleave(calls, rounds=40, calls=50 if name == "stand-in" else 5)
-            base = timings["tensord's client"].median
+            direct = timings.pop("tensord's client")
             rows += [
                 [
                     name,
                     way,
-                    f"{timing.median * 1e3:.2f}",
-                    f"{timing.p99 * 1e3:.2f}",
-                    f"{(timing.median - base) * 1e3:.2f}",
-                    f"{timing.median / base:.2f}",
+                    f"{(timing.median - direct.median) * 1e3:.2f}",
+                    f"{(timing.p99 - direct.p99) * 1e3:.2f}",
+                    f"{timing.median / direct.median:.2f}",
                 ]
                 for way, timing in timings.items()
             ]
-    print(table(["model", "through", "median ms", "p99 ms", "added ms", "ratio"], rows))
+    print(table(["model", "through", "added to the median, ms", "to the p99, ms", "ratio"], rows))
 
 
 if __name__ == "__main__":

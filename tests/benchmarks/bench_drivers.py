@@ -119,11 +119,11 @@ def runs(devices, folder):
     for device in devices or PEERS:
         path, peer = PEERS[device](folder)
         with daemon_for(f'[models.m]\nmodel_path = "{path}"\ndevice = "{device}"') as daemon:
-            executor = daemon.connect().open("m").create_executor()
+            executor = daemon.connect().open("m").create_executor(burst=True)
             timings = interleave({"peer": peer, "daemon": executor.run}, rounds=30, calls=8)
         alone, served = timings["peer"].median, timings["daemon"].median
-        rows.append([device, path.name, f"{alone * 1e3:.2f}", f"{served * 1e3:.2f}", f"{served / alone:.3f}"])
-    return table(["device", "model", "in-process, ms", "through the daemon, ms", "ratio"], rows)
+        rows.append([device, path.name, f"{(served - alone) * 1e3:.2f}", f"{served / alone:.3f}"])
+    return table(["device", "model", "the daemon adds, ms", "× in-process"], rows)
 
 
 def loads(devices, _):

@@ -127,7 +127,7 @@ def detectors():
     with contextlib.redirect_stdout(io.StringIO()), Daemon() as daemon, daemon.connect() as runtime:
 
         def served(name):
-            executor = runtime.compile(path_of(name), device="native").create_executor()
+            executor = runtime.compile(path_of(name), device="native").create_executor(burst=True)
             [port] = executor.inputs
             executor.set_input(0, noise(port.dtype, port.shape))
             return executor.flops / 2, executor.run
@@ -164,9 +164,9 @@ def threads():
             timings = interleave(
                 {count: native(name, each, count).run for count in counts}, rounds=6, calls=6
             )
-            cells = [f"{1e3 * t.median:.2f} ({timings[1].median / t.median:.2f}×)" for t in timings.values()]
+            cells = [f"{timings[1].median / timings[count].median:.2f}×" for count in counts[1:]]
             rows.append([f"{name}, {each}", *cells])
-    return table(["ms (speed-up) with threads:", *counts], rows)
+    return table(["speed-up over one thread", *(f"{count} threads" for count in counts[1:])], rows)
 
 
 def compile_cost():

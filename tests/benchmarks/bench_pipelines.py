@@ -71,7 +71,7 @@ def through_triton(address):
 
 def through_tensord(runtime_dir, device):
     runtime = tensord.connect(runtime_dir)
-    executor = runtime.compile(MODEL, device=device).create_executor()
+    executor = runtime.compile(MODEL, device=device).create_executor(burst=True)
     frames = [runtime.allocate_frame(WIDTH, HEIGHT, "nv12") for _ in range(RING)]
 
     def classify(slot):

@@ -9,9 +9,9 @@ import time
 import psutil
 
 import tensord
-from tests.benchmarks.bench_empty_run import first_byte
 from tests.benchmarks.bench_sharing import MOBILENET
 from tests.benchmarks.measure import table
+from tests.benchmarks.stand_in import first_element
 from tests.support import needs
 from tests.support.daemon import Daemon
 
@@ -72,7 +72,7 @@ def crowd(daemon):
 
 
 def million_runs(daemon):
-    model = daemon.connect().compile(first_byte(64), device="native")
+    model = daemon.connect().compile(first_element((64,)), device="native")
     executors = [model.create_executor(burst=index > 0) for index in range(4)]
     processes = [psutil.Process(), psutil.Process(daemon.process.pid), daemon.worker()]
 

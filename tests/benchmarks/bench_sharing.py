@@ -89,10 +89,10 @@ def beside_a_flood():
     return [
         ["three clients at 10 runs/s keep, of their rate", f"{kept:.0%}"],
         [
-            "a high-priority client's latency, alone and flooded (median)",
-            f"{np.median(lone) * 1e3:.1f} ms, {np.median(pressed) * 1e3:.1f} ms",
+            "a high-priority client's median latency, flooded against alone",
+            f"{np.median(pressed) / np.median(lone):.2f}×",
         ],
-        ["its wait in the queue, beside the time of one run (p99)", f"{waited.p99:.1f} ms, {run.p99:.1f} ms"],
+        ["its wait in the queue, against the time of one run (p99)", f"{waited.p99 / run.p99:.2f}×"],
     ]
 
 
