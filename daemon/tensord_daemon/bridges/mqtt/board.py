@@ -61,7 +61,7 @@ class PublishedBoard:
             info = msgspec.json.decode(payload, type=CameraInfo)
             if info.discovery_prefix:
                 checked_prefix("discovery_prefix", info.discovery_prefix)
-        except (msgspec.DecodeError, UnicodeError, tensord.ConfigError) as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError, tensord.ConfigError) as error:
             log.warning("ignoring %s, which this release did not write: %s", topic, error)
             return
         if CameraTopics(self._topics, info.camera).info == topic:
