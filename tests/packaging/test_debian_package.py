@@ -422,10 +422,7 @@ def test_the_mqtt_bridge_is_off_until_enabled_and_logs_in_from_its_sandbox(board
 
 def test_the_web_bridge_is_off_until_enabled_and_serves_its_page_from_its_sandbox(board):
     assert board.show("tensord-web", "UnitFileState") == "disabled"
-    fetch = (
-        "import sys, urllib.request as web; "
-        "print(web.build_opener(web.HTTPCookieProcessor()).open(sys.argv[1]).read().decode())"
-    )
+    fetch = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read())"
     board.sh("systemctl start tensord-web")
     try:
         address = board.sh("cat /var/lib/tensord-web/web/address").stdout.split()[0]
