@@ -97,7 +97,8 @@ class PublishedCamera:
             # Its model is still loading, or its configuration has a fault. That must not cost it its entities.
             model, task, classes, zones = known[0].model, known[0].task, known[0].classes, known[0].zones
         else:
-            model, task, zones = camera.model, camera.task, tuple(camera.zones)
+            model, zones = camera.model, tuple(camera.zones)
+            task = "classify" if camera.decoder == "class_map" else camera.task
             seen = self._census.labels.union(*(info.classes for info in known if info.model == model))
             classes = camera.classes or tuple(sorted(seen))
         return CameraInfo(

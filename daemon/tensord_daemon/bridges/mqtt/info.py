@@ -14,7 +14,7 @@ class CameraInfo(msgspec.Struct, frozen=True, kw_only=True):
     camera: str
     model: str = ""
     task: str = ""
-    """As in `tensord.Camera`."""
+    """As in `tensord.Camera`, but "classify" for a semantic segmenter too: it has classes, and no objects."""
     classes: tuple[str, ...] = ()
     """Those that are counted: the ones that the configuration names, or else all that were ever seen."""
     zones: tuple[str, ...] = ()

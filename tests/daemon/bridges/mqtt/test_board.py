@@ -144,6 +144,12 @@ def test_no_entity_goes_for_an_absent_daemon_a_loading_model_or_a_mistake(bench,
     assert later.retained[f"{DOOR}/status" if cameras else "tensord/pi/status"] == b"offline"
 
 
+def test_a_semantic_segmenter_has_a_class_and_only_one_of_instances_has_counts():
+    assert set(Bench().listing(door(task="segment"))) == set(Bench().listing(door()))
+    semantic = Bench().listing(door(task="segment", decoder="class_map"))
+    assert f"{DOOR}/class" in semantic and f"{DOOR}/count" not in semantic
+
+
 def test_turning_off_pictures_and_discovery_removes_them(bench):
     later = Bench(bench.retained, snapshots=False, discovery=None)
     later.listing(door())
