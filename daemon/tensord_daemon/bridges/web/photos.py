@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import time
 from collections.abc import Sequence
 
@@ -17,7 +18,7 @@ from tensord_shm.specs import DYNAMIC, image_sides
 
 MAX_PHOTO_BYTES = 32 << 20
 MAX_PHOTO_PIXELS = 32_000_000
-"""As decoded. A larger JPEG passes, since it is decoded at a fraction of its size."""
+"""As decoded. A larger baseline JPEG passes, since it is decoded at a fraction of its size."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 """Pillow knows more, but for some of those it starts another program."""
 
@@ -52,11 +53,13 @@ def answer(runtime: tensord.Runtime, name: str, file: bytes) -> bytes:
 def _limit_size(photo: Image.Image) -> None:
     """A small file can stand for gigabytes of pixels."""
     width, height = photo.size
-    photo.draft(None, (pictures.LONGEST_SIDE, pictures.LONGEST_SIDE))
+    if not photo.info.get("progressive"):  # Such a JPEG is held whole while it is decoded.
+        scale = pictures.LONGEST_SIDE / max(width, height)
+        photo.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
     if photo.width * photo.height > MAX_PHOTO_PIXELS:
         raise tensord.InvalidArgumentError(
             f"the photo has {width}x{height} pixels, and the limit is {MAX_PHOTO_PIXELS // 10**6} million; "
-            "shrink it, or save it as JPEG"
+            "shrink it"
         )
 
 

@@ -1,6 +1,8 @@
 import pytest
 
+from tests.support.bridges import serving
 from tests.support.daemon import Daemon
+from tests.support.subjects import tflite_dense
 from tests.support.web import WebBridge, parcel_models
 
 CAMERAS = """
@@ -21,7 +23,9 @@ group = 54321
 
 @pytest.fixture(scope="session")
 def watched_daemon(tmp_path_factory):
-    with Daemon(parcel_models(tmp_path_factory.mktemp("web")) + CAMERAS) as daemon:
+    folder = tmp_path_factory.mktemp("web")
+    (folder / "dense.tflite").write_bytes(tflite_dense("int8"))
+    with Daemon(parcel_models(folder) + serving(dense=folder / "dense.tflite") + CAMERAS) as daemon:
         yield daemon
 
 

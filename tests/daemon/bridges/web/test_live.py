@@ -117,7 +117,7 @@ def test_events_come_with_their_snapshots_and_stay_for_the_next_page(bridge, own
     assert bridge.refusal("/api/events/1/snapshot") == (404, "the bridge no longer has this event's snapshot")
     with PageClient(bridge) as page:
         page.read_until(lambda: event in page.events())
-        assert page.texts[0]["samples"][-1]["rates"].keys() == {"parcels", "digits"}
+        assert page.texts[0]["samples"][-1]["rates"].keys() >= {"parcels", "digits"}
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,15 @@ def assert_fits(page):
     assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
 
 
+def painted(canvas, size):
+    """Its pixels at this size, once it has any."""
+    address = wait_until(
+        lambda: canvas.evaluate("canvas => canvas.width == canvas.clientWidth && canvas.toDataURL()")
+    )
+    file = io.BytesIO(base64.b64decode(address.partition(",")[2]))
+    return np.asarray(Image.open(file).convert("RGB").resize(size), int)
+
+
 def subscribers(daemon):
     return next(camera.subscribers for camera in daemon.status().cameras if camera.name == "front.door")
 
@@ -184,11 +193,11 @@ def test_events_have_snapshots_and_names_stay_text(site, visit, size):
         wait_for_text(page.locator("#events"), f"{LABEL} entered {ZONE}")
         wait_for_text(page.locator("#events"), "crossed gate, going right")
     wait_for_text(page.locator("#event-list > :first-child"), "went offline")
-    row = page.get_by_role("button", name="crossed gate, going right").first
+    row = page.get_by_role("button", name="crossed gate, going right").first.element_handle()
     row.scroll_into_view_if_needed()
     has_red = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
       .some((level, at, levels) => at % 4 == 0 && level < 170 && level - levels[at + 1] > 90)"""
-    wait_until(lambda: row.locator("canvas").evaluate(has_red))
+    wait_until(lambda: row.query_selector("canvas").evaluate(has_red))
     row.press("Enter")
     wait_until(lambda: page.get_by_role("dialog", name=LABEL).locator("canvas").evaluate(has_red))
     page.keyboard.press("Escape")
@@ -363,12 +372,8 @@ def test_masks_and_keypoints_are_drawn_where_the_client_library_has_them(site, v
             lambda: (feed.put(np.asarray(picture)), page.wait_for_timeout(100), label in seen.inner_text())[2]
         )
         found = results.get(60).detections()
-        shot = card(page, "real").locator("canvas").evaluate("canvas => canvas.toDataURL()")
+        drawn = painted(card(page, "real").locator("canvas"), picture.size)
     daemon.reload(before)
-    drawn = np.asarray(
-        Image.open(io.BytesIO(base64.b64decode(shot.partition(",")[2]))).convert("RGB").resize(picture.size),
-        int,
-    )
     if found[0].keypoints:
         points = [
             (round(y), round(x))
@@ -382,6 +387,25 @@ def test_masks_and_keypoints_are_drawn_where_the_client_library_has_them(site, v
             masks[each.box[1] : each.box[3], each.box[0] : each.box[2]] |= each.mask
         is_tinted = np.abs(drawn - np.asarray(picture)).max(axis=2) > 25
         assert is_tinted[masks].mean() > 0.85 and is_tinted[~masks].mean() < 0.15
+
+
+def test_a_segmenters_classes_are_listed_and_tinted(site, visit):
+    daemon, bridge = site
+    model, labels = map(
+        needs.corpus, ("tflite/deeplabv3_mnv2_dm05_pascal_uint8.tflite", "labels/pascal_voc_21.txt")
+    )
+    before = daemon.config_path.read_text()
+    daemon.reload(f'{before}[models.deeplab]\nmodel_path = "{model}"\nlabels = "{labels}"\n')
+    page, photo = visit(bridge.url), needs.corpus("images/bird_segmentation.bmp")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="deeplab Drop a photo").click()
+    chooser.value.set_files(photo)
+    wait_for_text(page.locator("#answer-list"), "bird")
+    daemon.reload(before)
+    picture = Image.open(photo).convert("RGB")
+    change = np.abs(painted(page.locator("#answer canvas"), picture.size) - np.asarray(picture)).max(axis=2)
+    share = int(page.locator("#answer-list li", has_text="bird").inner_text().split()[-1].rstrip("%"))
+    assert share > 10 and abs(100 * np.mean(change > 20) - share) < 6
 
 
 def test_the_demo_shows_it_with_no_set_up(visit):

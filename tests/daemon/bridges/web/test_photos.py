@@ -33,6 +33,10 @@ def test_a_phones_photo_is_turned_upright_and_shrunk(bridge):
     assert np.allclose([centre(header["objects"][0]), where_is_red(image)], (600, 400), atol=12)
 
 
+def test_a_panorama_past_the_limit_of_pixels_is_decoded_at_a_fraction_of_its_size(bridge):
+    assert answer(bridge, "parcels", saved(Image.new("L", (16_384, 2000)), "JPEG"))[1].size == (2048, 250)
+
+
 def test_a_classifier_gives_its_best_classes(bridge):
     frame = np.empty((HEIGHT * 3 // 2, WIDTH), np.uint8)
     digit = DigitScene(3).draw(frame)
@@ -62,9 +66,11 @@ def test_a_file_that_is_too_large_is_refused_whether_or_not_it_says_so(bridge):
     assert bridge.refusal("/api/answer?model=parcels", iter([bytes(1 << 20)] * 33)) == expected
 
 
-def test_an_unknown_model_is_named(bridge):
-    status, error = bridge.refusal("/api/answer?model=parcel", saved(parcel_at(300), "BMP"))
+def test_a_model_that_is_unknown_or_takes_no_picture_is_named(bridge):
+    photo = saved(parcel_at(300), "BMP")
+    status, error = bridge.refusal("/api/answer?model=parcel", photo)
     assert status == 404 and "did you mean 'parcels'" in error
+    assert bridge.refusal("/api/answer?model=dense", photo) == (400, "the model dense takes no picture")
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2)))
