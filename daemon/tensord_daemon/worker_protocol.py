@@ -261,6 +261,7 @@ class TrialReport(Message, frozen=True):
     weight_bytes: int
     warnings: tuple[str, ...]
     may_be_slower: bool = False
+    compiles_quickly: bool = False
     with_state: tuple[Signature, ...] = ()
     """If the `state` option hides ports, the signatures with them."""
 

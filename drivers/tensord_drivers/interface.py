@@ -145,6 +145,8 @@ class Driver(ABC):
     checked_against: ClassVar[Sequence[str]] = ()
     """For a runtime that reads formats of others: their own drivers. A new model's answers on sample inputs
     are compared with those of the first that is installed and runs it, and it is refused if they differ."""
+    compiles_quickly: ClassVar[bool] = False
+    """What `Program.export` returns then serves only the cache and the worker, and no user's export holds it."""
 
     version: str
     """Of the runtime, and of anything else that an exported program depends on."""

@@ -1,6 +1,7 @@
 """Export, import and the compile cache."""
 
 import errno
+import hashlib
 import os
 import struct
 import tempfile
@@ -12,6 +13,8 @@ import pytest
 import tensord
 from tensord_daemon.supervisor.models.cache import Cache
 from tests.support import fake, needs
+from tests.support.drivers import assert_same
+from tests.support.engine.makers import make_case
 from tests.support.graphs import Sketch
 from tests.support.waiting import wait_until
 
@@ -63,6 +66,47 @@ def test_a_real_model_gives_the_same_bytes_after_the_round_trip(runtime, name, d
     imported = runtime.import_model(blob)
     assert imported.device == device
     np.testing.assert_array_equal(imported(data), expected)
+
+
+def test_a_compiled_part_that_a_client_made_is_never_used(start_daemon, journal):
+    """Its author mends the sizes and the checksum, which need no key."""
+    daemon = start_daemon()
+    runtime = daemon.connect()
+    with runtime.compile(fake.model(add=1, journal=journal), device="fake") as model:
+        blob = model.export()
+    for entry in entries(daemon):
+        entry.unlink()
+    (nbytes,) = struct.unpack_from("<Q", blob, 24)
+    forged = blob[:24] + struct.pack("<Q", nbytes + 6) + blob[32:-32] + b"forged"
+    assert fake.run(runtime.import_model(forged + hashlib.sha256(forged).digest()).create_executor(), 1) == 2
+    assert journal.lines().count("compile") == 2
+
+
+def test_a_native_export_holds_no_plan_and_runs_on_another_kind_of_cpu(runtime, start_daemon):
+    case = make_case("split_block", 0)
+    blob = runtime.compile(case.model, device="native", threads=2).export()
+    assert struct.unpack_from("<QQ", blob, 16) == (len(case.model), 0)
+    plain = '[devices.plain]\ndriver = "native"\noptions = { instruction_set = "portable" }'
+    other = start_daemon(f"[service]\nthreads = 1\n{plain}").connect()
+    assert_same(other.import_model(blob)(*case.inputs), case.expected())
+    blob = other.compile(case.model, device="plain").export()
+    assert_same(runtime.import_model(blob)(*case.inputs), case.expected())
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("fate", ["damaged", "deleted", "off"])
+def test_a_native_model_outlives_its_worker_whatever_became_of_its_cached_plans(start_daemon, fate):
+    daemon = start_daemon("[service]\ncache_size = 0" if fate == "off" else "")
+    case = make_case("split_block", 0)
+    model = daemon.connect(timeout=60).compile(case.model, device="native")
+    for entry in () if fate == "off" else entries(daemon):
+        if fate == "damaged":
+            entry.write_bytes(entry.read_bytes()[:-500] + bytes([255]) * 500)
+        else:
+            entry.unlink()
+    for outage in (lambda: None, daemon.kill_worker, daemon.restart):
+        outage()
+        assert_same(model(*case.inputs), case.expected())
 
 
 def test_a_blob_of_format_version_1_still_opens(runtime):

@@ -15,25 +15,9 @@ from tests.support.engine.case import Case
 from tests.support.waiting import wait_until
 
 NEEDED_BY_NONE = {
-    *(
-        "PIL",
-        "cffi",
-        "email",
-        "flatbuffers",
-        "importlib.metadata",
-        "prometheus_client",
-        "pycparser",
-        "rich",
-        "ssl",
-    ),
-    *(
-        "tflite",
-        "yaml",
-        "zmq",
-        "tensord_drivers.formats",
-        "tensord_drivers.model",
-        "tensord_daemon.worker.trials",
-    ),
+    *("email", "importlib.metadata", "ssl"),
+    *("PIL", "cffi", "flatbuffers", "prometheus_client", "pycparser", "rich", "tflite", "yaml", "zmq"),
+    *("tensord_drivers.formats", "tensord_drivers.model", "tensord_daemon.worker.trials"),
 }
 
 NOTE_IMPORTS = """
@@ -60,11 +44,11 @@ def imported_by(tmp_path):
     return lambda process: set((tmp_path / str(process.pid)).read_text().split())
 
 
-def wide_layer():
-    """A file of over 1 MiB."""
+def wide_layer(channels=1100):
+    """A file of 1 KiB for each channel."""
     case, unit = Case(0), QuantParams((1.0,), (0,))
-    weights = case.constant(case.rng.integers(-127, 128, (1100, 1024), np.int8), unit)
-    bias = case.constant(np.zeros(1100, np.int32), QuantParams((1.0,), (0,), 32))
+    weights = case.constant(case.rng.integers(-127, 128, (channels, 1024), np.int8), unit)
+    bias = case.constant(np.zeros(channels, np.int32), QuantParams((1.0,), (0,), 32))
     case.apply(
         "FULLY_CONNECTED",
         [case.input("int8", (1, 1024), unit), weights, bias],
@@ -91,7 +75,16 @@ def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weight
         assert imported_by(supervisor) & {*NEEDED_BY_NONE, "numpy", "tensord", "tensord_drivers"} == set()
         assert "tensord_drivers.runtimes.native.saved" in imported_by(worker)
         assert imported_by(worker) & {*NEEDED_BY_NONE, "asyncio", "hashlib", "tensord"} == set()
-        wait_until(lambda: len(files_in_ram(daemon.process, daemon.worker())) == 1)
+        wait_until(
+            lambda: len(files_in_ram(daemon.process, daemon.worker())) == (1 if daemon.has_disk else 2)
+        )
+
+
+def test_the_weights_of_a_small_model_count_once(runtime, tmp_path):
+    (path := tmp_path / "small.tflite").write_bytes(wide_layer(256).model)
+    needed = runtime.compile(path, device="native").create_executor().memory_usage
+    [charged] = [model.memory_bytes for model in runtime.status().models if model.name == path.name]
+    assert charged - path.stat().st_size == pytest.approx(needed, rel=0.2)
 
 
 def test_the_camera_process_imports_no_runtime_and_no_openssl(start_watched, imported_by, tmp_path):

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 import tensord
+from tensord_shm import memory
 from tests.support.fake import Journal
 from tests.support.waiting import wait_until
 
@@ -118,6 +119,11 @@ class Daemon:
         worker = self.worker(name)
         worker.kill()
         wait_until(lambda: not worker.is_running())
+
+    @property
+    def has_disk(self):
+        """False where /tmp is a tmpfs. Large models' files then stay in RAM."""
+        return not memory.is_in_ram(memory.Descriptor(os.open(self.config_path, os.O_RDONLY)))
 
     def used(self, resource):
         return self.status().budgets[resource].used

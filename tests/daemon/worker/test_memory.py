@@ -99,14 +99,15 @@ def test_a_large_onnx_model_is_in_memory_once_and_outlives_its_daemon(daemon):
         f"(float[N, 1024] t0) => (float[N, 1024] t4) {{ {steps} }}", **weights
     ).SerializeToString()
     x = np.ones((1, 1024), np.float32)
+    most = (1.3 if daemon.has_disk else 2.3) * len(source)
     with daemon.connect(timeout=60) as runtime:
         runtime.compile(wide_onnx(), device="onnxruntime")(np.ones((1, 1), np.float32))
         before, charged = unswappable(daemon), daemon.used("model_memory")
         model = runtime.compile(source)  # After a refusal by native, whose error must not hold the file.
         executor = model.create_executor()
         assert (model(x)[0] == 24).all()
-        wait_until(lambda: unswappable(daemon) - before < 1.3 * len(source))
-        assert daemon.used("model_memory") - charged < 1.3 * len(source)
+        wait_until(lambda: unswappable(daemon) - before < most)
+        assert daemon.used("model_memory") - charged < most
         assert len(model.export()) > 2 * len(source)
         executor.set_input(0, np.ones((3, 1024), np.float32))
         assert executor.flops == 2 * 3 * 4 * 1024**2
@@ -114,7 +115,7 @@ def test_a_large_onnx_model_is_in_memory_once_and_outlives_its_daemon(daemon):
         for outage in (daemon.kill_worker, daemon.restart):
             outage()
             assert (model(x)[0] == 24).all()
-            wait_until(lambda: unswappable(daemon) - before < 1.3 * len(source))
+            wait_until(lambda: unswappable(daemon) - before < most)
 
 
 def test_outputs_that_their_client_has_no_room_for_do_not_pile_up_in_the_worker(daemon):

@@ -20,14 +20,10 @@ _SMALLEST_BYTES = 1 << 20
 _CHUNK_BYTES = 1 << 20
 
 
-def files_can_leave_ram(source: ReceivedModel, tried: Tried) -> bool:
-    return tried.report.copies_weights and source.files.file.size() >= _SMALLEST_BYTES
-
-
 async def moved_to_disk(cache: Cache, source: ReceivedModel, tried: Tried) -> ReceivedModel:
     """The source with its file on disk, if that is of use and possible, or else as it is."""
     file = source.files.file
-    if files_can_leave_ram(source, tried) and memory.is_in_ram(file):
+    if tried.report.copies_weights and file.size() >= _SMALLEST_BYTES and memory.is_in_ram(file):
         copy = await asyncio.to_thread(cache.open_copy, source.digest, file.view())
         if copy:
             return replace(source, files=ModelFiles(copy, source.files.parts))

@@ -14,7 +14,6 @@ from pathlib import Path
 import msgspec
 
 from tensord_daemon.supervisor.models.cache import Cache, private_key
-from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram
 from tensord_daemon.supervisor.models.model import StoredModel
 from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.trials import cache_key
@@ -53,8 +52,8 @@ class Exports:
         def build() -> Descriptor:
             tried, files = model.tried, model.source.files
             key = cache_key(model.source, tried.device.recipe, tried.options)
-            compiled = [] if tried.report.on_fallback else tried.pack()
-            if compiled and files_can_leave_ram(model.source, tried) and (entry := self._cache.get(key)):
+            compiled = [] if tried.report.on_fallback or tried.report.compiles_quickly else tried.pack()
+            if compiled and tried.report.copies_weights and (entry := self._cache.get(key)):
                 compiled = [entry]  # Only the cache still has what was compiled.
             signature = self._sign(key, compiled)
             manifest = msgspec.json.encode(

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.blame import ModelIdentity
 from tensord_daemon.supervisor.budgets import Charge
-from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram
 from tensord_daemon.supervisor.models.sources import ReceivedModel
 from tensord_daemon.supervisor.models.trials import Tried
 from tensord_daemon.supervisor.processes.worker import Worker
@@ -64,7 +63,7 @@ class StoredModel:
         """The files in RAM, the weights and the shared instances. An instance with state is its executor's."""
         source, exported = self.source.files.file, self.tried.exported
         files = source.size() if memory.is_in_ram(source) else 0
-        if exported and not files_can_leave_ram(self.source, self.tried):
+        if exported and not self.report.copies_weights:
             files += exported.size()
         working = sum(cost.working_bytes for cost in self.report.costs) * self.batch_size
         return files + self.report.weight_bytes + (0 if self.report.stateful else working * self.instances)

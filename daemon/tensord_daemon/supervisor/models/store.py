@@ -13,7 +13,7 @@ from tensord_daemon import worker_protocol
 from tensord_daemon.supervisor.blame import Client, ModelIdentity, Strikes, Suspect
 from tensord_daemon.supervisor.budgets import Budgets, Charge, Owner
 from tensord_daemon.supervisor.models import merging
-from tensord_daemon.supervisor.models.disk_copies import files_can_leave_ram, moved_to_disk
+from tensord_daemon.supervisor.models.disk_copies import moved_to_disk
 from tensord_daemon.supervisor.models.model import StoredModel
 from tensord_daemon.supervisor.models.sources import Copies, ReceivedModel
 from tensord_daemon.supervisor.models.trials import Trials, Tried
@@ -235,7 +235,7 @@ class ModelStore:
         load = process.loads[model.id]
         if await _loaded(load):
             process.models[model.id] = model.identity
-            if files_can_leave_ram(model.source, model.tried):
+            if model.report.copies_weights:
                 model.tried = replace(model.tried, exported=None)
             return True
         del process.loads[model.id]  # The device may be back for the next caller.
@@ -243,9 +243,9 @@ class ModelStore:
         return False
 
     async def _with_export(self, model: StoredModel) -> Tried:
-        """A large model's export is let go once it is loaded, and read from the cache to load it again."""
+        """A program that keeps what it needs of its export frees the daemon's copy. The cache has another."""
         tried = model.tried
-        if tried.exported or not files_can_leave_ram(model.source, tried):
+        if tried.exported or not tried.report.copies_weights:
             return tried
         cached = await self._trials.recall_on(model.source, tried.device, tried.options)
         return cached if cached and cached.report == tried.report else tried

@@ -170,6 +170,7 @@ def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[
         on_fallback=program.on_fallback,
         copies_weights=program.copies_weights,
         may_be_slower=program.may_be_slower,
+        compiles_quickly=driver.compiles_quickly,
         weight_bytes=program.weight_bytes,
         warnings=tuple(program.warnings),
         with_state=tuple(whole),

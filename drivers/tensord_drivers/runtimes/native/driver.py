@@ -17,6 +17,7 @@ from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Shape
 
 class NativeDriver(Driver):
     auto_rank = 10
+    compiles_quickly = True
 
     def __init__(self, settings: DeviceSettings) -> None:
         if settings.target is not None:
