@@ -122,13 +122,16 @@ class Dispatcher:
         timeout = _FOREVER
         while True:
             events = wait(timeout, 16)
-            with lock:
-                if timeout >= 0:
+            lock.acquire()  # Here and in `_execute`, `with` would cost three times as much.
+            try:
+                if timeout >= 0.0:
                     self._alarm = NEVER
                 read(events)
                 batch, self._started, timeout = self._started, None, _FOREVER
                 if scheduler.waiting:
                     batch, timeout = self._look_after_waiting_runs(batch)
+            finally:
+                lock.release()
             while batch:
                 batch, timeout = self._execute(lane, batch)
 
@@ -147,7 +150,8 @@ class Dispatcher:
         finished = monotonic_ns()
         if lane.waited:  # Waiting for an accelerator counts as time in the queue.
             started, lane.waited = started + lane.waited, 0
-        with self.lock:
+        self.lock.acquire()
+        try:
             lane.current = None
             if self._right_of_way.overtakers:
                 self._right_of_way.end(lane.thread)
@@ -159,6 +163,8 @@ class Dispatcher:
             following, timeout = (
                 self._look_after_waiting_runs(None) if scheduler.waiting else (None, _FOREVER)
             )
+        finally:
+            self.lock.release()
         # The client that a reply wakes may take this thread's core, so replies are sent without the lock.
         for run in batch:
             run.peer.send(run.reply)
@@ -277,10 +283,11 @@ class Dispatcher:
 
         if kind == runs.COLLECT:
             run.collects = executor.uncollected
-        elif self._merges_runs:
+        elif buffers.batch_key and self._merges_runs:
             run.batch_key = buffers.batch_key
         executor.run = run
-        executor.tally.dropped += dropped
+        if dropped:
+            executor.tally.dropped += dropped
         if not self._started and run.queued < deadline and self._scheduler.start_alone(run):
             self._started = [run]
             return True

@@ -94,10 +94,10 @@ class Scheduler(Generic[_T]):
         ):
             return False
         level = ticket.level
-        used = ticket.account.used
-        if used[level] > self._clock[level]:
-            self._clock[level] = used[level]
-        used[level] = self._clock[level] + group.estimate
+        used, clock = ticket.account.used, self._clock
+        if used[level] > clock[level]:
+            clock[level] = used[level]
+        used[level] = clock[level] + group.estimate
         ticket.charged = group.estimate
         group.running += 1
         self._busy_lanes += group.width
