@@ -306,6 +306,11 @@ def share_state(executor: Executor, model: ModelHandle) -> ModelState:
     return state
 
 
+def run_in_background(executor: Executor, timeout: float | None) -> None:
+    """For a stream's own thread. Like `submit` it never polls, which leaves the core and the GIL to the application."""
+    executor._core.run_in_turn(RunCall(timeout), in_background=True)
+
+
 def report_dropped(executor: Executor, frames: int) -> None:
     """For streams and `tensord run`: the next run tells the daemon's status of frames that were never sent."""
     executor._core.take_turn(Call(), executor._core.report_dropped, frames)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
 from tensord._calls import Call, Monitor
-from tensord._executor import Executor, report_dropped
+from tensord._executor import Executor, report_dropped, run_in_background
 from tensord._frame_result import Result
 from tensord._link.control_thread import start_thread
 from tensord._link.model_handle import ModelHandle
@@ -204,7 +204,7 @@ class Stream(Closeable):
         executor.set_input_frame(shot.frame, **self._conversion)
         if self._unreported:
             report_dropped(executor, self._monitor.hold(self._take_unreported))
-        executor.run(timeout=self._timeout)
+        run_in_background(executor, self._timeout)
         evidence = executor._evidence()
         return _StreamResult(shot.sequence, shot.captured, evidence, self._keep(shot.frame))
 

@@ -75,7 +75,7 @@ class ExecutorCore:
             if self.closed:
                 self._release_unless_in_use()
 
-    def run_in_turn(self, run: RunCall) -> None:
+    def run_in_turn(self, run: RunCall, in_background: bool = False) -> None:
         """`take_turn` for `run`, spelt out as in `CallQueue.take`: the layers between would cost microseconds a run."""
         turns = self.runner.turns
         try:
@@ -85,7 +85,7 @@ class ExecutorCore:
                 turns.enter(run)
                 if self.closed:
                     self.check_open()
-                self.run(run)
+                self.run(run, in_background)
             finally:
                 self._end_turn(run)
         except BaseException:
