@@ -18,10 +18,11 @@ from tensord_daemon.transport.poller import Poller
 from tensord_daemon.transport.router import BACKLOG, Router, RouterConnection
 from tensord_daemon.transport.zmtp import Part
 from tensord_daemon.worker.cores import unequal_cores
-from tensord_daemon.worker.executor import Peer, RunRequest, WorkerExecutor
+from tensord_daemon.worker.executor import WorkerExecutor
 from tensord_daemon.worker.lane import Lane
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, failed
 from tensord_daemon.worker.overtaking import RightOfWay
+from tensord_daemon.worker.run_request import Peer, RunRequest
 from tensord_daemon.worker.scheduler import NEVER, Scheduler
 from tensord_shm.errors import (
     BudgetExceededError,
@@ -157,9 +158,10 @@ class Dispatcher:
                 self._right_of_way.end(lane.thread)
             scheduler.finish(batch, finished - started)
             for run in batch:
+                executor = self.executors.get(run.token) or self._still_running(run.token)
                 if run.outcome.uncollected:
-                    run.outcome = self._unless_over_budget(run.executor, run.outcome)
-                run.executor.end_run(run, started, finished)
+                    run.outcome = self._unless_over_budget(executor, run.outcome)
+                executor.end_run(run, started, finished)
             following, timeout = (
                 self._look_after_waiting_runs(None) if scheduler.waiting else (None, _FOREVER)
             )
@@ -209,7 +211,7 @@ class Dispatcher:
         """
         scheduler, now = self._scheduler, monotonic_ns()
         for run in scheduler.expire(now):
-            _drop(run, EXPIRED)
+            self._drop(run, EXPIRED)
         batch = batch or scheduler.start(now)
         if not scheduler.waiting:
             return batch, _FOREVER
@@ -259,7 +261,8 @@ class Dispatcher:
             ports = record[split:]
             buffers = executor.known_buffers.get(ports) or executor.add_buffers(ports)
             run = RunRequest(
-                executor,
+                executor.token,
+                executor.number,
                 peer,
                 sequence,
                 buffers,
@@ -303,12 +306,12 @@ class Dispatcher:
     def _cancel(self, run: RunRequest) -> None:
         run.cancelled = True
         if self._scheduler.cancel(run):
-            _drop(run, CANCELLED)
+            self._drop(run, CANCELLED)
 
-
-def _drop(run: RunRequest, outcome: Outcome) -> None:
-    """End a run that never started."""
-    now = monotonic_ns()
-    run.outcome = outcome
-    run.executor.end_run(run, now, now)
-    run.peer.send(run.reply)
+    def _drop(self, run: RunRequest, outcome: Outcome) -> None:
+        """End a run that never started."""
+        now = monotonic_ns()
+        run.outcome = outcome
+        executor = self.executors.get(run.token) or self._still_running(run.token)
+        executor.end_run(run, now, now)
+        run.peer.send(run.reply)

@@ -1,57 +1,24 @@
-"""An executor as the worker sees it, and the record of its one run."""
+"""An executor as the worker sees it."""
 
 import threading
 from typing import Any
 
-import msgspec
 from numpy.typing import NDArray
 
 from tensord_daemon import worker_protocol
 from tensord_daemon.running_table import executor_number
 from tensord_daemon.transport.burst import Burst
-from tensord_daemon.transport.router import RouterConnection
 from tensord_daemon.worker.activity import RunTally
 from tensord_daemon.worker.buffers import RunBuffers, client_buffers, find_mapping
 from tensord_daemon.worker.mapping import Mapping
-from tensord_daemon.worker.outcome import CANCELLED, Outcome
 from tensord_daemon.worker.pools import InstancePool
-from tensord_daemon.worker.scheduler import PRIORITIES, Account, Ticket
+from tensord_daemon.worker.run_request import FrameJob, RunRequest
+from tensord_daemon.worker.scheduler import PRIORITIES, Account
 from tensord_shm.errors import ProtocolError
 from tensord_shm.protocol import runs
 
-Peer = RouterConnection | Burst
-"""Where a record came from, and its reply goes."""
-
 _KEPT_BUFFERS = 64
 """Sets of buffers that stay bound. An executor that rotates through more pays for a bind on every run."""
-
-
-class FrameJob(msgspec.Struct):
-    """A frame to convert into an input before the run."""
-
-    record: bytes
-    source: Mapping
-    port: int
-
-
-class RunRequest(Ticket):
-    """From the arrival of its record until its reply. The lane that executes it reads it without a lock."""
-
-    executor: "WorkerExecutor"
-    peer: Peer
-    sequence: int
-    buffers: RunBuffers
-    pool: InstancePool
-    """A reload can give the executor another pool while this run is in flight."""
-    dma_bufs: tuple[Mapping, ...]
-    """Among its buffers and its frames."""
-    frames: tuple[FrameJob, ...] = ()
-    collects: list[NDArray[Any]] | None = None
-    """The outputs of the run before, if this one only delivers them."""
-    cancelled: bool = False
-    outcome: Outcome = CANCELLED
-    """The lane that executes the run sets it."""
-    reply: bytes = b""
 
 
 class WorkerExecutor:

@@ -10,10 +10,10 @@ import numpy as np
 
 from tensord_daemon.running_table import EXECUTOR, MAY_COMPILE, MODEL, SEVERAL_EXECUTORS, SINCE
 from tensord_daemon.worker.buffers import RunBuffers
-from tensord_daemon.worker.executor import RunRequest
 from tensord_daemon.worker.instances import ManagedInstance
 from tensord_daemon.worker.outcome import CANCELLED, EXPIRED, Outcome, deliver, failed
 from tensord_daemon.worker.pools import InstancePool, LoadedModel
+from tensord_daemon.worker.run_request import RunRequest
 from tensord_native.frames import Converter
 from tensord_shm.errors import DeviceUnavailableError, Error, InvalidArgumentError, RunFailedError
 from tensord_shm.specs import Shape
@@ -74,7 +74,7 @@ class Lane:
         pool, buffers, row = run.pool, run.buffers, self._row
         instance = pool.take(buffers.input_bytes)
         row[MODEL] = pool.model.id
-        row[EXECUTOR] = run.executor.number
+        row[EXECUTOR] = run.executor_number
         if pool.model.accelerator_lock:
             row[MAY_COMPILE] = instance.meets(tuple(array.shape for array in buffers.inputs))
         row[SINCE] = monotonic_ns()
