@@ -6,6 +6,7 @@ add_library(tensord_engine SHARED
   kernels/floats/baseline.c
   kernels/portable.c
   operators/band.c
+  operators/bars.c
   operators/convolution.c
   operators/copy.c
   operators/detection.c

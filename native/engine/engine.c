@@ -38,10 +38,11 @@ static void run_task(const struct td_step *step, const struct td_task *task) {
     }
 }
 
-void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t begin, uint32_t end,
-                  uint32_t thread) {
+void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t own_from, uint32_t begin,
+                  uint32_t end, uint32_t thread) {
     struct td_task task = {
         .count = step->tasks,
+        .own_from = own_from,
         .buffers = job->buffers,
         .failure = job->failure,
         .scratch = job->scratch[thread],
@@ -70,7 +71,7 @@ void td_run(const struct td_job *job) {
     }
     double since = job->seconds ? td_now() : 0;
     for (uint32_t index = 0; index < job->step_count; index++) {
-        td_run_tasks(job, &job->steps[index], 0, job->steps[index].tasks, 0);
+        td_run_tasks(job, &job->steps[index], 0, 0, job->steps[index].tasks, 0);
         td_time_step(job, index, &since);
     }
 }

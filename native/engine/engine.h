@@ -168,6 +168,7 @@ struct td_convolution {
     struct td_narrowing narrowing;
     struct td_epilogue epilogue;
     int32_t output_channels, slice_channels, band_rows;
+    int32_t line_rows; /* The rows in a line of the image: its width, if each pixel is taken for a row. */
     uint32_t segment_count;
     uint32_t segment_bytes; /* Including the tail that meets only zero weights. */
     uint32_t summed_bytes;  /* Without that tail. */

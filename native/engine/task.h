@@ -11,6 +11,7 @@
 /* One of a step's `count` tasks, and the thread's means to run it. */
 struct td_task {
     uint32_t index, count;
+    uint32_t own_from; /* This thread has run the step's tasks from that one on, so it may read their results. */
     void *const *buffers;
     uint32_t *failure;
     void *scratch;
@@ -43,9 +44,9 @@ TD_INLINE void store_in_range(void *elements, size_t index, int64_t scaled, stru
     store_element(elements, index, (int32_t)value, range.output_bytes);
 }
 
-/* Run tasks [begin, end) of a step on the job's thread number `thread`. */
-void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t begin, uint32_t end,
-                  uint32_t thread);
+/* Run tasks [begin, end) of a step on the job's thread number `thread`, which has just run [own_from, begin). */
+void td_run_tasks(const struct td_job *job, const struct td_step *step, uint32_t own_from, uint32_t begin,
+                  uint32_t end, uint32_t thread);
 /* Record the time since `*since` as the step's, if the job asks for times. */
 void td_time_step(const struct td_job *job, uint32_t step, double *since);
 double td_now(void);

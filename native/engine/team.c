@@ -61,6 +61,7 @@ static void work(struct td_team *team, const struct td_job *job, uint32_t self) 
     for (uint32_t index = 0; index < job->step_count; index++) {
         const struct td_step *step = &job->steps[index];
         uint64_t done = 0;
+        uint32_t own_from = 0, own_end = 0; /* The adjacent tasks that this thread has run last. */
         for (uint32_t turn = 0; turn < threads; turn++) {
             uint32_t owner = (self + turn) % threads;
             uint32_t first = share_start(step->tasks, owner, threads);
@@ -71,7 +72,9 @@ static void work(struct td_team *team, const struct td_job *job, uint32_t self) 
             while (next < end) {
                 if (!atomic_compare_exchange_weak(claimed, &next, next + 1)) continue;
                 uint32_t task = first + (uint32_t)(next++ - earlier[owner]);
-                td_run_tasks(job, step, task, task + 1, self);
+                if (task != own_end) own_from = task;
+                own_end = task + 1;
+                td_run_tasks(job, step, own_from, task, own_end, self);
                 done++;
             }
             earlier[owner] = end;

@@ -1,5 +1,5 @@
 /* Convolutions, a band of output rows at a time: stage the input rows that it covers, then call a kernel. */
-#include "band.h"
+#include "bars.h"
 
 static struct band find_band(const struct td_window *window, int32_t band_rows, uint32_t index) {
     const uint32_t per_image = (uint32_t)((window->output_height + band_rows - 1) / band_rows);
@@ -10,6 +10,16 @@ static struct band find_band(const struct td_window *window, int32_t band_rows, 
 
 static size_t element_bytes(struct td_narrowing narrowing) {
     return narrowing.mode == TD_RAW ? sizeof(int32_t) : 1;
+}
+
+/* Copy the task's band from a line above, if this thread has made that, and it is the same. */
+static bool repeat(const struct td_task *task, struct layer layer, struct band band, int32_t band_rows,
+                   int32_t line_rows, uint8_t *output, struct td_narrowing narrowing) {
+    const bool has_made_it = (int64_t)(task->index - task->own_from) * band_rows >= line_rows;
+    if (!has_made_it || !td_band_repeats(task, layer, band, line_rows)) return false;
+    const size_t row_bytes = layer.window->output_width * layer.output_channels * element_bytes(narrowing);
+    td_repeat_bytes(output, band.rows * row_bytes, line_rows * row_bytes);
+    return true;
 }
 
 /* `output` is the band's first pixel. */
@@ -66,6 +76,11 @@ void td_convolution(const struct td_convolution *step, const struct td_task *tas
     const struct band band = find_band(&step->window, step->band_rows, task->index % bands);
     uint8_t *output = locate(task, step->output);
     output += first_pixel(&step->window, band) * step->output_channels * element_bytes(step->narrowing);
+    const struct layer layer = {&step->window, &step->image, &step->epilogue, step->output_channels};
+    if (slices == 1 && !step->has_partial_sums &&
+        repeat(task, layer, band, step->band_rows, step->line_rows, output, step->narrowing)) {
+        return;
+    }
     convolve(step, task, band, channel, min32(step->slice_channels, step->output_channels - channel), output);
 }
 
@@ -96,6 +111,10 @@ static void convolve_depthwise(const struct td_depthwise *step, const struct td_
 
 void td_depthwise(const struct td_depthwise *step, const struct td_task *task) {
     const struct band band = find_band(&step->window, step->band_rows, task->index);
+    const struct layer layer = {&step->window, &step->image, &step->epilogue, step->window.channels};
+    uint8_t *output = locate(task, step->output);
+    output += first_pixel(&step->window, band) * layer.output_channels * element_bytes(step->narrowing);
+    if (repeat(task, layer, band, step->band_rows, 1, output, step->narrowing)) return;
     td_stage_image(task, &step->window, &step->staging, &step->image, band, task->scratch);
     convolve_depthwise(step, task, band);
 }

@@ -129,12 +129,18 @@ def test_nor_does_a_masked_access_which_the_sanitizer_cannot_see(release_build, 
         check_operators(replayer, replayer.instruction_sets[-1:], monkeypatch)
 
 
-def test_threads_do_not_race(tmp_path):
+def test_threads_do_not_race(tmp_path, monkeypatch):
     executable, _ = build_replay(tmp_path, platform.machine(), f"{INSTRUMENTED} -fsanitize=thread")
     # ThreadSanitizer's shadow memory does not survive the address randomization of recent kernels.
     with Replayer(program("setarch"), "--addr-no-randomize", executable) as replayer:
         names = ("mlperf_vww_96_int8", "mlperf_resnet8_cifar10_int8", "ssd_slim_face_120x160_int8")
         check_models(replayer, replayer.instruction_sets[-1], names, threads=3)
+        for seed in range(12):  # Here a task reads what other tasks of its step have written.
+            shrink_thresholds(monkeypatch, seed)
+            case = make_case("letterbox_block", seed)
+            assert_same(
+                replayer.run(case.model, case.inputs, replayer.instruction_sets[-1], 3), case.expected()
+            )
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,29 @@ def split_block(case):
     _convolve(case, x, count, case.pick(8, 24, 96), case.pick(1, 1, 3), stride=case.pick(1, 1, 2), final=True)
 
 
+def letterbox_block(case):
+    """Layers on images with bars, whose rows the engine copies. A bar may have a flaw, and each image has its own."""
+    dtype, channels = case.pick("int8", *BYTES), case.pick(4, 8, 16)
+    shape = (case.pick(1, 1, 2), case.between(48, 72), case.between(14, 26), channels)
+    common = case.quantization(dtype, 0.1)
+
+    def image():
+        array = case.elements(dtype, shape)
+        top, bottom = (case.between(8, shape[1] // 2 - 2) for _ in range(2))
+        array[:, :top], array[:, -bottom:] = array[:, :1], array[:, -1:]
+        if case.pick(True, False):
+            array[-1, case.between(1, top - 1), -1, -1] ^= 0x40
+        return case.given(array, common)
+
+    for side, depthwise in ((1, False), (3, False), (3, True)):
+        y = _convolve(case, image(), channels, channels, side, depthwise=depthwise)
+        y = case.apply("LEAKY_RELU", [y], dtype, common, final=False, alpha=0.3)
+        case.apply("ADD", [y, image()], dtype, common)
+    joined = case.apply("CONCATENATION", [image(), image()], final=False, axis=3)
+    options = {"stride": case.pick(1, 2), "padding": case.pick("SAME", "VALID")}
+    _convolve(case, joined, 2 * channels, case.pick(8, 24), case.pick(1, 3, 3), final=True, **options)
+
+
 def convolution_of_each_channel(case):
     """How exporters write a depthwise convolution. Now and then the parts are out of order, and stay apart."""
     channels, outputs, side = case.pick(2, 3, 17), case.pick(1, 1, 2), case.pick(1, 3)

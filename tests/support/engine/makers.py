@@ -10,6 +10,7 @@ from tensord_shm.specs import QuantParams
 from tests.support.engine.blocks import (
     convolution_of_each_channel,
     enlarging_block,
+    letterbox_block,
     split_block,
     tiled_convolution,
 )
@@ -343,6 +344,7 @@ MAKERS = {
     "transposed_convolution": transposed_convolution,
     "tiled_convolution": tiled_convolution,
     "split_block": split_block,
+    "letterbox_block": letterbox_block,
     "enlarging_block": enlarging_block,
     "split_channels": convolution_of_each_channel,
     "fully_connected": fully_connected,

@@ -292,6 +292,7 @@ class ConvolutionStep(WeightedStep):
     output_channels: int
     slice_channels: int
     band_rows: int
+    line_rows: int
     segment_count: int
     segment_bytes: int
     summed_bytes: int

@@ -165,6 +165,7 @@ def _product(
     layout, size = instruction_set.product, instruction_set.product.operand_bytes
     pixels = window.batch * window.y.output * window.x.output
     pointwise = window.pointwise
+    line_rows = window.x.output if pointwise else 1
     if pointwise:
         window = Window(1, Axis(pixels, pixels), Axis(1, 1), window.channels)
     down, across = window.y, window.x
@@ -220,6 +221,7 @@ def _product(
             output_channels=filter.channels,
             slice_channels=slice_channels,
             band_rows=rows,
+            line_rows=line_rows,
             segment_count=down.kernel * columns,
             segment_bytes=padded_length * size,
             summed_bytes=length,
