@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ PART_ALIGNMENT = 1 << 16
 """A multiple of every page size."""
 MAX_PARTS = 4096
 MAX_BYTES = 64 << 30
+_PIECE_BYTES = 1 << 16
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -66,7 +66,8 @@ class ModelFiles:
             for name, source in sources:
                 offset = writer.seek(-writer.tell() % PART_ALIGNMENT, os.SEEK_CUR)
                 with _reading(source), source.open("rb") as reader:
-                    shutil.copyfileobj(reader, writer)
+                    while piece := reader.read(_PIECE_BYTES):
+                        writer.write(piece)
                 parts.append(Part(name, offset, writer.tell() - offset))
             writer.truncate()
         return cls(memory.freeze(file), tuple(parts))

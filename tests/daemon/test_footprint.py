@@ -15,7 +15,7 @@ from tests.support.engine.case import Case
 from tests.support.waiting import wait_until
 
 NEEDED_BY_NONE = {
-    *("email", "importlib.metadata", "ssl"),
+    *("difflib", "email", "importlib.metadata", "ssl"),
     *("PIL", "cffi", "flatbuffers", "prometheus_client", "pycparser", "rich", "tflite", "yaml", "zmq"),
     *("tensord_drivers.formats", "tensord_drivers.model", "tensord_daemon.worker.trials"),
 }
@@ -74,7 +74,7 @@ def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weight
         supervisor, worker = daemon.process, daemon.worker()
         assert imported_by(supervisor) & {*NEEDED_BY_NONE, "numpy", "tensord", "tensord_drivers"} == set()
         assert "tensord_drivers.runtimes.native.saved" in imported_by(worker)
-        assert imported_by(worker) & {*NEEDED_BY_NONE, "asyncio", "hashlib", "tensord"} == set()
+        assert imported_by(worker) & {*NEEDED_BY_NONE, "asyncio", "hashlib", "shutil", "tensord"} == set()
         wait_until(
             lambda: len(files_in_ram(daemon.process, daemon.worker())) == (1 if daemon.has_disk else 2)
         )

@@ -4,7 +4,6 @@ The client records the user's calls through this, and the worker replays a seria
 so both apply the same rules. What takes shape inference is left to the lowering.
 """
 
-import difflib
 import heapq
 import math
 import operator
@@ -106,6 +105,8 @@ class GraphRecorder:
         if index >= MAX_OPERATIONS:
             raise InvalidArgumentError(f"a graph can have at most {MAX_OPERATIONS:,} operations")
         if not isinstance(op, str) or op.upper() not in OPERATIONS:
+            import difflib  # Most processes never need it.
+
             close = difflib.get_close_matches(str(op)[:40].upper(), OPERATIONS, 1)
             advice = f"did you mean {close[0]}?" if close else "docs/reference/graphs.md lists the operations"
             raise InvalidArgumentError(f"operation {index}: there is no {reprlib.repr(op)}; {advice}")
