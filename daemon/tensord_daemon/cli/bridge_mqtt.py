@@ -60,9 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         ) from None
 
     bridge = MqttBridge(
-        address,
-        login,
-        tls,
+        broker.Broker(address, login, tls),
         board,
         options,
         max_events=arguments.max_events,

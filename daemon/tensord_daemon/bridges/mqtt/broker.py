@@ -66,6 +66,16 @@ class BrokerLogin:
         return password
 
 
+@dataclass(frozen=True)
+class Broker:
+    address: BrokerAddress
+    login: BrokerLogin
+    tls: ssl.SSLContext | None
+
+    def __str__(self) -> str:
+        return f"the broker at {self.address}"
+
+
 def tls_context(ca_file: Path | None, cert_file: Path | None, key_file: Path | None) -> ssl.SSLContext:
     """It verifies the broker's certificate and name, against `ca_file` alone or else the system's authorities."""
     if key_file and not cert_file:

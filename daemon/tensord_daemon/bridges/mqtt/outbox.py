@@ -1,10 +1,12 @@
 """What waits for the broker. Any thread may use it."""
 
+import contextlib
 import itertools
 import logging
+import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 log = logging.getLogger(__name__)
@@ -16,12 +18,28 @@ class Publication(NamedTuple):
     topic: str
     payload: bytes
     qos: Literal[0, 1, 2]
+    """Events have 2, snapshots 0, and all else 1."""
     retain: bool
 
 
 class _QueuedPublication(NamedTuple):
     turn: int
     message: Publication
+
+
+class Doorbell:
+    """Wakes a thread that waits in `select`."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # Threads ring it to the very end.
+
+    def ring(self) -> None:
+        os.eventfd_write(self.descriptor, 1)
+
+    def silence(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self.descriptor)
 
 
 class BrokerOutbox:
@@ -31,10 +49,11 @@ class BrokerOutbox:
     the place of one that still waits.
     """
 
-    def __init__(self, max_events: int, missed_topic: str, wake: Callable[[], object]) -> None:
+    def __init__(self, max_events: int, missed_topic: str) -> None:
+        self.doorbell = Doorbell()
+        """It rings when there is something new to take."""
         self._max_events = max_events
         self._missed_topic = missed_topic
-        self._wake = wake
         self._lock = threading.RLock()
         self._turns = itertools.count()
         self._events: deque[_QueuedPublication] = deque()
@@ -61,7 +80,7 @@ class BrokerOutbox:
             self._events.append(
                 _QueuedPublication(next(self._turns), Publication(topic, payload, 2, retain=False))
             )
-        self._wake()
+        self.doorbell.ring()
 
     def note_missed(self, count: int) -> None:
         """So many events will never reach the broker."""
@@ -82,15 +101,21 @@ class BrokerOutbox:
             self._change(Publication(topic, b"", 1, retain=True))
 
     def repeat_retained(self) -> None:
-        """For a new connection: the broker may have forgotten them. They go ahead of the events."""
+        """For a new connection: the broker may have forgotten them. They go ahead of the events.
+
+        Only a snapshot that was sent before goes after them, since it may be what made the broker hang up.
+        """
         with self._lock:
-            removals = {
-                topic: each.message for topic, each in self._changes.items() if not each.message.payload
-            }
+            waiting = {topic: each.message for topic, each in self._changes.items()}
+            removals = {topic: message for topic, message in waiting.items() if not message.payload}
             self._changes = {
                 topic: _QueuedPublication(_BEFORE_ALL, message)
                 for topic, message in (removals | self._retained).items()
+                if message.qos or topic in waiting
             }
+            for topic, message in self._retained.items():
+                if topic not in self._changes:
+                    self._change(message)
 
     def take(self) -> Publication | None:
         with self._lock:
@@ -109,4 +134,4 @@ class BrokerOutbox:
         self._changes[message.topic] = _QueuedPublication(
             earlier.turn if earlier else next(self._turns), message
         )
-        self._wake()
+        self.doorbell.ring()

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import signal
-import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -12,9 +11,9 @@ from queue import Empty, SimpleQueue
 
 import tensord
 from tensord_daemon.bridges.mqtt.board import PublishedBoard
-from tensord_daemon.bridges.mqtt.broker import BrokerAddress, BrokerLogin
+from tensord_daemon.bridges.mqtt.broker import Broker
 from tensord_daemon.bridges.mqtt.camera import PublishingOptions
-from tensord_daemon.bridges.mqtt.link import BrokerLink, Doorbell
+from tensord_daemon.bridges.mqtt.link import BrokerLink
 from tensord_daemon.bridges.mqtt.outbox import BrokerOutbox
 from tensord_daemon.bridges.mqtt.topics import BoardTopics
 from tensord_daemon.bridges.mqtt.trouble import LastingTrouble
@@ -31,19 +30,16 @@ _RESULT_BACKLOG = 4
 class MqttBridge:
     def __init__(
         self,
-        address: BrokerAddress,
-        login: BrokerLogin,
-        tls: ssl.SSLContext | None,
+        broker: Broker,
         topics: BoardTopics,
         options: PublishingOptions,
         *,
         max_events: int,
         runtime_dir: Path | None,
     ) -> None:
-        doorbell = Doorbell()
-        outbox = BrokerOutbox(max_events, topics.missed_events, doorbell.ring)
+        outbox = BrokerOutbox(max_events, topics.missed_events)
         self._board = PublishedBoard(topics, options, outbox)
-        self._link = BrokerLink(address, login, tls, topics, outbox, doorbell, self._board.note_retained)
+        self._link = BrokerLink(broker, topics, outbox, self._board.note_retained)
         self._runtime_dir = runtime_dir
         self._trouble = LastingTrouble()
         self._endings: SimpleQueue[Exception | None] = SimpleQueue()

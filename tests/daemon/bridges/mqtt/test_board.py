@@ -21,7 +21,7 @@ class Bench:
     def __init__(self, retained=(), *, name="pi", snapshots=True, discovery="homeassistant", max_events=100):
         self.retained, self.sent = dict(retained), []
         topics = BoardTopics("tensord", name)
-        self.outbox = BrokerOutbox(max_events, topics.missed_events, lambda: None)
+        self.outbox = BrokerOutbox(max_events, topics.missed_events)
         self.board = PublishedBoard(topics, PublishingOptions(snapshots, discovery), self.outbox)
         for topic, payload in self.retained.items():
             if topic.endswith("/info"):

@@ -1,6 +1,7 @@
 """The connection to a real mosquitto, which is absent, refuses, restarts, or is cut off."""
 
 import contextlib
+import itertools
 import logging
 import select
 import signal
@@ -9,7 +10,7 @@ import threading
 
 import pytest
 
-from tensord_daemon.bridges.mqtt.broker import BrokerAddress, BrokerLogin, tls_context
+from tensord_daemon.bridges.mqtt.broker import Broker, BrokerAddress, BrokerLogin, tls_context
 from tensord_daemon.bridges.mqtt.outbox import BrokerOutbox
 from tensord_daemon.bridges.mqtt.topics import BoardTopics
 from tests.support.container import run
@@ -22,6 +23,7 @@ from tensord_daemon.bridges.mqtt import link
 
 TOPICS = BoardTopics("tensord", "pi")
 CONNECTED = "publishing to"
+UNKNOWN_VERSION = b"\x20\x02\x00\x01"
 
 
 @pytest.fixture(autouse=True)
@@ -39,10 +41,9 @@ def logged(caplog):
 @contextlib.contextmanager
 def linked(port, *, host="127.0.0.1", username=None, password_file=None, tls=None):
     """Gives the outbox."""
-    doorbell = link.Doorbell()
-    outbox = BrokerOutbox(1000, TOPICS.missed_events, doorbell.ring)
+    outbox = BrokerOutbox(1000, TOPICS.missed_events)
     address, login = BrokerAddress(host, port, bool(tls)), BrokerLogin(username, password_file)
-    made = link.BrokerLink(address, login, tls, TOPICS, outbox, doorbell, lambda *_: None)
+    made = link.BrokerLink(Broker(address, login, tls), TOPICS, outbox, lambda *_: None)
     thread = threading.Thread(target=made.run, daemon=True)
     thread.start()
     try:
@@ -77,6 +78,22 @@ def server(serve):
         listener.shutdown(socket.SHUT_RDWR)
 
 
+def relay(near, port, loses=lambda is_request: False, answer_to_5=None):
+    """Carries a connection to the broker, until `loses` says that a read is lost.
+
+    With `answer_to_5` it stands for a broker that knows only MQTT 3.1.1, and answers the newer version so.
+    """
+    if answer_to_5 is not None and b"MQTT\x05" in near.recv(999, socket.MSG_PEEK):
+        near.recv(999)
+        return near.sendall(answer_to_5)
+    with socket.create_connection(("127.0.0.1", port)) as far:
+        while True:
+            source = select.select([near, far], [], [])[0][0]
+            if not (data := source.recv(64)) or loses(source is near):
+                return None
+            (far if source is near else near).sendall(data)
+
+
 def test_events_wait_for_an_absent_broker_and_arrive_once_and_in_order(tmp_path, logged, caplog):
     with Mosquitto(tmp_path) as broker, Subscriber(broker.port) as heard:
         broker.stop()
@@ -93,6 +110,17 @@ def test_events_wait_for_an_absent_broker_and_arrive_once_and_in_order(tmp_path,
         heard.await_latest({TOPICS.status: b"offline"})
 
 
+def test_a_bridge_that_is_stopped_between_two_attempts_still_delivers(tmp_path, logged, monkeypatch):
+    monkeypatch.setattr(link, "_SHORTEST_PAUSE", 3600)
+    with Mosquitto(tmp_path) as broker, Subscriber(broker.port) as heard:
+        broker.stop()
+        with linked(broker.port) as outbox:
+            logged("cannot reach")
+            add_events(outbox, range(30))
+            broker.start()
+        wait_until(lambda: heard.events("events") == list(range(30)))
+
+
 def test_a_broker_that_has_forgotten_everything_gets_the_retained_topics_again(tmp_path):
     with Mosquitto(tmp_path) as broker, linked(broker.port) as outbox:
         outbox.retain("count", b"2")
@@ -105,31 +133,91 @@ def test_a_broker_that_has_forgotten_everything_gets_the_retained_topics_again(t
             heard.await_latest({"count": b"2"})
 
 
-@pytest.mark.parametrize("loses", ["requests", "answers"])
-def test_a_connection_that_breaks_in_mid_flight_neither_loses_nor_repeats_an_event(tmp_path, loses):
+@pytest.mark.parametrize("version", ["5", "3.1.1"])
+@pytest.mark.parametrize("loses_requests", [True, False])
+def test_a_connection_that_breaks_in_mid_flight_neither_loses_nor_repeats_an_event(
+    tmp_path, logged, caplog, loses_requests, version
+):
     cuts = []
 
-    def relay(near):
+    def serve(near):
         """Each of the first connections carries a few more reads than the one before, and loses the next."""
-        with socket.create_connection(("127.0.0.1", broker.port)) as far:
-            left = 1 + len(cuts) if len(cuts) < 6 else -1
-            while True:
-                source = select.select([near, far], [], [])[0][0]
-                if not (data := source.recv(64)):
-                    return None
-                if source is (near if loses == "requests" else far) and (left := left - 1) == -1:
-                    return cuts.append(data)
-                (far if source is near else near).sendall(data)
+        reads = itertools.count()
+
+        def loses(is_request):
+            if CONNECTED not in caplog.text or len(cuts) == 6 or is_request != loses_requests:
+                return False
+            if is_lost := next(reads) > len(cuts):
+                cuts.append(near)
+            return is_lost
+
+        relay(near, broker.port, loses, None if version == "5" else UNKNOWN_VERSION)
 
     with (
         Mosquitto(tmp_path) as broker,
         Subscriber(broker.port) as heard,
-        server(relay) as port,
+        server(serve) as port,
         linked(port) as outbox,
     ):
         add_events(outbox, range(200))
         wait_until(lambda: b"199" in heard.payloads("events"))
         assert len(cuts) == 6 and heard.events("events") == list(range(200))
+    assert f"in MQTT {version}" in caplog.text and "does not take" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "answer", [UNKNOWN_VERSION, b"", b"\x20\x02\x00\x00"], ids=["refuses", "hangs up", "accepts in 3.1.1"]
+)
+def test_a_broker_that_does_not_know_mqtt_5_is_spoken_to_in_3_1_1(tmp_path, caplog, answer):
+    with (
+        Mosquitto(tmp_path) as broker,
+        Subscriber(broker.port) as heard,
+        server(lambda near: relay(near, broker.port, answer_to_5=answer)) as port,
+    ):
+        with linked(port) as outbox:
+            outbox.retain(TOPICS.status, b"online")
+            add_events(outbox, range(20))
+        heard.await_latest({TOPICS.status: b"offline", "events": b"19"})
+        assert heard.events("events") == list(range(20)) and not caplog.text
+
+
+def test_a_broker_may_be_replaced_by_an_older_one(tmp_path, logged):
+    answers = [None]
+    with (
+        Mosquitto(tmp_path) as broker,
+        server(lambda near: relay(near, broker.port, answer_to_5=answers[-1])) as port,
+        linked(port),
+    ):
+        logged("in MQTT 5")
+        answers.append(UNKNOWN_VERSION)
+        broker.stop()
+        broker.start()
+        logged("in MQTT 3.1.1")
+
+
+def test_events_pass_an_old_broker_that_hangs_up_on_a_snapshot(tmp_path, logged):
+    with (
+        Mosquitto(tmp_path, "allow_anonymous true\nmax_packet_size 1000") as broker,
+        Subscriber(broker.port) as heard,
+        server(lambda near: relay(near, broker.port, answer_to_5=UNKNOWN_VERSION)) as port,
+        linked(port) as outbox,
+    ):
+        outbox.retain("snapshot", bytes(2000), qos=0)
+        logged("give --no-snapshots")
+        add_events(outbox, range(20))
+        wait_until(lambda: heard.events("events") == list(range(20)))
+
+
+def test_events_that_the_brokers_access_list_denies_are_reported_and_counted(tmp_path, logged):
+    (tmp_path / "acl").write_text("topic readwrite tensord/#\n")
+    with (
+        Mosquitto(tmp_path, f"allow_anonymous true\nacl_file {tmp_path}/acl") as broker,
+        Subscriber(broker.port) as heard,
+        linked(broker.port) as outbox,
+    ):
+        add_events(outbox, range(50))
+        logged("the broker does not take events: Not authorized")
+        heard.await_latest({TOPICS.missed_events: b"50"})
 
 
 def test_a_refused_login_is_told_once_and_a_mended_password_file_is_taken_up(tmp_path, logged, caplog):
@@ -180,7 +268,7 @@ def test_two_bridges_with_one_name_are_told_so(tmp_path, logged):
 @pytest.mark.parametrize("answer", [b"HTTP/1.1 400 Bad Request\r\n\r\n" * 9, b"\x20\x03\x00\x77\x00", b""])
 def test_a_server_that_is_no_broker_is_named(logged, answer):
     with server(lambda connection: connection.recv(999) and connection.send(answer)) as port, linked(port):
-        logged("MQTT 5")
+        logged(" MQTT")
 
 
 @pytest.fixture(scope="module")
