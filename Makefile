@@ -11,11 +11,14 @@ OLDEST_PYTHON := 3.10
 # The newest for which LiteRT and ONNX Runtime have wheels.
 NEWEST_PYTHON := 3.14
 
-.PHONY: demo test test-system test-newest test-oldest chaos corpus bench lint dev everything deb clean
+.PHONY: demo demo-web test test-system test-newest test-oldest chaos corpus bench lint dev everything deb clean
 
 demo: $(VENV)/.package ## Several cameras share one model through a private daemon.
 	$(BIN)/tensord demo
 	@echo "To have the tensord command in this shell: . $(BIN)/activate"
+
+demo-web: $(VENV)/.web ## The live page, with cameras of its own.
+	$(BIN)/tensord demo --web
 
 test: $(VENV)/.package $(VENV)/.test ## Tests that lack the corpus, a runtime or a tool are skipped.
 	$(PYTEST) -n auto --maxprocesses 4 -m 'not system'
@@ -64,6 +67,10 @@ $(VENV)/.created:
 $(VENV)/.package: pyproject.toml $(C_SOURCES) | $(VENV)/.created
 	$(INSTALL) $(EDITABLE) .
 	$(BIN)/python -m compileall -q shm client/tensord native drivers daemon
+	touch $@
+
+$(VENV)/.web: pyproject.toml $(VENV)/.package
+	$(INSTALL) $(EDITABLE) '.[web]'
 	touch $@
 
 $(VENV)/.test: pyproject.toml | $(VENV)/.created

@@ -11,8 +11,9 @@ from PIL import Image
 
 from tests.support import needs
 from tests.support.browser import chromium
+from tests.support.waiting import wait_until
 
-_SECONDS_OF_PLOT = 50
+_SECONDS_OF_PLOT = 46
 """The plots span a minute until they have more than that."""
 _DEMO = """
 import socket
@@ -22,6 +23,14 @@ main(["demo", "--web", "--listen=127.0.0.1:0"])
 """
 
 
+def _whole_shot(page):
+    """All above the tables, unless an event in it still lacks its thumbnail, and so is dark there."""
+    places = [page.locator("button.event canvas").nth(row).bounding_box() for row in range(6)]
+    bottom = int(page.locator("#tables").bounding_box()["y"])
+    shot = Image.open(io.BytesIO(page.screenshot())).convert("RGB").crop((0, 0, 1360, bottom))
+    return all(max(shot.getpixel((place["x"] + 22, place["y"] + 22))) > 80 for place in places) and shot
+
+
 def main():
     with Popen([sys.executable, "-c", _DEMO], stdout=PIPE, text=True) as demo, chromium() as browser:
         try:
@@ -29,17 +38,11 @@ def main():
             page = browser.new_page(viewport={"width": 1360, "height": 860}, color_scheme="dark")
             page.wait_for_timeout(1000 * _SECONDS_OF_PLOT)
             page.goto(address)
-            for state in ("visible", "hidden", "visible"):
-                page.get_by_text("in scanner").wait_for(state=state)
-            page.wait_for_timeout(1500)
-            tables = page.locator("#tables").bounding_box()
-            shot = page.screenshot(clip={"x": 0, "y": 0, "width": 1360, "height": tables["y"]})
+            page.get_by_text("in scanner").wait_for()
+            shot = wait_until(lambda: _whole_shot(page))
         finally:
             demo.terminate()
-    picture = Image.open(io.BytesIO(shot)).convert("RGB")
-    picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=8).save(
-        needs.ROOT / "docs/web.png", optimize=True
-    )
+    shot.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=8).save(needs.ROOT / "docs/web.png", optimize=True)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,12 @@ class Found(msgspec.Struct, omit_defaults=True):
             *(found.track, found.zones, found.classes[:1]),
         )
 
+    @classmethod
+    def of_segment(cls, part: tensord.Classification, class_map: NDArray[np.int32]) -> "Found":
+        height, width = class_map.shape
+        mask = run_lengths(class_map == part.index)
+        return cls(part.index, part.label, part.score, (0, 0, width, height), mask=mask)
+
 
 class PagePicture(msgspec.Struct, kw_only=True):
     """What is known of one picture. It travels in one message with the JPEG, so the two are always in step."""

@@ -12,7 +12,7 @@ from PIL import Image
 
 import tensord
 from tensord_daemon.bridges.web import pictures
-from tensord_daemon.bridges.web.messages import Found, PagePicture, run_lengths
+from tensord_daemon.bridges.web.messages import Found, PagePicture
 from tensord_daemon.media.photos import read_photo, usual_filter
 from tensord_shm.specs import DYNAMIC, image_sides
 
@@ -77,14 +77,10 @@ def _fill_in(picture: PagePicture, executor: tensord.Executor, metadata: tensord
 def _segments(classes: NDArray[np.int32], labels: Sequence[str]) -> list[Found]:
     """The largest first."""
     shares = np.bincount(classes[classes >= 0]) / classes.size
-    names, (height, width) = dict(enumerate(labels)), classes.shape
+    names = dict(enumerate(labels))
     return [
-        Found(
-            index,
-            names.get(index) or str(index),
-            float(shares[index]),
-            (0, 0, width, height),
-            mask=run_lengths(classes == index),
+        Found.of_segment(
+            tensord.Classification(index, names.get(index) or str(index), float(shares[index])), classes
         )
         for index in sorted(np.flatnonzero(shares).tolist(), key=lambda index: -shares[index])
     ]

@@ -1,5 +1,6 @@
 """Turns results into messages for the page. These functions take milliseconds, so they run in threads."""
 
+import contextlib
 import io
 import math
 
@@ -23,6 +24,9 @@ def encode_result(result: tensord.Result) -> bytes:
         picture.objects = list(map(Found.of, result.detections()))
     except tensord.UnsupportedModelError:
         picture.classes = result.top_k(TOP_CLASSES)
+        with contextlib.suppress(tensord.UnsupportedModelError):  # It is a classifier, and no segmenter.
+            class_map = result.class_map()
+            picture.segments = [Found.of_segment(part, class_map) for part in picture.classes]
     if max(frame.width, frame.height) <= LONGEST_SIDE:
         return picture.with_jpeg(frame.to_jpeg())
     return picture.with_jpeg(to_jpeg(shrunk(Image.fromarray(frame.to_rgb()))))

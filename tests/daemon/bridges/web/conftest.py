@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import spots
 from tests.support.bridges import serving
 from tests.support.daemon import Daemon
 from tests.support.subjects import tflite_dense
@@ -15,6 +16,9 @@ source = "program"
 [cameras.reader]
 source = "program"
 model = "digits"
+[cameras.map]
+source = "program"
+model = "patches"
 [cameras.private]
 source = "program"
 group = 54321
@@ -25,7 +29,9 @@ group = 54321
 def watched_daemon(tmp_path_factory):
     folder = tmp_path_factory.mktemp("web")
     (folder / "dense.tflite").write_bytes(tflite_dense("int8"))
-    with Daemon(parcel_models(folder) + serving(dense=folder / "dense.tflite") + CAMERAS) as daemon:
+    with Daemon(
+        parcel_models(folder) + spots.served(folder) + serving(dense=folder / "dense.tflite") + CAMERAS
+    ) as daemon:
         yield daemon
 
 

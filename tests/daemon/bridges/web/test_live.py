@@ -10,6 +10,7 @@ from PIL import Image
 import tensord
 from tensord_daemon.bridges.web.event_log import MAX_EVENTS, MAX_SNAPSHOT_BYTES, EventLog
 from tensord_daemon.cli.demo.parcels.scenes import HEIGHT, WIDTH
+from tests.support import spots
 from tests.support.waiting import wait_until
 from tests.support.web import PageClient, WebBridge, centre, parcel_at, parcel_models, unpack, where_is_red
 
@@ -88,11 +89,21 @@ def test_cameras_with_a_classifier_or_no_model_show_too_and_a_large_picture_is_s
             assert unpack(page.picture())[0]["classes"]
 
 
+def test_a_segmenters_classes_come_as_masks_of_the_picture(bridge, own):
+    picture = spots.picture(("green", 1, 2), ("blue", 5, 6))
+    with PageClient(bridge, "map") as page, feed_of(own, "map", (128, 128)) as feed:
+        feed.put(picture)
+        masks = {part["label"]: part["mask"] for part in unpack(page.picture())[0]["segments"]}
+    for channel, colour in ((1, "green"), (2, "blue")):
+        mask = np.repeat(np.arange(len(masks[colour])) % 2, masks[colour]).reshape(128, 128)
+        assert np.mean(mask != (picture[..., channel] > 0)) < 0.005
+
+
 def test_a_camera_of_a_group_that_the_bridge_is_not_in_stays_hidden(bridge, own):
     assert "private" in [camera.name for camera in own.status().cameras]
     with PageClient(bridge, "private", "no such camera") as page:
         status = page.overview()["status"]
-    assert sorted(camera["name"] for camera in status["cameras"]) == ["door", "plain", "reader"]
+    assert sorted(camera["name"] for camera in status["cameras"]) == ["door", "map", "plain", "reader"]
 
 
 def test_events_come_with_their_snapshots_and_stay_for_the_next_page(bridge, own):

@@ -7,6 +7,7 @@ const COLOURS = ["#2dd4bf", "#fb923c", "#a3e635", "#f9a8d4", "#7dd3fc", "#fca5a5
 export const REGION_COLOURS = { zones: "#fde047", lines: "#f0abfc" };
 const INK = "#0a0c10";
 const TAG_HEIGHT = 19;
+const CORNER_TAGS = 5;
 /** On a picture of less than this width, in CSS pixels, a tag has no room for both the track and the score. */
 const NARROW = 420;
 /** A keypoint with a lower score is out of sight, and its place is a guess. */
@@ -45,7 +46,11 @@ export function drawPicture(sheet, picture, regions) {
     const text = [objectName(found), shortTrack(found), score].filter(Boolean).join(" ");
     drawTag(sheet, text, found.box[0] * scale - 1, found.box[1] * scale - TAG_HEIGHT - 2, colourOf(found), INK);
   }
-  if (classes.length) drawTag(sheet, `${className(classes[0])} ${percent(classes[0].score)}`, 8, 8, COLOURS[0], INK);
+  // What has no box is named in the corner.
+  const boxless = segments.length ? segments.filter((part) => !isBackground(part)) : classes.slice(0, 1);
+  boxless.slice(0, CORNER_TAGS).forEach((each, row) => {
+    drawTag(sheet, `${className(each)} ${percent(each.score)}`, 8, 8 + row * (TAG_HEIGHT + 3), colourOf(each), INK);
+  });
 }
 
 export function drawRegion(sheet, kind, fractions, name, opacity) {
