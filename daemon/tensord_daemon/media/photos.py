@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from tensord_shm.errors import InvalidArgumentError
 from tensord_shm.protocol.frames import MAX_SIDE
@@ -28,10 +28,21 @@ _UNREADABLE = (
     SyntaxError,
     EOFError,
     IndexError,
+    RuntimeError,
     struct.error,
     Image.DecompressionBombError,
 )
 """Pillow's decoders report damage as any of these."""
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What makes a photo upright, by its EXIF orientation."""
 
 
 def is_photo(path: Path) -> bool:
@@ -64,14 +75,16 @@ def read_photo(
         with warnings.catch_warnings():
             # Phones pass the size that Pillow warns of. Its hard limit, 179 megapixels, still holds.
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(file, formats=known) as stored:
-                prepare(stored)
-                stored.load()
-                try:
-                    upright = ImageOps.exif_transpose(stored)
-                except SyntaxError:  # Damaged EXIF, which viewers pass over too.
-                    upright = stored.copy()
-        return _to_rgb(_in_srgb(upright))
+            photo: Image.Image
+            with Image.open(file, formats=known) as photo:
+                prepare(photo)
+                photo.load()
+                turn = _turn_of(photo)
+        # Each step lets go of the picture before it, which may take over a hundred megabytes.
+        photo = _in_srgb(photo)
+        photo = _to_rgb(photo)
+        photo.info.clear()  # The tags describe the file, and are not true of this picture.
+        return photo if turn is None else photo.transpose(turn)
     except UnidentifiedImageError:
         raise InvalidArgumentError("it is no photo that Pillow can read; convert it to JPEG or PNG") from None
     except _UNREADABLE as error:
@@ -101,6 +114,14 @@ def write_photo(path: Path, picture: Image.Image) -> None:
         raise InvalidArgumentError(f"cannot write {path}: {error.strerror or error}") from None
 
 
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    """`ImageOps.exif_transpose` writes all tags anew, and so fails on any that a camera has given an odd type."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except _UNREADABLE:  # Viewers pass over damaged EXIF too.
+        return None
+
+
 def _in_srgb(image: Image.Image) -> Image.Image:
     """Phones save Display P3, and printers' files are CMYK. A profile that is damaged is passed over."""
     profile = image.info.get("icc_profile")
@@ -121,9 +142,12 @@ def _in_srgb(image: Image.Image) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     # Pillow itself would clip such gray values to 255, not scale them.
     if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, np.float32))
+        values = np.nan_to_num(np.array(image, np.float32), copy=False)
         white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
-        image = Image.fromarray(np.clip(np.rint(values * (255 / white)), 0, 255).astype(np.uint8))
+        values *= 255 / white
+        image = Image.fromarray(np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        see_through = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(see_through, mask=see_through)
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -38,7 +38,7 @@ def shrunk(image: Image.Image) -> Image.Image:
 
 def to_jpeg(image: Image.Image) -> bytes:
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=_QUALITY, comment=b"")  # A photo's own comment would be copied.
+    image.save(file, "JPEG", quality=_QUALITY)
     return file.getvalue()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
 from tensord_daemon.media.photos import read_photo
@@ -105,6 +105,24 @@ def test_a_photo_is_turned_as_its_exif_says_and_needs_no_suffix(run):
     assert list(map(best, run(DIGITS, *(f"photo{index}" for index in range(4)), "--json").lines)) == digits
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif"])
+def test_every_orientation_is_undone_once(tmp_path, name):
+    stored, exif = Image.frombytes("RGB", (3, 2), bytes(range(0, 252, 14))), Image.Exif()
+    for orientation in range(1, 9):
+        exif[0x0112] = orientation
+        stored.save(tmp_path / name, exif=exif)
+        with Image.open(tmp_path / name) as saved:
+            assert np.array_equal(read_photo(tmp_path / name), ImageOps.exif_transpose(saved))
+
+
+def test_a_photo_is_turned_although_another_tag_has_an_odd_type(tmp_path):
+    exif = Image.Exif()
+    exif.update({0x0112: 6, 0x011A: 72.0})
+    # The resolution's fraction becomes the camera's make, which should be text.
+    Image.new("RGB", (3, 2)).save(tmp_path / "a.jpg", exif=exif.tobytes().replace(b"\x01\x1a", b"\x01\x0f"))
+    assert read_photo(tmp_path / "a.jpg").size == (2, 3)
+
+
 def test_a_photo_with_damaged_exif_is_taken_as_it_lies(tmp_path):
     Image.new("RGB", (3, 2)).save(tmp_path / "a.png", exif=b"Exif\0\0garbage")
     assert read_photo(tmp_path / "a.png").size == (3, 2)
@@ -122,6 +140,8 @@ def test_a_photos_colour_profile_is_applied(tmp_path):
 def test_what_is_transparent_is_white(tmp_path):
     Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save(tmp_path / "clear.png")
     assert read_photo(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    Image.new("LA", (2, 2), (0, 51)).save(tmp_path / "faint.png")
+    assert read_photo(tmp_path / "faint.png").getpixel((0, 0)) == (204, 204, 204)
 
 
 def test_a_bad_source_is_reported_and_the_others_still_run(run, tmp_path, av):
