@@ -49,6 +49,8 @@ class PictureChannel:
                     await self._pass_on(results)
             except tensord.Error as error:
                 log.debug("no pictures of %s: %s", self._camera, error)  # The camera's status tells the page.
+            except Exception:  # Or the picture would stand still for as long as anybody looks at it.
+                log.exception("cannot show the camera %s", self._camera)
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _pass_on(self, results: tensord.Subscription[tensord.Result]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import time
 from collections import deque
@@ -15,6 +16,8 @@ from tensord_daemon.bridges.web.channel import PictureChannel
 from tensord_daemon.bridges.web.event_log import EventLog
 from tensord_daemon.bridges.web.messages import History, LoadSample, Overview, Shown, Watch
 from tensord_daemon.bridges.web.viewer import Viewer
+
+log = logging.getLogger(__name__)
 
 MAX_VIEWERS = 64
 PATIENCE = 2.0
@@ -106,10 +109,15 @@ class Hub:
             try:
                 with await self.connect() as runtime:
                     await self._follow_connected(runtime)
+                trouble = "the daemon's events have ended"
             except tensord.Error as error:
-                self._runtime = None
-                self._adjust()
-                self._publish(Overview(machine=socket.gethostname(), error=str(error)))
+                trouble = str(error)
+            except Exception:  # Nothing awaits this task, so its end would go unseen.
+                log.exception("cannot follow the daemon")
+                trouble = "the bridge cannot follow the daemon; its log says why"
+            self._runtime = None
+            self._adjust()
+            self._publish(Overview(machine=socket.gethostname(), error=trouble))
             await asyncio.sleep(_STATUS_SECONDS)
 
     async def _follow_connected(self, runtime: tensord.Runtime) -> None:

@@ -1,7 +1,10 @@
 """What goes over a page's WebSocket."""
 
+import asyncio
 import contextlib
 import io
+import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -149,6 +152,31 @@ def test_there_is_a_limit_to_the_number_of_pages(bridge, own):
             stack.enter_context(PageClient(bridge))
         assert bridge.refusal("/api/hello") == (503, "the bridge already serves 64 pages; close one")
     wait_until(lambda: bridge.request("/api/hello")[0] == 200)
+
+
+def test_a_failure_in_the_bridge_is_logged_and_the_pictures_go_on(watched_daemon, own, monkeypatch, caplog):
+    pytest.importorskip("aiohttp")
+    from tensord_daemon.bridges.web import channel, hub
+
+    def fail_once(module, name):
+        outcomes = itertools.chain([MemoryError], itertools.repeat(mock.DEFAULT))
+        monkeypatch.setattr(module, name, mock.Mock(wraps=getattr(module, name), side_effect=outcomes))
+
+    fail_once(hub, "_sample")
+    fail_once(channel, "encode_result")
+    monkeypatch.setattr(hub, "_STATUS_SECONDS", 0.05)
+    monkeypatch.setattr(channel, "_RETRY_SECONDS", 0.05)
+
+    async def watch():
+        viewer = mock.Mock(cameras={"plain"})
+        with hub.Hub(watched_daemon.runtime_dir, rate=1000, always_listen=False).admit(viewer):
+            while not viewer.offer_picture.called:
+                feed.put(np.zeros((8, 8, 3), np.uint8))
+                await asyncio.sleep(0.02)
+
+    with own.feed("plain", 8, 8, "rgb") as feed:
+        asyncio.run(asyncio.wait_for(watch(), 60))
+    assert caplog.messages == ["cannot follow the daemon", "cannot show the camera plain"]
 
 
 def test_the_log_of_events_is_bounded_and_leaves_out_the_greeting_of_each_new_subscription():
