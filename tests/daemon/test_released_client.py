@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -99,26 +100,53 @@ def test_the_python_client_runs_models_and_recovers_from_outages(start_daemon, t
     assert client.returncode == 0
 
 
+@pytest.fixture(scope="module")
+def todays(tmp_path_factory):
+    return c_library.build(tmp_path_factory).folder
+
+
+@pytest.fixture(scope="module")
+def released(todays, tmp_path_factory):
+    """The release's client/c, with its library built in it."""
+    folder = tmp_path_factory.mktemp("released")
+    unpack(folder, "client/c", "pyproject.toml")
+    source = folder / "client/c"
+    call("cmake", "-G", "Ninja", "-S", source, "-B", source, "-DCMAKE_BUILD_TYPE=Debug")
+    call("cmake", "--build", source)
+    return source
+
+
+def compile_against(released, source, program):
+    call("cc", source, f"-I{released / 'include'}", f"-L{released}", "-ltensord", "-o", program)
+    return program
+
+
 def test_a_c_program_finds_the_same_with_its_own_library_and_with_todays(
-    start_daemon, tmp_path, tmp_path_factory
+    released, todays, shared_daemon, tmp_path
 ):
-    todays = c_library.build(tmp_path_factory).folder
     detector = corpus("tflite/ssd_mobilenet_v1_coco_uint8_postprocess.tflite")
     classifier = corpus("tflite/mobilenet_v1_0.25_224_uint8_metadata.tflite")
-    unpack(tmp_path, "client/c", "pyproject.toml")
-    source, released, program = tmp_path / "client/c", tmp_path / "build", tmp_path / "program"
-    call("cmake", "-G", "Ninja", "-S", source, "-B", released, "-DCMAKE_BUILD_TYPE=Debug")
-    call("cmake", "--build", released)
-    example = source / "examples/detect_then_classify.c"
-    call("cc", example, f"-I{source / 'include'}", f"-L{released}", "-ltensord", "-o", program)
+    program = compile_against(released, released / "examples/detect_then_classify.c", tmp_path / "program")
     Image.fromarray(photo("pets.jpg")).save(tmp_path / "photo.ppm")
-    daemon = start_daemon()
 
     def answer(library):
         with (tmp_path / "photo.ppm").open() as pixels:
-            return call(
-                program, detector, classifier, stdin=pixels, env=daemon.env | {"LD_LIBRARY_PATH": library}
-            )
+            env = shared_daemon.env | {"LD_LIBRARY_PATH": library}
+            return call(program, detector, classifier, stdin=pixels, env=env)
 
     assert answer(released).count("dog at") == 2
     assert answer(todays) == answer(released)
+
+
+def test_a_c_program_that_decodes_yolo_itself_keeps_every_fit_and_pad(
+    released, todays, shared_daemon, tmp_path
+):
+    model = corpus("detectors/yolo11n_person_256_int8.tflite")
+    program = compile_against(released, Path(__file__).with_name("released_fits.c"), tmp_path / "program")
+    before, after = (
+        call(program, model, env=shared_daemon.env | {"LD_LIBRARY_PATH": library}).split()
+        for library in (released, todays)
+    )
+    no_options, stretched, *others = before
+    assert no_options == stretched and len({stretched, *others}) == 4
+    assert after == before

@@ -468,10 +468,12 @@ typedef struct tensord_frame {
   uint32_t offsets[3];
   tensord_matrix matrix;
   bool full_range;
-  uint8_t reserved[7]; /* Zero. */
+  uint8_t reserved[7];    /* Zero. */
+  uint64_t also_reserved; /* Zero. */
 } tensord_frame;
 
-/* Check a frame, fill in its strides and offsets, and say how much memory it spans. */
+/* Check a frame, fill in its strides and offsets, and say how much memory it spans. Those that are filled in
+ * already stay, so zero both arrays again when you change the frame's size or format. */
 TENSORD_API tensord_status tensord_frame_complete(tensord_frame *frame, size_t *nbytes);
 
 /* In pixels, end-exclusive. */

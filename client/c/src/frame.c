@@ -73,7 +73,7 @@ tensord_status tensord_frame_complete(tensord_frame *frame, size_t *nbytes) {
   REQUIRE(nbytes);
   tensord_frame ours;
   TRY(COPY_EXTENSIBLE(tensord_frame, reserved, &ours, frame));
-  if (memcmp(ours.reserved, (uint8_t[sizeof ours.reserved]){0}, sizeof ours.reserved)) {
+  if (ours.also_reserved || memcmp(ours.reserved, (uint8_t[sizeof ours.reserved]){0}, sizeof ours.reserved)) {
     return FAIL(TENSORD_INVALID_ARGUMENT, "a frame's reserved bytes are not zero; zero the struct first");
   }
   TRY(check_range("a frame's format", ours.format, TENSORD_NV12, TENSORD_GRAY));

@@ -30,7 +30,7 @@ class Both:
         self.model = stack.enter_context(runtime.compile(path, device=device, **keywords))
         self.executor = stack.enter_context(self.model.create_executor())
 
-    def run(self, rgb, c_options=None):
+    def run(self, rgb, c_options=None, **c_frame):
         c, (height, width, _) = self.c, rgb.shape
         with self._runtime.allocate_frame(width, height, "rgb") as frame:
             frame.array[...] = rgb
@@ -38,7 +38,7 @@ class Both:
             self.executor.run()
         with c.handle("memory", "allocate_memory", self._c_runtime, rgb.nbytes) as memory:
             c.ffi.memmove(c.raw.tensord_memory_get_info(memory).data, rgb.tobytes(), rgb.nbytes)
-            layout = c.struct("frame", format=c.constant("rgb"), width=width, height=height)
+            layout = c.struct("frame", format=c.constant("rgb"), width=width, height=height, **c_frame)
             c.executor_set_input_frame(self.c_executor, 0, memory, layout, c_options)
             c.executor_run(self.c_executor, -1)
 
@@ -150,14 +150,19 @@ TALL = np.zeros((2 * HEIGHT, WIDTH, 3), np.uint8)
 def test_options_keep_the_fit_of_the_model_unless_they_ask_to_stretch(both, c, yolo):
     pair = both(yolo)
     stretched, letterboxed = (0, 0, WIDTH, HEIGHT), (80, 0, 240, HEIGHT)
-    size_in_first_release = c.ffi.offsetof("tensord_frame_options", "has_pad")
     for fields, target in (
         ({"filter": c.constant("filter_area")}, letterboxed),
         ({"fit": c.constant("fit_stretch")}, stretched),
-        ({"struct_size": size_in_first_release, "fit": 0}, stretched),
     ):
         pair.run(TALL, c.struct("frame_options", **fields))
         assert pair.placement() == [(0, 0, WIDTH, 2 * HEIGHT), target]
+
+
+def test_a_binary_of_the_first_release_stretches_with_options_and_without(both, c, yolo):
+    pair = both(yolo)
+    for options in (None, c.struct("frame_options", struct_size=72, fit=0)):
+        pair.run(TALL, options, struct_size=56)
+        assert pair.placement() == [(0, 0, WIDTH, 2 * HEIGHT), (0, 0, WIDTH, HEIGHT)]
 
 
 @pytest.mark.parametrize("form", ["list", "file", "sidecar"])

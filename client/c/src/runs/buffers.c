@@ -244,8 +244,9 @@ tensord_status tensord_executor_set_input_frame(tensord_executor *executor, size
   tensord_frame_options chosen;
   size_t frame_bytes;
   TRY(COPY_EXTENSIBLE(tensord_frame_options, shape, &chosen, options));
-  if (options && options->struct_size <= offsetof(tensord_frame_options, has_pad)) {
-    // The caller was built against the first header, in which a fit of 0 meant stretch and a pad of 0 black.
+  // In the first release's header a fit of 0 meant stretch and a pad of 0 black, and a program that decodes
+  // boxes itself relies on that. Its frame is shorter, which tells it apart even if it passes no options.
+  if (frame->struct_size <= offsetof(tensord_frame, also_reserved)) {
     if (!chosen.fit) chosen.fit = TENSORD_FIT_STRETCH;
     chosen.has_pad = true;
   }
