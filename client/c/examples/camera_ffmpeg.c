@@ -28,7 +28,9 @@ static void report(tensord_executor *executor, long sequence) {
   check(tensord_executor_detections(executor, 0.5, 0.45, found, MAX_OBJECTS, &count));
   printf("%ld:", sequence);
   for (const tensord_detection *each = found; each < found + count; each++) {
-    printf(" %s (%d, %d, %d, %d)", each->label, each->box.x0, each->box.y0, each->box.x1, each->box.y1);
+    if (*each->label) printf(" %s", each->label);
+    if (!*each->label) printf(" %u", each->index);  // The model has no names.
+    printf(" (%d, %d, %d, %d)", each->box.x0, each->box.y0, each->box.x1, each->box.y1);
   }
   printf("\n");
   fflush(stdout);

@@ -23,6 +23,12 @@ static tensord_executor *load(tensord_runtime *runtime, const char *path) {
   return executor;
 }
 
+// A class goes by its index if the model has no names.
+static void print_class(const char *label, uint32_t index) {
+  if (*label) printf("%s", label);
+  if (!*label) printf("%u", index);
+}
+
 int main(int argc, char **argv) {
   tensord_frame frame = {.struct_size = sizeof frame, .format = TENSORD_RGB};
   if (argc != 3 || scanf("P6 %5u %5u 255", &frame.width, &frame.height) != 2 || getchar() == EOF) {
@@ -53,8 +59,10 @@ int main(int argc, char **argv) {
     check(tensord_executor_set_input_frame(classifier, 0, pixels, &frame, &options));
     check(tensord_executor_run(classifier, TIMEOUT_MS));
     check(tensord_executor_top_k(classifier, &best, 1, &ranked));
-    printf("%s at (%d, %d, %d, %d): %s (%.0f%%)\n", found[index].label, box->x0, box->y0, box->x1, box->y1,
-           best.label, 100.0 * best.score);
+    print_class(found[index].label, found[index].index);
+    printf(" at (%d, %d, %d, %d): ", box->x0, box->y0, box->x1, box->y1);
+    print_class(best.label, best.index);
+    printf(" (%.0f%%)\n", 100.0 * best.score);
   }
 
   tensord_executor_close(detector);

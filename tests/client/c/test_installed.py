@@ -83,8 +83,11 @@ def test_run_gives_the_same_bytes_as_python(name, module, prefix, runtime, share
     assert found == b"".join(output.tobytes() for output in model(*inputs))
 
 
-def test_detect_then_classify_prints_what_pythons_does(prefix, shared_daemon, tmp_path):
-    models, photo = [needs.corpus(SSD), needs.corpus(CLASSIFIER)], tmp_path / "photo.ppm"
+@pytest.mark.parametrize(
+    "classifier", [CLASSIFIER, "tflite/mobilenet_v1_0.25_128_uint8.tflite"], ids=["names", "no names"]
+)
+def test_detect_then_classify_prints_what_pythons_does(classifier, prefix, shared_daemon, tmp_path):
+    models, photo = [needs.corpus(SSD), needs.corpus(classifier)], tmp_path / "photo.ppm"
     Image.fromarray(pictures.photo("pets.jpg")).save(photo)
     expected = call(
         sys.executable,
@@ -131,8 +134,11 @@ def test_the_manuals_program_runs(prefix, shared_daemon, tmp_path):
     source.write_text(
         f"#include <poll.h>\n{start}{''.join(fragments)}tensord_executor_close(executor);{closing}"
     )
-    output = call(compile_with_pkg_config(prefix, source), cwd=needs.corpus("tflite"), env=shared_daemon.env)
-    assert re.fullmatch(r"\d+ [\w ]+ 0\.\d\d\n3 6\n", output)
+    (tmp_path / Path(CLASSIFIER).name).symlink_to(needs.corpus(CLASSIFIER))
+    (tmp_path / "yolo11n.tflite").symlink_to(needs.corpus("detectors/yolo11n_416_int8.tflite"))
+    np.vstack(pictures.encode(pictures.photo("pets.jpg"), "nv12")).tofile(tmp_path / "pets.nv12")
+    output = call(compile_with_pkg_config(prefix, source), cwd=tmp_path, env=shared_daemon.env)
+    assert re.fullmatch(r"\d+ [\w ]+ 0\.\d\d\n(dog at \([\d, ]+\): [\w -]+\n){2}3 6\n", output)
 
 
 def test_what_calls_the_library_from_python_is_clean_under_the_sanitizers(tmp_path_factory):
