@@ -71,9 +71,6 @@ class BurstChannel(Channel):
         self._socket = socket.fromfd(end.fileno(), socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)  # Whatever socket.setdefaulttimeout says.
         self._close = weakref.finalize(self, self._socket.close)
-        readable = select.poll()
-        readable.register(self._socket, select.POLLIN)
-        self._is_readable = readable.poll
         super().__init__(self._socket.fileno(), lifeline, new_bell())
 
     def send(self, record: bytes) -> None:
@@ -99,14 +96,14 @@ class BurstChannel(Channel):
         raise HungUpError
 
     def poll_until(self, moment: int) -> bytes | None:
-        is_readable = self._is_readable
         while monotonic_ns() < moment:
             os.sched_yield()
-            if is_readable(0):
-                try:
-                    return self._socket.recv(runs.MAX_RECORD_BYTES) or None
-                except OSError:
-                    break
+            try:
+                return self._socket.recv(runs.MAX_RECORD_BYTES) or None
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                break
         return None
 
     def close(self) -> None:
