@@ -11,6 +11,7 @@ from tensord_daemon.bridges.mqtt.board import PublishedBoard
 from tensord_daemon.bridges.mqtt.camera import PublishingOptions
 from tensord_daemon.bridges.mqtt.outbox import BrokerOutbox
 from tensord_daemon.bridges.mqtt.topics import BoardTopics
+from tensord_daemon.cli.watch import _print_event
 
 DOOR = "tensord/pi/cameras/door"
 
@@ -101,6 +102,17 @@ def test_an_event_comes_after_its_snapshot_its_counts_and_their_entities(bench):
     bench.flush()
     *before, last = (message.topic for message in bench.sent)
     assert last == f"{DOOR}/events" and {f"{DOOR}/snapshot", f"{DOOR}/count/cat"} < set(before)
+
+
+def test_an_event_is_what_watch_prints(bench, capsys):
+    classes = (tensord.Classification(1, "pug", 0.5),)
+    dog = tensord.Detection(
+        0, "dog", 0.9, (0, 0, 1, 1), ((0.12, 0.34, 0.5678),), None, 1, ("porch",), classes
+    )
+    event = tensord.Event(kind="crossed", camera="door", time=1.5, detection=dog, name="gate", direction="up")
+    bench.board.note_event(event)
+    _print_event(event, SimpleNamespace(json=True))
+    assert json.loads(list(iter(bench.outbox.take, None))[-1].payload) == json.loads(capsys.readouterr().out)
 
 
 def test_a_new_bridge_finds_what_stands_there_without_a_dip_and_resets_what_has_gone(bench):
