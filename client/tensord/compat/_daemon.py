@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensord._executor import Executor
 from tensord._model import CompiledModel
 from tensord._runtime import Runtime, Source, connect
 from tensord_shm import exec_settings
-from tensord_shm.errors import DeviceUnavailableError, Error
+from tensord_shm.errors import DeviceUnavailableError, Error, WorkerLostError
 from tensord_shm.protocol import control
 from tensord_shm.protocol.status import Device
 
@@ -34,6 +35,17 @@ def raising(kind: type[Exception]) -> Iterator[None]:
         raise kind(str(error)) from error
 
 
+def run(executor: Executor) -> None:
+    """A program that was written for a library does not expect a restart of the daemon, so a lost run is repeated.
+
+    Only once, since its own inputs may be the cause. If the model's state was lost too, the second run says so.
+    """
+    try:
+        executor.run(timeout=None)
+    except WorkerLostError:
+        executor.run(timeout=None)
+
+
 def version_of(driver: str) -> str:
     """The release of the runtime that the daemon has."""
     (device,) = (device for device in _devices_of(driver) if device.name == driver)
@@ -53,7 +65,8 @@ def _devices_of(driver: str) -> Sequence[Device]:
 def no_accelerator(driver: str, target: str) -> str:
     return (
         f"tensord has no device with the target {target}, and does not move to the CPU unasked. Add a table "
-        f'[devices.NAME] with driver = "{driver}" and target = "{target}" to the daemon\'s configuration'
+        f'[devices.NAME] with driver = "{driver}" and target = "{target}" to the daemon\'s configuration, '
+        "with cpu_fallback = true if the CPU may take the place of that hardware"
     )
 
 

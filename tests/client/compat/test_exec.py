@@ -178,6 +178,20 @@ def test_an_environment_without_tensord_or_a_runtime_borrows_the_client(shared_d
     program = script(f"{RUNS_BOTH}\n    import importlib.util; {check}")
     assert output(shared_daemon.cli("exec", "--", "other/bin/python", program)) == "[-1. -2.] 3\n"
 
+    own_classes = script("""
+        import importlib.util, sys, tensord
+        import numpy as np, onnxruntime
+        assert sys.modules["tensord"] is tensord and onnxruntime.InferenceSession is tensord.compat.InferenceSession
+        assert not importlib.util.find_spec("zmq")
+        runtime = tensord.connect()
+        executor = runtime.compile("negation.tflite").create_executor()
+        executor.set_input(0, np.float32([1, -2]))
+        executor.run()
+        print(executor.top_k(1)[0].index, runtime.allocate_frame(8, 8, "rgb").to_jpeg()[:2].hex())
+    """)
+    Path("tensord").rmdir()
+    assert output(shared_daemon.cli("exec", "--", "other/bin/python", own_classes)) == "1 ffd8\n"
+
     another_release = script("""
         import importlib.machinery
         importlib.machinery.EXTENSION_SUFFIXES[0] = ".cpython-39.so"
@@ -187,7 +201,8 @@ def test_an_environment_without_tensord_or_a_runtime_borrows_the_client(shared_d
             print("It would go on with another runtime.")
     """)
     result = shared_daemon.cli("exec", "--", "other/bin/python", another_release)
-    assert result.returncode == 1 and "install tensord for" in result.stderr
+    assert result.returncode == 1 and "this Python (cpython-39) cannot borrow" in result.stderr
+    assert "other/bin/python -m pip install ." in result.stderr
 
 
 @pytest.mark.system

@@ -2,19 +2,19 @@
 
 `tensord exec` puts this folder on PYTHONPATH, so every Python process below it runs this file as it starts. That
 can be any release of Python, in any environment, and most never run a model. So this imports nothing until a
-runtime is asked for.
+runtime, or tensord itself, is asked for.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
 _VARIABLE = "TENSORD_EXEC"
@@ -89,6 +89,42 @@ class _LastResort:
             yield InTheDaemon()
 
 
+class _Lender:
+    """It gives an environment without tensord that of `tensord exec`, and what tensord's code imports in turn.
+
+    It comes after Python's own importers, so the environment keeps its own numpy and the like.
+    """
+
+    def __init__(self) -> None:
+        self.folders: list[str] = []
+        """Empty until tensord is borrowed."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not self.folders:
+            return ModuleSpec(name, self) if name == "tensord" else None  # type: ignore[arg-type]
+        if path is None and _called_by_tensord():
+            return PathFinder.find_spec(name, self.folders)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """The usual kind."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        """An import gives whatever is in `sys.modules` afterwards, and this puts the real package there."""
+        del sys.modules[module.__name__]
+        _import_stand_ins()
+
+
+def _called_by_tensord() -> bool:
+    """The client imports some dependencies on first use. The program's own imports must not find those."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if str(frame.f_globals.get("__name__")).startswith(("tensord.", "tensord_")):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _version(package: str) -> str:
     return str(_import(_PACKAGES[package]).__version__)
 
@@ -110,22 +146,32 @@ def _import_stand_ins() -> None:
 
     settings = json.loads(_settings)
     own_path = sys.path[:]
-    advice = f"install tensord for {sys.executable}, or run the program with another Python"
+    advice = (
+        f"install tensord for this one, with `{sys.executable} -m pip install .` in a checkout of tensord, "
+        "or run the program with another Python"
+    )
     # None of these is an ImportError, after which a program would try another runtime and say nothing.
     try:
         spec = find_spec("tensord")
         if spec is None or spec.origin is None:  # Any folder by that name passes for a namespace package.
             if settings["python"] != EXTENSION_SUFFIXES[0]:
                 raise RuntimeError(
-                    f"this Python is not of the same release as that of `tensord exec`; {advice}"
+                    f"this Python ({_kind(EXTENSION_SUFFIXES[0])}) cannot borrow the client from that of "
+                    f"`tensord exec` ({_kind(settings['python'])}); {advice}"
                 )
             for folder in settings["folders"]:
                 site.addsitedir(folder)
+            _lender.folders = sys.path[:]
         import_module("tensord.compat")
     except ImportError as error:
         raise RuntimeError(f"cannot load tensord's stand-ins ({error}); {advice}") from error
     finally:
         sys.path[:] = own_path
+
+
+def _kind(extension_suffix: str) -> str:
+    """Such as cpython-311-x86_64-linux-gnu."""
+    return extension_suffix.split(".")[1]
 
 
 def _run_the_environments_own() -> None:
@@ -142,6 +188,7 @@ def _run_the_environments_own() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
+_lender = _Lender()
 if _settings := os.environ.get(_VARIABLE, ""):
-    sys.meta_path[:] = [_Importer(), *sys.meta_path, _LastResort()]
+    sys.meta_path[:] = [_Importer(), *sys.meta_path, _LastResort(), _lender]
 _run_the_environments_own()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord._executor import Executor
-from tensord.compat._daemon import raising
+from tensord.compat._daemon import raising, run
 from tensord.compat._unsupported import unsupported
 from tensord.compat.litert._file import FileTensor, ModelFile
 from tensord.compat.litert._variants import Variant, Variants
@@ -111,7 +111,7 @@ class InterpreterTensors:
         self._variants.claim_state(allocation.variant)
         allocation.has_run = True
         try:
-            allocation.executor.run(timeout=None)
+            run(allocation.executor)
         except Error as error:
             raise RuntimeError(str(error)) from error
 
@@ -171,6 +171,6 @@ class InterpreterTensors:
             ):
                 for position, array in enumerate(arrays):
                     spare.set_input(position, array)
-                spare.run(timeout=None)
+                run(spare)
                 return [spare.get_output(position).shape for position in range(len(ports.outputs))]
         return [port.default_shape for port in ports.outputs]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensord._executor import Executor
-from tensord.compat._daemon import DeviceChoice, place, raising
+from tensord.compat._daemon import DeviceChoice, place, raising, run
 from tensord.compat._unsupported import StandIn, unsupported
 from tensord.compat.onnxruntime import errors
 from tensord.compat.onnxruntime._file import (
@@ -100,7 +100,7 @@ class InferenceSession(StandIn):
             try:
                 for name, array in arrays.items():
                     executor.set_input(name, array)
-                executor.run(timeout=None)
+                run(executor)
                 return [executor.get_output(name).copy() for name in output_names or self._output_names]
             finally:
                 loaded.idle.append(executor)
