@@ -65,6 +65,27 @@ def test_the_status_counts_runs_by_model_and_by_client(busy_daemon):
         assert 10 <= activity["run_ms"]["p50"] <= activity["run_ms"]["p99"] <= activity["busy_seconds"] * 1e3
 
 
+def test_the_status_says_which_models_each_client_holds(start_daemon, tmp_path):
+    for add, name in enumerate(("served.fake", "own.fake")):
+        (tmp_path / name).write_bytes(fake.model(add=add))
+    daemon = start_daemon(f'[models.door]\nmodel_path = "{tmp_path}/served.fake"')
+    opener, compiler = daemon.connect(), daemon.connect()
+    with opener.open("door") as model:
+        executor = model.create_executor()
+    sources = tmp_path / "served.fake", tmp_path / "own.fake", fake.model(add=2)
+    held = [compiler.compile(source) for source in sources]
+    status = opener.status()
+    assert [client.models for client in status.clients if client.models] == [
+        ("door",),
+        ("door", "own.fake", status.models[-1].digest[:12]),
+    ]
+    Console(file=(screen := io.StringIO()), width=200).print(view(status))
+    assert "door, own.fake and 1 more" in screen.getvalue()
+    for each in (executor, *held):
+        each.close()
+    wait_until(lambda: not any(client.models for client in opener.status().clients))
+
+
 def test_the_status_shows_a_devices_busy_share_and_a_clients_rate(start_daemon):
     daemon = start_daemon("[service]\nthreads = 1")
     runtime = daemon.connect()
@@ -83,7 +104,8 @@ def test_the_status_shows_a_devices_busy_share_and_a_clients_rate(start_daemon):
 )
 def test_a_name_stays_text_in_the_terminal_and_the_log(busy_daemon, words):
     shown = busy_daemon.cli(*words).stdout
-    assert shown.count(r'a\x1b[2J\n[bold]"b') == (2 if words[0] == "top" else 1)
+    # Each view has it as a model, and among a client's models.
+    assert shown.count(r'a\x1b[2J\n[bold]"b') == (4 if words[0] == "top" else 2)
     assert "\x1b" not in shown + busy_daemon.log()
 
 
@@ -162,6 +184,11 @@ def test_metrics_are_on_loopback_and_off_by_default(busy_daemon, shared_daemon, 
 
 def test_a_metrics_port_that_is_taken_does_not_stop_the_daemon(busy_daemon, start_daemon, port):
     assert "metrics: cannot listen" in start_daemon(f"[metrics]\nport = {port}").log()
+
+
+def test_a_device_cannot_be_chosen_for_a_served_name(shared_daemon):
+    result = shared_daemon.cli("inspect", "door", "--device", "native")
+    assert result.returncode == 1 and "no model file door, and --device needs one" in result.stderr
 
 
 def test_without_a_daemon_status_says_so_and_inspect_starts_its_own(shared_daemon, monkeypatch, tmp_path):

@@ -43,8 +43,12 @@ def open_served(
 ) -> tensord.CompiledModel | None:
     """The served model that MODEL names, or None for a file. A file comes first, and only it takes --device."""
     name = arguments.model
-    if arguments.device or "/" in name or os.path.lexists(name):
+    if "/" in name or os.path.lexists(name):
         return None
+    if arguments.device:
+        raise tensord.NotFoundError(
+            f"there is no model file {name}, and --device needs one: a served model runs where its configuration says"
+        )
     try:
         return runtime.open(name, **metadata)
     except tensord.NotFoundError as error:

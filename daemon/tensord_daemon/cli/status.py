@@ -13,6 +13,7 @@ from tensord_daemon.logs import printable_lines
 from tensord_shm.protocol.status import Activity, Camera, Percentiles, Status
 from tensord_shm.text import size
 
+_MOST_NAMES = 2
 _ACTIVITY = (">runs/s", ">runs", ">failed", ">dropped", ">queue ms\np50/p99", ">run ms\np50/p99", ">copies")
 _CAMERA = (
     *("camera", "state", "picture", "model", ">results/s", ">results", ">still", ">failed", ">dropped"),
@@ -57,7 +58,7 @@ def view(status: Status) -> Group:
     ]
     cameras = list(map(_camera_cells, status.cameras))
     clients = [
-        (each.name, each.pid, size(each.shared_memory_bytes), *_cells(each.activity))
+        (each.name, each.pid, _listed(each.models), size(each.shared_memory_bytes), *_cells(each.activity))
         for each in status.clients
     ]
     parts: list[RenderableType] = [
@@ -71,7 +72,7 @@ def view(status: Status) -> Group:
         (devices, table(("device", ">busy", "running on"), devices)),
         (models, WideTable(("model", "device", "state", ">memory", *_ACTIVITY), models)),
         (cameras, WideTable(_CAMERA, cameras)),
-        (clients, WideTable(("client", ">pid", ">memory", *_ACTIVITY), clients)),
+        (clients, WideTable(("client", ">pid", "models", ">memory", *_ACTIVITY), clients)),
     ):
         if rows:
             parts += ["", part]
@@ -85,6 +86,11 @@ def _backends(status: Status, device: str) -> str:
         if model.device == device
     )
     return "; ".join(dict.fromkeys(names))
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    shown, others = ", ".join(names[:_MOST_NAMES]), len(names) - _MOST_NAMES
+    return f"{shown} and {others} more" if others > 0 else shown or "-"
 
 
 def _cells(activity: Activity) -> tuple[object, ...]:

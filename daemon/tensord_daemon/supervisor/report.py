@@ -37,6 +37,9 @@ async def report(services: Services, sessions: Collection[ClientSession]) -> Sta
     for worker in services.workers:
         for device, share in worker.busy.items():
             busy[device] = max(busy.get(device, 0.0), share)
+    served_names = {
+        served.version.model.id: name for name, served in services.served.by_name.items() if served.version
+    }
     return Status(
         version=__version__,
         pid=os.getpid(),
@@ -56,6 +59,7 @@ async def report(services: Services, sessions: Collection[ClientSession]) -> Sta
                 uid=session.peer.uid,
                 shared_memory_bytes=sum(memory.nbytes for memory in session.resources.memories.values()),
                 executors=len(session.resources.executors),
+                models=_models_of(session, served_names),
                 activity=_combine(
                     [
                         entry.clients[session.peer.connection]
@@ -110,6 +114,15 @@ def _models(services: Services, activities: dict[int, Activity]) -> list[ModelSt
                 ModelStatus(name=name, served=True, state="failed" if reason else "loading", reason=reason)
             )
     return rows + [loaded(model, model.source.files.name, served=False) for model in others.values()]
+
+
+def _models_of(session: ClientSession, served_names: dict[int, str]) -> tuple[str, ...]:
+    """As the list of models names them: a client that compiles a served model's file shares that model."""
+    names = (
+        opened_as or served_names.get(model.id) or model.source.files.name or model.source.digest[:12]
+        for model, opened_as in session.resources.models
+    )
+    return tuple(dict.fromkeys(names))
 
 
 def _combine(activities: list[Activity]) -> Activity:

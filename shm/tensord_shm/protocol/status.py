@@ -93,6 +93,8 @@ class ClientStatus(_StatusRecord, frozen=True):
     shared_memory_bytes: int
     executors: int
     activity: Activity
+    models: tuple[str, ...] = ()
+    """Those that it holds, each by its name or, if it has none, by the start of its digest."""
 
 
 CameraState = Literal["connecting", "streaming", "ended"]

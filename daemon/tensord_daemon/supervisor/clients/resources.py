@@ -95,6 +95,14 @@ class ClientResources:
         return [record for record in self.records.values() if isinstance(record, ExecutorRecord)]
 
     @property
+    def models(self) -> list[tuple[StoredModel, str | None]]:
+        """Those that its handles and executors hold, each with the served name by which it was opened."""
+        handles = [record for record in self.records.values() if isinstance(record, ModelRecord)]
+        return [(record.version.model, record.served_as) for record in handles] + [
+            (record.model, record.handle.served_as) for record in self.executors
+        ]
+
+    @property
     def memories(self) -> dict[int, MemoryRecord]:
         return {handle: record for handle, record in self.records.items() if isinstance(record, MemoryRecord)}
 
