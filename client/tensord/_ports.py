@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,22 @@ def as_tensor(spec: PortSpec, value: Any) -> NDArray[Any]:
         raise InvalidArgumentError(f"input {spec.name!r} takes {spec.dtype}, which cannot hold these values")
     array = np.asarray(value)
     if array.dtype != spec.dtype:
-        quantize = spec.quantization and array.dtype.kind == "f"
-        advice = "port.quantization.quantize(array)" if quantize else f"array.astype({spec.dtype!r})"
-        raise InvalidArgumentError(f"input {spec.name!r} takes {spec.dtype}, not {array.dtype}; try {advice}")
+        raise InvalidArgumentError(f"input {spec.name!r} takes {_mismatch(spec, value, array)}")
     return array
+
+
+def _mismatch(spec: PortSpec, value: object, array: NDArray[Any]) -> str:
+    """What the port takes, what it was given instead, and what to do."""
+    if isinstance(value, Mapping):
+        return "an array, not a mapping; to give inputs by name, call model(**inputs)"
+    if array.dtype == object and not isinstance(value, np.ndarray):
+        return f"an array, not {type(value).__name__}"
+    advice = f"try array.astype({spec.dtype!r})"
+    if spec.quantization and array.dtype.kind == "f":
+        advice = "try port.quantization.quantize(array)"
+    elif array.dtype == np.uint8 and array.ndim in (3, 4) and array.shape[-1] in (1, 3, 4):
+        advice = (
+            "give a picture as a frame, with executor.set_input_frame, which resizes and normalises it "
+            f"as the model wants; for other data, {advice}"
+        )
+    return f"{spec.dtype}, not {array.dtype}; {advice}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,6 +34,7 @@ from tensord_shm.errors import (
     DaemonUnavailableError,
     InvalidArgumentError,
     InvalidModelError,
+    NotFoundError,
     typed_system_errors,
 )
 from tensord_shm.memory import Descriptor
@@ -118,6 +120,7 @@ class Runtime(Closeable):
             request = partial(control.Compile, parts=files.parts, config=options, statement=statement)
             return self._load(lambda number: request(model=number), files.file)
 
+        _refuse_a_served_name(source)
         return _warn(_with_companions(self._session, source, attempt))
 
     def open(self, name: str, **wishes: Any) -> CompiledModel:
@@ -267,6 +270,14 @@ def list_operations(runtime: Runtime, source: Source, device: str) -> control.Op
 
     found: control.Operations = _with_companions(runtime._session, source, attempt)
     return found
+
+
+def _refuse_a_served_name(source: object) -> None:
+    """The command line takes a served model's name where it takes a file, so people try that here too."""
+    if isinstance(source, str) and re.fullmatch(r"[\w-]{1,64}", source) and not os.path.lexists(source):
+        raise NotFoundError(
+            f"there is no model file {source}; for a model that the configuration serves, call open({source!r})"
+        )
 
 
 def _with_companions(

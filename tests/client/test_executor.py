@@ -33,6 +33,18 @@ def test_every_dtype_passes_unchanged(runtime, dtype):
     np.testing.assert_array_equal(echo, data, strict=True)
 
 
+def test_what_other_runtimes_take_as_an_input_gets_advice_that_works(runtime):
+    model = runtime.compile(fake.model(shape=(1, 4, 4, 3), dtype="float32", commands=False))
+    for value, advice in (
+        (np.zeros((4, 4, 3), np.uint8), "give a picture as a frame"),
+        (np.zeros((1, 4, 4, 3)), r"not float64; try array\.astype"),
+        ({"data": np.zeros((1, 4, 4, 3), np.float32)}, r"call model\(\*\*inputs\)"),
+        (None, "takes an array, not NoneType"),
+    ):
+        with pytest.raises(tensord.InvalidArgumentError, match=advice):
+            model(value)
+
+
 def test_a_port_of_rank_zero_takes_a_python_number(runtime):
     (echo,) = runtime.compile(fake.model(shape=(), add=1, commands=False))(41)
     assert (echo.shape, echo.item()) == ((), 42)

@@ -309,3 +309,11 @@ def test_every_error_is_exported_under_a_code_of_its_own():
     public = [kind for kind in kinds if kind.__module__ == "tensord_shm.errors"]
     assert {kind.__name__ for kind in public} <= set(tensord.__all__)
     assert len({kind.code for kind in public}) == len(public)
+
+
+def test_a_name_that_is_given_for_a_file_points_to_open(runtime, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tensord.NotFoundError, match=r"no model file door; .* call open\('door'\)"):
+        runtime.compile("door")
+    (tmp_path / "door").write_bytes(fake.model(add=3))
+    assert fake.run(runtime.compile("door").create_executor(), 1) == 4
