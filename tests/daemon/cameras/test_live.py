@@ -39,7 +39,7 @@ def until(items, condition):
 
 
 def shows(level):
-    return lambda item: isinstance(item, sources.Picture) and abs(item.to_rgb().mean() - level) < 3
+    return lambda item: isinstance(item, sources.DecodedPicture) and abs(item.to_rgb().mean() - level) < 3
 
 
 def only(kind, items):
@@ -47,7 +47,7 @@ def only(kind, items):
 
 
 def pictures(items, count):
-    return list(itertools.islice((item for item in items if isinstance(item, sources.Picture)), count))
+    return list(itertools.islice((item for item in items if isinstance(item, sources.DecodedPicture)), count))
 
 
 def test_a_camera_that_is_absent_at_first_is_reported_once_and_found_later():
@@ -75,7 +75,7 @@ def test_numbers_and_times_go_on_rising_when_a_camera_returns_in_another_size():
         taken = until(items, shows(200))
     ended, unavailable = only(sources.Outage, taken)
     assert "after 8 frames" in str(ended.error) and "5XX" in str(unavailable.error)
-    *_, before, after = only(sources.Picture, taken)
+    *_, before, after = only(sources.DecodedPicture, taken)
     assert (before.number, after.layout.width, after.layout.height) == (7, 96, 32) and after.number >= 8
     assert after.time - before.time == pytest.approx(after.captured - before.captured, abs=0.05)
 
@@ -85,7 +85,7 @@ def test_an_rtsp_camera_that_hangs_up_is_called_again():
         rtsp.camera(np.full((64, 64, 3), 120, np.uint8), 20) as address,
         watch(f"rtsp://{address}/") as items,
     ):
-        first = only(sources.Picture, until(items, lambda item: isinstance(item, sources.Outage)))
+        first = only(sources.DecodedPicture, until(items, lambda item: isinstance(item, sources.Outage)))
         (again,) = pictures(items, 1)
     assert shows(120)(again) and again.number >= 20 and again.time > first[-1].time
     assert first[-1].time - first[-2].time == pytest.approx((first[-1].number - first[-2].number) / rtsp.RATE)
@@ -198,17 +198,17 @@ def test_closing_ends_the_wait_for_a_silent_camera():
 
 WEBCAM_READER = """
 import json
-from tensord_daemon.cameras.address import Address
-from tensord_daemon.cameras.sources import Picture, VideoSource, reader
+from tensord_daemon.cameras.address import SourceAddress
+from tensord_daemon.cameras.sources import DecodedPicture, VideoSource, reader
 
 reader.SHORTEST_STALL = 0.3
 items = []
-for item in VideoSource(Address.parse("/dev/zero")):
+for item in VideoSource(SourceAddress.parse("/dev/zero")):
     items.append(item)
-    if isinstance(item, Picture) and item.number == 11:
+    if isinstance(item, DecodedPicture) and item.number == 11:
         break
 # The pictures outlive the connections that they came from.
-print(json.dumps([item.to_rgb().mean() if isinstance(item, Picture) else str(item.error) for item in items]))
+print(json.dumps([item.to_rgb().mean() if isinstance(item, DecodedPicture) else str(item.error) for item in items]))
 """
 
 

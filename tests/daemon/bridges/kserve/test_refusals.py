@@ -117,7 +117,7 @@ import asyncio, os
 from tensord_daemon.bridges import http_server
 
 http_server.WATCH_SECONDS = 0.05
-look = http_server.Connection._look
+look = http_server.HttpConnection._look
 
 def look_on_demand(self):
     if os.path.exists(os.environ["STATE_DIRECTORY"] + "/watch"):
@@ -125,7 +125,7 @@ def look_on_demand(self):
     else:
         self._watch = asyncio.get_running_loop().call_later(http_server.WATCH_SECONDS, self._look)
 
-http_server.Connection._look = look_on_demand
+http_server.HttpConnection._look = look_on_demand
 """
 """Quick to hang up, but only once the test has sent all that it means to, however long that took."""
 
