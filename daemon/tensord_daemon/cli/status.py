@@ -1,6 +1,7 @@
 """`tensord status`."""
 
 import argparse
+from collections.abc import Iterator
 from datetime import timedelta
 
 from rich.console import Group, RenderableType
@@ -57,6 +58,7 @@ def view(status: Status) -> Group:
         for each in status.models
     ]
     cameras = list(map(_camera_cells, status.cameras))
+    totals = [row for camera in status.cameras for row in _total_rows(camera)]
     clients = [
         (each.name, each.pid, _listed(each.models), size(each.shared_memory_bytes), *_cells(each.activity))
         for each in status.clients
@@ -72,6 +74,7 @@ def view(status: Status) -> Group:
         (devices, table(("device", ">busy", "running on"), devices)),
         (models, WideTable(("model", "device", "state", ">memory", *_ACTIVITY), models)),
         (cameras, WideTable(_CAMERA, cameras)),
+        (totals, table(("camera", "zone or line", "event", ">total"), totals)),
         (clients, WideTable(("client", ">pid", "models", ">memory", *_ACTIVITY), clients)),
     ):
         if rows:
@@ -124,6 +127,14 @@ def _camera_cells(camera: Camera) -> tuple[object, ...]:
         camera.outages,
         camera.subscribers,
     )
+
+
+def _total_rows(camera: Camera) -> Iterator[tuple[object, ...]]:
+    for zone, count in camera.entries.items():
+        yield camera.name, zone, "entered", count
+    for name, counts in camera.crossings.items():
+        for direction, count in counts.items():
+            yield camera.name, name, f"crossed going {direction}", count
 
 
 def _amount(resource: str, amount: int) -> str:

@@ -102,6 +102,16 @@ def _cameras(cameras: Sequence[Camera]) -> Iterator[Metric]:
     ):
         counts = {key: getattr(camera, name) for key, camera in named.items()}
         yield _family(CounterMetricFamily, f"camera_{name}", meaning, ["camera"], counts)
+    entries = {(*key, zone): count for key, camera in named.items() for zone, count in camera.entries.items()}
+    yield _family(CounterMetricFamily, "camera_entries", "Into the zone.", ["camera", "zone"], entries)
+    crossings = {
+        (*key, line, direction): count
+        for key, camera in named.items()
+        for line, by_direction in camera.crossings.items()
+        for direction, count in by_direction.items()
+    }
+    labels = ["camera", "line", "direction"]
+    yield _family(CounterMetricFamily, "camera_crossings", "Of the line.", labels, crossings)
 
 
 def _budgets(budgets: Mapping[str, Usage]) -> Iterator[Metric]:

@@ -139,6 +139,10 @@ class Camera(_StatusRecord, frozen=True):
     failed: int = 0
     """Pictures that gave an error in place of a result."""
     events: int = 0
+    entries: dict[str, int] = {}
+    """How often an object has entered each zone."""
+    crossings: dict[str, dict[str, int]] = {}
+    """How often an object has crossed each line, in each of the line's two directions."""
     outages: int = 0
     rate: float = 0.0
     """Results per second, lately."""

@@ -1,6 +1,7 @@
 """Cameras as `watch`, `status`, `doctor` and the metrics show them."""
 
 import contextlib
+import io
 import json
 import re
 import socket
@@ -12,9 +13,11 @@ import urllib.request
 import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
 
 import tensord
 from tensord_daemon.cli.doctor import cameras as doctor
+from tensord_daemon.cli.status import view
 from tests.support import needs, spots
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
@@ -107,6 +110,15 @@ def test_watch_prints_each_event(printed):
     assert lines[::3] == ["yard: online", f"yard: red #{track} crossed gate going right"]
 
 
+def test_the_status_totals_the_entries_and_the_crossings(daemon, printed):
+    status = daemon.status()
+    (yard,) = (camera for camera in status.cameras if camera.name == "yard")
+    assert (yard.entries, yard.crossings) == ({"porch": 1}, {"gate": {"left": 0, "right": 1}})
+    console = Console(file=io.StringIO(), width=200)
+    console.print(view(status))
+    assert re.search(r"^yard +gate +crossed going right +1$", console.file.getvalue(), re.MULTILINE)
+
+
 @pytest.mark.system
 def test_watch_says_why_a_camera_is_silent(daemon):
     command = [sys.executable, "-m", "tensord_daemon", "watch", "idle"]
@@ -168,6 +180,8 @@ def test_the_metrics_count_each_camera_and_prometheus_finds_no_fault(printed, po
     }
     assert [values["up", name] for name in ("yard", "lost", "idle")] == [1, 0, 0]
     assert (values["results_total", "yard"], values["events_total", "yard"]) == (len(WALK), 4)
+    assert 'tensord_camera_entries_total{camera="yard",zone="porch"} 1.0' in text
+    assert 'tensord_camera_crossings_total{camera="yard",direction="right",line="gate"} 1.0' in text
     assert "hunter2" not in text
     checked = subprocess.run(
         [needs.program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True

@@ -46,6 +46,8 @@ class PublishedCamera:
         elif camera.state != "streaming" and not self._census.online:
             self._census.note_offline()
         self._update()
+        if camera and camera.task:
+            self._retain_totals(camera)
 
     def note_event(self, event: tensord.Event) -> None:
         """The event goes last, so that whoever acts on it finds its snapshot and the new counts."""
@@ -91,13 +93,23 @@ class PublishedCamera:
                 retain(topic, b"%d" % counts[counted])
         retain(topics.status, ONLINE if self._census.online else OFFLINE)
 
+    def _retain_totals(self, camera: tensord.Camera) -> None:
+        """They are the daemon's own, so they include the events that no bridge has heard."""
+        assert self._info is not None
+        for zone in self._info.entered:
+            self._outbox.retain(self._topics.entries(zone), b"%d" % camera.entries.get(zone, 0))
+        for line, way in self._info.crossed:
+            self._outbox.retain(self._topics.crossings(line, way), b"%d" % camera.crossings[line][way])
+
     def _describe(self, camera: tensord.Camera, earlier: CameraInfo | None) -> CameraInfo:
         known = [info for info in (self._info, earlier) if info and info.task]
         if known and not camera.task and (camera.model or camera.state == "ended"):
             # Its model is still loading, or its configuration has a fault. That must not cost it its entities.
             model, task, classes, zones = known[0].model, known[0].task, known[0].classes, known[0].zones
+            lines = known[0].lines
         else:
             model, zones = camera.model, tuple(camera.zones)
+            lines = {name: tuple(counts) for name, counts in camera.crossings.items()}
             task = "classify" if camera.decoder == "class_map" else camera.task
             seen = self._census.labels.union(*(info.classes for info in known if info.model == model))
             classes = camera.classes or tuple(sorted(seen))
@@ -107,6 +119,7 @@ class PublishedCamera:
             task=task,
             classes=classes,
             zones=zones,
+            lines=lines,
             snapshots=self._options.snapshots,
             discovery_prefix=self._options.discovery_prefix,
         )
@@ -133,6 +146,8 @@ class PublishedCamera:
         return [
             *discovery(topics, info),
             *(topics.count(*counted) for counted in info.counted),
+            *map(topics.entries, info.entered),
+            *(topics.crossings(*crossed) for crossed in info.crossed),
             *([topics.snapshot] if info.has_snapshot else []),
             *([topics.best_class] if info.is_classifier else []),
             topics.status,

@@ -81,3 +81,9 @@ def _entities(topics: CameraTopics, info: CameraInfo) -> Iterator[_Entity]:
         name = f"{subject} count" if zone is None else f"{subject} count in {zone}"
         counter = {"state_class": "measurement", "icon": "mdi:counter"}
         yield _Entity("sensor", name, topics.count(zone, label), counter, needs_the_camera=True)
+    # Home Assistant takes a fall of such a sensor for a new start, as when the daemon restarts, and goes on adding.
+    total = {"state_class": "total_increasing", "icon": "mdi:sigma"}
+    for zone in info.entered:
+        yield _Entity("sensor", f"Entries into {zone}", topics.entries(zone), total)
+    for line, way in info.crossed:
+        yield _Entity("sensor", f"Crossings of {line} going {way}", topics.crossings(line, way), total)

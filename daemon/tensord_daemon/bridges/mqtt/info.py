@@ -18,6 +18,8 @@ class CameraInfo(msgspec.Struct, frozen=True, kw_only=True):
     classes: tuple[str, ...] = ()
     """Those that are counted: the ones that the configuration names, or else all that were ever seen."""
     zones: tuple[str, ...] = ()
+    lines: dict[str, tuple[str, ...]] = {}
+    """With the two directions of each."""
     snapshots: bool = False
     discovery_prefix: str | None = None
 
@@ -32,6 +34,16 @@ class CameraInfo(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def has_snapshot(self) -> bool:
         return self.is_detector and self.snapshots
+
+    @property
+    def entered(self) -> tuple[str, ...]:
+        """The zones that have a total of entries."""
+        return self.zones if self.is_detector else ()
+
+    @property
+    def crossed(self) -> list[tuple[str, str]]:
+        """Each line and direction that has a total of crossings."""
+        return [(line, way) for line, ways in self.lines.items() for way in ways] if self.is_detector else []
 
     @property
     def counted(self) -> list[Counted]:

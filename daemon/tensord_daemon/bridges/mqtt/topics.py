@@ -90,6 +90,12 @@ class CameraTopics:
         self.snapshot = f"{self.root}/snapshot"
         self.best_class = f"{self.root}/class"
 
+    def entries(self, zone: str) -> str:
+        return f"{self.root}/zones/{level(zone)}/entries"
+
+    def crossings(self, line: str, direction: str) -> str:
+        return f"{self.root}/lines/{level(line)}/crossings/{level(direction)}"
+
     def count(self, zone: str | None, label: str | None) -> str:
         """None stands for the whole picture, and for all classes."""
         place = self.root if zone is None else f"{self.root}/zones/{level(zone)}"

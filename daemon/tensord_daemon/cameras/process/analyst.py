@@ -39,7 +39,7 @@ class PictureReport(NamedTuple):
     """What came of one picture, or of an interruption."""
 
     posts: list[Post]
-    event_count: int
+    events: list[cameras.Event]
     """With those that nobody listens to, which have no posts."""
     result: cameras.Result | None = None
     state: CameraState | None = None
@@ -162,7 +162,7 @@ class Analyst:
         happenings = self._analysis.take_happenings()
         heard = happenings if self._has_listeners() else []
         posts = [Post(event, jpeg=self._jpeg(shot)) for event, shot in heard if shot]
-        return PictureReport(posts, len(happenings))
+        return PictureReport(posts, [each.event for each in happenings])
 
     def _has_listeners(self) -> bool:
         return "events" in self._audience.topics

@@ -163,7 +163,8 @@ class RunningCamera:
         condition = self._condition
         # Events lie between `online` and `offline`, and a result comes before the end.
         before = condition.enter("streaming", None) if report.result else []
-        condition.count("events", report.event_count)
+        for event in report.events:
+            condition.count_event(event)
         condition.count("failed", report.failed)
         if report.result:
             condition.count_result(report.result)

@@ -8,6 +8,7 @@ import msgspec
 
 from tensord_daemon.cameras.process.audience import Post
 from tensord_daemon.cameras.process.feeding import UNFED
+from tensord_daemon.cameras.scene.regions import directions
 from tensord_shm.errors import Error, error_from_code
 from tensord_shm.protocol import cameras
 from tensord_shm.protocol.control import Failure
@@ -21,6 +22,11 @@ _RATE_SECONDS = 5.0
 class Condition:
     def __init__(self, status: Camera) -> None:
         self._status = status
+        ways = {name: directions((start, end)) for name, (start, end) in status.lines.items()}
+        self.update(
+            entries=dict.fromkeys(status.zones, 0),
+            crossings={name: dict.fromkeys(both, 0) for name, both in ways.items()},
+        )
         self._failure: Failure | None = None
         self._started = time.monotonic()
         self._result_times: deque[float] = deque()
@@ -69,6 +75,15 @@ class Condition:
         self._result_times.append(now)
         self._forget_old_results(now)
 
+    def count_event(self, event: cameras.Event) -> None:
+        self.count("events")
+        status, name = self._status, event.name
+        if name and event.kind == "entered":
+            self.update(entries=_with_one_more(status.entries, name))
+        elif name and event.direction:
+            crossed = _with_one_more(status.crossings[name], event.direction)
+            self.update(crossings=status.crossings | {name: crossed})
+
     def count(self, field: str, amount: int = 1) -> None:
         self.update(**{field: getattr(self._status, field) + amount})
 
@@ -78,3 +93,7 @@ class Condition:
     def _forget_old_results(self, now: float) -> None:
         while self._result_times and now - self._result_times[0] > _RATE_SECONDS:
             self._result_times.popleft()
+
+
+def _with_one_more(counts: dict[str, int], key: str) -> dict[str, int]:
+    return counts | {key: counts[key] + 1}

@@ -85,9 +85,19 @@ class Passage:
         if old_side != -side or not self._between_the_ends:
             return None
         rightwards, downwards = side * (y0 - y1), side * (x1 - x0)
-        if abs(rightwards) >= abs(downwards):
+        if _is_upright(self.line):
             return "right" if rightwards > 0 else "left"
         return "down" if downwards > 0 else "up"
+
+
+def directions(line: Line) -> tuple[Direction, Direction]:
+    """In which it can be crossed."""
+    return ("left", "right") if _is_upright(line) else ("up", "down")
+
+
+def _is_upright(line: Line) -> bool:
+    (x0, y0), (x1, y1) = line
+    return abs(y1 - y0) >= abs(x1 - x0)
 
 
 def _edges(polygon: Polygon) -> list[Line]:

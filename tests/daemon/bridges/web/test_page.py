@@ -193,6 +193,10 @@ def test_events_have_snapshots_and_names_stay_text(site, visit, size):
         wait_for_text(page.locator("#events"), f"{LABEL} entered {ZONE}")
         wait_for_text(page.locator("#events"), "crossed gate, going right")
     wait_for_text(page.locator("#event-list > :first-child"), "went offline")
+    door = next(camera for camera in daemon.status().cameras if camera.crossings)
+    gate = door.crossings["gate"]
+    totals = f"{ZONE}: {door.entries[ZONE]} entered · gate: {gate['left']} left, {gate['right']} right"
+    wait_for_text(card(page).locator(".totals"), totals)
     row = page.get_by_role("button", name="crossed gate, going right").first.element_handle()
     row.scroll_into_view_if_needed()
     has_red = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data

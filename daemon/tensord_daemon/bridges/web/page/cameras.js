@@ -89,6 +89,7 @@ class Card {
     const facts = [camera.width && `${camera.width}×${camera.height}`, camera.model || "no model"];
     if (camera.state === "streaming") facts.push(`${camera.rate.toFixed(1)}/s`);
     setText(this.#part(".facts"), facts.filter(Boolean).join(" · "));
+    setText(this.#part(".totals"), totals(camera));
     const remarks = [camera.state === "streaming" && camera.error, camera.notice].filter(Boolean);
     setText(this.#part(".remark"), remarks.map(sentence).join(" "));
     this.#part(".draw").disabled = !this.#latest;
@@ -130,6 +131,14 @@ function whyOffline({ state, error, source }) {
   if (error) return ["Offline", sentence(error)];
   if (state === "ended") return ["Offline", "Its source has ended. With loop = true, a video file plays again."];
   return ["Connecting", source];
+}
+
+/** How often each zone was entered and each line crossed, since the camera started. */
+function totals({ entries, crossings }) {
+  const zones = Object.entries(entries).map(([zone, count]) => `${zone}: ${count} entered`);
+  const ways = (counts) => Object.entries(counts).map(([direction, count]) => `${count} ${direction}`);
+  const lines = Object.entries(crossings).map(([line, counts]) => `${line}: ${ways(counts).join(", ")}`);
+  return [...zones, ...lines].join(" · ");
 }
 
 /** What the picture shows, in words. */

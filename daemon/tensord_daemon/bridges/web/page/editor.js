@@ -10,6 +10,10 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
 const REACH = 16;
 /** A point this near to the picture's edge, as a fraction, is put on it. */
 const SNAP = 0.015;
+const RULES = {
+  zones: "Draw it on the ground: an object is in a zone when the middle of its box's bottom edge is.",
+  lines: "Draw it at the height of the objects' middles: one crosses when its box's centre passes between the ends.",
+};
 
 const inPicture = (fraction) => Math.round(1000 * Math.min(1, Math.max(0, fraction))) / 1000;
 
@@ -121,6 +125,7 @@ export class Editor {
   #setPoints(points) {
     this.#points = points;
     const [camera, kind] = [this.#camera, this.#kind];
+    setText(find("#editor-rule"), RULES[kind]);
     this.#name.placeholder = unusedName(camera[kind], kind.slice(0, -1));
     const name = this.#name.value.trim() || this.#name.placeholder;
     const missing = whatIsMissing(kind, name, points);
