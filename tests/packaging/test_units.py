@@ -103,6 +103,19 @@ def test_check_says_whether_a_configuration_is_valid(tmp_path):
     assert "did you mean 'litert'" in refusal.stderr
 
 
+def test_check_warns_of_each_file_that_is_not_there(tmp_path):
+    (tmp_path / "there.txt").write_text("cat")
+    (path := tmp_path / "tensord.toml").write_text(
+        'models.m = { model_path = "bset.tflite", labels = "there.txt" }\n'
+        'cameras.a.source = "127.0.0.1/door"\ncameras.b.source = "rtsp://127.0.0.1:1/door"\n'
+        'cameras.c.source = "camera:b"\ncameras.d.source = "program"'
+    )
+    assert check(path) == [
+        f"models.m.model_path: there is no file {tmp_path}/bset.tflite",
+        f"cameras.a.source: there is no file {tmp_path}/127.0.0.1/door",
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "fault"),
     [

@@ -23,6 +23,7 @@ from tensord_shm.standard_streams import fill_standard_descriptors
 
 COMMANDS = {
     "serve": "run the daemon in the foreground",
+    "reload": "have the daemon read its configuration again, and show what came of it",
     "demo": "let several cameras share one small model, and show how they do",
     "run": "run a model on photos, videos, cameras or .npy arrays",
     "exec": "run an unchanged Python program, with the daemon in the place of LiteRT and ONNX Runtime",
@@ -44,6 +45,7 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(allow_abbrev=False, **keywords)
+        self.set_defaults(parser=self)  # The innermost command's wins.
 
     def error(self, message: str) -> NoReturn:
         super().error(hide_passwords(message))  # It quotes the arguments, which may be cameras' URLs.
@@ -64,7 +66,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"{__name__}.{name}")
             command.add_arguments(subparser)
             subparser.set_defaults(main=command.main)
-    arguments = parser.parse_args(words or ["--help"])
+    arguments, unknown = parser.parse_known_args(words or ["--help"])
+    if unknown:  # argparse would show the usage of `tensord` itself, which has none of the command's options.
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    sys.argv[:1] = [arguments.parser.prog]  # By this name the status lists the process as a client.
     warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter of a name.

@@ -27,7 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where the sockets go (default: $TENSORD_RUNTIME_DIR, $XDG_RUNTIME_DIR/tensord, /run/tensord)",
     )
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML configuration; SIGHUP reloads it")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="a TOML configuration, which `tensord reload` reads again",
+    )
     parser.add_argument(
         "--log-level",
         type=str.lower,

@@ -8,6 +8,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from tensord_daemon import __version__, config
 from tensord_daemon.link import Link
 from tensord_daemon.supervisor.clients.peers import Peers
@@ -23,6 +25,7 @@ from tensord_daemon.supervisor.tasks import spawn
 from tensord_shm.errors import BudgetExceededError, ConfigError
 from tensord_shm.protocol.control import SOCKET_NAME, Failure
 from tensord_shm.protocol.status import Status
+from tensord_shm.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ def read_config(path: Path | None) -> tuple[config.Config, dict[str, KnownDevice
 class Supervisor:
     def __init__(self, runtime_dir: Path, config_path: Path | None) -> None:
         self._config_path = config_path
+        self._reloads = 0
         loaded, devices = read_config(config_path)
         self.stopping = asyncio.Event()
         self._manager = ServiceManager()
@@ -68,10 +72,13 @@ class Supervisor:
             services.cameras.apply(services.config)
             chores = [spawn(self._accept(listener)), spawn(self._feed_watchdog()), spawn(_collect_cycles())]
             log.info(
-                "tensord %s serves %s with %d threads",
+                "tensord %s serves %s with %d threads, and %s",
                 __version__,
                 self._directory.path,
                 services.workers.threads,
+                f"the configuration {self._config_path}"
+                if self._config_path
+                else "no configuration (--config)",
             )
             self._manager.notify("READY=1")
             on_ready()
@@ -118,7 +125,10 @@ class Supervisor:
         session.task.add_done_callback(forget)
 
     async def _status(self) -> Status:
-        return await report(self._services, self._sessions)
+        reloads = self._reloads  # First, so that the rest is no older.
+        path = printable(str(self._config_path.absolute())) if self._config_path else ""
+        status = await report(self._services, self._sessions)
+        return msgspec.structs.replace(status, config_path=path, reloads=reloads)
 
     async def _feed_watchdog(self) -> None:
         while self._manager.watchdog_seconds:
@@ -132,11 +142,18 @@ class Supervisor:
         except ConfigError as error:
             services.config_error = str(error)
             log.error("the old configuration stays: %s", error)
+            self._reloads += 1
             return
         if (new.service.threads, new.metrics) != (services.config.service.threads, services.config.metrics):
             log.warning("service.threads and metrics change only when the daemon restarts")
         services.reconfigure(new, devices)
         log.info("reloaded the configuration")
+        spawn(self._count_reload())
+
+    async def _count_reload(self) -> None:
+        for served in list(self._services.served.by_name.values()):
+            await served.attempted.wait()
+        self._reloads += 1
 
     async def _swap(self, name: str, version: ServedVersion) -> None:
         if moves := [move for session in self._sessions for move in session.resources.follow(name, version)]:

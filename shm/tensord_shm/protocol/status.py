@@ -171,3 +171,7 @@ class Status(_StatusRecord, frozen=True):
     models: tuple[ModelStatus, ...]
     clients: tuple[ClientStatus, ...]
     cameras: tuple[Camera, ...] = ()
+    config_path: str = ""
+    """Empty if the daemon was started without a configuration."""
+    reloads: int = 0
+    """How many are over: refused, or applied with an attempt made at each served model."""

@@ -96,14 +96,15 @@ def test_a_stalled_camera_and_an_attempt_that_hangs_are_both_given_up_early(monk
     monkeypatch.setattr("tensord_daemon.cameras.sources.reader.SHORTEST_STALL", 0.3)
 
     def answer(request, number):
-        if number != 1:
+        if number not in (1, 2):
             request.mjpeg(itertools.repeat(200) if number else [50] * 15)
         request.hang()
 
     with http_camera.camera(answer) as url, watch(url) as items:
         outages = only(sources.Outage, until(items, shows(200)))
-    waits = [float(str(outage.error).partition("no picture for ")[2].split()[0]) for outage in outages]
-    assert len(waits) >= 2 and max(waits) < 10
+    stall, *attempts = (str(outage.error) for outage in outages)
+    assert float(stall.partition("no picture for ")[2].split()[0]) < 10
+    assert attempts == ["it does not answer, or sends no picture"]
 
 
 def test_a_camera_without_a_clock_has_the_times_of_arrival():

@@ -141,6 +141,12 @@ def test_watch_refuses_what_will_never_print(daemon, shared_daemon):
 
 
 @pytest.mark.system
+def test_run_points_to_watch_for_a_camera_of_the_daemon(daemon):
+    for source in ("yard", "camera:yard"):
+        assert "`tensord watch yard`" in daemon.cli("run", "spots", source).stderr
+
+
+@pytest.mark.system
 def test_status_and_doctor_show_each_camera_and_no_password(daemon, printed):
     status, checks = daemon.cli("status"), daemon.cli("doctor", "--json")
     assert re.search(
@@ -149,6 +155,7 @@ def test_status_and_doctor_show_each_camera_and_no_password(daemon, printed):
     assert re.search(r"^camera lost: .*absent", status.stdout, re.MULTILINE)
     levels = [each["level"] for each in json.loads(checks.stdout) if each["check"] == "camera"]
     assert (levels, checks.returncode) == (["ok", "ok", "problem", "warning", "ok"], 1)
+    assert re.search(r"^tensord status +\d+ ", status.stdout, re.MULTILINE)
     assert "hunter2" not in status.stdout + checks.stdout
 
 

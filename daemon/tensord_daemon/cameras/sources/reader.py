@@ -235,6 +235,9 @@ class _Rhythm:
         """Raises when there is none."""
         since, patience = self._since
         left = since + patience - time.monotonic()
+        if left <= 0 and not self._beats:
+            # Without the seconds, which differ for each attempt and would make each seem a new reason.
+            raise DeviceUnavailableError("it does not answer, or sends no picture")
         if left <= 0:
             raise DeviceUnavailableError(f"it has sent no picture for {patience:.3g} s")
         return left

@@ -7,10 +7,8 @@ from pathlib import Path
 import tensord
 from tensord_daemon.cli.common import add_json, add_runtime_dir, print_json
 from tensord_daemon.cli.doctor import access, cameras, health, nodes
-from tensord_daemon.cli.doctor.finding import Finding
-from tensord_daemon.logs import printable_lines
+from tensord_daemon.cli.doctor.finding import Finding, show
 from tensord_shm.protocol.control import SOCKET_NAME
-from tensord_shm.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(findings)
     else:
-        for finding in findings:
-            print(f"{finding.level:8} {finding.check:13}", f"\n{'':25}".join(printable_lines(finding.text)))
-            if finding.fix:
-                print(f"{'':8} {'fix:':>13} {printable(finding.fix)}")
+        show(findings)
     return int(any(finding.level == "problem" for finding in findings))
 
 

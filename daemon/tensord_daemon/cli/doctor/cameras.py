@@ -15,14 +15,14 @@ _ENOUGH_PICTURES = 50
 
 def check(cameras: Sequence[Camera], daemon: nodes.Process | None) -> Iterator[Finding]:
     for camera in cameras:
-        yield _condition(camera)
+        yield condition(camera)
         yield from _warnings(camera)
         node = Path(camera.source)
         if daemon and camera.error and node.is_relative_to("/dev") and node.is_char_device():
             yield nodes.judge(daemon, node)
 
 
-def _condition(camera: Camera) -> Finding:
+def condition(camera: Camera) -> Finding:
     name = camera.name
     if camera.state == "ended" and camera.error:
         return Finding("problem", "camera", camera.error, f"remove the cause, then {RELOAD}")

@@ -2,9 +2,13 @@
 
 import grp
 import pwd
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
+
+from tensord_daemon.logs import printable_lines
+from tensord_shm.text import printable
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -15,6 +19,13 @@ class Finding(msgspec.Struct, frozen=True):
     ]
     text: str
     fix: str = ""
+
+
+def show(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        print(f"{finding.level:8} {finding.check:13}", f"\n{'':25}".join(printable_lines(finding.text)))
+        if finding.fix:
+            print(f"{'':8} {'fix:':>13} {printable(finding.fix)}")
 
 
 def user_name(uid: int) -> str:

@@ -8,7 +8,7 @@ from tensord_daemon.cli.doctor.finding import Finding
 from tensord_shm.protocol.status import Device, Status
 
 SAME_RELEASE = "install the same release on both sides; after an upgrade, restart the daemon"
-RELOAD = "reload the daemon (`systemctl reload tensord`, or SIGHUP)"
+RELOAD = "run `tensord reload`, or for the service `sudo systemctl reload tensord`"
 
 
 def of_daemon(status: Status) -> Iterator[Finding]:

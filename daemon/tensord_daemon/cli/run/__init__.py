@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import tensord
-from tensord_daemon.cameras.address import is_url
+from tensord_daemon.cameras.address import OTHER_CAMERA, is_url
 from tensord_daemon.cli.common import connect_or_launch, open_served
 from tensord_daemon.cli.model_options import METADATA, given
 from tensord_daemon.cli.run import options
@@ -32,6 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with connect_or_launch(arguments) as runtime, RunReport(as_json=arguments.json) as report:
+            _check_none_is_the_daemons(runtime, sources)
             stated = given(arguments, METADATA)
             model = open_served(runtime, arguments, **stated) or runtime.compile(
                 arguments.model, device=arguments.device or "auto", **stated
@@ -41,6 +43,16 @@ def main(arguments: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, handler)
     return 1 if report.failed else 0
+
+
+def _check_none_is_the_daemons(runtime: tensord.Runtime, sources: list[RunSource]) -> None:
+    absent = {each.name.removeprefix(OTHER_CAMERA) for each in sources if not os.path.lexists(each.name)}
+    for camera in runtime.cameras() if absent else ():
+        if camera.name in absent:
+            raise tensord.InvalidArgumentError(
+                f"{camera.name} is a camera of the daemon, and `tensord watch {camera.name}` prints its results. "
+                f'To run another model on it, add a camera with source = "{OTHER_CAMERA}{camera.name}"'
+            )
 
 
 def _run_all(jobs: Jobs, sources: list[RunSource], report: RunReport) -> None:

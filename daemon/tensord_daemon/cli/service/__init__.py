@@ -41,8 +41,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    check(arguments.file)
-    _say(f"{arguments.file} is valid")
+    doubts = check(arguments.file)
+    for doubt in doubts:
+        _say(f"warning: {doubt}")
+    _say(f"{arguments.file} is valid" + (", but names files that are not there" if doubts else ""))
 
 
 def _install(arguments: argparse.Namespace) -> None:

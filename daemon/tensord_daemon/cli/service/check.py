@@ -4,11 +4,11 @@ The daemon starts in spite of these faults, since each concerns only one model o
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tensord_daemon.cameras.plans import plan_cameras
-from tensord_daemon.config import ServedModel
+from tensord_daemon.cameras.plans import CameraPlan, plan_cameras
+from tensord_daemon.config import Config, ServedModel
 from tensord_daemon.supervisor.main import read_config
 from tensord_daemon.supervisor.models.store import check_placement
 from tensord_daemon.supervisor.processes.devices import AUTO, KnownDevice
@@ -19,16 +19,39 @@ from tensord_shm.text import choices
 _CHANNEL_COUNTS = (1, 3)
 
 
-def check(path: Path) -> None:
+def check(path: Path) -> list[str]:
+    """Raises for a fault, and returns warnings."""
     config, devices = read_config(path)
     faults = [
         f"models.{name}.{fault}"
         for name, model in config.models.items()
         for fault in _faults_of(model, devices, config.service.threads)
     ]
-    faults += [str(plan) for plan in plan_cameras(config).values() if isinstance(plan, ConfigError)]
+    plans = plan_cameras(config)
+    faults += [str(plan) for plan in plans.values() if isinstance(plan, ConfigError)]
     if faults:
         raise ConfigError(f"{path}: " + "\n".join(faults))
+    return [f"{key}: there is no file {file}" for key, file in _files(config, plans) if _is_absent(file)]
+
+
+def _files(config: Config, plans: Mapping[str, CameraPlan | ConfigError]) -> Iterator[tuple[str, str]]:
+    """With their keys. One that is absent is no fault, since it may be on a disk that is mounted later."""
+    for name, model in config.models.items():
+        for key, file in (("model_path", model.model_path), ("labels", model.labels)):
+            if file:
+                yield f"models.{name}.{key}", str(file)
+    for name, plan in plans.items():
+        if isinstance(plan, CameraPlan) and Path(plan.source).is_absolute():
+            yield f"cameras.{name}.source", plan.source
+
+
+def _is_absent(file: str) -> bool:
+    """Not if the caller merely may not look: the daemon's account may have more rights."""
+    try:
+        Path(file).stat()
+    except (OSError, ValueError) as error:
+        return not isinstance(error, PermissionError)
+    return False
 
 
 def _faults_of(model: ServedModel, devices: dict[str, KnownDevice], threads: int | None) -> Iterator[str]:
@@ -45,7 +68,6 @@ def _faults_of(model: ServedModel, devices: dict[str, KnownDevice], threads: int
     for key, values in (("mean", model.mean), ("scale", model.scale)):
         if isinstance(values, tuple) and len(values) not in _CHANNEL_COUNTS:
             yield f"{key}: a picture has one channel or three, so give one number or three, not {len(values)}"
-    # A file that is absent may be on a disk that is mounted later, and the daemon waits for it.
     for key, file in (("model_path", model.model_path), ("labels", model.labels)):
         if file and os.path.isdir(file):  # noqa: PTH112  Path.is_dir raises where the caller may not look.
             yield f"{key}: {file} is a folder; name the file"

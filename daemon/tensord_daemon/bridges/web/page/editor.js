@@ -130,7 +130,7 @@ export class Editor {
     const name = this.#name.value.trim() || this.#name.placeholder;
     const missing = whatIsMissing(kind, name, points);
     this.#toml.value = missing ? "" : toToml(camera, kind, name, points);
-    const notes = ["Paste this into the configuration, and reload the daemon. The page changes nothing."];
+    const notes = ["Paste this into the configuration, and run tensord reload. The page changes nothing."];
     if (Object.hasOwn(camera[kind], name)) notes.push(`It replaces the present ${name}.`);
     if (!camera.model) notes.push("The camera needs a model first.");
     setText(find("#editor-advice"), missing || notes.join(" "));
