@@ -67,6 +67,7 @@ def test_each_download_has_the_address_of_a_file_of_the_corpus():
 
 
 @pages_with("python")
+@pytest.mark.system
 def test_the_python_examples_run(page, page_daemon, folder):
     for runtime in ("ai_edge_litert", "onnxruntime"):
         pytest.importorskip(runtime)

@@ -21,6 +21,7 @@ def failure_of(call):
 
 
 @pytest.mark.parametrize("outage", ["absent", "hung"])
+@pytest.mark.system
 def test_calls_wait_side_by_side_and_all_works_again_afterwards(start_daemon, outage):
     daemon = start_daemon()
     runtime, patient_runtime = daemon.connect(timeout=PATIENCE), daemon.connect(timeout=3600)

@@ -103,6 +103,7 @@ def test_workers_die_with_the_supervisor_even_when_hung(start_daemon, journal):
     assert len(list(daemon.runtime_dir.glob("run-*"))) <= 1
 
 
+@pytest.mark.system
 def test_a_hung_worker_is_killed_while_the_status_and_other_hardware_answer(start_daemon, journal):
     daemon = start_daemon('[service]\nrun_timeout = 2\n[devices.stick]\ndriver = "fake"\ntarget = "usb"')
     runtime = daemon.connect()
@@ -140,6 +141,7 @@ def test_a_model_that_kills_its_runtime_hurts_only_its_sender(start_daemon, on_l
     wait_until(lambda: psutil.Process(daemon.process.pid).children() == [worker])
 
 
+@pytest.mark.system
 def test_a_slow_warm_up_is_not_a_hung_run(start_daemon):
     daemon = start_daemon("[service]\nrun_timeout = 0.5")  # Twice this is all that an idle worker may stall.
     daemon.connect().compile(fake.model(delay_ms=1500))

@@ -86,6 +86,7 @@ def test_the_status_says_which_models_each_client_holds(start_daemon, tmp_path):
     wait_until(lambda: not any(client.models for client in opener.status().clients))
 
 
+@pytest.mark.system
 def test_the_status_shows_a_devices_busy_share_and_a_clients_rate(start_daemon):
     daemon = start_daemon("[service]\nthreads = 1")
     runtime = daemon.connect()
@@ -132,6 +133,7 @@ def test_a_reason_of_several_lines_keeps_them_and_needs_no_utf_8_locale(start_da
     assert "café | second line" in daemon.log()
 
 
+@pytest.mark.system
 def test_top_reports_a_restart_and_goes_on(start_daemon):
     daemon = start_daemon()
     with daemon.python(

@@ -255,6 +255,7 @@ def open_files():
     return sum(link.is_file() for link in Path("/proc/self/fd").iterdir())
 
 
+@pytest.mark.system
 def test_it_prints_nothing_and_closes_its_descriptors(subject, driver, capfd):
     def use():
         program = compile_model(driver, subject.model)

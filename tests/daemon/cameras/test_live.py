@@ -91,6 +91,7 @@ def test_an_rtsp_camera_that_hangs_up_is_called_again():
     assert first[-1].time - first[-2].time == pytest.approx((first[-1].number - first[-2].number) / rtsp.RATE)
 
 
+@pytest.mark.system
 def test_a_stalled_camera_and_an_attempt_that_hangs_are_both_given_up_early(monkeypatch):
     """FFmpeg itself would wait for 30 and for 10 seconds."""
     monkeypatch.setattr("tensord_daemon.cameras.sources.reader.SHORTEST_STALL", 0.3)
@@ -214,6 +215,7 @@ print(json.dumps([item.to_rgb().mean() if isinstance(item, DecodedPicture) else 
 
 
 @pytest.mark.parametrize("format", ["YUYV", "MJPG"])
+@pytest.mark.system
 def test_a_usb_camera_keeps_its_format_and_outlives_bad_frames_a_stall_and_a_pulled_plug(tmp_path, format):
     library, jpeg = tmp_path / "webcam.so", io.BytesIO()
     flags = "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"

@@ -55,6 +55,7 @@ def wide_tflite():
         ("litert", wide_tflite, "shape"),
     ],
 )
+@pytest.mark.system
 def test_working_memory_goes_back(daemon, device, build, what_goes):
     open_driver(device)
     with daemon.connect() as runtime:

@@ -233,6 +233,7 @@ def test_the_traceback_of_a_driver_that_fails_to_open_is_logged(start_daemon):
     assert "fake_driver.py" in daemon.log()
 
 
+@pytest.mark.system
 def test_the_first_run_of_a_shape_has_as_long_as_a_load_and_later_ones_do_not(start_daemon):
     """That is when TensorRT builds an engine."""
     daemon = start_daemon('[service]\nrun_timeout = 0.5\n[devices.gpu]\ndriver = "fake"\ntarget = "gpu"')
