@@ -19,6 +19,8 @@ NEEDED_BY_NONE = {
     *("PIL", "cffi", "flatbuffers", "prometheus_client", "pycparser", "rich", "tflite", "yaml", "zmq"),
     *("tensord_drivers.formats", "tensord_drivers.model", "tensord_daemon.worker.trials"),
 }
+OPENSSL = {"hashlib"} if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else set()
+"""numpy 1 imports it by itself, for its random numbers."""
 
 NOTE_IMPORTS = """
 import os, sys
@@ -74,7 +76,7 @@ def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weight
         supervisor, worker = daemon.process, daemon.worker()
         assert imported_by(supervisor) & {*NEEDED_BY_NONE, "numpy", "tensord", "tensord_drivers"} == set()
         assert "tensord_drivers.runtimes.native.saved" in imported_by(worker)
-        assert imported_by(worker) & {*NEEDED_BY_NONE, "asyncio", "hashlib", "shutil", "tensord"} == set()
+        assert imported_by(worker) & {*NEEDED_BY_NONE, *OPENSSL, "asyncio", "shutil", "tensord"} == set()
         wait_until(
             lambda: len(files_in_ram(daemon.process, daemon.worker())) == (1 if daemon.has_disk else 2)
         )
@@ -96,4 +98,4 @@ def test_the_camera_process_imports_no_runtime_and_no_openssl(start_watched, imp
     [process] = [
         child for child in psutil.Process(daemon.process.pid).children() if "av" in imported_by(child)
     ]
-    assert imported_by(process) & {*NEEDED_BY_NONE, "hashlib", "tensord_drivers"} == set()
+    assert imported_by(process) & {*NEEDED_BY_NONE, *OPENSSL, "tensord_drivers"} == set()

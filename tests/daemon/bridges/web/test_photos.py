@@ -50,7 +50,13 @@ def test_a_classifier_gives_its_best_classes(bridge):
         (lambda: b"Dear diary,", "it is no photo"),
         (lambda: saved(Image.new("L", (8, 8)), "EPS"), "it is no photo"),
         (lambda: saved(parcel_at(300), "JPEG")[:2000], "cannot read the photo"),
-        (lambda: saved(Image.new("RGB", (8, 8)), "AVIF").replace(b"iloc", b"free"), "cannot read the photo"),
+        pytest.param(
+            lambda: saved(Image.new("RGB", (8, 8)), "AVIF").replace(b"iloc", b"free"),
+            "cannot read the photo",
+            marks=pytest.mark.skipif(
+                ".avif" not in Image.registered_extensions(), reason="Pillow lacks AVIF"
+            ),
+        ),
         (lambda: saved(Image.new("1", (8000, 5000))), "8000x5000 pixels, and the limit is 32 million"),
     ],
     ids=["empty", "text", "PostScript", "cut short", "damaged", "too many pixels"],
