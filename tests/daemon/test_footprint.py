@@ -84,9 +84,9 @@ def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weight
 
 def test_the_weights_of_a_small_model_count_once(runtime, tmp_path):
     (path := tmp_path / "small.tflite").write_bytes(wide_layer(256).model)
-    needed = runtime.compile(path, device="native").create_executor().memory_usage
+    executor = runtime.compile(path, device="native").create_executor()
     [charged] = [model.memory_bytes for model in runtime.status().models if model.name == path.name]
-    assert charged - path.stat().st_size == pytest.approx(needed, rel=0.2)
+    assert charged - path.stat().st_size == pytest.approx(executor.memory_usage, rel=0.2)
 
 
 def test_the_camera_process_imports_no_runtime_and_no_openssl(start_watched, imported_by, tmp_path):
