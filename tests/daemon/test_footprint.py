@@ -90,12 +90,11 @@ def test_the_weights_of_a_small_model_count_once(runtime, tmp_path):
 
 
 def test_the_camera_process_imports_no_runtime_and_no_openssl(start_watched, imported_by, tmp_path):
-    pytest.importorskip("ai_edge_litert")
+    pytest.importorskip("av")
     write_clip(tmp_path / "clip.mp4", [0, 100, 200])
-    camera = f'[cameras.door]\nsource = "{tmp_path}/clip.mp4"\nmodel = "spots"\n'
+    camera = f'[cameras.door]\nsource = "{tmp_path}/clip.mp4"\nloop = true\nmodel = "spots"\n'
     daemon = start_watched(camera + spots.served(tmp_path))
     wait_until(lambda: daemon.status().cameras[0].results)
-    [process] = [
-        child for child in psutil.Process(daemon.process.pid).children() if "av" in imported_by(child)
-    ]
+    process = psutil.Process(daemon.status().cameras[0].pid)
+    assert "av" in imported_by(process)
     assert imported_by(process) & {*NEEDED_BY_NONE, *OPENSSL, "tensord_drivers"} == set()
