@@ -16,6 +16,9 @@ SOCKET_MODE = 0o660
 _MAX_SOCKET_PATH = 107
 _ENDPOINT = "run-{}.sock"
 
+_BACKLOG = 4096
+"""The kernel's usual limit. `socket.SOMAXCONN` is only 128 on conda-forge's Python, which one hasty client can fill."""
+
 
 class RuntimeDirectory:
     def __init__(self, path: Path) -> None:
@@ -56,7 +59,7 @@ class RuntimeDirectory:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(path))
         path.chmod(SOCKET_MODE)
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(_BACKLOG)
         return listener
 
     def new_endpoint(self) -> Path:
