@@ -8,6 +8,7 @@ import pytest
 
 import tensord
 from tests.support import fake
+from tests.support.processes import freeze
 from tests.support.waiting import wait_until
 
 THREADS = 12
@@ -32,7 +33,7 @@ def test_calls_wait_side_by_side_and_all_works_again_afterwards(start_daemon, ou
         daemon.stop()
     else:
         worker = daemon.worker()
-        daemon.process.send_signal(signal.SIGSTOP)
+        freeze(daemon.process.pid)
         worker.kill()  # So that runs need the daemon.
     wait_until(lambda: not patient._core.runner.is_ready())
 
@@ -71,7 +72,7 @@ print(tensord.connect(timeout=1.5).compile(fake.model(delay_ms=1200, journal=sys
 """
     client = shared_daemon.python(code, journal.path)
     wait_until(journal.lines)
-    client.send_signal(signal.SIGSTOP)
+    freeze(client.pid)
     time.sleep(1.6)
     client.send_signal(signal.SIGCONT)
     assert client.communicate(timeout=60)[0] == "fake\n"

@@ -11,6 +11,7 @@ import pytest
 
 import tensord
 from tests.support import fake, needs
+from tests.support.processes import freeze
 from tests.support.waiting import wait_until
 
 CLIENT = """
@@ -166,7 +167,7 @@ def test_a_stopped_daemon_hangs_no_call_and_the_client_resumes_with_it(start_dae
     daemon = start_daemon()
     runtime = daemon.connect(timeout=1)
     memory = runtime.allocate_memory(64)
-    daemon.process.send_signal(signal.SIGSTOP)
+    freeze(daemon.process.pid)
     with pytest.raises(tensord.DaemonUnavailableError, match="has not answered for 1 s"):
         runtime.allocate_memory(1000)
     memory.close()

@@ -11,6 +11,7 @@ import pytest
 
 import tensord
 from tests.support import fake
+from tests.support.processes import has_ended
 from tests.support.waiting import wait_until
 
 TWO_LANES = "[service]\nthreads = 2\n"
@@ -98,8 +99,7 @@ def test_workers_die_with_the_supervisor_even_when_hung(start_daemon, journal):
     journal.await_run(1)
     daemon.restart()
     assert isinstance(future.exception(), tensord.WorkerLostError)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_ended(worker))
     assert len(list(daemon.runtime_dir.glob("run-*"))) <= 1
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import c_library, fake, spots
 from tests.support.daemon import Daemon
+from tests.support.processes import freeze, has_ended
 from tests.support.waiting import wait_until
 
 SOURCES = sorted(Path(__file__).with_name("scenarios").glob("*.c"))
@@ -63,14 +64,13 @@ class Director:
         self.daemon.stop()
 
     def freeze(self):
-        self.daemon.process.send_signal(signal.SIGSTOP)
-        wait_until(lambda: psutil.Process(self.daemon.process.pid).status() == psutil.STATUS_STOPPED)
+        freeze(self.daemon.process.pid)
 
     def freeze_and_kill_worker(self):
         worker = self.daemon.worker()
         self.freeze()
         worker.kill()
-        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1)
+        wait_until(lambda: has_ended(worker))
 
     def thaw(self):
         self.daemon.process.send_signal(signal.SIGCONT)

@@ -18,6 +18,7 @@ from tensord import compat
 from tensord_daemon.cli import main
 from tests.support.delegates import build_delegate, negation
 from tests.support.engine.variables import store_and_apply
+from tests.support.processes import has_ended
 from tests.support.subjects import onnx_dense, tflite_dense
 from tests.support.waiting import wait_until
 
@@ -222,7 +223,7 @@ def test_without_a_daemon_the_program_gets_one_that_ends_with_it():
         process.terminate()
         assert process.wait() == -signal.SIGTERM
         wait_until(lambda: not Path(runtime_dir).exists())
-        wait_until(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: has_ended(daemon))
         assert "gets a private one" in process.stderr.read()
 
 

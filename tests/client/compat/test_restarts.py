@@ -11,6 +11,7 @@ from tensord import compat
 from tensord._runs.runner import Runner
 from tests.support.delegates import negation
 from tests.support.engine.variables import store_and_apply
+from tests.support.processes import freeze
 from tests.support.subjects import dense, onnx_dense, sample
 
 pytestmark = pytest.mark.system
@@ -34,7 +35,7 @@ def lose_next_run(daemon, monkeypatch):
 
         def lost(*arguments):
             monkeypatch.setattr(Runner, "exchange", exchange)
-            worker.suspend()
+            freeze(worker.pid)
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(end)
                 return exchange(*arguments)

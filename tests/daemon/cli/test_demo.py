@@ -12,6 +12,7 @@ from tensord_daemon.cli import main
 from tensord_daemon.cli.demo import train
 from tensord_daemon.cli.demo.parcels import detector
 from tensord_daemon.cli.demo.parcels.scenes import HEIGHT, WIDTH, Belt, Turntable
+from tests.support.processes import has_ended
 from tests.support.waiting import wait_until
 
 DEMO = [sys.executable, "-m", "tensord_daemon", "demo"]
@@ -67,14 +68,7 @@ def test_cameras_end_when_the_demo_is_killed(shared_daemon):
         children = psutil.Process(demo.pid).children()
         demo.kill()
     assert children
-
-    def gone(child):
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(gone, children)))
+    wait_until(lambda: all(map(has_ended, children)))
 
 
 @pytest.mark.system

@@ -15,6 +15,7 @@ import pytest
 from tests.support import fake
 from tests.support.bridges import SSD, Bridge, Frigate, pets
 from tests.support.needs import corpus
+from tests.support.processes import freeze
 from tests.support.subjects import onnx_model
 from tests.support.waiting import wait_until
 
@@ -130,7 +131,7 @@ def test_a_daemon_that_hangs_holds_up_no_handshake_for_a_stored_model_and_few_fr
     daemon = start_daemon()
     bridge = start_bridge(daemon, "frigate", prelude=PATIENT + "models.PATIENCE = 600")
     connect(bridge, "stored.onnx", spy(1))
-    daemon.process.send_signal(signal.SIGSTOP)
+    freeze(daemon.process.pid)
     try:
         bridge.restart()
         frigate = connect(bridge, "stored.onnx", spy(1), timeout_ms=50)

@@ -1,0 +1,29 @@
+"""Stopping processes and seeing them end. A signal is only a request: each thread obeys when it next runs."""
+
+import contextlib
+import signal
+
+import psutil
+
+from tests.support.waiting import wait_until
+
+
+def freeze(pid):
+    """Returns once every thread has stopped. Until then one of them may still answer, or reap a child."""
+    process = psutil.Process(pid)
+    process.send_signal(signal.SIGSTOP)
+
+    def is_frozen():
+        with contextlib.suppress(psutil.NoSuchProcess):  # A thread ended meanwhile.
+            return {psutil.Process(each.id).status() for each in process.threads()} == {psutil.STATUS_STOPPED}
+        return False
+
+    wait_until(is_frozen)
+
+
+def has_ended(process):
+    """Whether all its threads have ended, and so its descriptors are closed. It need not have been reaped."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
