@@ -97,6 +97,7 @@ def from_wire(found: cameras.FoundObject) -> Detection:
 
 
 def runs_of_mask(mask: NDArray[np.bool_]) -> tuple[int, ...]:
+    """Row by row, the lengths of the runs outside and inside in turn."""
     edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False))
     return tuple(np.diff(edges, prepend=0, append=mask.size).tolist())
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensord
+from tensord._cameras.records import runs_of_mask
 
 Box = tuple[int, int, int, int]
 
@@ -21,7 +22,7 @@ class Found(msgspec.Struct, omit_defaults=True):
     """For such a part, its share of the picture."""
     box: Box
     keypoints: tuple[tuple[float, float, float], ...] = ()
-    mask: list[int] | None = None
+    mask: tuple[int, ...] | None = None
     """The box's pixels row by row, as the lengths of the runs outside and inside in turn."""
     track: int | None = None
     zones: tuple[str, ...] = ()
@@ -29,7 +30,7 @@ class Found(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, found: tensord.Detection, *, with_mask: bool = True) -> "Found":
-        mask = run_lengths(found.mask) if with_mask and found.mask is not None else None
+        mask = runs_of_mask(found.mask) if with_mask and found.mask is not None else None
         return cls(
             *(found.index, found.label, found.score, found.box, found.keypoints, mask),
             *(found.track, found.zones, found.classes[:1]),
@@ -38,7 +39,7 @@ class Found(msgspec.Struct, omit_defaults=True):
     @classmethod
     def of_segment(cls, part: tensord.Classification, class_map: NDArray[np.int32]) -> "Found":
         height, width = class_map.shape
-        mask = run_lengths(class_map == part.index)
+        mask = runs_of_mask(class_map == part.index)
         return cls(part.index, part.label, part.score, (0, 0, width, height), mask=mask)
 
 
@@ -113,8 +114,3 @@ class Shown(msgspec.Struct, tag="shown"):
     """From the page: it is done with one picture of this camera."""
 
     camera: str
-
-
-def run_lengths(mask: NDArray[np.bool_]) -> list[int]:
-    edges = np.flatnonzero(np.diff(mask.ravel(), prepend=False))
-    return [int(length) for length in np.diff(edges, prepend=0, append=mask.size)]

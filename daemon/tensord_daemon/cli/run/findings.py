@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensord
+from tensord._cameras.records import runs_of_mask
 from tensord_daemon.cli.model_options import given
 from tensord_daemon.cli.run import options
 
@@ -113,7 +114,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
                 (round(x, 1), round(y, 1), round(score, 3)) for x, y, score in answer.keypoints
             ]
     if not isinstance(answer, tensord.Classification) and answer.mask is not None:
-        fields["mask"] = _run_lengths(answer.mask)
+        fields["mask"] = _coco_mask(answer.mask)
     return fields
 
 
@@ -125,9 +126,6 @@ def _segments(classes: NDArray[np.int32], labels: Sequence[str]) -> list[Segment
     return [Segment(index, names.get(index) or str(index), classes == index) for index in present]
 
 
-def _run_lengths(mask: NDArray[np.bool_]) -> dict[str, Any]:
+def _coco_mask(mask: NDArray[np.bool_]) -> dict[str, Any]:
     """COCO's uncompressed form: column by column, the lengths of runs outside and inside in turn."""
-    pixels = mask.ravel(order="F")
-    changes = np.flatnonzero(np.diff(pixels, prepend=False))
-    counts = np.diff([0, *changes.tolist(), pixels.size])
-    return {"size": mask.shape, "area": int(np.count_nonzero(mask)), "counts": counts.tolist()}
+    return {"size": mask.shape, "area": int(np.count_nonzero(mask)), "counts": runs_of_mask(mask.T)}

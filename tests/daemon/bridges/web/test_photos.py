@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from tensord_daemon.bridges.web.messages import run_lengths
+import tensord
+from tensord_daemon.bridges.web.messages import Found
 from tensord_daemon.cli.demo.scene import HEIGHT, WIDTH, DigitScene
 from tests.support.web import centre, parcel_at, saved, unpack, where_is_red
 
@@ -82,5 +83,6 @@ def test_a_model_that_is_unknown_or_takes_no_picture_is_named(bridge):
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2)))
 def test_a_mask_is_whole_in_its_run_lengths(mask):
-    pixels = [bool(run % 2) for run, length in enumerate(run_lengths(mask)) for _ in range(length)]
+    runs = Found.of_segment(tensord.Classification(1, "cat", 0.5), mask.astype(int)).mask
+    pixels = [bool(run % 2) for run, length in enumerate(runs) for _ in range(length)]
     assert pixels == mask.ravel().tolist()
