@@ -1,4 +1,4 @@
-"""The Linux calls and constants that some builds of Python lack.
+"""The Linux calls and constants that some builds of Python lack, or have too old.
 
 Python has `os.memfd_create`, `os.pidfd_open` and `fcntl.F_SEAL_*` only if the C
 library that it was built against did. conda-forge builds against an old one. So all of tensord makes these calls
@@ -15,6 +15,9 @@ F_SEAL_SHRINK = 0x02
 F_SEAL_GROW = 0x04
 F_SEAL_WRITE = 0x08
 F_SEAL_FUTURE_WRITE = 0x10
+
+SOMAXCONN = 4096
+"""The backlog of a listening socket. conda-forge's `socket.SOMAXCONN` is 128, which one hasty client can fill."""
 
 _MFD_CLOEXEC = 0x1
 _MFD_ALLOW_SEALING = 0x2

@@ -10,6 +10,7 @@ from typing import Any
 
 from tensord import ConfigError
 from tensord_daemon.bridges.sockets import binding_to
+from tensord_shm.linux import SOMAXCONN
 
 _TOKEN = re.compile(rb"[!-~]{16,1024}")
 
@@ -51,9 +52,9 @@ class ListenAddress:
     def listen(self) -> socket.socket:
         try:
             if self.family != socket.AF_UNIX:
-                return socket.create_server(self.where, family=self.family, backlog=socket.SOMAXCONN)
+                return socket.create_server(self.where, family=self.family, backlog=SOMAXCONN)
             with binding_to(Path(self.where)):
-                return socket.create_server(self.where, family=self.family, backlog=socket.SOMAXCONN)
+                return socket.create_server(self.where, family=self.family, backlog=SOMAXCONN)
         except OSError as error:
             raise ConfigError(f"cannot listen at {self}: {error}; choose another with --listen") from None
 

@@ -14,6 +14,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from tensord_shm.linux import SOMAXCONN
+
 log = logging.getLogger(__name__)
 # aiohttp would log a traceback for every request that is not HTTP. Its client is told, which is enough.
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
@@ -51,7 +53,7 @@ def serve(application: web.Application, listener: socket.socket, on_ready: Calla
         make_protocol = runner.server
         assert make_protocol is not None
         server = await loop.create_server(
-            lambda: HttpConnection(make_protocol()), sock=listener, backlog=socket.SOMAXCONN
+            lambda: HttpConnection(make_protocol()), sock=listener, backlog=SOMAXCONN
         )
         on_ready()
         await stopping.wait()

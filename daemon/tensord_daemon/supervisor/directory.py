@@ -9,15 +9,13 @@ import stat
 from pathlib import Path
 
 from tensord_shm.errors import ConfigError, PermissionDeniedError
+from tensord_shm.linux import SOMAXCONN
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.control import SOCKET_NAME
 
 SOCKET_MODE = 0o660
 _MAX_SOCKET_PATH = 107
 _ENDPOINT = "run-{}.sock"
-
-_BACKLOG = 4096
-"""The kernel's usual limit. `socket.SOMAXCONN` is only 128 on conda-forge's Python, which one hasty client can fill."""
 
 
 class RuntimeDirectory:
@@ -59,7 +57,7 @@ class RuntimeDirectory:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(path))
         path.chmod(SOCKET_MODE)
-        listener.listen(_BACKLOG)
+        listener.listen(SOMAXCONN)
         return listener
 
     def new_endpoint(self) -> Path:

@@ -21,9 +21,6 @@ from tensord_shm.errors import ProtocolError
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 1024
-"""For the listening socket."""
-
 _MOST_CONNECTIONS = 8192
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _CREDENTIALS = struct.Struct("iII")

@@ -15,7 +15,7 @@ from tensord_daemon import worker_protocol
 from tensord_daemon.running_table import RunningTable
 from tensord_daemon.transport.burst import Burst
 from tensord_daemon.transport.poller import Poller
-from tensord_daemon.transport.router import BACKLOG, Router, RouterConnection
+from tensord_daemon.transport.router import Router, RouterConnection
 from tensord_daemon.transport.zmtp import Part
 from tensord_daemon.worker.cores import unequal_cores
 from tensord_daemon.worker.executor import WorkerExecutor
@@ -33,6 +33,7 @@ from tensord_shm.errors import (
     RunCancelledError,
     as_error,
 )
+from tensord_shm.linux import SOMAXCONN
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import runs
 from tensord_shm.protocol.runs import REPLY, REQUEST
@@ -72,7 +73,7 @@ class Dispatcher:
 
         self._poller = Poller()
         self._router = Router(
-            socket.create_server(command.endpoint, family=socket.AF_UNIX, backlog=BACKLOG),
+            socket.create_server(command.endpoint, family=socket.AF_UNIX, backlog=SOMAXCONN),
             self._poller,
             self._on_message,
             max_message_bytes=_MAX_MESSAGE_BYTES,

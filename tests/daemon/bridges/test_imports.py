@@ -6,11 +6,13 @@ from tests.support.needs import ROOT
 ALLOWED = (
     "tensord_daemon.bridges",
     "tensord._answers",  # The vision library, which knows nothing of the daemon.
+    "tensord._cameras.records.runs_of_mask",  # Arithmetic on an array.
     "tensord._model.executor_for",  # An ordinary executor, which tells the daemon on whose behalf it runs.
     "tensord._model.meaning_of",
     "tensord_daemon.transport",  # A socket library, which knows nothing of the daemon either.
     "tensord_daemon.heap",
     "tensord_daemon.media.photos",  # Reads photos, with Pillow.
+    "tensord_shm.linux.SOMAXCONN",
     "tensord_shm.specs",
     "tensord_shm.protocol.status",
     "tensord_shm.text",

@@ -12,8 +12,9 @@ from tensord import ConfigError
 from tensord_daemon import heap
 from tensord_daemon.bridges.sockets import binding_to
 from tensord_daemon.transport.poller import Poller
-from tensord_daemon.transport.router import BACKLOG, Router, RouterConnection
+from tensord_daemon.transport.router import Router, RouterConnection
 from tensord_daemon.transport.zmtp import Part
+from tensord_shm.linux import SOMAXCONN
 
 _MAX_DELAYED = 1024
 _KEPT_HEAP_BYTES = 32 << 20
@@ -118,7 +119,7 @@ class Endpoint:
         path = None if address.startswith("@") else Path(address)
         with binding_to(path) if path else contextlib.nullcontext():
             name = address if path else f"\0{address[1:]}"
-            listener = socket.create_server(name, family=socket.AF_UNIX, backlog=BACKLOG)
+            listener = socket.create_server(name, family=socket.AF_UNIX, backlog=SOMAXCONN)
         self._socket_file = path
         return listener
 
@@ -138,6 +139,6 @@ def _listen_on_tcp(address: str) -> socket.socket:
     return socket.create_server(
         ("" if host == "*" else host.strip("[]"), 0 if port == "*" else int(port)),
         family=socket.AF_INET6 if is_ipv6 else socket.AF_INET,
-        backlog=BACKLOG,
+        backlog=SOMAXCONN,
         dualstack_ipv6=is_ipv6,
     )
