@@ -207,9 +207,9 @@ class Runtime(Closeable):
         """The results of these cameras, or of all. Of each camera, the newest `backlog` wait to be taken."""
         return subscribe_to_results(self._session, _camera_names(names), bool(frames), backlog)
 
-    def events(self, *names: str) -> Subscription[Event]:
-        """The events of these cameras, or of all, in order."""
-        return subscribe_to_events(self._session, _camera_names(names))
+    def events(self, *names: str, jpegs: bool = True) -> Subscription[Event]:
+        """The events of these cameras, or of all, in order. Without `jpegs`, a camera need not encode any."""
+        return subscribe_to_events(self._session, _camera_names(names), bool(jpegs))
 
     def feed(
         self,

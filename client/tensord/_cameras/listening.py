@@ -23,11 +23,11 @@ News = CameraResult | Event | cameras.Missed
 
 
 class Listener(CameraLine):
-    def __init__(self, session: DaemonSession, camera: str, topic: Topic) -> None:
+    def __init__(self, session: DaemonSession, camera: str, topic: Topic, jpegs: bool) -> None:
         super().__init__(
             session,
             lambda handle: control.Subscribe(
-                subscription=handle, camera=camera, to=topic, holds=control.MAX_HOLDS
+                subscription=handle, camera=camera, to=topic, holds=control.MAX_HOLDS, jpegs=jpegs
             ),
         )
         self.camera = camera

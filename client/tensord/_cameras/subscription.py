@@ -89,7 +89,12 @@ class _Receiver(Generic[_T]):
     """The thread's side. It does not refer to the subscription, so that forgetting that closes it."""
 
     def __init__(
-        self, session: DaemonSession, names: Sequence[str], topic: Topic, backlog: Backlog[_T]
+        self,
+        session: DaemonSession,
+        names: Sequence[str],
+        topic: Topic,
+        backlog: Backlog[_T],
+        jpegs: bool = True,
     ) -> None:
         self.dropped = 0
         self.monitor = Monitor()
@@ -97,6 +102,7 @@ class _Receiver(Generic[_T]):
         self._session = session
         self._names = names
         self._topic = topic
+        self._jpegs = jpegs
         self._backlog: Backlog[_T] | None = backlog
         """None once it is closed."""
         self._listeners: dict[str, Listener] = {}
@@ -144,7 +150,7 @@ class _Receiver(Generic[_T]):
 
     def _listen_to(self, name: str) -> Listener:
         if name not in self._listeners:
-            self._listeners[name] = Listener(self._session, name, self._topic)
+            self._listeners[name] = Listener(self._session, name, self._topic, self._jpegs)
         return self._listeners[name]
 
     def _work(self) -> None:
@@ -205,5 +211,7 @@ def subscribe_to_results(
     return Subscription(session, _Receiver(session, list(dict.fromkeys(names)), topic, waiting))
 
 
-def subscribe_to_events(session: DaemonSession, names: Sequence[str]) -> Subscription[Event]:
-    return Subscription(session, _Receiver(session, list(dict.fromkeys(names)), "events", OrderedEvents()))
+def subscribe_to_events(session: DaemonSession, names: Sequence[str], jpegs: bool) -> Subscription[Event]:
+    return Subscription(
+        session, _Receiver(session, list(dict.fromkeys(names)), "events", OrderedEvents(), jpegs)
+    )

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     discovery = parser.add_mutually_exclusive_group().add_argument
     discovery("--discovery-prefix", default="homeassistant", metavar="TOPIC", help="default: %(default)s")
     discovery("--no-discovery", action="store_true", help="tell Home Assistant nothing")
-    add("--no-snapshots", action="store_true", help="publish no pictures")
+    add("--no-snapshots", action="store_true", help="publish no pictures, and have the cameras encode none")
     add(
         "--max-events",
         type=positive(int),

@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
             )
         with contextlib.suppress(KeyboardInterrupt):
             if arguments.events:
-                with runtime.events(*names) as events, cameras.following():
+                with runtime.events(*names, jpegs=False) as events, cameras.following():
                     for event in _taken(events, arguments):
                         _print_event(event, arguments)
             else:

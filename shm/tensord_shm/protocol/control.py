@@ -157,6 +157,8 @@ class Subscribe(Message, frozen=True):
     to: Literal["frames", "results", "events"] = "frames"
     """Results with their frames, results alone, or events."""
     holds: Annotated[int, msgspec.Meta(ge=1, le=MAX_HOLDS)] = 1
+    jpegs: bool = True
+    """Whether events bring their pictures."""
 
 
 class Feed(Message, frozen=True):

@@ -225,6 +225,29 @@ def test_a_stopped_subscriber_holds_up_nobody_and_its_death_frees_what_it_held(d
     wait_until(lambda: status(runtime, "door").subscribers == 1 and daemon.used("subscriptions") == 2)
 
 
+def test_a_listener_without_jpegs_hears_the_same_events_and_makes_the_camera_keep_no_picture(runtime):
+    bare, show = runtime.events("door", jpegs=False), Show(runtime, "door")
+    for _ in range(2):
+        show(spots.picture(("red", 1, 4)))
+    assert [bare.get(PATIENCE).kind for _ in range(2)] == ["online", "appeared"]
+    pictured = runtime.events("door")
+    assert pictured.get(PATIENCE).kind == "online"
+    for _ in range(2):
+        show(spots.picture(("green", 6, 1)))
+    show.feed.close()
+
+    def until_offline(events):
+        heard = itertools.takewhile(
+            lambda event: event.kind != "offline", iter(lambda: events.get(PATIENCE), None)
+        )
+        return sorted((event.detection.label, event.kind, event.jpeg is not None) for event in heard)
+
+    green = [("green", "appeared"), ("green", "vanished")]
+    assert until_offline(bare) == [(*each, False) for each in (*green, ("red", "vanished"))]
+    # The red one was last seen before anybody wanted its picture.
+    assert until_offline(pictured) == [(*each, True) for each in green]
+
+
 def test_an_object_that_walks_through_gives_its_events_in_order_with_their_pictures(runtime):
     events, show = runtime.events("yard"), Show(runtime, "yard")
     results = [show(spots.picture(("red", column, 4))).detections() for column in (1, 1, 2, 3, 4, 5, 6, 6, 6)]

@@ -40,6 +40,7 @@ class MqttBridge:
         outbox = BrokerOutbox(max_events, topics.missed_events)
         self._board = PublishedBoard(topics, options, outbox)
         self._link = BrokerLink(broker, topics, outbox, self._board.note_retained)
+        self._snapshots = options.snapshots
         self._runtime_dir = runtime_dir
         self._trouble = LastingTrouble()
         self._endings: SimpleQueue[Exception | None] = SimpleQueue()
@@ -95,7 +96,7 @@ class MqttBridge:
     def _subscribe(self) -> tensord.Runtime:
         with contextlib.ExitStack() as on_failure:
             runtime = on_failure.enter_context(tensord.connect(self._runtime_dir, timeout=_PATIENCE_SECONDS))
-            events = runtime.events()
+            events = runtime.events(jpegs=self._snapshots)
             results = runtime.subscribe(frames=False, backlog=_RESULT_BACKLOG)
             if not runtime.cameras():
                 log.warning("the daemon has no camera that this user may see; add a [cameras.NAME] to it")

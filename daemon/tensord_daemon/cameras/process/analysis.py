@@ -25,7 +25,7 @@ _FOR_A_DETECTOR = ("then", "zones", "lines", "min_size")
 class Happening(NamedTuple):
     event: cameras.Event
     shot: Shot | None
-    """The picture that its detection is of, unless nobody listened to events then."""
+    """The picture that its detection is of, unless nobody wanted JPEGs then."""
 
 
 class _DetectionSighting(msgspec.Struct, frozen=True):
@@ -36,16 +36,16 @@ class _DetectionSighting(msgspec.Struct, frozen=True):
     box: Box
     detection: tensord.Detection
     shot: Shot | None
-    """For the JPEG of an event. None for a faint one, and while nobody listens, since it keeps a frame from reuse."""
+    """For the JPEG of an event. None for a faint one, and while none is wanted, since it keeps a frame from reuse."""
 
 
 class Analysis:
     def __init__(
-        self, settings: CameraTable, numbers: Iterator[int], has_listeners: Callable[[], bool]
+        self, settings: CameraTable, numbers: Iterator[int], wants_jpegs: Callable[[], bool]
     ) -> None:
         self.model: CameraModel | None = None
         self._settings = settings
-        self._has_listeners = has_listeners
+        self._wants_jpegs = wants_jpegs
         self._second_model: CameraModel | None = None
         self._selection = ClassFilter(settings)
         lines = {name: (start, end) for name, (start, end) in settings.lines.items()}
@@ -148,7 +148,7 @@ class Analysis:
         self, executor: tensord.Executor, shot: Shot, frame: tensord.Frame
     ) -> tuple[cameras.FoundObject, ...]:
         selection, size, moment = self._selection, (frame.width, frame.height), shot.moment
-        kept = shot if self._has_listeners() else None
+        kept = shot if self._wants_jpegs() else None
         found: list[_DetectionSighting] = []
         faint: list[_DetectionSighting] = []
         for each in selection.wanted(executor.detections(threshold=selection.lowest), size):

@@ -66,7 +66,7 @@ class Analyst:
         self.keypoint_names: tuple[str, ...] = ()
         self._name = name
         self._runtime_dir = runtime_dir
-        self._analysis = Analysis(settings, numbers, self._has_listeners)
+        self._analysis = Analysis(settings, numbers, lambda: audience.wants_jpegs)
         self._audience = audience
         self._report = report
         self._runtime: tensord.Runtime | None = None
@@ -160,12 +160,14 @@ class Analyst:
 
     def _events(self) -> PictureReport:
         happenings = self._analysis.take_happenings()
-        heard = happenings if self._has_listeners() else []
-        posts = [Post(event, jpeg=self._jpeg(shot)) for event, shot in heard if shot]
+        heard = happenings if "events" in self._audience.topics else []
+        posts = [
+            Post(event, jpeg=self._jpeg(shot))
+            if shot and self._audience.wants_jpegs
+            else Post(event, is_pictured=False)
+            for event, shot in heard
+        ]
         return PictureReport(posts, [each.event for each in happenings])
-
-    def _has_listeners(self) -> bool:
-        return "events" in self._audience.topics
 
     def _jpeg(self, shot: Shot) -> bytes:
         """An event that cannot have its picture is still worth telling."""

@@ -23,12 +23,15 @@ class Post(NamedTuple):
     shot: Shot | None = None
     """A result's, if its frame is in shared memory."""
     jpeg: bytes = b""
+    is_pictured: bool = True
+    """False for an event whose picture was not kept, since nobody wanted JPEGs when it was taken."""
 
 
 class Audience:
     def __init__(self) -> None:
         self.topics: frozenset[str] = frozenset()
         """What anybody has subscribed to. Other threads read it, to spare themselves work that nobody needs."""
+        self.wants_jpegs = False
         self._subscribers: list[_Subscriber] = []
 
     def __len__(self) -> int:
@@ -53,11 +56,13 @@ class Audience:
     def _set(self, subscribers: list[_Subscriber]) -> None:
         self._subscribers = subscribers
         self.topics = frozenset(subscriber.topic for subscriber in subscribers)
+        self.wants_jpegs = any(subscriber.wants_jpegs for subscriber in subscribers)
 
 
 class _Subscriber:
     def __init__(self, request: control.Subscribe, sock: socket.socket, audience: Audience) -> None:
         self.topic = request.to
+        self.wants_jpegs = request.to == "events" and request.jpegs
         self._max_holds = request.holds
         self._audience = audience
         self._link = Link(sock, _MAX_MESSAGE_BYTES, lambda: None)
@@ -88,8 +93,8 @@ class _Subscriber:
     def offer(self, post: Post) -> None:
         message = post.message
         if self.topic == "events":
-            if not isinstance(message, cameras.Result):
-                self._queue(post)
+            if not isinstance(message, cameras.Result) and (post.is_pictured or not self.wants_jpegs):
+                self._queue(post if self.wants_jpegs else Post(message))
         elif isinstance(message, cameras.State):
             self._replace(post)
         elif isinstance(message, cameras.Result):
