@@ -322,3 +322,27 @@ def test_a_named_level_gives_the_runtimes_own_numbers(driver):
     x = np.full((4, 64), 255, np.uint8)
     program = driver.compile(source_of(data), CompileOptions(optimization_level=3), None)
     assert_same(run_once(program, x), runtime().InferenceSession(data).run(None, {"x": x}))
+
+
+def test_a_quantized_model_of_operator_set_11_loads_also_from_its_export(driver):
+    """The runtime moves a transposition through the offset's DequantizeLinear, and gives that an axis."""
+
+    def requantized(source, result):
+        return f"""{source}q = QuantizeLinear({source}, one, signed_zero)
+            {result} = DequantizeLinear({source}q, one, signed_zero)"""
+
+    text = f"""(float[1, 2, 2, 2] x) => (float[1, 2, 2, 2] y) {{
+        first = DequantizeLinear(w, one, signed_zero)
+        second = DequantizeLinear(w, one, signed_zero)
+        offset = DequantizeLinear(b, one, signed_zero)
+        {requantized("x", "image")}
+        c = Conv(image, first) {requantized("c", "mixed")}
+        s = Add(mixed, offset) {requantized("s", "moved")}
+        r = Conv(moved, second) {requantized("r", "y")} }}"""
+    model = onnx_model(text, w=np.ones((2, 2, 1, 1), np.int8), b=np.int8([[[[1]], [[2]]]]), **SCALES)
+    model.opset_import[0].version = 11
+    data = model.SerializeToString()
+    program = compile_model(driver, data)
+    x = np.ones((1, 2, 2, 2), np.float32)
+    for each in (program, compile_model(driver, data, exported=program.export())):
+        assert_same(run_once(each, x), [7 * x])

@@ -8,13 +8,16 @@ import msgspec
 import onnx
 
 from tensord_drivers.adapters import checked_signature, smallest
-from tensord_drivers.formats.onnx import ports, shapes
+from tensord_drivers.formats.onnx import files, ports, shapes
 from tensord_drivers.formats.onnx.cost import cost
 from tensord_drivers.formats.onnx.shapes import TensorType
 from tensord_drivers.runtimes.onnxruntime.description import METADATA_KEY, InputAxis, SessionFacts
 from tensord_drivers.runtimes.onnxruntime.sessions import open_session
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, Cost, PortSpec, Shape
+
+_FIRST_OPSET_WITH_AXES = 13
+"""Of quantization. Before it, a tensor has one scale."""
 
 
 def describe(model: onnx.ModelProto, session: Any, *, in_place: bool) -> SessionFacts:
@@ -76,6 +79,22 @@ def as_trailer(description: SessionFacts) -> bytes:
     """Bytes that put the description into a model's metadata when appended, as protobuf merges messages."""
     entry = onnx.StringStringEntryProto(key=METADATA_KEY, value=msgspec.json.encode(description).decode())
     return bytes(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+
+
+def drop_premature_axes(optimised: onnx.ModelProto) -> bool:
+    """The optimiser can give a quantization an `axis` that its operator set lacks, and the runtime then refuses
+    the file that it saved. Returns whether there were any.
+    """
+    if any(not each.domain and each.version >= _FIRST_OPSET_WITH_AXES for each in optimised.opset_import):
+        return False
+    found = [
+        node
+        for node in files.nodes(optimised)
+        if not node.domain and node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.attribute
+    ]
+    for node in found:
+        node.ClearField("attribute")
+    return bool(found)
 
 
 def cost_at(model: onnx.ModelProto, input_shapes: Sequence[Shape]) -> Cost:

@@ -143,21 +143,23 @@ def _on_cpu(source: ModelSource, options: CompileOptions, exported: ModelSource 
     description = describe(model, session, in_place=True)
     # Whoever names a level gets the numbers that the runtime itself gives at that level.
     may_saturate = options.optimization_level is None and adds_products_in_16_bits()
-    if may_saturate and mentions_integer_products(source) and (exact := _with_unsigned_weights(optimised)):
-        session = new_session(exact.path, level=0, save_to=optimised.path)
+    if mentions_integer_products(source) and (mended := _mended(optimised, may_saturate=may_saturate)):
+        session = new_session(mended.path, level=0, save_to=optimised.path)
     program = _SessionProgram(source, session, description, CPU, warnings)
     program.optimised = optimised
     return program
 
 
-def _with_unsigned_weights(file: MemoryFile) -> MemoryFile | None:
-    """None if the model has no weights that could saturate."""
+def _mended(optimised: MemoryFile, *, may_saturate: bool) -> MemoryFile | None:
+    """The model that the runtime saved, so that it loads again and computes exactly. None if it already does."""
     import onnx
 
+    from tensord_drivers.runtimes.onnxruntime.analysis import drop_premature_axes
     from tensord_drivers.runtimes.onnxruntime.saturation import make_weights_unsigned
 
-    model = onnx.ModelProto.FromString(file.read())
-    return MemoryFile("onnx", model.SerializeToString()) if make_weights_unsigned(model) else None
+    model = onnx.ModelProto.FromString(optimised.read())
+    changes = (drop_premature_axes(model), may_saturate and make_weights_unsigned(model))
+    return MemoryFile("onnx", model.SerializeToString()) if any(changes) else None
 
 
 class _SessionProgram(Program):
