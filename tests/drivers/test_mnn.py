@@ -83,3 +83,14 @@ def test_ports_are_plain_whatever_layout_the_session_has_them_in(driver, tmp_pat
     x = rng.integers(-2, 3, (1, 8, 3, 3)).astype(np.float32)
     expected = np.einsum("nchw,oc->nohw", x, weights[..., 0, 0])
     assert_same(run_once(program, x), [expected, np.int32(x.shape)])
+
+
+def test_a_model_with_a_long_window_loads_at_the_shapes_that_are_stated(driver, tmp_path):
+    text = "(float[1, 1, 1, W] x) => (float[1, 1, 1, V] y) { y = Conv(x, w) }"
+    model = to_mnn(onnx_model(text, w=np.ones((1, 1, 1, 100), np.float32)).SerializeToString(), tmp_path)
+    with pytest.raises(UnsupportedModelError, match="shapes="):
+        compile_model(driver, model)
+    program = compile_model(driver, model, shapes={"x": (1, 1, 1, 120)})
+    assert program.signatures[0].outputs[0].shape[1:] == (1, 1, -1)
+    x = np.ones((1, 1, 1, 102), np.float32)
+    assert_same(run_once(program, x), [np.full((1, 1, 1, 3), 100, np.float32)])

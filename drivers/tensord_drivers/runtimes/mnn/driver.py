@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -117,7 +117,7 @@ class _MnnProgram(Program):
         session = self._session()
         if backend != _CPU and session.backend() != _BACKENDS[backend]:
             raise UnsupportedModelError(f"MNN put the model on another backend than {backend}")
-        self.signatures = [_probe(session, self._net.inputs)]
+        self.signatures = [_probe(session, self._net.inputs, options.shapes)]
 
     def _session(self, *, counting: bool = False) -> MnnSession:
         return MnnSession(self._file.path, self._weights, self._net, self._config, counting=counting)
@@ -132,28 +132,36 @@ class _MnnProgram(Program):
         del self._file, self._weights
 
 
-def _probe(session: MnnSession, declared: dict[str, Shape]) -> Signature:
+def _probe(session: MnnSession, declared: Mapping[str, Shape], stated: Mapping[str, Shape]) -> Signature:
     """A file states no output's shape, and has 1 for a dynamic batch. Resizing shows both."""
 
-    def filled(size: int, batch: int) -> tuple[Shape, ...]:
+    def starting(name: str, shape: Shape) -> Shape:
+        usual = stated.get(name, ())
+        if len(usual) != len(shape):
+            usual = tuple(ROOMY if axis else 1 for axis in range(len(shape)))
+        return tuple(size if n == DYNAMIC else n for n, size in zip(shape, usual, strict=True))
+
+    starts = tuple(starting(name, shape) for name, shape in declared.items())
+
+    def doubling(which: Callable[[int, int], bool]) -> tuple[Shape, ...]:
+        """`which` chooses sizes, by their axis and by what the file declares."""
         return tuple(
-            tuple(batch if n in (1, DYNAMIC) else n for n in shape[:1])
-            + tuple(size if n == DYNAMIC else n for n in shape[1:])
-            for shape in declared.values()
+            tuple(2 * size if which(axis, shape[axis]) else size for axis, size in enumerate(start))
+            for shape, start in zip(declared.values(), starts, strict=True)
         )
 
     def outputs_for(shapes: tuple[Shape, ...]) -> list[Shape] | None:
         return [tensor.getShape() for tensor in session.outputs.values()] if session.resize(shapes) else None
 
     with captured_output(STDOUT, noise=_COMPLAINTS):
-        size = ROOMY if any(DYNAMIC in shape[1:] for shape in declared.values()) else 1
-        defaults = outputs_for(filled(size, 1))
+        defaults = outputs_for(starts)
         if defaults is None:
             raise UnsupportedModelError(
-                "MNN cannot work out the model's shapes, or lacks one of its operators"
+                f"MNN lacks one of the model's operators, or cannot work out its shapes from inputs of {starts}; "
+                "if it takes others, give them as shapes="
             )
-        larger = outputs_for(filled(2 * size, 1)) or [()] * len(defaults)
-        doubled = outputs_for(filled(size, 2))
+        larger = outputs_for(doubling(lambda _, n: n == DYNAMIC)) or [()] * len(defaults)
+        doubled = outputs_for(doubling(lambda axis, n: axis == 0 and n in (1, DYNAMIC)))
     batches = doubled == [(*(2 * n for n in shape[:1]), *shape[1:]) for shape in defaults]
 
     def varying(default: Shape, other: Shape) -> Shape:
@@ -167,9 +175,7 @@ def _probe(session: MnnSession, declared: dict[str, Shape]) -> Signature:
             shape=(DYNAMIC, *shape[1:]) if batches and shape[:1] == (1,) else shape,
             default_shape=default,
         )
-        for (name, shape), tensor, default in zip(
-            declared.items(), session.inputs, filled(size, 1), strict=True
-        )
+        for (name, shape), tensor, default in zip(declared.items(), session.inputs, starts, strict=True)
     ]
     outputs = [
         PortSpec(name=name, dtype=dtype_of(tensor), shape=varying(default, other), default_shape=default)
