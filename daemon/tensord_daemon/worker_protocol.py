@@ -64,6 +64,8 @@ class TimeModel(Message, frozen=True):
     """
 
     recipe: Recipe
+    shapes: tuple[Shape, ...] = ()
+    """Of the inputs that gave those outputs. The first device to be timed finds shapes that the model takes."""
 
 
 class CheckMerging(Message, frozen=True):
@@ -271,6 +273,7 @@ class MetadataSettled(Message, frozen=True):
 
 
 class Timing(Message, frozen=True):
+    shapes: tuple[Shape, ...]
     seconds: float
     deviation: float
     """From the other device's outputs, as a share of their range."""

@@ -9,7 +9,7 @@ import re
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -36,6 +36,9 @@ from tensord_shm.specs import (
 
 SAFE_WEIGHT = 64
 """Two products of 255 and a weight up to this size fit 16 bits. See `adds_products_in_16_bits`."""
+
+TYPICAL_SIZE = 256
+"""Stands for a picture's side or a sequence's length that nobody has stated, where devices are compared."""
 
 _LONGEST_REASON = 600
 _redirecting = threading.Lock()
@@ -139,6 +142,16 @@ def adds_products_in_16_bits() -> bool:
 
 def smallest(shape: Shape) -> Shape:
     return tuple(1 if size == DYNAMIC else size for size in shape)
+
+
+def enlarged(port: PortSpec, stated: Mapping[str, Shape], least: int) -> Shape:
+    """An input's default shape, with each dynamic size after the batch at least this, unless `stated` names it."""
+    if port.name in stated or port.any_rank:
+        return port.default_shape
+    sizes = enumerate(zip(port.shape, port.default_shape, strict=True))
+    return tuple(
+        max(default, least) if axis and size == DYNAMIC else default for axis, (size, default) in sizes
+    )
 
 
 def checked_signature(inputs: Sequence[PortSpec], outputs: Sequence[PortSpec], name: str = "") -> Signature:

@@ -34,12 +34,12 @@ from tensord_shm.errors import (
 from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.control import NeedFiles
 from tensord_shm.protocol.metadata import Settled, Statement
-from tensord_shm.specs import CompileOptions
+from tensord_shm.specs import CompileOptions, Shape
 
 MAX_DEVIATION = 0.15
 """`max_autotune` discards a device whose outputs stray further than this share of the reference's range."""
 
-_REVISION = 5
+_REVISION = 6
 """Raise it when trials check or report something new, so that the outcomes of earlier ones are not believed."""
 _LENGTH = struct.Struct("<I")
 _CIRCUMSTANTIAL = (BudgetExceededError, ModelSetAsideError)
@@ -246,9 +246,12 @@ class Trials:
     ) -> Tried:
         """The fastest device whose outputs agree with those of the first. Adds to `refusals`."""
         reference: list[Descriptor] = []
+        shapes: tuple[Shape, ...] = ()
         seconds = {}
         for index, tried in enumerate(able):
-            command = worker_protocol.TimeModel(recipe=source.recipe(tried.device, tried.options))
+            command = worker_protocol.TimeModel(
+                recipe=source.recipe(tried.device, tried.options), shapes=shapes
+            )
             try:
                 timing, outputs = await self.ask(trial, source, tried.device, command, *reference)
             except WorkerLostError:
@@ -257,7 +260,7 @@ class Trials:
                 refusals[tried.device.name] = _without_frames(error)
                 continue
             assert isinstance(timing, worker_protocol.Timing)
-            reference = reference or outputs
+            reference, shapes = reference or outputs, timing.shapes
             if timing.deviation <= MAX_DEVIATION:
                 seconds[index] = timing.seconds
         return able[min(seconds, key=seconds.__getitem__, default=0)]

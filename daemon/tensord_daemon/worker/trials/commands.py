@@ -93,7 +93,7 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
                 )
                 return worker_protocol.Merging(obstacle=next(filter(None, obstacles), "")), ()
             case worker_protocol.TimeModel():
-                return _time(program, second)
+                return _time(program, command, second)
 
 
 def _compile(
@@ -178,10 +178,20 @@ def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[
     return report, [memory.immutable([exported])] if exported else []
 
 
-def _time(program: Program, rival: ModelSource | None) -> Response:
+def _time(program: Program, command: worker_protocol.TimeModel, rival: ModelSource | None) -> Response:
     """`rival` has the outputs that another device gave for the same inputs."""
-    buffers = samples.default_sample(program.signatures[0], samples.PLAIN)
+    signature = program.signatures[0]
+    candidates = (
+        [command.shapes]
+        if command.shapes
+        else samples.shapes_to_time(signature, command.recipe.options.shapes)
+    )
     with contextlib.closing(ManagedInstance(program, 0, shared=False)) as instance:
+        for shapes in candidates:
+            inputs = samples.make_inputs(signature, shapes, samples.PLAIN)
+            if shapes == candidates[-1] or samples.answer(instance, inputs):
+                break
+        buffers = samples.buffers_holding(signature, inputs)
         with instance.results(buffers) as results:
             outputs = [np.array(result) for result in results]
         durations: list[float] = []
@@ -198,5 +208,5 @@ def _time(program: Program, rival: ModelSource | None) -> Response:
             deviation = max(map(samples.deviation, outputs, references), default=0.0)
     saved = io.BytesIO()
     np.savez(saved, *outputs)
-    timing = worker_protocol.Timing(seconds=statistics.median(durations), deviation=deviation)
+    timing = worker_protocol.Timing(shapes=shapes, seconds=statistics.median(durations), deviation=deviation)
     return timing, [memory.immutable([saved.getbuffer()])]

@@ -1,7 +1,7 @@
 """Seeded inputs for a model of which only the ports are known, and how far apart two answers are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensord_daemon.worker.buffers import RunBuffers, private_buffers
 from tensord_daemon.worker.instances import ManagedInstance
+from tensord_drivers.adapters import TYPICAL_SIZE, enlarged
 from tensord_shm.errors import DeviceUnavailableError
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature
 
@@ -16,6 +17,7 @@ Arrays = list[NDArray[Any]]
 
 _SIZES_TO_TRY = (64, None, 1024)
 """For dynamic dimensions. None stands for the default, which is often 1 and then hides most faults."""
+_SIZES_TO_TIME = (TYPICAL_SIZE, 64, 1024)
 _MOST_ELEMENTS = 1 << 22
 
 
@@ -74,6 +76,16 @@ def shapes_to_try(signature: Signature) -> list[tuple[Shape, ...]]:
         if shapes not in found and (size is None or sum(map(math.prod, shapes)) <= _MOST_ELEMENTS):
             found.append(shapes)
     return found
+
+
+def shapes_to_time(signature: Signature, stated: Mapping[str, Shape]) -> list[tuple[Shape, ...]]:
+    """Input shapes, the most like real use first. The last are the default ones, which may be a single pixel."""
+    larger = (tuple(enlarged(port, stated, size) for port in signature.inputs) for size in _SIZES_TO_TIME)
+    defaults = tuple(port.default_shape for port in signature.inputs)
+    return [
+        *(each for each in larger if each != defaults and sum(map(math.prod, each)) <= _MOST_ELEMENTS),
+        defaults,
+    ]
 
 
 def buffers_holding(signature: Signature, inputs: Arrays) -> RunBuffers:

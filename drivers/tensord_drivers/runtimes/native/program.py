@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensord_drivers.adapters import unhonoured
+from tensord_drivers.adapters import TYPICAL_SIZE, enlarged, unhonoured
 from tensord_drivers.interface import ModelSource, Program
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import EntryPoint
@@ -48,8 +48,7 @@ class NativeProgram(Program):
         self.backend = f"native ({instruction_set})"
         self.weight_bytes = planner.weight_bytes
         self.stateful = bool(planner.variables)
-        default_plan = planner.attempt(planner.model.entry_points[0].subgraph).plan
-        self.may_be_slower = default_plan is not None and may_be_slower(default_plan)
+        self.may_be_slower = _may_be_slower(planner, self.signatures[0], options)
         self.warnings = _warnings(options)
         self._has_fixed_plans = all(
             _has_one_plan(planner, index, signature) for index, signature in enumerate(self.signatures)
@@ -100,6 +99,16 @@ def _signature(planner: Planner, entry: EntryPoint) -> Signature:
     else:
         outputs = guessed_outputs(graph, inputs)
     return signature_of(graph, entry, inputs, outputs, zero_copy=True)
+
+
+def _may_be_slower(planner: Planner, first: Signature, options: CompileOptions) -> bool:
+    subgraph = planner.model.entry_points[0].subgraph
+    if (plan := planner.attempt(subgraph).plan) is None:
+        return False
+    typical = [enlarged(port, options.shapes, TYPICAL_SIZE) for port in first.inputs]
+    if typical == [port.default_shape for port in first.inputs]:
+        return may_be_slower(plan)
+    return may_be_slower(plan, estimate_cost(planner.model, subgraph, typical).flops // 2)
 
 
 def _has_one_plan(planner: Planner, index: int, signature: Signature) -> bool:

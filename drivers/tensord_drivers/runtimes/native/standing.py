@@ -15,14 +15,17 @@ _MATRIX_UNIT = "amx_int8"
 """Intel's AMX, which other runtimes use and the engine does not."""
 
 
-def may_be_slower(plan: EnginePlan) -> bool:
-    """The engine's lead was measured on models whose time goes into convolutions, and on some CPUs only."""
+def may_be_slower(plan: EnginePlan, typical_macs: int = 0) -> bool:
+    """The engine's lead was measured on models whose time goes into convolutions, and on some CPUs only.
+
+    `typical_macs` is for a model whose plan may be for far smaller inputs than it will get.
+    """
     others = [step for step in plan.steps if not _fills_tiles(step)]
     buffers = {buffer for step in others for buffer in step.reads + step.writes if buffer.data is None}
     tiled = plan.multiply_adds(filter(_fills_tiles, plan.steps))
     other_macs = plan.multiply_adds(plan.steps) - tiled
     rest = _SLOW_MACS * other_macs + _MACS_PER_BYTE * sum(buffer.nbytes for buffer in buffers)
-    if tiled + rest < MIN_MACS:
+    if max(tiled + rest, typical_macs) < MIN_MACS:
         return False
     return rest > tiled / 2 or _MATRIX_UNIT in processor_features()
 
