@@ -3,16 +3,19 @@
 Drivers live in worker processes. A method that fails raises one of tensord's errors.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensord_shm.errors import UnsupportedModelError
 from tensord_shm.specs import CompileOptions, Cost, DeviceSettings, Metadata, Shape, Signature
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Instance(ABC):
         """`bind`, with some of `Signature.optional_inputs` too, by name. Only for a driver that lists any."""
         raise NotImplementedError
 
-    def sibling(self, signature: int) -> "Instance":
+    def sibling(self, signature: int) -> Instance:
         """An instance of another signature that shares this one's state.
 
         One thread at a time uses the two. They are closed together, the sibling first.
@@ -85,6 +88,21 @@ class Instance(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free the instance and its working memory. Its bindings are already closed."""
+
+
+NO_ARRAYS: Sequence[NDArray[Any]] = []
+"""What the runs of a binding to addresses return."""
+
+
+class AddressInstance(Instance):
+    """One that can do without arrays, and so spare its worker the memory of numpy. This is not public."""
+
+    @abstractmethod
+    def bind_addresses(self, inputs: Sequence[int], outputs: Sequence[int]) -> Binding | None:
+        """Like `bind`, if no port is dynamic and every run fills every output in place. Otherwise None.
+
+        The caller keeps the memory mapped until the binding is closed.
+        """
 
 
 class Program(ABC):

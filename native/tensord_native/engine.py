@@ -99,6 +99,11 @@ def encode(steps: Sequence[Mapping[str, Any]]) -> bytes:
     return bytes(ffi.buffer(ffi.new("struct td_step[]", steps)))
 
 
+def address_of(data: memoryview) -> int:
+    ffi, _ = _load()
+    return int(ffi.cast("uintptr_t", ffi.from_buffer(data)))
+
+
 class Team:
     """Threads that help one job at a time, and sleep in between. `threads` counts the caller."""
 

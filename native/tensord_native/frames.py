@@ -1,9 +1,14 @@
 """Work on a camera frame's pixels: the binding of native/frames/frames.h."""
 
-import numpy as np
-from numpy.typing import NDArray
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from tensord_native import libraries
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _LARGEST_CELL_SIDE = 1024
 
@@ -45,6 +50,8 @@ class Converter:
 
 def coarsen(luma: NDArray[np.uint8], cell_side: int) -> NDArray[np.uint8]:
     """The mean brightness of each whole square of `cell_side` pixels. `luma` may have any strides."""
+    import numpy as np  # Not at the top, since a worker needs only the converter.
+
     if luma.dtype != np.uint8 or luma.ndim != 2 or not 0 < cell_side <= _LARGEST_CELL_SIDE:
         raise ValueError(f"cannot coarsen {luma.dtype} of shape {luma.shape} by {cell_side}")
     ffi, library = libraries.load("frames")

@@ -19,6 +19,8 @@ F_SEAL_FUTURE_WRITE = 0x10
 SOMAXCONN = 4096
 """The backlog of a listening socket. conda-forge's `socket.SOMAXCONN` is 128, which one hasty client can fill."""
 
+MADV_HUGEPAGE = 14
+
 _MFD_CLOEXEC = 0x1
 _MFD_ALLOW_SEALING = 0x2
 

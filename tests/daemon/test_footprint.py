@@ -67,7 +67,9 @@ def files_in_ram(*processes):
     return list({file.st_ino: file.st_size for file in files if file.st_size > 1 << 20}.values())
 
 
-def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weights(start_watched, imported_by):
+def test_a_quantized_model_is_served_with_no_compiler_no_numpy_and_one_copy_of_its_weights(
+    start_watched, imported_by
+):
     daemon, case = start_watched(), wide_layer()
     model = daemon.connect(timeout=60).compile(case.model, device="native")
     for outage in (lambda: None, daemon.kill_worker, daemon.restart):
@@ -76,7 +78,10 @@ def test_a_quantized_model_is_served_with_no_compiler_and_one_copy_of_its_weight
         supervisor, worker = daemon.process, daemon.worker()
         assert imported_by(supervisor) & {*NEEDED_BY_NONE, "numpy", "tensord", "tensord_drivers"} == set()
         assert "tensord_drivers.runtimes.native.saved" in imported_by(worker)
-        assert imported_by(worker) & {*NEEDED_BY_NONE, *OPENSSL, "asyncio", "shutil", "tensord"} == set()
+        assert (
+            imported_by(worker) & {*NEEDED_BY_NONE, "asyncio", "hashlib", "numpy", "shutil", "tensord"}
+            == set()
+        )
         wait_until(
             lambda: len(files_in_ram(daemon.process, daemon.worker())) == (1 if daemon.has_disk else 2)
         )

@@ -69,11 +69,11 @@ class SampleRunner:
 
     def _holding(self, inputs: Arrays) -> RunBuffers:
         shapes = [array.shape for array in inputs]
-        if self._buffers is None or shapes != [array.shape for array in self._buffers.inputs]:
+        if self._buffers is None or shapes != [region.shape for region in self._buffers.inputs]:
             self._instance.retire([self._buffers] if self._buffers else [])
             self._buffers = private_buffers(self.signature, shapes)
         for target, array in zip(self._buffers.inputs, inputs, strict=True):
-            target[...] = array
+            target.array[...] = array
         return self._buffers
 
 

@@ -4,8 +4,7 @@ Each side sends a greeting of 64 bytes and then frames. A frame is a byte of fla
 is either a command or one part of a message. The specification is at https://rfc.zeromq.org/spec/23/.
 """
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from tensord_shm.errors import ProtocolError
 
@@ -16,6 +15,8 @@ MAX_PARTS = 16
 
 _INBOX_BYTES = 1024
 """Decoded at a time, so that a flood of small messages on one connection delays no other for long."""
+_SMALL_BODY_BYTES = 256 << 10
+"""More than a worker accepts, which therefore needs no numpy for its sockets."""
 _GROWTH_BYTES = 8 << 20
 """The most memory that is taken for a frame ahead of its bytes."""
 
@@ -46,6 +47,22 @@ def encode(*parts: bytes) -> bytes:
     return data + _frame(0, parts[-1])
 
 
+def _new_body(nbytes: int) -> memoryview:
+    """A large one is no bytearray, since filling that with zeros would add a tenth to the time of its frame."""
+    if nbytes <= _SMALL_BODY_BYTES:
+        return memoryview(bytearray(nbytes))
+    import numpy as np
+
+    return np.empty(nbytes, np.uint8).data
+
+
+def _grown(large_body: memoryview, nbytes: int) -> memoryview:
+    array: Any = large_body.obj
+    large_body.release()
+    array.resize(nbytes, refcheck=False)
+    return memoryview(array)
+
+
 class ZmtpDecoder:
     """Turns the bytes of one connection into messages: receive into `room()`, and then call `advance`."""
 
@@ -68,9 +85,8 @@ class ZmtpDecoder:
         """The start of a frame whose length has not arrived yet."""
         self._parts: list[Part] = []
         """Those of the present message that have arrived whole."""
-        self._body: NDArray[np.uint8] | None = np.empty(len(_GREETING), np.uint8)
-        """Of a frame that has begun and not ended. The rest of it is received straight into this.
-        It is no bytearray, since filling that with zeros would add a tenth to the time of a large frame."""
+        self._body: memoryview | None = _new_body(len(_GREETING))
+        """Of a frame that has begun and not ended. The rest of it is received straight into this."""
         self._flags, self._length, self._filled = _IN_GREETING, len(_GREETING), 0
         self.pong = b""
         """The answer to the peer's latest heartbeat, for the caller to send and to reset."""
@@ -82,7 +98,7 @@ class ZmtpDecoder:
 
     def room(self) -> memoryview:
         """Where the next bytes go. Keep no reference to it."""
-        return self._inbox if self._body is None else self._body.data[self._filled :]
+        return self._inbox if self._body is None else self._body[self._filled :]
 
     def advance(self, received: int) -> list[list[Part]]:
         """The messages that are now complete. Raises ProtocolError, after which the connection must end."""
@@ -93,9 +109,9 @@ class ZmtpDecoder:
         self._filled += received
         if self._filled == self._length:
             self._body = None
-            self._end_frame(self._flags, body.data, messages)
+            self._end_frame(self._flags, body, messages)
         elif self._filled == len(body):
-            body.resize(min(self._length, len(body) + _GROWTH_BYTES), refcheck=False)
+            self._body = _grown(body, min(self._length, len(body) + _GROWTH_BYTES))
         return messages
 
     def _split(self, data: bytes, messages: list[list[Part]]) -> None:
@@ -113,8 +129,8 @@ class ZmtpDecoder:
                 self._end_frame(flags, data[start:position], messages)
             else:
                 self._flags, self._length, self._filled = flags, length, end - start
-                self._body = np.empty(min(length, _GROWTH_BYTES), np.uint8)
-                self._body.data[: self._filled] = data[start:]
+                self._body = _new_body(min(length, _GROWTH_BYTES))
+                self._body[: self._filled] = data[start:]
         self._header = data[position:]
 
     def _end_frame(self, flags: int, body: Part, messages: list[list[Part]]) -> None:

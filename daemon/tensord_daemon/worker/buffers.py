@@ -1,13 +1,10 @@
-"""A run's port entries, checked and turned into arrays. Made once, and reused while the entries stay the same."""
+"""A run's port entries, checked and turned into regions. Made once, and reused while the entries stay the same."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tensord_daemon.worker.mapping import Mapping, zeroed_pages
+from tensord_daemon.worker.mapping import Mapping, zeroed_region
+from tensord_daemon.worker.regions import Region
 from tensord_shm.errors import (
     BudgetExceededError,
     BufferTooSmallError,
@@ -21,22 +18,20 @@ from tensord_shm.specs import ALIGNMENT, PortSpec, Shape, Signature
 
 @dataclass(eq=False, slots=True)
 class RunBuffers:
-    inputs: list[NDArray[Any]]
-    outputs: list[NDArray[np.uint8]]
+    inputs: list[Region]
+    outputs: list[Region]
     """Flat bytes."""
     mappings: tuple[Mapping, ...] = ()
     """Of each input, then of each output, then of each optional input that is given."""
     dma_bufs: tuple[Mapping, ...] = ()
     batch_key: Hashable = None
     """Runs of one model can be merged if their buffers have the same key, unless that is None."""
-    optional_inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    optional_inputs: dict[str, Region] = field(default_factory=dict)
     """Those that the run gives."""
     input_bytes: int = field(init=False)
-    input_addresses: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.input_bytes = sum(array.nbytes for array in self.inputs)
-        self.input_addresses = [array.ctypes.data for array in self.inputs]
+        self.input_bytes = sum(region.nbytes for region in self.inputs)
 
 
 def find_mapping(memories: dict[int, Mapping], handle: int) -> Mapping:
@@ -69,7 +64,7 @@ def client_buffers(
         spec.name: _input(spec, entry, window)
         for (spec, entry), window in zip(optional, windows[end:], strict=True)
     }
-    if (total := sum(array.nbytes for array in inputs)) > allowed_input_bytes:
+    if (total := sum(region.nbytes for region in inputs)) > allowed_input_bytes:
         raise BudgetExceededError(
             f"inputs of {total} bytes are over the {allowed_input_bytes} admitted; send Resize first"
         )
@@ -79,7 +74,7 @@ def client_buffers(
             raise InvalidArgumentError(f"output {spec.name!r} is bound to read-only memory")
         if not spec.dynamic:
             _check_room("output", spec, spec.shape, windows[index])
-        if any(np.may_share_memory(windows[index], other) for other in windows[:index] + windows[end:]):
+        if any(windows[index].overlaps(other) for other in windows[:index] + windows[end:]):
             raise InvalidArgumentError(f"output {spec.name!r} overlaps the memory of another port")
     dma_bufs = tuple(mapping for mapping in dict.fromkeys(mappings) if mapping.dma_buf)
     return RunBuffers(inputs, windows[count:end], mappings, dma_bufs, optional_inputs=given)
@@ -92,8 +87,8 @@ def private_buffers(
     inputs = zip(signature.inputs, shapes, strict=True)
     sizes = output_bytes or [spec.nbytes(spec.default_shape) for spec in signature.outputs]
     return RunBuffers(
-        [tensor(zeroed_pages(spec.nbytes(shape)), spec, shape) for spec, shape in inputs],
-        [zeroed_pages(nbytes) for nbytes in sizes],
+        [zeroed_region(spec.nbytes(shape)).tensor(spec, shape) for spec, shape in inputs],
+        [zeroed_region(nbytes) for nbytes in sizes],
     )
 
 
@@ -101,17 +96,13 @@ def default_buffers(signature: Signature) -> RunBuffers:
     return private_buffers(signature, [spec.default_shape for spec in signature.inputs])
 
 
-def tensor(buffer: NDArray[np.uint8], spec: PortSpec, shape: Shape) -> NDArray[Any]:
-    return buffer[: spec.nbytes(shape)].view(spec.dtype).reshape(shape)
-
-
-def _input(spec: PortSpec, entry: runs.PortEntry, window: NDArray[np.uint8]) -> NDArray[Any]:
+def _input(spec: PortSpec, entry: runs.PortEntry, window: Region) -> Region:
     spec.check_shape(entry.shape)
     _check_room("input", spec, entry.shape, window)
-    return tensor(window, spec, entry.shape)
+    return window.tensor(spec, entry.shape)
 
 
-def _window(entry: runs.PortEntry, mapping: Mapping) -> NDArray[np.uint8]:
+def _window(entry: runs.PortEntry, mapping: Mapping) -> Region:
     if entry.offset + entry.nbytes > mapping.nbytes:
         raise BufferTooSmallError(
             f"memory {entry.memory} has {mapping.nbytes} bytes, too few for {entry.nbytes} at offset {entry.offset}"
@@ -120,10 +111,10 @@ def _window(entry: runs.PortEntry, mapping: Mapping) -> NDArray[np.uint8]:
         raise InvalidArgumentError(
             f"a tensor must start at a multiple of {ALIGNMENT} bytes, not {entry.offset}"
         )
-    return mapping.array[entry.offset : entry.offset + entry.nbytes]
+    return mapping.region.part(entry.offset, entry.nbytes)
 
 
-def _check_room(side: str, spec: PortSpec, shape: Shape, window: NDArray[np.uint8]) -> None:
+def _check_room(side: str, spec: PortSpec, shape: Shape, window: Region) -> None:
     if (needed := spec.nbytes(shape)) > window.nbytes:
         raise BufferTooSmallError(
             f"{side} {spec.name!r} needs {needed} bytes, but its memory has {window.nbytes}"

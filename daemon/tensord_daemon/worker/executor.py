@@ -1,9 +1,9 @@
 """An executor as the worker sees it."""
 
-import threading
-from typing import Any
+from __future__ import annotations
 
-from numpy.typing import NDArray
+import threading
+from typing import TYPE_CHECKING, Any
 
 from tensord_daemon import worker_protocol
 from tensord_daemon.running_table import executor_number
@@ -16,6 +16,9 @@ from tensord_daemon.worker.run_request import FrameJob, RunRequest
 from tensord_daemon.worker.scheduler import PRIORITIES, Account
 from tensord_shm.errors import ProtocolError
 from tensord_shm.protocol import runs
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _KEPT_BUFFERS = 64
 """Sets of buffers that stay bound. An executor that rotates through more pays for a bind on every run."""
@@ -58,8 +61,8 @@ class WorkerExecutor:
             for mapping in buffers.mappings:
                 mapping.pin()
         may_merge = model.group.batch_size > 1 and not buffers.optional_inputs
-        if may_merge and len({array.shape[0] for array in buffers.inputs}) == 1:
-            buffers.batch_key = (self.pool.index, *(array.shape[1:] for array in buffers.inputs))
+        if may_merge and len({region.shape[0] for region in buffers.inputs}) == 1:
+            buffers.batch_key = (self.pool.index, *(region.shape[1:] for region in buffers.inputs))
         if len(self.known_buffers) >= _KEPT_BUFFERS:
             self.pool.retire([self.known_buffers.pop(next(iter(self.known_buffers)))])
         self.known_buffers[ports] = buffers

@@ -1,5 +1,7 @@
 """A driver's instance as the worker uses it: bound to buffers once, and never leaving an output undefined."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import threading
@@ -7,16 +9,18 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from tensord_daemon.worker.buffers import RunBuffers, default_buffers, private_buffers
 from tensord_daemon.worker.outcome import Outcome, deliver
 from tensord_daemon.worker.state.sharing import SharedState
 from tensord_drivers import Binding, Instance, Program
+from tensord_drivers.interface import NO_ARRAYS, AddressInstance
+from tensord_shm.protocol import runs
 from tensord_shm.specs import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +48,7 @@ class ManagedInstance:
         signature: int,
         *,
         shared: bool,
-        accelerator_lock: "threading.RLock | None" = None,
+        accelerator_lock: threading.RLock | None = None,
         state: SharedState | None = None,
     ) -> None:
         """`shared` says that several callers will use it. Every call of the driver holds any `accelerator_lock`.
@@ -102,8 +106,11 @@ class ManagedInstance:
             bound = self._bindings.get(buffers) or self._bind(buffers)
             if self._clears_outputs:
                 for buffer in buffers.outputs:
-                    buffer.fill(0)
+                    buffer.array.fill(0)
             results = bound.binding.run()
+            if results is NO_ARRAYS:
+                ports = zip(self.signature.outputs, buffers.outputs, strict=True)
+                results = [region.tensor(spec, spec.shape).array for spec, region in ports]
             try:
                 yield results
             finally:
@@ -140,19 +147,28 @@ class ManagedInstance:
             self._unbind(list(self._bindings))
             self.largest_input_bytes = buffers.input_bytes
         instance = self._instance = self._instance or self._instantiate()
-        if buffers.optional_inputs:
-            binding = instance.bind_optional(buffers.inputs, buffers.outputs, buffers.optional_inputs)
-        else:
-            binding = instance.bind(buffers.inputs, buffers.outputs)
-        bound = self._bindings[buffers] = _Bound(binding)
+        bound = self._bind_addresses(instance, buffers) or _bind_arrays(instance, buffers)
+        self._bindings[buffers] = bound
         return bound
+
+    def _bind_addresses(self, instance: Instance, buffers: RunBuffers) -> _Bound | None:
+        """If the driver can bind addresses, the outcome of its runs is known beforehand."""
+        if not isinstance(instance, AddressInstance):
+            return None
+        binding = instance.bind_addresses(
+            [region.address for region in buffers.inputs], [region.address for region in buffers.outputs]
+        )
+        if binding is None:
+            return None
+        shapes = runs.encode_shapes(spec.shape for spec in self.signature.outputs)
+        return _Bound(binding, NO_ARRAYS, Outcome(runs.OK, shapes, self._input_copies))
 
     # The control path.
 
     def warm_up(self) -> None:
         """Run once on zeros, so that no client's run pays for lazy set-up. Some models refuse zeros."""
         buffers = default_buffers(self.signature)
-        self.meets(tuple(array.shape for array in buffers.inputs))
+        self.meets(tuple(region.shape for region in buffers.inputs))
         with self._lock:
             with contextlib.suppress(Exception):
                 self.run(buffers)
@@ -222,11 +238,20 @@ class ManagedInstance:
             instance.close()
 
 
+def _bind_arrays(instance: Instance, buffers: RunBuffers) -> _Bound:
+    inputs, outputs = ([region.array for region in side] for side in (buffers.inputs, buffers.outputs))
+    if optional := {name: region.array for name, region in buffers.optional_inputs.items()}:
+        return _Bound(instance.bind_optional(inputs, outputs, optional))
+    return _Bound(instance.bind(inputs, outputs))
+
+
 def drivers_own_arrays(results: Sequence[NDArray[Any]], buffers: RunBuffers) -> list[NDArray[Any]]:
     """The results that lie in none of the run's buffers."""
+    from numpy import may_share_memory
+
     bound = (*buffers.outputs, *buffers.inputs, *buffers.optional_inputs.values())
     return [
         result
         for result in results
-        if result.size and not any(np.may_share_memory(result, buffer) for buffer in bound)
+        if result.size and not any(may_share_memory(result, region.array) for region in bound)
     ]

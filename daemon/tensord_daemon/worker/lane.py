@@ -4,9 +4,8 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator
+from itertools import accumulate
 from time import monotonic_ns
-
-import numpy as np
 
 from tensord_daemon.running_table import EXECUTOR, MAY_COMPILE, MODEL, SEVERAL_EXECUTORS, SINCE
 from tensord_daemon.worker.buffers import RunBuffers
@@ -76,7 +75,7 @@ class Lane:
         row[MODEL] = pool.model.id
         row[EXECUTOR] = run.executor_number
         if pool.model.accelerator_lock:
-            row[MAY_COMPILE] = instance.meets(tuple(array.shape for array in buffers.inputs))
+            row[MAY_COMPILE] = instance.meets(tuple(region.shape for region in buffers.inputs))
         row[SINCE] = monotonic_ns()
         try:
             return instance.run(buffers)
@@ -120,9 +119,10 @@ class Lane:
     def _convert_frames(self, run: RunRequest) -> None:
         for frame in run.frames:
             source, target = frame.source, run.buffers.inputs[frame.port]
-            address = run.buffers.input_addresses[frame.port]
             try:
-                self._converter.convert(frame.record, source.address, source.nbytes, address, target.nbytes)
+                self._converter.convert(
+                    frame.record, source.address, source.nbytes, target.address, target.nbytes
+                )
             except ValueError as error:
                 raise InvalidArgumentError(f"cannot convert the frame: {error}") from None
 
@@ -142,7 +142,7 @@ def _dropped_late(run: RunRequest) -> Outcome | None:
 
 def _merged_shapes(all_buffers: list[RunBuffers]) -> tuple[Shape, ...]:
     rows = sum(buffers.inputs[0].shape[0] for buffers in all_buffers)
-    return tuple((rows, *array.shape[1:]) for array in all_buffers[0].inputs)
+    return tuple((rows, *region.shape[1:]) for region in all_buffers[0].inputs)
 
 
 def _run_merged(instance: ManagedInstance, all_buffers: list[RunBuffers]) -> list[Outcome]:
@@ -154,17 +154,17 @@ def _run_merged(instance: ManagedInstance, all_buffers: list[RunBuffers]) -> lis
         _merged_shapes(all_buffers),
         [sum(buffers.outputs[n].nbytes for buffers in all_buffers) for n in range(len(signature.outputs))],
     )
-    for index, stacked in enumerate(merged.inputs):
-        np.concatenate([buffers.inputs[index] for buffers in all_buffers], out=stacked)
+    rows = [slice(end - count, end) for end, count in zip(accumulate(row_counts), row_counts, strict=True)]
+    for buffers, own_rows in zip(all_buffers, rows, strict=True):
+        for stacked, region in zip(merged.inputs, buffers.inputs, strict=True):
+            stacked.array[own_rows] = region.array
 
     with instance.results(merged) as results:
         if any(result.shape[:1] != (total,) for result in results):
             raise RunFailedError("an output does not have one row for each row of the inputs")
         outcomes = []
-        start = 0
-        for buffers, count in zip(all_buffers, row_counts, strict=True):
-            outcome = deliver([result[start : start + count] for result in results], buffers, signature)
+        for buffers, own_rows in zip(all_buffers, rows, strict=True):
+            outcome = deliver([result[own_rows] for result in results], buffers, signature)
             outcome.copies += len(buffers.inputs)
             outcomes.append(outcome)
-            start += count
         return outcomes

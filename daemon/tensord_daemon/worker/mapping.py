@@ -8,9 +8,7 @@ import resource
 import struct
 import weakref
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tensord_daemon.worker.regions import Pages, Region
 from tensord_shm import memory
 from tensord_shm.errors import BudgetExceededError
 from tensord_shm.memory import Descriptor
@@ -42,8 +40,14 @@ def _map(address: int | None, length: int, protection: int, flags: int, fd: int 
     return mapped
 
 
+def _zeroed_pages(length: int, protection: int) -> Pages:
+    pages = Pages(_map(None, length, protection, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), length)
+    weakref.finalize(pages, _libc.munmap, pages.address, length).atexit = False
+    return pages
+
+
 class Mapping:
-    """A window on a descriptor. It stays mapped for as long as any view of `array` lives.
+    """A window on a descriptor. It stays mapped for as long as any part of `region`, or array of one, lives.
 
     A page of zeros follows it, because XNNPACK and others read a little past the end of a tensor.
     """
@@ -56,15 +60,13 @@ class Mapping:
 
         lead = offset % mmap.PAGESIZE
         length = lead + nbytes + -(lead + nbytes) % mmap.PAGESIZE
-        base = _map(None, length + mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self.address = base + lead
-        owner = _Pages(self.address, nbytes)
-        weakref.finalize(owner, _libc.munmap, base, length + mmap.PAGESIZE).atexit = False
+        pages = _zeroed_pages(length + mmap.PAGESIZE, mmap.PROT_READ)
+        self.address = pages.address + lead
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if self.writable else 0)
         # A private mapping that is never written follows the file, and old kernels allow no other once sealed.
         sharing = mmap.MAP_SHARED if self.writable or self.dma_buf else mmap.MAP_PRIVATE
-        _map(base, length, protection, sharing | _MAP_FIXED, file.fileno(), offset - lead)
-        self.array: NDArray[np.uint8] = np.asarray(owner)
+        _map(pages.address, length, protection, sharing | _MAP_FIXED, file.fileno(), offset - lead)
+        self.region = Region(pages, self.address, nbytes)
 
     def pin(self) -> None:
         if not self._pinned and _libc.mlock(self.address, self.nbytes):
@@ -82,18 +84,7 @@ class Mapping:
         fcntl.ioctl(self.dma_buf, _DMA_BUF_IOCTL_SYNC, struct.pack("Q", access | (_DMA_BUF_SYNC_END * end)))
 
 
-class _Pages:
-    """The base object of the arrays."""
-
-    def __init__(self, address: int, nbytes: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (nbytes,),
-            "data": (address, False),
-        }
-
-
-def zeroed_pages(nbytes: int) -> NDArray[np.uint8]:
-    """Zeroed memory of the worker's own, with the alignment and the slack that drivers are promised."""
-    return np.frombuffer(mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)[:nbytes]
+def zeroed_region(nbytes: int) -> Region:
+    """Memory of the worker's own, with the alignment and the slack that drivers are promised."""
+    pages = _zeroed_pages(nbytes + mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
+    return Region(pages, pages.address, nbytes)

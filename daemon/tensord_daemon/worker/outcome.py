@@ -1,17 +1,21 @@
 """What a run came to, and how a driver's results reach the client's memory."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from numpy.typing import NDArray
 
 from tensord_daemon.worker.buffers import RunBuffers
 from tensord_shm.errors import DeadlineExceededError, Error, RunCancelledError, RunFailedError
 from tensord_shm.protocol import runs
 from tensord_shm.protocol.control import Failure
 from tensord_shm.specs import MAX_RANK, Signature
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 @dataclass(slots=True)
@@ -53,7 +57,7 @@ def deliver(results: Sequence[NDArray[Any]], buffers: RunBuffers, signature: Sig
         return Outcome(runs.TOO_SMALL, shapes, len(results), [result.copy() for result in results])
     copies = 0
     for result, buffer in zip(results, buffers.outputs, strict=True):
-        if result.nbytes and not (result.ctypes.data == buffer.ctypes.data and result.flags.c_contiguous):
-            buffer[: result.nbytes].view(result.dtype).reshape(result.shape)[...] = result
+        if result.nbytes and not (result.ctypes.data == buffer.address and result.flags.c_contiguous):
+            buffer.array[: result.nbytes].view(result.dtype).reshape(result.shape)[...] = result
             copies += 1
     return Outcome(runs.OK, shapes, copies)

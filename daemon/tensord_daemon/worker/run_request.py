@@ -1,9 +1,10 @@
 """What the worker keeps of one run."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from numpy.typing import NDArray
 
 from tensord_daemon.transport.burst import Burst
 from tensord_daemon.transport.router import RouterConnection
@@ -12,6 +13,9 @@ from tensord_daemon.worker.mapping import Mapping
 from tensord_daemon.worker.outcome import CANCELLED, Outcome
 from tensord_daemon.worker.pools import InstancePool
 from tensord_daemon.worker.scheduler import Ticket
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Peer = RouterConnection | Burst
 """Where a record came from, and its reply goes."""

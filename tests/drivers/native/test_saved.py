@@ -4,6 +4,7 @@ import mmap
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tensord_drivers.runtimes.native import driver as driver_module
 from tensord_drivers.runtimes.native.saved import SavedProgram
@@ -57,6 +58,23 @@ def test_inputs_of_another_shape_never_reach_the_engine(driver):
     program = saved(driver, compile_model(driver, adder()))
     with pytest.raises(InvalidArgumentError, match=r"shapes \[\(1,\)\]"):
         program.instantiate(0).bind([np.zeros(1, np.int32)], [np.zeros(8, np.uint8)])
+
+
+def test_addresses_are_bound_to_a_saved_plan_that_has_the_declared_ports(driver):
+    program = saved(driver, compile_model(driver, adder()))
+    x, y = np.array([1, 2], np.int32), np.zeros(2, np.int32)
+    instance = program.instantiate(0)
+    binding = instance.bind_addresses([x.ctypes.data], [y.ctypes.data])
+    assert [binding.run(), binding.run(), y.tolist()] == [[], [], [2, 104]]
+
+
+@pytest.mark.parametrize("change", [{"shape": (1,)}, {"shape": (-1,)}, {"dtype": "int8"}])
+def test_no_addresses_are_bound_for_an_output_whose_buffer_could_be_too_small(driver, change):
+    plans = saved(driver, compile_model(driver, adder())).saved
+    [signature] = plans.signatures
+    declared = replace(signature, outputs=(replace(signature.outputs[0], **change),))
+    program = SavedProgram(memoryview(replace(plans, signatures=[declared]).pack()))
+    assert program.instantiate(0).bind_addresses([0], [0]) is None
 
 
 def test_a_model_that_takes_several_shapes_is_not_exported(driver):

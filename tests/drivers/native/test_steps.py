@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from tensord_drivers.runtimes.native import standing
-from tensord_drivers.runtimes.native.runnable import aligned_bytes
 from tensord_drivers.runtimes.native.steps.convolution import tiling
 from tensord_drivers.runtimes.native.steps.records import ConvolutionStep, WeightedStep
-from tensord_drivers.runtimes.native.steps.values import Value
+from tensord_drivers.runtimes.native.steps.values import Value, aligned_bytes
 from tensord_native import engine
 from tensord_shm.specs import QuantParams
 from tests.support.drivers import assert_same, compile_model, run_once

@@ -4,20 +4,24 @@ Each carried tensor has two pieces of memory. A run reads one and writes the oth
 it has succeeded. So nothing is copied, and a run that fails leaves the state as it was.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from tensord_daemon.worker.buffers import tensor
-from tensord_daemon.worker.mapping import zeroed_pages
+from tensord_daemon.worker.mapping import zeroed_region
+from tensord_daemon.worker.regions import Region
 from tensord_drivers import Binding, Instance, Program
 from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFailedError
 from tensord_shm.specs import Cost, PortSpec, Shape, Signature
 from tensord_shm.text import choices, size
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 MAX_GROWTH_BYTES = 64 << 20
 """By how much all of an instance's state may outgrow the size that it starts from, which is what the budgets count."""
@@ -32,7 +36,7 @@ class Carried:
     """The index of each such output, with its input."""
 
     @classmethod
-    def of(cls, signature: Signature, state: Mapping[str, str]) -> "Carried":
+    def of(cls, signature: Signature, state: Mapping[str, str]) -> Carried:
         inputs = {port.name: port for port in (*signature.inputs, *signature.optional_inputs)}
         pairs = {}
         for index, output in enumerate(signature.outputs):
@@ -102,12 +106,12 @@ class _CarriedTensor:
     def __init__(self, port: PortSpec, *, optional: bool) -> None:
         self.port = port
         self.first_bytes = port.nbytes(port.default_shape)
-        self.memory = [zeroed_pages(self.first_bytes), zeroed_pages(self.first_bytes)]
+        self.memory = [zeroed_region(self.first_bytes), zeroed_region(self.first_bytes)]
         """The next run reads the first and writes the second."""
         self.shape: Shape | None = None if optional else port.default_shape
         if port.quantization and not optional:
-            value = tensor(self.memory[0], port, port.default_shape)
-            value[...] = port.quantization.quantize(np.zeros(value.shape))
+            value = self.memory[0].tensor(port, port.default_shape).array
+            value[...] = port.quantization.quantize(value)
 
     def check(self, result: NDArray[Any]) -> None:
         if not self.port.takes(result.shape):
@@ -119,9 +123,9 @@ class _CarriedTensor:
         """Make this the value that the next run reads."""
         written = self.memory[1]
         if result.nbytes > written.nbytes:
-            written = zeroed_pages(result.nbytes * 3 // 2)
-        if result.ctypes.data != written.ctypes.data or not result.flags.c_contiguous:
-            tensor(written, self.port, result.shape)[...] = result
+            written = zeroed_region(result.nbytes * 3 // 2)
+        if result.ctypes.data != written.address or not result.flags.c_contiguous:
+            written.tensor(self.port, result.shape).array[...] = result
         self.memory, self.shape = [written, self.memory[0]], result.shape
 
 
@@ -173,8 +177,8 @@ class _Side:
     """The driver's binding for one way in which the state can lie."""
 
     binding: Binding
-    memory: list[NDArray[np.uint8]]
-    """Of the slots. Holding it keeps the identities in this side's key from being given to other arrays."""
+    memory: list[Region]
+    """Of the slots. Holding it keeps the identities in this side's key from being given to other regions."""
     in_place: Sequence[NDArray[Any]] | None = None
     """The results of a run that wrote all the state in place, and changed none of its shapes."""
 
@@ -199,7 +203,7 @@ class _CarryingBinding(Binding):
         side = self._sides.get(key) or self._bind(key)
         if self._instance.clears_outputs:
             for slot in slots:
-                slot.memory[1].fill(0)
+                slot.memory[1].array.fill(0)
         results = side.binding.run()
         if results is side.in_place:
             for slot in slots:
@@ -217,12 +221,12 @@ class _CarryingBinding(Binding):
         if len(self._sides) == 2:
             self._sides.pop(next(iter(self._sides))).binding.close()
         values = {
-            slot.port.name: tensor(slot.memory[0], slot.port, slot.shape)
+            slot.port.name: slot.memory[0].tensor(slot.port, slot.shape).array
             for slot in instance.slots
             if slot.shape is not None
         }
         rooms = {
-            index: slot.memory[1]
+            index: slot.memory[1].array
             for (index, _), slot in zip(instance.carried.pairs, instance.slots, strict=True)
         }
         signature, given, bound = instance.carried.signature, iter(self._inputs), iter(self._outputs)
@@ -245,7 +249,7 @@ class _CarryingBinding(Binding):
                 f"the state would grow by more than {size(MAX_GROWTH_BYTES)}; call reset_state"
             )
         settled = all(
-            result.shape == slot.shape and result.ctypes.data == slot.memory[1].ctypes.data
+            result.shape == slot.shape and result.ctypes.data == slot.memory[1].address
             for slot, result in state
         )
         for slot, result in state:

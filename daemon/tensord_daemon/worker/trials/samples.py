@@ -91,7 +91,7 @@ def shapes_to_time(signature: Signature, stated: Mapping[str, Shape]) -> list[tu
 def buffers_holding(signature: Signature, inputs: Arrays) -> RunBuffers:
     buffers = private_buffers(signature, [array.shape for array in inputs])
     for target, array in zip(buffers.inputs, inputs, strict=True):
-        target[...] = array
+        target.array[...] = array
     return buffers
 
 

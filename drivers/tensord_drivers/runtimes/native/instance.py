@@ -1,34 +1,36 @@
 """Working memory, state and threads, and their bindings to a client's buffers."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tensord_drivers.interface import Binding, Instance
+from tensord_drivers.interface import NO_ARRAYS, AddressInstance, Binding
 from tensord_drivers.runtimes.native.runnable import (
-    Bytes,
+    Block,
     PlannedPort,
     PlanSource,
     RunnablePlan,
-    aligned_bytes,
     aligned_offsets,
 )
 from tensord_native import engine
 from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFailedError
 from tensord_shm.specs import Shape
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 
 class VariableState:
     """The values of a model's variables. A run reads one block and writes another, so one that fails changes none."""
 
-    def __init__(self, variables: Sequence[Bytes]) -> None:
+    def __init__(self, variables: Sequence[Block]) -> None:
         *starts, end = aligned_offsets(variables)
-        blocks = aligned_bytes(end), aligned_bytes(end)
+        blocks = Block.zeroed(end), Block.zeroed(end)
         for start, variable in zip(starts, variables, strict=True):
-            blocks[0][start : start + len(variable)] = variable
-        self.inputs, self.outputs = ([block.ctypes.data + start for start in starts] for block in blocks)
+            blocks[0].data[start : start + len(variable)] = variable.data
+        self.inputs, self.outputs = ([block.address + start for start in starts] for block in blocks)
         """Addresses."""
         self._before, self._after = (block.data for block in blocks)
 
@@ -36,16 +38,16 @@ class VariableState:
         self._before[:] = self._after
 
 
-class NativeInstance(Instance):
+class NativeInstance(AddressInstance):
     def __init__(self, plans: PlanSource, signature: int, state: VariableState | None = None) -> None:
         self._plans: PlanSource | None = plans
         """None once closed, since they hold views of the model's file or of its export."""
         self._signature = signature
-        self._working = aligned_bytes(0)
+        self._working: Block | None = None
         self._team: engine.Team | None = None
         self._state = state or (VariableState(plans.initial_state) if plans.initial_state else None)
 
-    def sibling(self, signature: int) -> "NativeInstance":
+    def sibling(self, signature: int) -> NativeInstance:
         assert self._plans is not None
         return NativeInstance(self._plans, signature, self._state)
 
@@ -55,20 +57,32 @@ class NativeInstance(Instance):
             return _ReplanningBinding(self, inputs, outputs, positions)
         return self.join(inputs, outputs)
 
+    def bind_addresses(self, inputs: Sequence[int], outputs: Sequence[int]) -> Binding | None:
+        assert self._plans is not None
+        plan = self._plans.only_plan(self._signature)
+        return self._join(plan, inputs, outputs) if plan else None
+
     def join(
         self,
         inputs: Sequence[NDArray[Any]],
         outputs: Sequence[NDArray[np.uint8]],
         sizes: Mapping[int, Shape] | None = None,
-    ) -> "NativeBinding":
+    ) -> NativeBinding:
         assert self._plans is not None
         plan = self._plans.runnable(self._signature, [array.shape for array in inputs], sizes or {})
         for array, port in zip(inputs, plan.inputs, strict=False):
             if array.dtype != port.dtype or not array.flags.c_contiguous:
                 raise InvalidArgumentError(f"an input must be a contiguous array of {port.dtype}")
+        results = tuple(_lay_out(port, given) for port, given in zip(plan.outputs, outputs, strict=False))
+        read, written = ([array.ctypes.data for array in side] for side in (inputs, results))
+        binding = self._join(plan, read, written)
+        binding.inputs, binding.results = tuple(inputs), results
+        return binding
+
+    def _join(self, plan: RunnablePlan, inputs: Sequence[int], outputs: Sequence[int]) -> NativeBinding:
         try:
-            if len(self._working) < plan.working_bytes:
-                self._working = aligned_bytes(plan.working_bytes)  # Earlier bindings keep the old memory.
+            if self._working is None or len(self._working) < plan.working_bytes:
+                self._working = Block.zeroed(plan.working_bytes)  # Earlier bindings keep the old memory.
             if plan.threads > 1 and self._team is None:
                 self._team = engine.Team(plan.threads)
             return NativeBinding(
@@ -82,28 +96,26 @@ class NativeInstance(Instance):
     def close(self) -> None:
         if self._team is not None:
             self._team.close()
-        self._plans, self._team, self._state, self._working = None, None, None, aligned_bytes(0)
+        self._plans = self._team = self._state = self._working = None
 
 
 class NativeBinding(Binding):
     def __init__(
         self,
         plan: RunnablePlan,
-        inputs: Sequence[NDArray[Any]],
-        outputs: Sequence[NDArray[np.uint8]],
-        working: NDArray[np.uint8],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        working: Block,
         team: engine.Team | None,
         state: VariableState | None,
     ) -> None:
+        self.inputs = self.results = NO_ARRAYS
+        """The arrays at those addresses, if it was bound to any. They are kept for as long as it can run."""
         self._state = state
-        self._outputs = tuple(
-            _lay_out(port, given) for port, given in zip(plan.outputs, outputs, strict=False)
-        )
-        self._memory: tuple[object, ...] = (*inputs, working, plan)
-        read, written = ([array.ctypes.data for array in side] for side in (inputs, self._outputs))
-        ports = [*read, *state.inputs, *written, *state.outputs] if state else read + written
+        self._memory: tuple[object, ...] = (working, plan)
+        ports = [*inputs, *state.inputs, *outputs, *state.outputs] if state else [*inputs, *outputs]
         assert len(ports) == len(plan.inputs) + len(plan.outputs)
-        self.job = plan.job(ports, working.ctypes.data, team)
+        self.job = plan.job(ports, working.address, team)
         self._run, self._failure = self.job.run, self.job.failure
 
     def run(self) -> Sequence[NDArray[Any]]:
@@ -117,18 +129,20 @@ class NativeBinding(Binding):
             )
         if self._state:
             self._state.advance()
-        return self._outputs
+        return self.results
 
     def close(self) -> None:
         self.job.close()
-        self._memory = self._outputs = ()
+        self._memory = self.inputs = self.results = ()
         self._state = None
 
 
 def _lay_out(port: PlannedPort, given: NDArray[np.uint8]) -> NDArray[Any]:
     """In the client's buffer, unless a dynamic output has outgrown that."""
-    memory = given[: port.nbytes] if len(given) >= port.nbytes else aligned_bytes(port.nbytes)
-    return memory.view(port.dtype).reshape(port.shape)
+    import numpy as np
+
+    memory = given if len(given) >= port.nbytes else np.asarray(Block.zeroed(port.nbytes).data)
+    return memory[: port.nbytes].view(port.dtype).reshape(port.shape)
 
 
 class _ReplanningBinding(Binding):

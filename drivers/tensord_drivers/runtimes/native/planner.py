@@ -15,7 +15,7 @@ from tensord_drivers.model.shapes import infer
 from tensord_drivers.passes.variables import initializers, thread_variables, variables_of
 from tensord_drivers.runtimes.native.compiler import Attempt, is_float, plan_subgraph, prepare, size_inputs
 from tensord_drivers.runtimes.native.reading import IT_IS_FLOAT, read
-from tensord_drivers.runtimes.native.runnable import Bytes, RunnablePlan
+from tensord_drivers.runtimes.native.runnable import Block, RunnablePlan
 from tensord_drivers.runtimes.native.steps.builder import Builder, Constants
 from tensord_drivers.runtimes.native.steps.plan import EnginePlan
 from tensord_native import engine
@@ -78,8 +78,11 @@ class Planner:
         return self.constants.nbytes + (self._file_bytes if self._unprepared else 0)
 
     @property
-    def initial_state(self) -> Sequence[Bytes]:
-        return [variable.array.ravel().view("uint8") for variable in self.variables]
+    def initial_state(self) -> Sequence[Block]:
+        return [Block(variable.array.ravel().view("uint8").data) for variable in self.variables]
+
+    def only_plan(self, signature: int) -> None:
+        """A planner makes a plan for whatever shapes are bound."""
 
     def size_inputs(self, signature: int, shapes: Sequence[Shape]) -> Sequence[int]:
         subgraph = self.model.entry_points[signature].subgraph

@@ -12,7 +12,7 @@ from tensord_drivers.interface import ModelSource
 from tensord_drivers.runtimes.native.instance import NativeInstance
 from tensord_drivers.runtimes.native.planner import Planner
 from tensord_drivers.runtimes.native.reading import recognizes
-from tensord_drivers.runtimes.native.runnable import aligned_bytes
+from tensord_drivers.runtimes.native.steps.values import aligned_bytes
 from tensord_native import engine
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.specs import Shape

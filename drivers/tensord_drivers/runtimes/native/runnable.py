@@ -1,28 +1,49 @@
-"""What is left of a plan once it is only to be run. Nothing here needs the compiler or the model's description."""
+"""What is left of a plan once it is only to be run. That needs no compiler, no description, and no numpy."""
 
+import contextlib
 import itertools
+import mmap
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
-import numpy as np
 
 from tensord_native import engine
-from tensord_native.packing import round_up
+from tensord_shm import linux
 from tensord_shm.specs import ALIGNMENT, Shape
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-"""Flat."""
+_HUGE_PAGES_FROM_BYTES = 4 << 20
 
 
-def aligned_bytes(count: int) -> Bytes:
-    memory = np.zeros(count + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:count]
+class Block:
+    """Flat bytes, and the address by which the engine knows them."""
+
+    __slots__ = ("address", "data")
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+        self.address = engine.address_of(data)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @classmethod
+    def zeroed(cls, nbytes: int) -> "Block":
+        """On pages of its own, which go back to the system with it."""
+        pages = mmap.mmap(-1, nbytes + ALIGNMENT, mmap.MAP_PRIVATE)
+        if nbytes >= _HUGE_PAGES_FROM_BYTES:
+            with contextlib.suppress(OSError):  # The kernel may have none.
+                pages.madvise(linux.MADV_HUGEPAGE)
+        return cls(memoryview(pages)[:nbytes])
 
 
-def aligned_offsets(arrays: Sequence[Bytes]) -> list[int]:
-    """Of each in a block of memory that holds them all, and of its end."""
-    return [0, *itertools.accumulate(round_up(len(each), ALIGNMENT) for each in arrays)]
+def padding_after(nbytes: int) -> int:
+    return -nbytes % ALIGNMENT
+
+
+def aligned_offsets(blocks: Sequence[Block]) -> list[int]:
+    """Of each in memory that holds them all, and of its end."""
+    return [0, *itertools.accumulate(len(each) + padding_after(len(each)) for each in blocks)]
 
 
 class PlannedPort(msgspec.Struct, frozen=True):
@@ -34,7 +55,7 @@ class PlannedPort(msgspec.Struct, frozen=True):
 class BufferPlace(msgspec.Struct, frozen=True):
     """Where a buffer lies: it is a constant, or else at an offset in the working memory."""
 
-    constant: Bytes | None = None
+    constant: Block | None = None
     offset: int = 0
 
 
@@ -55,7 +76,7 @@ class RunnablePlan(msgspec.Struct, frozen=True, kw_only=True):
     def job(self, ports: Sequence[int], working: int, team: engine.Team | None) -> engine.EngineJob:
         """Join to the addresses of the inputs and outputs, and of `working_bytes` of aligned memory."""
         own = [
-            working + place.offset if place.constant is None else place.constant.ctypes.data
+            working + place.offset if place.constant is None else place.constant.address
             for place in self.places
         ]
         scratch = [working + offset for offset in self.scratch_offsets]
@@ -66,8 +87,11 @@ class PlanSource(Protocol):
     """Where an instance gets its plans: from a planner, or from what a planner has saved."""
 
     @property
-    def initial_state(self) -> Sequence[Bytes]:
+    def initial_state(self) -> Sequence[Block]:
         """The first values of the model's variables. The last inputs and outputs of every plan are theirs."""
+
+    def only_plan(self, signature: int) -> RunnablePlan | None:
+        """The plan for every run, if it is known to have exactly the ports that the signature declares."""
 
     def size_inputs(self, signature: int, shapes: Sequence[Shape]) -> Sequence[int]:
         """The positions of the inputs in which the caller gives a shape."""

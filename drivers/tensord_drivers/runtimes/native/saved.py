@@ -2,21 +2,19 @@
 
 A worker runs it where it lies. So it neither imports the compiler nor reads the model's file a second time.
 
-The export is the size of a table of contents, that table in MessagePack, and then the arrays, each aligned.
+The export is the size of a table of contents, that table in MessagePack, and then the blocks, each aligned.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
 
 import msgspec
-import numpy as np
 
 from tensord_drivers.interface import Program
 from tensord_drivers.runtimes.native.instance import NativeInstance
-from tensord_drivers.runtimes.native.runnable import Bytes, RunnablePlan
-from tensord_native.packing import round_up
+from tensord_drivers.runtimes.native.runnable import Block, RunnablePlan, padding_after
 from tensord_shm.errors import InvalidArgumentError
-from tensord_shm.specs import ALIGNMENT, Cost, Shape, Signature
+from tensord_shm.specs import Cost, Shape, Signature
 
 _TABLE_SIZE = struct.Struct("<Q")
 
@@ -26,10 +24,22 @@ class SavedPlans(msgspec.Struct, frozen=True, kw_only=True):
     plans: Sequence[RunnablePlan]
     costs: Sequence[Cost]
     """Like `plans`, one for each signature."""
-    initial_state: Sequence[Bytes]
+    initial_state: Sequence[Block]
     backend: str
     may_be_slower: bool
     warnings: Sequence[str]
+
+    def only_plan(self, signature: int) -> RunnablePlan | None:
+        # The engine would write past the buffer of an output that is larger than an ONNX file says.
+        plan, declared = self.plans[signature], self.signatures[signature]
+        ports = (
+            *zip(declared.inputs, plan.inputs, strict=False),
+            *zip(declared.outputs, plan.outputs, strict=False),
+        )
+        agree = (
+            not spec.dynamic and (spec.dtype, spec.shape) == (port.dtype, port.shape) for spec, port in ports
+        )
+        return plan if all(agree) else None
 
     def size_inputs(self, signature: int, shapes: Sequence[Shape]) -> Sequence[int]:
         return ()
@@ -40,34 +50,32 @@ class SavedPlans(msgspec.Struct, frozen=True, kw_only=True):
         return self.plans[signature]
 
     def pack(self) -> bytes:
-        arrays: list[bytes | memoryview] = []
-        starts: dict[int, int] = {}  # By identity, since plans share their weights.
+        parts: list[bytes | memoryview] = []
+        spans: dict[
+            tuple[int, int], tuple[int, int]
+        ] = {}  # By address and size, since plans share their weights.
         end = 0
 
-        def append(array: Bytes) -> tuple[int, int]:
+        def append(block: Block) -> tuple[int, int]:
             nonlocal end
-            if id(array) not in starts:
-                starts[id(array)] = end
-                arrays.extend((array.data, _padding(len(array))))
-                end += round_up(len(array), ALIGNMENT)
-            return starts[id(array)], len(array)
+            if (key := (block.address, len(block))) not in spans:
+                spans[key] = end, len(block)
+                parts.extend((block.data, padding := bytes(padding_after(len(block)))))
+                end += len(block) + len(padding)
+            return spans[key]
 
         table = msgspec.msgpack.encode(self, enc_hook=append)
         head = _TABLE_SIZE.pack(len(table)) + table
-        return b"".join([head, _padding(len(head)), *arrays])
+        return b"".join([head, bytes(padding_after(len(head))), *parts])
 
     @classmethod
     def unpack(cls, exported: memoryview) -> "SavedPlans":
-        """Its arrays are views of `exported`."""
+        """Its blocks are views of `exported`."""
         end = _TABLE_SIZE.size + _TABLE_SIZE.unpack_from(exported)[0]
-        arrays = np.frombuffer(exported, np.uint8, offset=round_up(end, ALIGNMENT))
+        table, blocks = exported[_TABLE_SIZE.size : end], exported[end + padding_after(end) :]
         return msgspec.msgpack.decode(
-            exported[_TABLE_SIZE.size : end], type=cls, dec_hook=lambda _, span: arrays[span[0] :][: span[1]]
+            table, type=cls, dec_hook=lambda _, span: Block(blocks[span[0] :][: span[1]])
         )
-
-
-def _padding(nbytes: int) -> bytes:
-    return bytes(-nbytes % ALIGNMENT)
 
 
 class SavedProgram(Program):

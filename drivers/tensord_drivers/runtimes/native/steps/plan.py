@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from tensord_drivers.model.refusals import UnsupportedOperationError
-from tensord_drivers.runtimes.native.runnable import BufferPlace, PlannedPort, RunnablePlan
+from tensord_drivers.runtimes.native.runnable import Block, BufferPlace, PlannedPort, RunnablePlan
 from tensord_drivers.runtimes.native.steps import memory
 from tensord_drivers.runtimes.native.steps.records import Record, Step
 from tensord_drivers.runtimes.native.steps.values import Buffer, Value, View
@@ -69,7 +69,9 @@ class EnginePlan:
             inputs=[PlannedPort(x.dtype, x.shape, x.buffer.nbytes) for x in inputs],
             outputs=[PlannedPort(y.dtype, y.shape, y.buffer.nbytes) for y in outputs],
             places=[
-                BufferPlace(buffer.data, offset_of.get(buffer, 0))
+                BufferPlace(offset=offset_of.get(buffer, 0))
+                if buffer.data is None
+                else BufferPlace(Block(buffer.data.data))
                 for buffer in self.buffers[len(inputs) + len(outputs) :]
             ],
             scratch_offsets=[arena_bytes + thread * self.scratch_bytes for thread in range(threads)],

@@ -10,12 +10,16 @@ import numpy as np
 
 from tensord_drivers.model.arithmetic import BYTES, RANGES, Scaling
 from tensord_drivers.model.refusals import UnsupportedOperationError
-from tensord_drivers.runtimes.native.runnable import aligned_bytes
 from tensord_native.packing import Array
-from tensord_shm.specs import ITEM_SIZES, QuantParams, Shape
+from tensord_shm.specs import ALIGNMENT, ITEM_SIZES, QuantParams, Shape
 
 MAX_TENSOR_BYTES = 1 << 30
 """Keeps every size and offset within the steps' 32-bit fields."""
+
+
+def aligned_bytes(count: int) -> Array:
+    memory = np.zeros(count + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:count]
 
 
 def check_size(nbytes: int, what: str) -> None:
