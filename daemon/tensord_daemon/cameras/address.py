@@ -10,17 +10,73 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tensord_shm.errors import InvalidArgumentError
+from tensord_shm.text import choices
 
 PROGRAM = "program"
 OTHER_CAMERA = "camera:"
 """The two sources that have no address: a program's feed, and the start of `camera:NAME`."""
 
+_USUAL_SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps")
+_SCHEMES = frozenset(
+    (
+        *_USUAL_SCHEMES,
+        *(
+            "amqp",
+            "async",
+            "bluray",
+            "cache",
+            "concat",
+            "concatf",
+            "crypto",
+            "data",
+            "dtls",
+            "fd",
+            "ffrtmpcrypt",
+        ),
+        *(
+            "ffrtmphttp",
+            "file",
+            "ftp",
+            "gopher",
+            "gophers",
+            "hls",
+            "httpproxy",
+            "ipfs",
+            "ipns",
+            "mmsh",
+            "mmst",
+            "pipe",
+        ),
+        *(
+            "rist",
+            "rtmfp",
+            "rtmpe",
+            "rtmpt",
+            "rtmpte",
+            "rtmpts",
+            "rtp",
+            "sap",
+            "satip",
+            "sctp",
+            "sftp",
+            "smb",
+            "srt",
+        ),
+        *("srtp", "subfile", "tcp", "tls", "udp", "udplite", "unix", "zmq"),
+    )
+)
+"""All that some build of FFmpeg reads. They are listed here because the supervisor does not load FFmpeg."""
+
 _URL = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]*://)(?P<authority>[^/?#]*)(?P<rest>.*)", re.IGNORECASE | re.DOTALL
 )
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+]*://[^\s'\"]\S*?(?=['\"]?(\s|$))", re.IGNORECASE)
-_HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:[0-9]*)?")
-_LOGIN = re.compile(r"^[^/]*:.*@|/.*(pass(word|wd)?|pwd)=", re.IGNORECASE | re.DOTALL)
+_HOST = re.compile(r"(?P<name>\[[^\]]*\]|[^:]*)(:(?P<port>[0-9]*))?")
+_BROKEN_URL = re.compile(
+    rf"[^/]*:(//|\\\\)|({'|'.join(_USUAL_SCHEMES)}) *(:|;|//)|[0-9]+(\.[0-9]+){{3}}:[0-9]", re.IGNORECASE
+)
+"""A slip in or before the `://`, or an IP address and a port with no scheme."""
+_LOGIN = re.compile(r"^([^/]+//)?[^/]*:.*@|/.*(pass(word|wd)?|pwd)=", re.IGNORECASE | re.DOTALL)
 _PLAIN_SEGMENT = re.compile(r"[\w.-]*")
 _HINT_OF_SECRET = re.compile(
     r"pass|pwd|secret|token|key|auth|login|user|admin|^(?=.*[0-9])(?=.*[a-z])[0-9a-z]{16,}", re.IGNORECASE
@@ -49,14 +105,12 @@ class SourceAddress:
         if url := _URL.fullmatch(text.strip()):
             if url["scheme"].lower() == "file://":
                 return cls.parse(unquote(url["rest"]))
-            name = _name_of(url)
-            # FFmpeg would take the start of such a password for a host or a port, and go there.
-            if not _HOST.fullmatch(_host(url)) or "@" in url["rest"].partition("#")[2]:
-                raise InvalidArgumentError(f"{name} has no valid host and port; {_ENCODING_ADVICE}")
-            return cls(name, Medium.NETWORK, url["scheme"].lower() + url["authority"] + url["rest"])
-        if _LOGIN.search(text) and not os.path.lexists(text):
+            _check_can_open(url)
+            return cls(_name_of(url), Medium.NETWORK, url["scheme"].lower() + url["authority"] + url["rest"])
+        if _is_meant_as_url(text) and not os.path.lexists(text):
+            # It is not quoted, because there is no telling where its password is.
             raise InvalidArgumentError(
-                "a source that seems to hold a password is neither a file nor a URL; "
+                "a source that looks like a camera's address is neither a file nor a URL; "
                 "begin it with rtsp:// or http://"
             )
         is_device = text.startswith(("/dev/video", "/dev/v4l/")) or _is_char_device(Path(text))
@@ -74,8 +128,8 @@ def anchored(source: str, folder: Path) -> str:
     if source == PROGRAM or source.startswith(OTHER_CAMERA) or is_url(source):
         return source
     path = folder / os.path.expanduser(source)  # noqa: PTH111
-    # What may be a login stays as it is, for `SourceAddress.parse` to refuse: as a path, it would be shown.
-    return source if _LOGIN.search(source) and not os.path.lexists(path) else str(path)
+    # What may be a URL stays as it is, for `SourceAddress.parse` to refuse: as a path, its password would be shown.
+    return source if _is_meant_as_url(source) and not os.path.lexists(path) else str(path)
 
 
 def is_url(text: str) -> bool:
@@ -85,6 +139,23 @@ def is_url(text: str) -> bool:
 def hide_passwords(text: str) -> str:
     """The text with each URL in it cut down to its name."""
     return _URL_IN_TEXT.sub(lambda found: _URL.sub(_name_of, found[0]), text)
+
+
+def _is_meant_as_url(text: str) -> bool:
+    return bool(_BROKEN_URL.match(text.strip()) or _LOGIN.search(text))
+
+
+def _check_can_open(url: re.Match[str]) -> None:
+    name, scheme = _name_of(url), url["scheme"].lower().removesuffix("://")
+    if not _SCHEMES.issuperset(scheme.split("+")):  # As in crypto+https://, one may wrap another.
+        raise InvalidArgumentError(f"{name} has an unknown scheme; {choices(scheme, _USUAL_SCHEMES)}")
+    # FFmpeg would take the start of such a password for a host or a port, and go there.
+    if not (host := _HOST.fullmatch(_host(url))) or "@" in url["rest"].partition("#")[2]:
+        raise InvalidArgumentError(f"{name} has no valid host and port; {_ENCODING_ADVICE}")
+    if scheme in _USUAL_SCHEMES and not host["name"]:
+        raise InvalidArgumentError(f"a URL has no host; write it as {scheme}://HOST/PATH")
+    if float(host["port"] or 0) > 65535:  # It is not quoted: in rtsp://me:123456, it is a password.
+        raise InvalidArgumentError(f"the port of a URL is over 65535; write it as {scheme}://HOST:PORT/PATH")
 
 
 def _name_of(url: re.Match[str]) -> str:

@@ -1,6 +1,7 @@
 """Checks each camera of a configuration by itself, so that a fault in one leaves the others running."""
 
 import grp
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from tensord_daemon.config import CameraTable, Config, Outline
 from tensord_shm.errors import ConfigError, Error
 from tensord_shm.protocol import status
 from tensord_shm.text import choices, printable
+
+_Point = tuple[float, float]
 
 MAX_CORNERS = 256
 _CONTROL_OR_SURROGATE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
@@ -174,6 +177,12 @@ def _check_regions(settings: CameraTable) -> None:
         _check_inside(key, polygon)
         if not 3 <= len(polygon) <= MAX_CORNERS or _is_flat(polygon):
             raise ConfigError(f"{key} needs from 3 to {MAX_CORNERS} corners that are not all in one line")
+        if edges := _crossing_edges(polygon):
+            first, second = (" to ".join(map(_written, edge)) for edge in edges)
+            raise ConfigError(
+                f"{key} crosses itself: the edge from {first} crosses the one from {second}; "
+                "list the corners in the order in which you would walk round it"
+            )
     for name, line in settings.lines.items():
         _check_inside(f"lines.{name}", line)
         if len(line) != 2 or line[0] == line[1]:
@@ -188,11 +197,37 @@ def _check_inside(key: str, shape: Outline) -> None:
     for x, y in shape:
         if not (0 <= x <= 1 and 0 <= y <= 1):
             raise ConfigError(
-                f"the point [{x:g}, {y:g}] of {key} is outside the picture; "
+                f"the point {_written((x, y))} of {key} is outside the picture; "
                 "give fractions of its width and height, from 0 to 1"
             )
 
 
+def _written(point: _Point) -> str:
+    return "[{:g}, {:g}]".format(*point)
+
+
 def _is_flat(polygon: Outline) -> bool:
-    (x0, y0), (x1, y1) = min(polygon), max(polygon)
-    return all(abs((x1 - x0) * (y - y0) - (y1 - y0) * (x - x0)) < 1e-12 for x, y in polygon)
+    start, end = min(polygon), max(polygon)
+    return not any(_side(start, end, corner) for corner in polygon)
+
+
+def _crossing_edges(polygon: Outline) -> tuple[Outline, Outline] | None:
+    """Edges that only touch do not cross, so the last corner may repeat the first, and a slit may lead to a hole.
+
+    The page checks a drawn zone in the same way, in bridges/web/page/toml.js.
+    """
+    edges = list(itertools.pairwise((*polygon, polygon[0])))
+    for edge in edges:
+        sides = [_side(*edge, corner) for corner in (*polygon, *polygon[:2])]
+        for at, other in enumerate(edges):
+            # If the other edge ends right on this one, the corner after that tells whether the outline goes through.
+            changes_sides = sides[at] * (sides[at + 1] or sides[at + 2]) < 0
+            if changes_sides and _side(*other, edge[0]) * _side(*other, edge[1]) < 0:
+                return edge, other
+    return None
+
+
+def _side(start: _Point, end: _Point, point: _Point) -> float:
+    """Its sign says on which side of the line through `start` and `end` the point is. On the line it is 0."""
+    turn = (end[0] - start[0]) * (point[1] - start[1]) - (end[1] - start[1]) * (point[0] - start[0])
+    return turn if abs(turn) > 1e-12 else 0

@@ -1,3 +1,6 @@
+import ctypes
+
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,12 +41,27 @@ def test_no_password_shows_whatever_it_holds(before, after):
         "http://cam:80/v?pwd={}",
         "rtsp://cam/user=me&password={}",
         "me:{}@cam/1",
+        "rstp://me:{}@cam/1",
+        "rtsp:/me:{}@cam/1",
+        "rtsp//me:{}@cam/1",
     ):
         try:
             shown = SourceAddress.parse(form.format(f"{before}7777{after}")).name
         except InvalidArgumentError as error:
             shown = str(error)
         assert "7777" not in shown
+
+
+def test_every_scheme_that_pyavs_ffmpeg_reads_is_taken():
+    pytest.importorskip("av")
+    library = next(each.path for each in psutil.Process().memory_maps() if "libavformat" in each.path)
+    next_protocol, position = ctypes.CDLL(library).avio_enum_protocols, ctypes.c_void_p()
+    next_protocol.restype = ctypes.c_char_p
+    schemes = {name.decode() for name in iter(lambda: next_protocol(ctypes.byref(position), 0), None)}
+    assert "http" in schemes
+    for scheme in schemes - {"file"} | {"rtsp", "RTSPS", "srt", "crypto+https"}:
+        assert SourceAddress.parse(f"{scheme}://cam:554/1").medium is Medium.NETWORK
+    assert SourceAddress.parse("udp://@:1234").medium is Medium.NETWORK
 
 
 @pytest.mark.parametrize("password", ["open/sesame", "open?sesame", "12#sesame"])

@@ -1,6 +1,7 @@
 """What a configuration's cameras come to, before any process runs them."""
 
 import grp
+import itertools
 import os
 
 import pytest
@@ -33,6 +34,23 @@ def plans(folder, door):
         ),
         (MODEL + "zones = { porch = [[0, 0], [nan, 0], [1, 1]] }", "outside the picture"),
         (MODEL + "ignore = [[[0, 0], [0.5, 0.5], [1, 1]]]", "not all in one line"),
+        (
+            MODEL + "zones = { porch = [[0, 0], [1, 0], [0, 1], [1, 1]] }",
+            "zones.porch crosses itself: the edge from [1, 0] to [0, 1] crosses the one from [1, 1] to [0, 0]",
+        ),
+        (MODEL + "ignore = [[[0, 0], [0.3, 0.3], [1, 1], [0.6, 0], [0, 0.6]]]", "1 of ignore crosses itself"),
+        (
+            'source = "rstp://me:hunter2@camera/1"',
+            "rstp://camera/1 has an unknown scheme; did you mean 'rtsp'?",
+        ),
+        ('source = "htps://camera/1?pwd=hunter2"', "did you mean 'https'?"),
+        ('source = "rtsp:/camera/1"', "begin it with rtsp://"),
+        ('source = "rtsp//camera/1"', "begin it with rtsp://"),
+        ('source = "rstp//me:hunter2@camera/1"', "begin it with rtsp://"),
+        ("source = 'rtsp:\\\\camera'", "begin it with rtsp://"),
+        ('source = "127.0.0.1:554/1"', "begin it with rtsp://"),
+        ('source = "rtsp:///me:hunter2@camera/1"', "no host"),
+        ('source = "rtsp://me:hunter2@camera:85544/1"', "over 65535"),
         (MODEL + "lines = { gate = [[0, 0], [0, 0]] }", "two different points"),
         (MODEL + 'lines = { "a\\nb" = [[0, 0], [1, 1]] }', "printable"),
         (MODEL + "crop = [0.5, 0, 0.5, 1]", "crop is empty"),
@@ -56,6 +74,31 @@ def test_a_fault_names_its_camera_and_spares_the_others(tmp_path, door, words):
     assert isinstance(made["good"], CameraPlan) and isinstance(made["door"], ConfigError)
     assert str(made["door"]).startswith("camera door: ") and words in str(made["door"])
     assert "hunter2" not in str(made["door"])
+
+
+@pytest.mark.parametrize(
+    "zone",
+    [
+        [[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]],
+        [[0, 0], [0.5, 0], [0.5, 0], [1, 0], [1, 1], [0.5, 0.2], [0, 1]],
+        [[0.1, 0.1], [0.7, 0.7], [0.1, 0.9], [0.3, 0.3], [0, 0.3]],
+        [[0, 0], [1, 0], [1, 1], [0, 1], [0, 0], [0.3, 0.3], [0.3, 0.7], [0.7, 0.7], [0.3, 0.3]],
+    ],
+    ids=["closed", "concave", "touching", "with a hole"],
+)
+def test_a_polygon_whose_edges_only_touch_is_taken_from_any_corner_and_either_way(tmp_path, zone):
+    turned = [way[at:] + way[:at] for way in (zone, zone[::-1]) for at in range(len(zone))]
+    assert isinstance(plans(tmp_path, f"{MODEL}ignore = {turned}")["door"], CameraPlan)
+
+
+def test_of_all_orders_of_a_convex_polygons_corners_only_those_that_go_round_it_are_taken(tmp_path):
+    first, *others = [[0.5, 0], [1, 0.4], [0.8, 1], [0.2, 1], [0, 0.4]]
+    taken = [
+        list(order)
+        for order in itertools.permutations(others)
+        if isinstance(plans(tmp_path, f"{MODEL}zones.a = {[first, *order]}")["door"], CameraPlan)
+    ]
+    assert taken == [others, others[::-1]]
 
 
 @pytest.mark.parametrize(
