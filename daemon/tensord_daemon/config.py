@@ -104,13 +104,18 @@ class ServedModel(ModelConfig, frozen=True, kw_only=True):
     isolate: bool = False
     export: bool | None = None
     """Whether clients may export it. By default they may if everybody may read its files."""
-    labels: str | None = None
+    labels: str | tuple[str, ...] | dict[str, str | int] | None = None
+    """The path of a label file, or the names themselves."""
     mean: PerChannel | None = None
     scale: PerChannel | None = None
     channel_order: ChannelOrder | None = None
     fit: Fit | None = None
     pad: Annotated[int, Meta(ge=0, le=255)] | None = None
     decoder: Decoder | None = None
+
+    @property
+    def label_file(self) -> str | None:
+        return self.labels if isinstance(self.labels, str) else None
 
 
 class SecondModel(_ConfigTable, frozen=True):
@@ -191,18 +196,22 @@ def _parse(text: str, folder: Path) -> Config:
             raise ConfigError(f"models.{name}: model_path is missing")
         models[name] = msgspec.structs.replace(
             model,
-            model_path=str(folder / os.path.expanduser(model.model_path)),  # noqa: PTH111
-            labels=model.labels and str(folder / os.path.expanduser(model.labels)),  # noqa: PTH111
+            model_path=_beside(model.model_path, folder),
+            labels=_beside(model.label_file, folder) if model.label_file else model.labels,
         )
     cameras = {
         name: msgspec.structs.replace(
             camera,
             source=camera.source and anchored(camera.source, folder),
-            source_file=camera.source_file and str(folder / os.path.expanduser(camera.source_file)),  # noqa: PTH111
+            source_file=camera.source_file and _beside(camera.source_file, folder),
         )
         for name, camera in config.cameras.items()
     }
     return msgspec.structs.replace(config, models=models, cameras=cameras)
+
+
+def _beside(path: str, folder: Path) -> str:
+    return str(folder / os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises for an unknown user.
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:

@@ -65,8 +65,12 @@ def test_the_first_that_speaks_wins_and_inspect_says_who(start_daemon, tmp_path)
     (tmp_path / "yolo.onnx").write_bytes(constant_onnx(heads.yolov8(PREDICTIONS), properties=properties))
     (tmp_path / "metadata.yaml").write_text(SIDECAR)
     daemon = start_daemon(
-        f'[models.yolo]\nmodel_path = "{tmp_path}/yolo.onnx"\nscale = 0.5\nfit = "top_left"\nexport = true'
+        f'[models.yolo]\nmodel_path = "{tmp_path}/yolo.onnx"\nscale = 0.5\nfit = "top_left"\nexport = true\n'
+        f'[models.listed]\nmodel_path = "{tmp_path}/yolo.onnx"\nlabels = ["a", "b", "c"]\n'
+        f'[models.numbered]\nmodel_path = "{tmp_path}/yolo.onnx"\nlabels = {{ 2 = "c", 0 = "a", 1 = "b" }}'
     )
+    for name in ("listed", "numbered"):
+        assert daemon.connect().open(name).metadata.labels == ("a", "b", "c")
     report = json.loads(daemon.cli("inspect", "yolo", "--json").stdout)
     assert {name: (report["metadata"][name], origin) for name, origin in report["origins"].items()} == {
         "scale": ([0.5], "the configuration"),

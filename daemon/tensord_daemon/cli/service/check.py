@@ -10,10 +10,10 @@ from pathlib import Path
 from tensord_daemon.cameras.plans import CameraPlan, plan_cameras
 from tensord_daemon.config import Config, ServedModel
 from tensord_daemon.supervisor.main import read_config
+from tensord_daemon.supervisor.models.served import labels_of
 from tensord_daemon.supervisor.models.store import check_placement
 from tensord_daemon.supervisor.processes.devices import AUTO, KnownDevice
 from tensord_shm.errors import ConfigError, Error, InvalidArgumentError, PermissionDeniedError
-from tensord_shm.labels import read_labels
 from tensord_shm.text import choices
 
 _CHANNEL_COUNTS = (1, 3)
@@ -37,7 +37,7 @@ def check(path: Path) -> list[str]:
 def _files(config: Config, plans: Mapping[str, CameraPlan | ConfigError]) -> Iterator[tuple[str, str]]:
     """With their keys. One that is absent is no fault, since it may be on a disk that is mounted later."""
     for name, model in config.models.items():
-        for key, file in (("model_path", model.model_path), ("labels", model.labels)):
+        for key, file in (("model_path", model.model_path), ("labels", model.label_file)):
             if file:
                 yield f"models.{name}.{key}", str(file)
     for name, plan in plans.items():
@@ -68,12 +68,12 @@ def _faults_of(model: ServedModel, devices: dict[str, KnownDevice], threads: int
     for key, values in (("mean", model.mean), ("scale", model.scale)):
         if isinstance(values, tuple) and len(values) not in _CHANNEL_COUNTS:
             yield f"{key}: a picture has one channel or three, so give one number or three, not {len(values)}"
-    for key, file in (("model_path", model.model_path), ("labels", model.labels)):
+    for key, file in (("model_path", model.model_path), ("labels", model.label_file)):
         if file and os.path.isdir(file):  # noqa: PTH112  Path.is_dir raises where the caller may not look.
             yield f"{key}: {file} is a folder; name the file"
-    if model.labels and os.path.isfile(model.labels):  # noqa: PTH113
+    if not model.label_file or os.path.isfile(model.label_file):  # noqa: PTH113
         try:
-            read_labels(model.labels)
+            labels_of(model)
         except InvalidArgumentError as error:
             yield f"labels: {error}"
         except PermissionDeniedError:

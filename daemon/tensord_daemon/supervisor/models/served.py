@@ -26,7 +26,7 @@ from tensord_shm.errors import (
     as_error,
     error_from_code,
 )
-from tensord_shm.labels import read_labels
+from tensord_shm.labels import Labels, labels_from, read_labels
 from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.metadata import Settled, Statement, read_sidecar
 from tensord_shm.specs import ModelConfig
@@ -216,10 +216,16 @@ def _size(path: Path) -> int:
         return 0
 
 
+def labels_of(entry: ServedModel) -> Labels | None:
+    if isinstance(entry.labels, str):
+        return read_labels(entry.labels) if entry.labels else None
+    return None if entry.labels is None else labels_from(entry.labels)
+
+
 def _statement_of(entry: ServedModel) -> Statement:
     assert entry.model_path is not None
     return Statement(
-        labels=read_labels(entry.labels) if entry.labels else None,
+        labels=labels_of(entry),
         mean=_per_channel(entry.mean),
         scale=_per_channel(entry.scale),
         channel_order=entry.channel_order,
