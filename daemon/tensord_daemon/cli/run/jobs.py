@@ -69,8 +69,7 @@ class Jobs:
         with self._runtime.allocate_frame(*sent.size, "rgb") as frame:
             frame.array[...] = np.asarray(sent)
             self._executor.set_input_frame(frame, **self._conversion)
-            self._executor.reset_state()
-            self._executor.run()
+            self._run(self._executor, source, afresh=True)
         raw = source.output is not None and source.output.suffix in TENSOR_SUFFIXES
         if raw and self._deliver_tensors(source):
             return
@@ -92,7 +91,13 @@ class Jobs:
             ) from None
         video = VideoSource(source.address, hardware_decoding=bool(self._arguments.hardware_decoding))
         self._stoppers.append(video.close)
-        feed = videos.VideoRunner(self._runtime, self._new_executor(), self._conversion, self._findings)
+        executor = self._new_executor()
+
+        def answer() -> Findings:
+            self._run(executor, source, afresh=False)
+            return self._findings(executor)
+
+        feed = videos.VideoRunner(self._runtime, executor, self._conversion, answer)
         with contextlib.closing(video), contextlib.closing(feed):
             if not self._stopping.is_set():
                 videos.play(source, video, feed, self._report, self._arguments.frames)
@@ -129,8 +134,7 @@ class Jobs:
                 self._report.failure(each.name, error)
                 return
             self._executor.set_input(each.key, read_array(path))
-        self._executor.reset_state()
-        self._executor.run()
+        self._run(self._executor, source, afresh=True)
         if not self._deliver_tensors(source):
             self._report.picture(source.name, self._findings(self._executor))
 
@@ -138,6 +142,25 @@ class Jobs:
         return self._model.create_executor(
             priority=self._arguments.priority, burst=True, signature=self._arguments.signature
         )
+
+    def _run(self, executor: tensord.Executor, source: RunSource, *, afresh: bool) -> None:
+        """`afresh` resets the model's state first.
+
+        A run that a restart cuts off is repeated, but only once, since its input may be what ends the worker.
+        """
+
+        def attempt() -> None:
+            if afresh:
+                executor.reset_state()
+            executor.run()
+
+        try:
+            attempt()
+        except tensord.WorkerLostError:
+            self._report.note(
+                f"tensord: {source.name}: the daemon or its worker ended during a run; repeating it"
+            )
+            attempt()
 
     def _deliver_tensors(self, source: RunSource) -> bool:
         """Write the raw outputs, and print them unless an option asks for answers. Says whether it printed."""

@@ -24,8 +24,9 @@ _PASSING = (
     tensord.WorkerLostError,
     tensord.StateLostError,
     tensord.DaemonUnavailableError,
+    tensord.DeviceUnavailableError,
 )
-"""What a camera outlives, at the cost of a frame."""
+"""What a camera outlives, at the cost of some frames."""
 
 
 class VideoRunner:
@@ -36,13 +37,14 @@ class VideoRunner:
         runtime: tensord.Runtime,
         executor: tensord.Executor,
         conversion: Mapping[str, Any],
-        find: Callable[[tensord.Executor], Findings],
+        answer: Callable[[], Findings],
     ) -> None:
+        """`answer` runs the executor and reads its outputs."""
         self.done = 0
         self._runtime = runtime
         self._executor = executor
         self._conversion = conversion
-        self._find = find
+        self._answer = answer
         self._seen = 0
         self._started = time.monotonic()
         self._shared: tuple[FrameLayout, tensord.Frame] | None = None
@@ -59,9 +61,9 @@ class VideoRunner:
             self._shared = layout, shared
         picture.copy_to(self._shared[1].array)
         self._executor.set_input_frame(self._shared[1], **self._conversion)
-        self._executor.run()
+        findings = self._answer()
         self.done += 1
-        return self._find(self._executor)
+        return findings
 
     def summary(self) -> str:
         rate = self.done / (time.monotonic() - self._started)
@@ -82,7 +84,7 @@ def play(
 ) -> None:
     """Every frame of a clip, and of a camera the newest each time that the model is free."""
     with contextlib.ExitStack() as stack:
-        recording = advance = None
+        recording = advance = trouble = None
         for picture in _pictures(source.name, video, report):
             if advance is None:
                 if source.output:
@@ -97,8 +99,11 @@ def play(
             except _PASSING as error:
                 if not video.live:
                     raise
-                report.failure(source.name, error)
+                if str(error) != trouble:
+                    report.outage(source.name, error)
+                trouble = str(error)
                 continue
+            trouble = None
             report.frame(source.name, picture.number, picture.time, findings)
             if recording:
                 drawn = Image.fromarray(picture.to_rgb())

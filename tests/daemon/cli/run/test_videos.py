@@ -1,5 +1,6 @@
 """`tensord run` on clips and cameras."""
 
+import itertools
 import json
 import os
 import pty
@@ -13,6 +14,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import tensord
+from tensord_daemon import cli
 from tensord_daemon.cli.demo.camera import MODEL as DIGITS
 from tests.support import http_camera, rtsp
 from tests.support.clips import write_clip, write_phone_clip
@@ -147,6 +150,61 @@ def test_a_camera_outlives_a_crash_of_the_worker(start_daemon, av):
             results = (line for line in map(json.loads, process.stdout) if "error" not in line)
             assert [best(next(results)) for _ in range(3)] == [digit] * 3
             process.terminate()
+
+
+@pytest.mark.system
+def test_a_clip_loses_no_frame_to_a_restart_of_the_daemon(start_daemon, av, tmp_path, monkeypatch, capsys):
+    daemon = start_daemon(f'[models.digits]\nmodel_path = "{DIGITS}"')
+    pictures, digits = digit_pictures(6)
+    clip = write_clip(str(tmp_path / "clip.mp4"), pictures)
+    real_run, numbers = tensord.Executor.run, itertools.count()
+
+    def run_and_be_cut_off_once(executor):
+        if next(numbers) != 3:
+            return real_run(executor)
+        daemon.restart()
+        raise tensord.WorkerLostError("the daemon died")
+
+    monkeypatch.setattr(tensord.Executor, "run", run_and_be_cut_off_once)
+    monkeypatch.setenv("TENSORD_RUNTIME_DIR", str(daemon.runtime_dir))
+    assert cli.main(["run", "digits", str(clip), "--json"]) == 0
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [(line["frame"], best(line)) for line in lines] == list(enumerate(digits))
+
+
+@pytest.fixture
+def failing_runs(monkeypatch):
+    """The next runs raise the errors that are put in this list."""
+    errors, real_run = [], tensord.Executor.run
+
+    def run(executor):
+        if errors:
+            raise errors.pop(0)
+        real_run(executor)
+
+    monkeypatch.setattr(tensord.Executor, "run", run)
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("errors", "frames"),
+    [
+        ([tensord.WorkerLostError], 2),
+        ([tensord.WorkerLostError] * 2, 0),
+        ([tensord.WorkerLostError, tensord.StateLostError], 0),
+    ],
+)
+def test_a_clips_frame_is_run_again_once_unless_state_was_lost(run, av, failing_runs, errors, frames):
+    failing_runs += [kind("gone") for kind in errors]
+    outcome = run(DIGITS, write_clip("a.mp4", digit_pictures(2)[0]))
+    assert (outcome.status, len(outcome.out.splitlines())) == (0 if frames else 1, frames)
+
+
+def test_a_camera_waits_for_an_absent_daemon_and_says_so_once(run, av, failing_runs):
+    failing_runs += [tensord.DaemonUnavailableError("no daemon") for _ in range(2)]
+    with http_camera.camera(lambda request, _: request.snapshot(9)) as url:
+        outcome = run(DIGITS, url, "--frames=1")
+    assert outcome.status == 0 and outcome.err.count("no daemon; trying again") == 1
 
 
 def test_a_camera_that_is_silent_at_first_is_waited_for(run, av, monkeypatch):
