@@ -1,5 +1,6 @@
 """How far two models agree, in the terms of their task."""
 
+import math
 import statistics
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -48,13 +49,32 @@ class Agreement(msgspec.Struct, kw_only=True, omit_defaults=True):
             return least
         return 0.99 if self.measure == "cosine similarity" else 0.9
 
+    @property
+    def percent(self) -> str:
+        """Rounded down, so that what falls short of a figure never reads as that figure."""
+        return f"{math.floor(round(1000 * self.agreement, 9)) / 10:.1f}%"
+
+    @property
+    def meaning(self) -> str:
+        """What the figure measures, in words."""
+        samples = f"{self.samples} samples"
+        return {
+            "objects": f"the share of the objects in {samples} that both models find "
+            f"({self.kept} kept, {self.lost} lost, {self.invented} invented)",
+            "top-1": f"the share of {samples} for which both models give the same best class",
+            "class overlap": f"the share of the pixels in {samples}, background aside, that both put in the same class",
+            "cosine similarity": f"the cosine similarity of the worst output over {samples}",
+        }[self.measure]
+
     def __str__(self) -> str:
         if self.measure != "objects":
-            return f"{self.agreement:.1%} ({self.measure})"
+            return f"{self.percent} ({self.measure})"
         figures = {"box overlap": self.box_overlap, "keypoint error": self.keypoint_error}
         figures["mask overlap"] = self.mask_overlap
         details = "".join(f"; {name} {value:.1%}" for name, value in figures.items() if value is not None)
-        return f"{self.agreement:.1%} (objects: {self.kept} kept, {self.lost} lost, {self.invented} invented{details})"
+        return (
+            f"{self.percent} (objects: {self.kept} kept, {self.lost} lost, {self.invented} invented{details})"
+        )
 
 
 class Answer(NamedTuple):

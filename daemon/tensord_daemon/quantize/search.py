@@ -91,15 +91,28 @@ class Search:
                     float_ms, integer_ms = median_milliseconds((self._reference, candidate), inputs)
                     return SearchResult(data, floats, held_out, latest, float_ms, integer_ms)
             shortfalls.append((latest, len(floats)))
+        raise self._refusal(shortfalls, least)
+
+    def _refusal(self, shortfalls: Sequence[tuple[Agreement, int]], least: float | None) -> RunFailedError:
+        """`shortfalls` has each attempt's agreement, and how many layers it left in float."""
         best, count = max(shortfalls, key=lambda each: each[0].agreement)
-        raise RunFailedError(
-            "nothing was written: in int8 the model agrees with the float one by less than "
-            f"{100 * best.needed(least):g}%. The best was {best} on {best.samples} samples, "
-            f"with {count} of {len(self._layers.all)} layers in float. Try:\n"
-            "  more samples, from where the model will work, in which the float model is sure of its answers;\n"
-            "  `tensord inspect`, to see that it is fed as it was trained;\n"
-            "  another model, or training that is aware of quantization: some networks do not bear 8 bits;\n"
-            "  a lower --agreement, if that is enough; or serve the float model as it is"
+        most, layers = shortfalls[-1][1], len(self._layers.all)
+        if count:
+            tried = (
+                f"that is the best attempt, with the {count} most sensitive of its {layers} layers in float"
+            )
+        else:
+            tried = "that is with every layer in int8"
+            tried += f"; leaving up to {most} of the {layers} in float did not help" if most else ""
+        return RunFailedError(
+            "nothing was written, because the int8 model's answers differ too much from the float model's.\n"
+            f"Measured: {best.percent} agreement, as {best.meaning};\n  {tried}.\n"
+            f"Needed: {100 * best.needed(least):g}%.\n"
+            "What to do:\n"
+            "  give more samples, from where the model will work, in which the float model is sure of its answers;\n"
+            "  check with `tensord inspect` that the model is fed as it was trained;\n"
+            f"  if {best.percent} is enough for you, give a lower --agreement;\n"
+            "  or serve the float model as it is: some networks bear 8 bits only if they were trained for it"
         )
 
     def _calibrate(self) -> dict[TensorKey, ValueRange]:

@@ -191,7 +191,9 @@ def test_the_layers_that_hurt_are_found_and_left_in_float(fragile, tmp_path):
 def test_short_of_the_agreement_an_existing_output_stays_as_it_was(fragile, tmp_path):
     (output := tmp_path / "q.onnx").write_text("the last good one")
     with pytest.raises(
-        tensord.RunFailedError, match=r"(?s)nothing was written.* 2 of 8 layers.*a lower --agreement"
+        tensord.RunFailedError,
+        match=r"(?s)nothing was written.*Measured: (99\.\d%) .* cosine .* 2 most sensitive of its 8 layers"
+        r".*Needed: 100%.*if \1 is enough for you, give a lower --agreement",
     ):
         quantized(*fragile, output=output, agreement=1)
     assert output.read_text() == "the last good one"
