@@ -221,6 +221,7 @@ def test_the_load_is_shown_and_cameras_out_of_sight_get_no_pictures(site, visit,
         wait_for_text(page.locator("#busy-plot"), re.compile(r"native \d+%"))
         for table, name in (("Devices", "native"), ("Models", "digits"), ("Clients", "camera front.door")):
             wait_for_text(page.get_by_role("region", name=table, exact=True), name)
+        wait_for_text(page.get_by_role("row", name="camera front.door"), "parcels")
         has_line = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
           .some((level, at, levels) => at % 4 == 0 && levels[at + 1] - level > 100)"""
         wait_until(lambda: page.locator("#rate-plot canvas").evaluate(has_line))
@@ -301,6 +302,43 @@ def test_a_drawn_zone_is_copied_as_toml_that_the_daemon_takes(site, visit, size,
     assert '[cameras."front.door"]' in toml and list(zones) == [ZONE, 'my "porch"']
     assert np.allclose(zones['my "porch"'], corners, atol=0.01)
     assert daemon.config_path.read_bytes() == before
+
+
+def test_the_page_refuses_the_same_zones_as_the_daemon(site, visit):
+    generator = np.random.default_rng(0)
+    zones = [(generator.integers(0, 11, (corners, 2)) / 10).tolist() for corners in [3, 4, 5, 6] * 200]
+    cameras = {
+        str(number): config.CameraTable(source="program", model="m", zones={"a": tuple(map(tuple, zone))})
+        for number, zone in enumerate(zones)
+    }
+    plans = plan_cameras(config.Config(models={"m": config.ServedModel()}, cameras=cameras))
+    advice = visit(site[1].url).evaluate(
+        """async zones => {
+          const { whatIsMissing } = await import("./toml.js");
+          return zones.map((zone) => whatIsMissing("zones", "a", zone));
+        }""",
+        zones,
+    )
+    assert list(map(bool, advice)) == [isinstance(plan, tensord.ConfigError) for plan in plans.values()]
+    assert "" in advice and any("edges cross" in text for text in advice)
+
+
+def test_the_tags_of_zones_and_lines_do_not_cover_each_other(site, visit):
+    tags = visit(site[1].url).evaluate(
+        """async () => {
+          const { drawPicture } = await import("./overlay.js");
+          const context = new OffscreenCanvas(320, 180).getContext("2d");
+          const tags = [];
+          context.roundRect = (x, y, width, height) => tags.push([x, y, x + width, y + height]);
+          const zones = { porch: [[0.5, 0], [1, 1], [0.5, 1]], sky: [[0, 0], [1, 0], [0, 0.01]] };
+          const lines = { gate: [[0.5, 0], [0.5, 1]], step: [[0.6, 0], [0.52, 0.95]], top: [[0, 0], [1, 0]] };
+          drawPicture({ context, width: 320, height: 180 }, { width: 320 }, { zones, lines });
+          return tags;
+        }"""
+    )
+    assert len(tags) == 5 and all(0 <= top < bottom <= 180 for _, top, _, bottom in tags)
+    for one, other in itertools.combinations(tags, 2):
+        assert (np.maximum(one[:2], other[:2]) >= np.minimum(one[2:], other[2:])).any()
 
 
 def test_a_line_is_drawn_by_keyboard_alone(site, visit, tmp_path):

@@ -149,7 +149,7 @@ export class Editor {
 
   #draw(sheet) {
     const place = ([x, y]) => [x * sheet.width, y * sheet.height];
-    drawRegion(sheet, this.#kind, this.#points, "", 0.25);
+    drawRegion(sheet, this.#kind, this.#points, 0.25);
     for (const point of this.#points) drawDot(sheet, place(point), 6, REGION_COLOURS[this.#kind]);
     if (!this.#usesKeys) return;
     const [x, y] = place(this.#cross);

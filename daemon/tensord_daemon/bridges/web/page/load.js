@@ -42,6 +42,7 @@ const TABLES = {
   clients: [
     ["Clients", "", (client) => client.name],
     ["Process", "number", (client) => String(client.pid)],
+    ["Models", "prose", (client) => client.models.join(", ") || "–"],
     ...ACTIVITY,
     ["Memory", "number", (client) => size(client.shared_memory_bytes)],
   ],

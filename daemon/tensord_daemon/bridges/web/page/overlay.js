@@ -7,6 +7,8 @@ const COLOURS = ["#2dd4bf", "#fb923c", "#a3e635", "#f9a8d4", "#7dd3fc", "#fca5a5
 export const REGION_COLOURS = { zones: "#fde047", lines: "#f0abfc" };
 const INK = "#0a0c10";
 const TAG_HEIGHT = 19;
+/** From one row of tags to the next. */
+const TAG_PITCH = TAG_HEIGHT + 3;
 const CORNER_TAGS = 5;
 /** On a picture of less than this width, in CSS pixels, a tag has no room for both the track and the score. */
 const NARROW = 420;
@@ -33,9 +35,10 @@ export function drawPicture(sheet, picture, regions) {
   for (const kind of ["zones", "lines"]) {
     for (const [name, points] of Object.entries(regions[kind] ?? {})) {
       const isOccupied = objects.some((found) => found.zones?.includes(name));
-      drawRegion(sheet, kind, points, name, isOccupied ? 0.2 : 0.07);
+      drawRegion(sheet, kind, points, isOccupied ? 0.2 : 0.07);
     }
   }
+  drawRegionTags(sheet, regions);
   for (const found of worstFirst) {
     const [x0, y0, x1, y1] = found.box.map((side) => side * scale);
     stroke(sheet, colourOf(found), (path) => path.roundRect(x0, y0, x1 - x0, y1 - y0, 3));
@@ -49,11 +52,11 @@ export function drawPicture(sheet, picture, regions) {
   // What has no box is named in the corner.
   const boxless = segments.length ? segments.filter((part) => !isBackground(part)) : classes.slice(0, 1);
   boxless.slice(0, CORNER_TAGS).forEach((each, row) => {
-    drawTag(sheet, `${className(each)} ${percent(each.score)}`, 8, 8 + row * (TAG_HEIGHT + 3), colourOf(each), INK);
+    drawTag(sheet, `${className(each)} ${percent(each.score)}`, 8, 8 + row * TAG_PITCH, colourOf(each), INK);
   });
 }
 
-export function drawRegion(sheet, kind, fractions, name, opacity) {
+export function drawRegion(sheet, kind, fractions, opacity) {
   const { context } = sheet;
   const colour = REGION_COLOURS[kind];
   const points = fractions.map(([x, y]) => [x * sheet.width, y * sheet.height]);
@@ -66,10 +69,26 @@ export function drawRegion(sheet, kind, fractions, name, opacity) {
   Object.assign(context, { globalAlpha: opacity, fillStyle: colour }).fill(outline, "evenodd");
   context.globalAlpha = 1;
   if (kind === "lines") for (const point of points) drawDot(sheet, point, 3.5, colour);
-  if (!name) return;
-  // Objects have their tags on top, so a region has its own at the bottom.
-  const [x, y] = points.reduce((best, point) => (point[1] - point[0] / 99 > best[1] - best[0] / 99 ? point : best));
-  drawTag(sheet, name, x, y + 5, `${INK}cc`, colour);
+}
+
+/** Objects have their tags on top, so a region has its own at the bottom, or in the nearest row that is free. */
+function drawRegionTags(sheet, regions) {
+  const taken = [];
+  const isFree = ({ left, top, length }) =>
+    taken.every((tag) => Math.abs(tag.top - top) >= TAG_HEIGHT || tag.left >= left + length || left >= tag.left + tag.length);
+  for (const kind of ["zones", "lines"]) {
+    for (const [name, fractions] of Object.entries(regions[kind] ?? {})) {
+      const points = fractions.map(([x, y]) => [x * sheet.width, y * sheet.height]);
+      const [x, y] = points.reduce((best, point) => (point[1] - point[0] / 99 > best[1] - best[0] / 99 ? point : best));
+      const wanted = placeTag(sheet, name, x, y + 5);
+      let place = wanted;
+      for (let shift = TAG_PITCH; !isFree(place) && shift < sheet.height; shift += TAG_PITCH) {
+        place = [-shift, shift].map((down) => placeTag(sheet, name, x, wanted.top + down)).find(isFree) ?? wanted;
+      }
+      taken.push(place);
+      drawTag(sheet, name, place.left, place.top, `${INK}cc`, REGION_COLOURS[kind]);
+    }
+  }
 }
 
 export function drawDot({ context }, [x, y], radius, colour) {
@@ -121,11 +140,19 @@ function drawPose(sheet, found, names, scale) {
   for (const { point } of seen) drawDot(sheet, point, 2.5, "#fff");
 }
 
-function drawTag({ context, width, height }, text, x, y, background, colour) {
-  Object.assign(context, { font: `600 11px ${FONT}`, textBaseline: "middle", fillStyle: background });
+/** As near to (x, y) as it fits in the picture. */
+function placeTag({ context, width, height }, text, x, y) {
+  context.font = `600 11px ${FONT}`;
   const length = context.measureText(text).width + 10;
   const left = Math.max(0, Math.min(x, width - length));
   const top = Math.max(0, Math.min(y, height - TAG_HEIGHT));
+  return { left, top, length };
+}
+
+function drawTag(sheet, text, x, y, background, colour) {
+  const { context } = sheet;
+  const { left, top, length } = placeTag(sheet, text, x, y);
+  Object.assign(context, { textBaseline: "middle", fillStyle: background });
   context.beginPath();
   context.roundRect(left, top, length, TAG_HEIGHT, 4);
   context.fill();
