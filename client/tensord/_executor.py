@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -178,6 +177,8 @@ class Executor(Closeable, Answers):
 
     async def run_async(self, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """`run` for asyncio. Cancelling the task cancels the run."""
+        import asyncio  # Only for those who use it: with OpenSSL it takes several megabytes.
+
         future = self.submit(timeout=timeout)
         try:
             await asyncio.wrap_future(future)

@@ -177,9 +177,9 @@ stream = model.create_stream(16, 16, "gray")
 stream.put(np.zeros((16, 16), np.uint8))
 assert stream.get().sequence == 0
 model(*(np.zeros(port.shape, port.dtype) for port in model.inputs))
-assert "zmq" not in sys.modules
+assert not {"asyncio", "zmq"} & sys.modules.keys()
 """
 
 
-def test_streams_and_calls_are_bursts_and_do_not_even_load_zeromq(shared_daemon):
+def test_streams_and_calls_are_bursts_and_load_neither_zeromq_nor_asyncio(shared_daemon):
     assert shared_daemon.python(STREAM_AND_CALL).wait(100) == 0

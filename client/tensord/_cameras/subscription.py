@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import threading
 import weakref
@@ -54,6 +53,8 @@ class Subscription(Closeable, Generic[_T]):
         return iter(self.get, None)
 
     async def __aiter__(self) -> AsyncIterator[_T]:
+        import asyncio  # Only for those who use it: with OpenSSL it takes several megabytes.
+
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
