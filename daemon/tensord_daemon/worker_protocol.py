@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from tensord_daemon.batch_cost import BatchCost
 from tensord_daemon.model_facts import ModelFacts
 from tensord_shm.memory import Descriptor
 from tensord_shm.model_files import Part
@@ -266,6 +267,8 @@ class TrialReport(Message, frozen=True):
     compiles_quickly: bool = False
     with_state: tuple[Signature, ...] = ()
     """If the `state` option hides ports, the signatures with them."""
+    batch_costs: tuple[BatchCost | None, ...] = ()
+    """Of each signature, if the driver's estimate would load the model."""
 
 
 class MetadataSettled(Message, frozen=True):

@@ -165,6 +165,8 @@ class Driver(ABC):
     are compared with those of the first that is installed and runs it, and it is refused if they differ."""
     compiles_quickly: ClassVar[bool] = False
     """What `Program.export` returns then serves only the cache and the worker, and no user's export holds it."""
+    estimate_loads_model: ClassVar[bool] = False
+    """Whether `estimate_cost` is as dear as a load. The trial then finds out how the cost grows with the batch."""
 
     version: str
     """Of the runtime, and of anything else that an exported program depends on."""

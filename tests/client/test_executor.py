@@ -62,13 +62,21 @@ def test_a_dynamic_input_follows_its_array(create):
 def test_a_cost_is_worked_out_once_for_all_handles(runtime, tmp_path):
     journal, executors = tmp_path / "journal", []
     for _ in range(2):
-        executors.append(runtime.compile(fake.model(shape=(-1,), journal=str(journal))).create_executor())
-        executors[-1].set_input("data", np.arange(5, dtype=np.int32))
+        executors.append(runtime.compile(fake.model(shape=(1, -1), journal=str(journal))).create_executor())
+        executors[-1].set_input("data", np.ones((1, 5), np.int32))
     before = journal.read_text()
     assert executors[0].flops == 10
     after = journal.read_text()
     assert executors[1].flops == 10
     assert before != after == journal.read_text()  # This driver has no estimate, so it compiled.
+
+
+def test_the_cost_of_another_batch_takes_no_loading(runtime, journal):
+    executor = runtime.compile(fake.model(shape=(-1, 3), journal=journal)).create_executor()
+    executor.set_input("data", np.ones((5, 3), np.int32))
+    before = journal.lines()
+    assert executor.flops == 30
+    assert journal.lines() == before
 
 
 def test_an_output_that_outgrows_its_memory_comes_whole_from_one_run(create):

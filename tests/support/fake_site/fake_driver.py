@@ -147,6 +147,7 @@ class FakeProgram(Program):
 
 class FakeDriver(Driver):
     auto_rank = 1000
+    estimate_loads_model = True
     magic = b"FAKE"
 
     def __init__(self, settings):

@@ -17,10 +17,13 @@ _KEPT_COSTS = 64
 async def cost_at(
     model: StoredModel, signature: int, shapes: tuple[Shape, ...], trials: Trials, owner: Owner
 ) -> Cost:
-    """The trial reported it for the default shapes. For others a throwaway works it out, once for all clients."""
+    """What the trial's report does not tell, a throwaway works out, once for all clients."""
     report, tried = model.report, model.tried
     if shapes == tuple(port.default_shape for port in report.signatures[signature].inputs):
         return report.costs[signature]
+    batch = report.batch_costs[signature] if report.batch_costs else None
+    if batch and (cost := batch.at(report.signatures[signature], shapes)):
+        return cost
     if cost := model.costs.get((signature, shapes)):
         return cost
     command = MeasureCost(

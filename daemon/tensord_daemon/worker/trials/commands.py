@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tensord_daemon import worker_protocol
+from tensord_daemon.batch_cost import BatchCost
 from tensord_daemon.worker.devices import (
     driver_class,
     driver_classes,
@@ -148,11 +149,15 @@ def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[
     from tensord_daemon.worker.meaning.settling import settle
     from tensord_daemon.worker.meaning.studying import study
 
-    costs = []
+    costs, batch_costs = [], []
     for index, signature in enumerate(program.signatures):
         with contextlib.closing(ManagedInstance(program, index, shared=False)) as instance:
             instance.warm_up()
         costs.append(program.cost(index, [port.default_shape for port in signature.inputs]))
+        if driver.estimate_loads_model:
+            batch_costs.append(
+                BatchCost.measure(signature, costs[-1], functools.partial(program.cost, index))
+            )
     with contextlib.closing(ManagedInstance(program, 0, shared=False)) as instance:
         facts = study(program, source, functools.partial(samples.answer, instance))
     exported = program.export()
@@ -174,6 +179,7 @@ def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[
         weight_bytes=program.weight_bytes,
         warnings=tuple(program.warnings),
         with_state=tuple(whole),
+        batch_costs=tuple(batch_costs),
     )
     return report, [memory.immutable([exported])] if exported else []
 

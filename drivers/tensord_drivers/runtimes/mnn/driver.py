@@ -33,6 +33,7 @@ _COMPLAINTS = (b"Compute Shape Error", b"Reshape error", b"Broad cast error", b"
 
 class MnnDriver(Driver):
     auto_rank = 50
+    estimate_loads_model = True
 
     def __init__(self, settings: DeviceSettings) -> None:
         self.version = runtime().version()

@@ -17,6 +17,7 @@ _MEMBERS = re.compile(rb"/(archive_format|constants\.pkl|data\.pkl|data/weights/
 class TorchDriver(Driver):
     auto_rank = 60
     executes_code = True
+    estimate_loads_model = True
 
     def __init__(self, settings: DeviceSettings) -> None:
         # Read once, when OpenMP loads. Its threads would otherwise spin after every run.
