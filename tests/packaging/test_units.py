@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tensord
-from tensord_daemon import config
+from tensord_daemon import cli, config
 from tensord_daemon.cli.service import units
 from tensord_daemon.cli.service.check import check
 from tensord_daemon.supervisor.main import read_config
@@ -101,6 +101,18 @@ def test_check_says_whether_a_configuration_is_valid(tmp_path):
     refusal = run(*command, tmp_path / "bad.toml", check=False)
     assert refusal.returncode == 1
     assert "did you mean 'litert'" in refusal.stderr
+
+
+def test_check_gives_each_fault_a_line_of_its_own(tmp_path, capsys):
+    (path := tmp_path / "tensord.toml").write_text(
+        'models.good = { model_path = "m", labels = ["cat", "dog"] }\n'
+        'models.bad = { model_path = "m", labels = [] }\n'
+        'cameras.door.source = "rstp://me:hunter2@127.0.0.1/1"\n'
+    )
+    assert cli.main(["service", "check", str(path)]) == 1
+    labels, door = capsys.readouterr().err.splitlines()
+    assert "models.bad.labels" in labels and "empty" in labels
+    assert door.startswith("  camera door: rstp://127.0.0.1/1 has an unknown scheme")
 
 
 def test_check_warns_of_each_file_that_is_not_there(tmp_path):

@@ -106,13 +106,13 @@ class Search:
             tried += f"; leaving up to {most} of the {layers} in float did not help" if most else ""
         return RunFailedError(
             "nothing was written, because the int8 model's answers differ too much from the float model's.\n"
-            f"Measured: {best.percent} agreement, as {best.meaning};\n  {tried}.\n"
-            f"Needed: {100 * best.needed(least):g}%.\n"
-            "What to do:\n"
-            "  give more samples, from where the model will work, in which the float model is sure of its answers;\n"
-            "  check with `tensord inspect` that the model is fed as it was trained;\n"
-            f"  if {best.percent} is enough for you, give a lower --agreement;\n"
-            "  or serve the float model as it is: some networks bear 8 bits only if they were trained for it"
+            f"  Measured: {best.percent} agreement, as {best.meaning};\n    {tried}.\n"
+            f"  Needed: {100 * best.needed(least):g}%.\n"
+            "  What to do:\n"
+            "    give more samples, from where the model will work, in which the float model is sure of its answers;\n"
+            "    check with `tensord inspect` that the model is fed as it was trained;\n"
+            f"    if {best.percent} is enough for you, give a lower --agreement;\n"
+            "    or serve the float model as it is: some networks bear 8 bits only if they were trained for it"
         )
 
     def _calibrate(self) -> dict[TensorKey, ValueRange]:

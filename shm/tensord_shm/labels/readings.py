@@ -46,7 +46,7 @@ def numbered(pairs: Iterable[tuple[int, str]], source: str, *others: Names) -> L
 
 def in_order(source: str, *readings: Names) -> Labels:
     if not any(readings[0]):
-        raise ValueError("it is empty; write one class name per line")
+        raise ValueError("it is empty; give one name for each class")
     if len(readings[0]) > MAX_CLASSES:
         raise ValueError(f"it is beyond the limit of {MAX_CLASSES:,} classes")
     return Labels(source=source, readings=tuple(dict.fromkeys(readings)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensord
+from tensord_daemon.logs import printable_lines
 from tensord_drivers.formats.tflite.writer import write_model
 from tensord_drivers.model import operators as ops
 from tests.support.descriptions import Described
@@ -194,8 +195,9 @@ def test_short_of_the_agreement_an_existing_output_stays_as_it_was(fragile, tmp_
         tensord.RunFailedError,
         match=r"(?s)nothing was written.*Measured: (99\.\d%) .* cosine .* 2 most sensitive of its 8 layers"
         r".*Needed: 100%.*if \1 is enough for you, give a lower --agreement",
-    ):
+    ) as refusal:
         quantized(*fragile, output=output, agreement=1)
+    assert len(printable_lines(str(refusal.value))) == len(str(refusal.value).splitlines())
     assert output.read_text() == "the last good one"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "q.onnx", "x.npy"]
 

@@ -30,7 +30,7 @@ def check(path: Path) -> list[str]:
     plans = plan_cameras(config)
     faults += [str(plan) for plan in plans.values() if isinstance(plan, ConfigError)]
     if faults:
-        raise ConfigError(f"{path}: " + "\n".join(faults))
+        raise ConfigError(f"{path}: " + "\n  ".join(faults))
     return [f"{key}: there is no file {file}" for key, file in _files(config, plans) if _is_absent(file)]
 
 
