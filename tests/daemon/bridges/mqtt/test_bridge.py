@@ -95,6 +95,25 @@ def test_a_walk_gives_events_counts_a_snapshot_and_entities(start_daemon, tmp_pa
 
 
 @pytest.mark.system
+def test_without_snapshots_the_camera_keeps_no_picture_for_the_bridge(start_daemon, tmp_path, broker, heard):
+    daemon = start_daemon(spots.served(tmp_path) + CAMERAS)
+    runtime = daemon.connect()
+    with MqttBridge(daemon.env, tmp_path, broker.port, "--name", "pi", "--no-snapshots"):
+        heard.await_latest({STATUS: b"online"})
+        wait_until(lambda: next(each for each in runtime.cameras() if each.name == "yard").subscribers == 2)
+        show = showing(runtime)
+        show(1, 1)
+        wait_until(lambda: "appeared" in [each["kind"] for each in heard.events(f"{YARD}/events")])
+        # Had the spot's picture been kept, this listener would hear of its vanishing.
+        pictured = daemon.connect().events("yard")
+        assert pictured.get(60).kind == "online"
+        runtime.close()
+        assert pictured.get(60).kind == "offline"
+        wait_until(lambda: "vanished" in [each["kind"] for each in heard.events(f"{YARD}/events")])
+        assert f"{YARD}/snapshot" not in heard.latest()
+
+
+@pytest.mark.system
 def test_it_starts_before_the_daemon_and_outlives_its_restart(start_daemon, tmp_path, broker, heard):
     daemon = start_daemon(spots.served(tmp_path) + CAMERAS)
     daemon.stop()
