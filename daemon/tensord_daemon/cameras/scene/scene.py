@@ -68,7 +68,7 @@ class Scene(Generic[S]):
         `time` is the picture's, in seconds. Pictures that were skipped do not count against any track.
         """
         owners, ended = self._tracker.update(found, faint, time)
-        changes = [change for track in ended for change in (*self._walk_out(track, size), *self._end(track))]
+        changes = [change for track in ended for change in (*self._walk_out(track), *self._end(track))]
         for track in self._tracker.tracks:
             if not track.misses:
                 changes += self._follow(track, size)
@@ -106,10 +106,10 @@ class Scene(Generic[S]):
         subject = self._tracked(track, track.latest)
         return [Change("crossed", subject, crossing.line, crossing.direction) for crossing in crossings]
 
-    def _walk_out(self, track: Track[S], size: tuple[int, int]) -> list[Change[S]]:
+    def _walk_out(self, track: Track[S]) -> list[Change[S]]:
         if not track.confirmed:
             return []
-        self._whereabouts[track].way.leave_for(_in_fractions(track.expected_box().tolist(), size))
+        self._whereabouts[track].way.leave(self._tracker.interval or 0)
         return self._tell_crossings(track)
 
     def _end(self, track: Track[S]) -> list[Change[S]]:
@@ -120,6 +120,6 @@ class Scene(Generic[S]):
         return [*(Change("exited", subject, name) for name in known.zones), Change("vanished", subject)]
 
 
-def _in_fractions(box: Sequence[float], size: tuple[int, int]) -> Box:
+def _in_fractions(box: Box, size: tuple[int, int]) -> Box:
     (x0, y0, x1, y1), (width, height) = box, size
     return x0 / width, y0 / height, x1 / width, y1 / height

@@ -66,7 +66,7 @@ class Track(Generic[S]):
     def lost(self) -> bool:
         return len(self.misses) >= _PATIENCE_RESULTS and self.misses[-1] - self.misses[0] >= _PATIENCE_SECONDS
 
-    def expected_box(self, time: float = math.inf) -> NDArray[np.float64]:
+    def expected_box(self, time: float) -> NDArray[np.float64]:
         velocity = np.zeros(2) if self.velocity is None else self.velocity
         shift = velocity * min(time - self.seen_at, _HORIZON_SECONDS)
         return np.asarray(np.add(self.box, np.tile(shift, 2)))

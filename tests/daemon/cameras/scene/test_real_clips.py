@@ -59,7 +59,7 @@ def supervisions_crossings(results, line):
 
 
 @pytest.mark.parametrize(
-    ("model", "clip", "labels", "line", "crossings"),
+    ("model", "clip", "labels", "line", "crossings", "at_the_edge"),
     [
         (
             "yolo11n_person_256_int8.tflite",
@@ -67,19 +67,28 @@ def supervisions_crossings(results, line):
             None,
             ((0.75, 0), (0.75, 1)),
             (6, 0),
+            # Five come in at the bottom just left of the first line, and all six leave just past the second.
+            {((0.45, 0), (0.45, 1)): (5, 0), ((0.8, 0), (1, 0.9)): (6, 0)},
         ),
-        ("yolov8n_416_int8.tflite", "car-detection.mp4", VEHICLES, ((0, 0.5), (1, 0.5)), (2, 2)),
+        (
+            "yolov8n_416_int8.tflite",
+            "car-detection.mp4",
+            VEHICLES,
+            ((0, 0.5), (1, 0.5)),
+            (2, 2),
+            {((0.1, 1), (0.8, 0.7)): (2, 2)},
+        ),
     ],
     ids=["people", "cars"],
 )
 def test_crossings_are_the_same_at_two_results_a_second_as_at_the_clips_own_rate(
-    runtime, model, clip, labels, line, crossings
+    runtime, model, clip, labels, line, crossings, at_the_edge
 ):
     results = detect(runtime, model, clip, labels)
     assert our_crossings(results, line) == supervisions_crossings(results, line) == crossings
     step = round(0.5 / (results[1][0] - results[0][0]))
     # These lie where objects come into view, and ByteTrack has no track of them yet.
     near_the_edge = [((0, y), (1, y)) for y in (0.7, 0.8, 0.9)]
-    for each in (line, *near_the_edge):
+    for each, expected in (dict.fromkeys([line, *near_the_edge], crossings) | at_the_edge).items():
         counts = [our_crossings(results[first::step], each) for first in range(step)]
-        assert [our_crossings(results, each), *counts] == [crossings] * (step + 1)
+        assert [our_crossings(results, each), *counts] == [expected] * (step + 1)
