@@ -8,6 +8,8 @@ here, through the C library that is really loaded.
 import ctypes
 import os
 
+F_OFD_GETLK = 36
+F_OFD_SETLK = 37
 F_ADD_SEALS = 1033
 F_GET_SEALS = 1034
 F_SEAL_SEAL = 0x01

@@ -32,6 +32,13 @@ class Disconnect(Message, frozen=True):
     number: int
 
 
+class Withhold(Message, frozen=True):
+    """To this subscriber the camera has ended, for this reason. With None it goes on again."""
+
+    number: int
+    reason: control.Failure | None
+
+
 class ReopenModel(Message, frozen=True):
     """A reload has brought a new version of this served model."""
 
@@ -47,13 +54,13 @@ class Reported(Message, frozen=True):
 
 
 class FrameKept(Message, frozen=True):
-    """From the camera process, unasked. Brings the memory of a frame that may live on in another process."""
+    """From the camera process, unasked. Brings the memory of a frame that it has given up to whoever has it."""
 
-    subscriber: int | None
-    """The `number` of one that has left with it. None says that the camera's own budget no longer counts it."""
+    is_fed: bool
+    """Whether the memory is that of a program's feed, and not the daemon's."""
 
 
-Command = SetCameras | Connect | Disconnect | ReopenModel | Report
+Command = SetCameras | Connect | Disconnect | Withhold | ReopenModel | Report
 
 COMMANDS = msgspec.json.Decoder(Command)
 ANSWERS = msgspec.json.Decoder(control.Done | control.Failure | Reported | FrameKept)

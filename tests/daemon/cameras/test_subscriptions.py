@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,11 +160,11 @@ def test_a_subscriber_cannot_write_to_a_frame(runtime):
     result = Show(runtime, "plain")(spots.numbered(1))
     with pytest.raises(ValueError, match="read-only"):
         result.frame.array[0] = 1
-    descriptor = result.frame._memory._file.fileno()
-    with pytest.raises(PermissionError):
-        mmap.mmap(descriptor, 4096)
-    with pytest.raises(PermissionError):
-        os.pwrite(descriptor, b"x", 0)
+    with Path(f"/proc/self/fd/{result.frame._memory._file.fileno()}").open("r+b") as reopened:
+        with pytest.raises(PermissionError):
+            mmap.mmap(reopened.fileno(), 4096)
+        with pytest.raises(PermissionError):
+            os.pwrite(reopened.fileno(), b"x", 0)
 
 
 def test_frames_never_change_however_many_are_held_and_for_however_long(runtime):

@@ -184,7 +184,7 @@ def test_frames_that_a_subscriber_leaves_with_count_until_it_lets_go(start_daemo
     with pytest.raises(tensord.BudgetExceededError, match=r"limits\.client\.shared_memory"):
         for _ in range(10):
             gather()
-    assert len(hoard) * nbytes <= daemon.used("shared_memory")
+    wait_until(lambda: len(hoard) * nbytes <= daemon.used("shared_memory"))
     assert runtime.subscribe("door", frames=False).get(PATIENCE) and not status(runtime, "door").failed
     hoard.clear()
     wait_until(lambda: daemon.used("shared_memory") <= 8 * nbytes)

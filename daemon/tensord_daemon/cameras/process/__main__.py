@@ -48,6 +48,9 @@ class _Host:
                     # It has begun by the next turn of the loop, and so tidies up after itself.
                     asyncio.get_running_loop().call_soon(client.cancel)
                     await asyncio.wait([client])
+            case commands.Withhold():
+                for camera in self._cameras.values():
+                    camera.withhold(command.number, command.reason)
             case commands.ReopenModel():
                 for camera in self._cameras.values():
                     camera.reopen(command.name)
@@ -75,8 +78,8 @@ class _Host:
         for name in new:
             self._cameras[name].start()
 
-    def _report_kept(self, subscriber: int | None, file: Descriptor) -> None:
-        self._link.send(0, commands.FrameKept(subscriber), [file])
+    def _report_kept(self, file: Descriptor, is_fed: bool) -> None:
+        self._link.send(0, commands.FrameKept(is_fed), [file])
 
 
 async def _serve(sock: socket.socket) -> None:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import itertools
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import msgspec
+
+from tensord_daemon.cameras import loans
+from tensord_daemon.cameras.process.ring import FrameSlot, Ring
 from tensord_daemon.cameras.process.shots import Shot
 from tensord_daemon.link import Link
 from tensord_shm import memory
 from tensord_shm.errors import ProtocolError
-from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import cameras, control
 
 _MAX_MESSAGE_BYTES = 256
@@ -37,12 +41,20 @@ class Audience:
     def __len__(self) -> int:
         return len(self._subscribers)
 
-    def admit(self, request: control.Subscribe, sock: socket.socket, state: cameras.State) -> _Subscriber:
-        subscriber = _Subscriber(request, sock, self)
+    def admit(
+        self, number: int, request: control.Subscribe, sock: socket.socket, state: cameras.State
+    ) -> _Subscriber:
+        subscriber = _Subscriber(number, request, sock, self)
         self._set([*self._subscribers, subscriber])
         subscriber.offer(Post(state))
         subscriber.flush()
         return subscriber
+
+    def withhold(self, number: int, reason: control.Failure | None, state: cameras.State) -> None:
+        """As `commands.Withhold` says, if that subscriber is one of these. `state` is the camera's true one."""
+        for subscriber in self._subscribers:
+            if subscriber.number == number:
+                subscriber.withhold(reason, state)
 
     def remove(self, subscriber: _Subscriber) -> None:
         self._set([other for other in self._subscribers if other is not subscriber])
@@ -60,7 +72,10 @@ class Audience:
 
 
 class _Subscriber:
-    def __init__(self, request: control.Subscribe, sock: socket.socket, audience: Audience) -> None:
+    def __init__(
+        self, number: int, request: control.Subscribe, sock: socket.socket, audience: Audience
+    ) -> None:
+        self.number = number
         self.topic = request.to
         self.wants_jpegs = request.to == "events" and request.jpegs
         self._max_holds = request.holds
@@ -68,12 +83,14 @@ class _Subscriber:
         self._link = Link(sock, _MAX_MESSAGE_BYTES, lambda: None)
         self._ids = itertools.count()
         self._held: dict[int, Shot | None] = {}
+        self._borrowed: WeakKeyDictionary[FrameSlot, Ring] = WeakKeyDictionary()
+        self._is_withheld = False
         self._waiting: deque[Post] = deque()
         self._waiting_bytes = 0
         self._missed = 0
 
-    async def serve(self, on_kept: Callable[[Descriptor], object]) -> None:
-        """Until the subscriber leaves, or answers what it was not sent. `on_kept` gets each frame that it keeps."""
+    async def serve(self) -> None:
+        """Until the subscriber leaves, or answers what it was not sent."""
         try:
             while (envelope := await self._link.receive()) and envelope.id in self._held:
                 envelope.open(cameras.FROM_SUBSCRIBER)
@@ -85,14 +102,25 @@ class _Subscriber:
         finally:
             self._link.close()
             self._audience.remove(self)
-            for shot in filter(None, self._held.values()):
-                on_kept(shot.leave_to_holders())
+            # It will never say when these frames are free, so they are never written again.
+            held = {shot.slot for shot in self._held.values() if shot}
+            for slot, ring in list(self._borrowed.items()):
+                if slot in held or loans.is_kept_by(slot.file, self.number):
+                    ring.give_up(slot)
             self._held.clear()
             self._waiting.clear()
 
+    def withhold(self, reason: control.Failure | None, state: cameras.State) -> None:
+        self._is_withheld = bool(reason)
+        self._waiting.clear()
+        self._replace(Post(msgspec.structs.replace(state, state="ended", error=reason) if reason else state))
+        self.flush()
+
     def offer(self, post: Post) -> None:
         message = post.message
-        if self.topic == "events":
+        if self._is_withheld:
+            self._missed += isinstance(message, cameras.Result)
+        elif self.topic == "events":
             if not isinstance(message, cameras.Result) and (post.is_pictured or not self.wants_jpegs):
                 self._queue(post if self.wants_jpegs else Post(message))
         elif isinstance(message, cameras.State):
@@ -134,7 +162,10 @@ class _Subscriber:
         return self._waiting.popleft()
 
     def _send(self, post: Post) -> None:
-        files = [post.shot.slot.file] if post.shot and post.shot.slot else []
+        files = []
+        if post.shot and (slot := post.shot.slot):
+            self._borrowed[slot] = post.shot.ring
+            files.append(loans.lend(slot.file, self.number))
         try:
             files += [memory.immutable([post.jpeg])] if post.jpeg else []
         except OSError:

@@ -28,7 +28,7 @@ class RunningCamera:
         plan: CameraPlan,
         runtime_dir: Path,
         numbers: Iterator[int],
-        on_kept: Callable[[int | None, Descriptor], object],
+        on_kept: Callable[[Descriptor, bool], object],
     ) -> None:
         """`on_kept` hears of each frame that the camera lets go of, as `commands.FrameKept` describes."""
         self.name = name
@@ -88,13 +88,17 @@ class RunningCamera:
     ) -> asyncio.Task[None]:
         """Serve a client, until it leaves or the task is cancelled."""
         if isinstance(request, control.Feed):
-            client = asyncio.create_task(Feeding(sock, self._distribute).serve())
+            feeding = Feeding(sock, self._distribute, lambda file: self._later(self._on_kept, file, True))
+            client = asyncio.create_task(feeding.serve())
         else:
-            subscriber = self._audience.admit(request, sock, self._condition.state())
-            client = asyncio.create_task(subscriber.serve(lambda file: self._on_kept(number, file)))
+            subscriber = self._audience.admit(number, request, sock, self._condition.state())
+            client = asyncio.create_task(subscriber.serve())
         self._clients.add(client)
         client.add_done_callback(self._clients.discard)
         return client
+
+    def withhold(self, number: int, reason: control.Failure | None) -> None:
+        self._audience.withhold(number, reason, self._condition.state())
 
     def status(self) -> status.Camera:
         return msgspec.structs.replace(
@@ -120,7 +124,7 @@ class RunningCamera:
                 self.plan,
                 self._distribute,
                 lambda text: self._later(self._condition.notify, text),
-                lambda file: self._later(self._on_kept, None, file),
+                lambda file: self._later(self._on_kept, file, False),
             )
             self._playback.start()
         if self._playback:

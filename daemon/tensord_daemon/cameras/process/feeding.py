@@ -9,11 +9,13 @@ import weakref
 from collections.abc import Callable
 
 from tensord._memory import map_file
+from tensord_daemon.cameras import loans
 from tensord_daemon.cameras.process.ring import FrameSlot, Ring
 from tensord_daemon.cameras.process.shots import Interruption, Moment, Shot
 from tensord_daemon.link import Link
 from tensord_shm import memory
 from tensord_shm.errors import DeviceUnavailableError, Error, PermissionDeniedError, ProtocolError, as_error
+from tensord_shm.memory import Descriptor
 from tensord_shm.protocol import cameras
 from tensord_shm.protocol.control import Done, Failure
 from tensord_shm.protocol.framing import Envelope, Message
@@ -26,11 +28,17 @@ _MAX_MESSAGE_BYTES = 4096
 class Feeding:
     """One program's connection."""
 
-    def __init__(self, sock: socket.socket, deliver: Callable[[Shot | Interruption], None]) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        deliver: Callable[[Shot | Interruption], None],
+        on_abandoned: Callable[[Descriptor], object],
+    ) -> None:
+        """`on_abandoned` gets the memory of each frame that a subscriber still has when the camera gives it up."""
         self._link = Link(sock, _MAX_MESSAGE_BYTES, lambda: None)
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
-        self._ring = Ring()
+        self._ring = Ring(lambda file: loans.is_kept(file) and on_abandoned(file))
         self._seconds = 0.0
 
     async def serve(self) -> None:

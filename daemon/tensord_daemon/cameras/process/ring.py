@@ -58,18 +58,20 @@ class FrameSlot:
             memory.reserve(self.file, self._layout.nbytes)
             self._is_reserved = True
 
-    def give_up(self) -> None:
+    def give_up(self) -> bool:
+        """False if it was given up before."""
         frames, self._frames = self._frames, None
         if frames is not None:
             self.on_given_up()
+        return frames is not None
 
 
 class Ring:
     """Any thread may use it, and none of its methods waits."""
 
     def __init__(self, on_abandoned: Callable[[Descriptor], object] = lambda _: None) -> None:
-        self.on_abandoned = on_abandoned
-        """For the frames that the camera has made itself, as each is given up."""
+        """`on_abandoned` gets the memory of each frame that is given up."""
+        self._on_abandoned = on_abandoned
         self.converting = threading.Lock()
         """Held while a picture is read, since a source's converter serves one thread at a time."""
         self._lock = threading.Lock()
@@ -107,4 +109,5 @@ class Ring:
     def give_up(self, slot: FrameSlot) -> None:
         with self._lock:
             self._slots = [other for other in self._slots if other is not slot]
-        slot.give_up()
+        if slot.give_up():
+            self._on_abandoned(slot.file)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 from typing import NamedTuple, Protocol
@@ -15,7 +14,6 @@ from tensord_daemon.cameras.luma import luma_view
 from tensord_daemon.cameras.process.ring import FrameSlot, Ring
 from tensord_shm import memory
 from tensord_shm.errors import BudgetExceededError, Error
-from tensord_shm.memory import Descriptor
 from tensord_shm.protocol.frames import FrameLayout
 
 
@@ -52,14 +50,14 @@ class Shot:
         self.moment = moment
         self.layout = layout
         self.slot: FrameSlot | None = None
-        self._ring = ring
+        self.ring = ring
         self._decoded = decoded
         """Until it has been copied to the slot."""
         self._jpeg: bytes | None = None
         ring.trim()
 
     def luma(self) -> NDArray[np.uint8]:
-        with self._ring.converting:
+        with self.ring.converting:
             if self._decoded:
                 return self._decoded.luma()
         assert self.slot is not None
@@ -70,8 +68,8 @@ class Shot:
 
     def frame(self, runtime: tensord.Runtime) -> tensord.Frame:
         """The picture in shared memory, to which the first call copies it."""
-        with self._ring.converting:
-            slot = self.slot = self.slot or self._ring.take(self, self.layout, self._new_slot)
+        with self.ring.converting:
+            slot = self.slot = self.slot or self.ring.take(self, self.layout, self._new_slot)
             frame = self._charge(slot, runtime)
             if self._decoded:
                 slot.reserve()
@@ -83,24 +81,16 @@ class Shot:
         self._jpeg = self._jpeg or self.frame(runtime).to_jpeg()
         return self._jpeg
 
-    def leave_to_holders(self) -> Descriptor:
-        """Never write its frame again: somebody has it who will not say when it is free. Returns its memory."""
-        assert self.slot is not None
-        self._ring.give_up(self.slot)
-        return self.slot.file
-
     def _new_slot(self) -> FrameSlot:
         file, mapping = memory.for_one_writer(self.layout.nbytes)
-        slot = FrameSlot(file, np.frombuffer(mapping, np.uint8), self.layout)
-        slot.on_given_up = functools.partial(self._ring.on_abandoned, file)
-        return slot
+        return FrameSlot(file, np.frombuffer(mapping, np.uint8), self.layout)
 
     def _charge(self, slot: FrameSlot, runtime: tensord.Runtime) -> tensord.Frame:
         while True:
             try:
                 return slot.frame_in(runtime)
             except BudgetExceededError as error:
-                if not self._ring.make_room(slot):
+                if not self.ring.make_room(slot):
                     size = f"{self.layout.width}x{self.layout.height}"
                     raise BudgetExceededError(
                         f"there is no room for its pictures of {size}: {error}"

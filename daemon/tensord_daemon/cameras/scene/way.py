@@ -124,7 +124,7 @@ class Way:
                     self._crossings.append(Crossing(self._recent[-1].time, name, direction))
 
 
-# The next four functions follow an object outwards, from `inner` past `outer`. For one that comes in, that is back in time.
+# The next four follow an object outwards, from `inner` past `outer`. For one that comes in, that is back in time.
 
 
 def _edges_ahead(inner: _Place, outer: _Place, seconds: float) -> list[_Edge]:

@@ -132,7 +132,7 @@ class CameraProcess:
     def _take_notice(self, notice: Answered) -> None:
         assert isinstance(notice.message, commands.FrameKept)
         for file in notice.descriptors:
-            self._kept.count(notice.message.subscriber, file)
+            self._kept.count(file, is_fed=notice.message.is_fed)
 
     async def _watch(self, child: Child) -> None:
         timeout = _START_SECONDS

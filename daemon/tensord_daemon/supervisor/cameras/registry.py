@@ -97,7 +97,13 @@ class CameraRegistry:
         ours, theirs = (Descriptor(end.detach()) for end in socket.socketpair())
         number = next(self._numbers)
         if isinstance(request, control.Subscribe) and request.to == "frames":
-            self._kept.admit(number, peer.owner)
+            self._kept.admit(
+                number,
+                peer.owner,
+                lambda error: process.tell(
+                    commands.Withhold(number, control.Failure.of(error) if error else None)
+                ),
+            )
         fed = {name} if isinstance(request, control.Feed) else set()
         self._fed |= fed
 
