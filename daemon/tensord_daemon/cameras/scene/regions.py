@@ -50,7 +50,7 @@ def is_in_zone(zone: Polygon, box: Box, *, was_in: bool) -> bool:
     return any(_distance_from_origin(*edge) < _MARGIN for edge in _edges(around_foot))
 
 
-def has_moved(before: Box, box: Box) -> bool:
+def has_moved(before: Sequence[float], box: Sequence[float]) -> bool:
     """Whether its centre has gone further than a box trembles."""
     (x0, y0), (x1, y1), (width, height) = _centre(before), _centre(box), _sides(box)
     return math.hypot((x1 - x0) / width, (y1 - y0) / height) >= _MARGIN
@@ -67,7 +67,7 @@ class Passage:
     _between_the_ends: bool = False
     """Whether it went between the line's ends, and not round them, when it last changed sides."""
 
-    def advance(self, box: Box) -> Direction | None:
+    def advance(self, box: Sequence[float]) -> Direction | None:
         """The direction in which it has crossed by moving here, if it has."""
         (x0, y0), (x1, y1) = self.line
         centre = _centre(box)
@@ -104,11 +104,11 @@ def _edges(polygon: Polygon) -> list[Line]:
     return list(zip(polygon, [*polygon[1:], polygon[0]], strict=True))
 
 
-def _centre(box: Box) -> Point:
+def _centre(box: Sequence[float]) -> Point:
     return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
 
 
-def _sides(box: Box) -> Point:
+def _sides(box: Sequence[float]) -> Point:
     return max(box[2] - box[0], _INSET), max(box[3] - box[1], _INSET)
 
 

@@ -118,9 +118,9 @@ class Way:
         return steadied
 
     def _pass(self, *boxes: _Sides) -> None:
-        for x0, y0, x1, y1 in boxes:
+        for box in boxes:
             for name, passage in self._passages.items():
-                if direction := passage.advance((x0, y0, x1, y1)):
+                if direction := passage.advance(box):
                     self._crossings.append(Crossing(self._recent[-1].time, name, direction))
 
 
