@@ -2,7 +2,6 @@
 
 import io
 import json
-import socket
 import subprocess
 import urllib.request
 
@@ -18,6 +17,7 @@ from tensord_shm.protocol.status import Activity, Percentiles
 from tensord_shm.text import size
 from tests.support import fake, needs
 from tests.support.daemon import Daemon
+from tests.support.ports import reserved_port
 from tests.support.waiting import wait_until
 
 HOSTILE = 'a\x1b[2J\n[bold]"b'
@@ -25,11 +25,8 @@ HOSTILE = 'a\x1b[2J\n[bold]"b'
 
 @pytest.fixture(scope="module")
 def port():
-    """Bound but not listening: the kernel gives it to nobody else, and a server that names it may have it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    with reserved_port() as reserved:
+        yield reserved
 
 
 @pytest.fixture(scope="module")

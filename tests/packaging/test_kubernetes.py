@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 
 import pytest
 
 from tests.support.container import run
 from tests.support.needs import ROOT, program
+from tests.support.ports import reserved_port
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("kubernetes"), pytest.mark.timeout(300)]
@@ -16,18 +16,17 @@ pytestmark = [pytest.mark.system, pytest.mark.xdist_group("kubernetes"), pytest.
 MANIFESTS = ROOT / "packaging/kubernetes"
 
 
-def free_ports(count):
+@pytest.fixture(scope="module")
+def ports():
     with contextlib.ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+        yield [stack.enter_context(reserved_port()) for _ in range(3)]
 
 
 @pytest.fixture(scope="module")
-def kubectl(tmp_path_factory):
+def kubectl(tmp_path_factory, ports):
     etcd, server, client = map(program, ("etcd", "kube-apiserver", "kubectl"))
     folder = tmp_path_factory.mktemp("kubernetes")
-    store_port, peer_port, port = free_ports(3)
+    store_port, peer_port, port = ports
     store, peer = f"http://127.0.0.1:{store_port}", f"http://127.0.0.1:{peer_port}"
     run(program("openssl"), "genrsa", "-out", folder / "accounts.key", "2048")
     (folder / "tokens.csv").write_text("secret,tester,1,system:masters\n")

@@ -1,9 +1,9 @@
 """A real MQTT broker on loopback, a subscriber to it, and the bridge as a process."""
 
+import contextlib
 import getpass
 import json
 import signal
-import socket
 import subprocess
 import sys
 import uuid
@@ -11,6 +11,7 @@ import uuid
 import pytest
 
 from tests.support.needs import program
+from tests.support.ports import reserved_port
 from tests.support.waiting import wait_until
 
 
@@ -55,8 +56,8 @@ class Mosquitto(_Logged):
     """When it is stopped with SIGTERM, it keeps sessions and retained messages in `database`."""
 
     def __init__(self, folder, settings="allow_anonymous true"):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self._reservation = contextlib.ExitStack()
+        self.port = self._reservation.enter_context(reserved_port())
         self.database = folder / "mosquitto.db"
         config = folder / "mosquitto.conf"
         config.write_text(
@@ -64,6 +65,10 @@ class Mosquitto(_Logged):
             f"set_tcp_nodelay true\nlistener {self.port} 127.0.0.1\n{settings}\n"
         )
         super().__init__([program("mosquitto"), "-c", config], folder / "mosquitto.log")
+
+    def __exit__(self, *_):
+        with self._reservation:
+            super().__exit__()
 
     def start(self):
         starts = self.log().count(" running\n")

@@ -56,15 +56,12 @@ def unpack(message):
 
 
 class WebBridge(Bridge):
-    """A restart keeps the port."""
-
     def __init__(self, daemon, *options, **keywords):
         pytest.importorskip("aiohttp")
         super().__init__(daemon, "web", *options, **keywords)
 
     def start(self):
         super().start()
-        self.command += ["--listen", self.address]
         self.url = (self.folder / "web/address").read_text().split()[0]
         self.token = self.url.partition("#token=")[2]
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -16,6 +15,7 @@ import pytest
 import tensord
 from tests.support import http_camera, needs, spots
 from tests.support.clips import write_clip
+from tests.support.ports import reserved_port
 from tests.support.subjects import tflite_dense
 from tests.support.waiting import wait_until
 
@@ -56,11 +56,6 @@ def fresh(results):
 
 def await_kind(events, kind):
     return next(event for event in iter(lambda: events.get(PATIENCE), "never") if event.kind == kind)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.fixture
@@ -282,9 +277,8 @@ class Publisher:
 
 
 @contextlib.contextmanager
-def rtsp_server(folder):
+def rtsp_server(folder, port):
     """MediaMTX. Gives the URL, and a function that starts the camera at a size."""
-    port = free_port()
     off = "".join(f"{protocol}: no\n" for protocol in ("rtmp", "hls", "webrtc", "srt"))
     user = f"- {{user: me, pass: {PASSWORD}, permissions: [{{action: publish}}, {{action: read}}]}}"
     (folder / "mediamtx.yml").write_text(
@@ -308,9 +302,9 @@ def rtsp_server(folder):
 
 
 @contextlib.contextmanager
-def mjpeg_server(_):
+def mjpeg_server(_, port):
     """FFmpeg's own HTTP server, which serves one client and then ends."""
-    url = f"http://127.0.0.1:{free_port()}/video"
+    url = f"http://127.0.0.1:{port}/video"
     content_type = "multipart/x-mixed-replace;boundary=ffmpeg"
     yield (
         url,
@@ -325,7 +319,11 @@ def mjpeg_server(_):
 def test_a_real_server_may_be_absent_drop_stall_and_change_its_size(
     server, start_daemon, models, clip, tmp_path
 ):
-    with server(tmp_path) as (url, start_camera), contextlib.ExitStack() as publishers:
+    with (
+        reserved_port() as port,
+        server(tmp_path, port) as (url, start_camera),
+        contextlib.ExitStack() as publishers,
+    ):
         daemon = start_daemon(
             models
             + table("door", url, 'model = "spots"')

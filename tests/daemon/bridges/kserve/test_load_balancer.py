@@ -20,6 +20,7 @@ import pytest
 from tests.support import fake
 from tests.support.bridges import serving
 from tests.support.needs import ROOT, program
+from tests.support.ports import reserved_port
 from tests.support.waiting import wait_until
 
 pytest.importorskip("uvloop")
@@ -56,14 +57,6 @@ def start_haproxy(stack, folder, boards):
 
 def address_of(bound):
     return "{}:{}".format(*bound.getsockname())
-
-
-def reserve_address(stack):
-    """A port that a bridge can listen at, and that the kernel gives to nobody else while the bridge is dead."""
-    holder = stack.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    return address_of(holder)
 
 
 class Board(socketserver.ThreadingTCPServer):
@@ -201,7 +194,10 @@ def test_two_boards_share_the_load_and_killing_one_loses_no_request(
     (tmp_path / "echo").write_bytes(fake.model(shape=SHAPE, dtype="uint8", commands=False, delay_ms=20))
     daemons = [start_daemon(serving(echo=tmp_path / "echo")) for _ in range(2)]
     options = ["--token-file", tmp_path / "token", "--listen"]
-    bridges = [start_bridge(daemon, "kserve", *options, reserve_address(stack)) for daemon in daemons]
+    bridges = [
+        start_bridge(daemon, "kserve", *options, f"127.0.0.1:{stack.enter_context(reserved_port())}")
+        for daemon in daemons
+    ]
     for daemon in daemons:
         wait_until(lambda daemon=daemon: daemon.status().models[0].state == "ready")
     address = start_haproxy(stack, tmp_path, bridges)
