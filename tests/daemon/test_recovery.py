@@ -11,7 +11,7 @@ import pytest
 
 import tensord
 from tests.support import fake
-from tests.support.processes import has_ended
+from tests.support.processes import freeze, has_ended
 from tests.support.waiting import wait_until
 
 TWO_LANES = "[service]\nthreads = 2\n"
@@ -67,14 +67,16 @@ def test_once_a_burst_has_seen_the_death_the_others_go_to_the_successor(start_da
 
 def test_a_run_waits_for_a_daemon_that_is_restarting_but_not_for_ever(start_daemon):
     daemon = start_daemon()
-    executor = daemon.connect(timeout=60).compile(fake.model()).create_executor()
+    runtime = daemon.connect(timeout=60)
+    hasty, patient = (runtime.compile(fake.model()).create_executor() for _ in range(2))
     assert daemon.stop() == 0
+    future = fake.prepare(patient, 4).submit()
+    wait_until(lambda: runtime._session.control.absence)
     with pytest.raises(tensord.DaemonUnavailableError, match="has not come back"):
-        executor.run(timeout=0.1)
-    future = fake.prepare(executor, 4).submit()
+        hasty.run(timeout=0.1)
     daemon.start()
     future.result()
-    assert executor.get_output()[0] == 4
+    assert (patient.get_output()[0], fake.run(hasty, 5)) == (4, 5)
 
 
 def test_runs_with_short_timeouts_get_through_a_long_restoration(start_daemon, journal):
@@ -82,6 +84,10 @@ def test_runs_with_short_timeouts_get_through_a_long_restoration(start_daemon, j
     runtime = daemon.connect()
     executor = runtime.compile(fake.model(on_load="slow", journal=journal)).create_executor()
     daemon.restart()
+    freeze(daemon.process.pid)
+    with pytest.raises(tensord.DeadlineExceededError):  # And not "has not come back", for it has.
+        executor.run(timeout=0.02)
+    daemon.process.send_signal(signal.SIGCONT)
 
     def served():
         with contextlib.suppress(tensord.DeadlineExceededError):

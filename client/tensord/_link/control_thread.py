@@ -71,7 +71,7 @@ class ControlThread:
         self.silent_since = NEVER
         """Since when it has wanted a word from the daemon in vain."""
         self.absence = ""
-        """Why the latest job found no daemon, until one is heard from."""
+        """Why the latest try to connect failed, or "" if it did not."""
         self._connection: ControlConnection | None = None
         self._jobs: deque[ControlJob[Any]] = deque()
         self._inbox: SimpleQueue[object] = SimpleQueue()
@@ -149,15 +149,18 @@ class ControlThread:
             # The frames of a traceback would keep the handles of the failed job from being released.
             outcome = as_error(fault).with_traceback(None)
             outcome.__context__ = None
-        if isinstance(outcome, LostError):
-            self.absence = str(outcome)
-        else:
-            self.silent_since, self.absence = NEVER, ""
+        if not isinstance(outcome, LostError):
+            self.silent_since = NEVER
         return outcome
 
     def _connect(self) -> ControlConnection:
         if self._connection is None or self._connection.closed:
-            self._connection = ControlConnection(self.path, self._hear)
+            try:
+                self._connection = ControlConnection(self.path, self._hear)
+            except LostError as error:
+                self.absence = str(error)
+                raise
+            self.absence = ""
             if self._stopped:  # `stop` has interrupted the former connection.
                 self._connection.interrupt()
             try:
@@ -168,7 +171,7 @@ class ControlThread:
         return self._connection
 
     def _hear(self) -> None:
-        self.silent_since, self.absence = monotonic_ns(), ""
+        self.silent_since = monotonic_ns()
 
 
 def start_thread(thread: threading.Thread) -> None:
