@@ -11,7 +11,6 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -21,6 +20,7 @@ from PIL import Image
 import tensord
 from tests.support import fake, spots
 from tests.support.clips import write_clip
+from tests.support.processes import open_files
 from tests.support.waiting import wait_until
 
 KILLS, CAMERA_KILLS = 200, 40
@@ -196,9 +196,7 @@ class Clients:
 def held(process):
     """Its descriptors and shared mappings, counted by kind."""
     names = [each.path for each in process.memory_maps(grouped=False) if "memfd:tensord" in each.path]
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            names.append(f"descriptor of {link.readlink()}")
+    names += [f"descriptor of {name}" for name, _ in open_files(process.pid)]
     return Counter(re.sub(r"\d+", "", name) for name in names)
 
 

@@ -11,6 +11,7 @@ import tensord
 from tensord_daemon.machine_limits import thread_budget
 from tests.support import fake, needs
 from tests.support.daemon import Daemon
+from tests.support.processes import cores_of_threads
 from tests.support.waiting import wait_until
 
 
@@ -63,9 +64,8 @@ def test_higher_priorities_go_first(one_lane, journal):
 def test_a_high_run_does_not_wait_for_lower_ones_which_leave_its_core_meanwhile(
     shared_daemon, runtime, journal
 ):
-    def cores_of_threads():
-        threads = shared_daemon.worker().threads()
-        return sorted(len(os.sched_getaffinity(thread.id)) for thread in threads)
+    def counts_of_cores():
+        return sorted(map(len, cores_of_threads(shared_daemon.worker())))
 
     model = runtime.compile(fake.model(journal=journal))
     urgent, ordinary = model.create_executor(priority="high"), model.create_executor()
@@ -75,10 +75,10 @@ def test_a_high_run_does_not_wait_for_lower_ones_which_leave_its_core_meanwhile(
     held = fake.prepare(urgent, 5, fake.GATE, 1).submit()
     journal.await_run(5)
     cores = len(os.sched_getaffinity(0))
-    assert cores_of_threads()[:2] == [max(cores - 1, 1)] * 2
+    assert counts_of_cores()[:2] == [max(cores - 1, 1)] * 2
     journal.open_gate(1)
     held.result()
-    wait_until(lambda: cores_of_threads()[0] == cores)
+    wait_until(lambda: counts_of_cores()[0] == cores)
     assert journal.runs() == [1, 2, 4, 5]
     journal.open_gate()
     assert [future.result() for future in (*lower, waiting)] == [None] * 3

@@ -4,13 +4,13 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tensord_daemon.supervisor.systemd import ServiceManager
 from tests.support import fake
 from tests.support.daemon import Daemon
+from tests.support.processes import open_files
 
 # Runs a command as systemd would, with the socket that is its standard input.
 ACTIVATE = ["sh", "-c", 'export LISTEN_PID=$$ WATCHDOG_PID=$$; exec "$@" 3<&0 </dev/null', "sh"]
@@ -36,15 +36,13 @@ def test_an_activated_daemon_serves_reports_and_leaves_the_socket_to_its_manager
         with Activated(env=variables | {"WATCHDOG_USEC": "300000"}, prefix=ACTIVATE) as daemon:
             runtime = daemon.connect(timeout=60)  # Before the daemon is up.
             assert [manager.recv(100) for _ in range(4)] == [b"READY=1", *[b"WATCHDOG=1"] * 3]
-            # Held, so that the worker closes nothing while its descriptors are listed.
-            executor = runtime.compile(fake.model(add=1)).create_executor()
-            assert fake.run(executor, 4) == 5
+            assert fake.run(runtime.compile(fake.model(add=1)).create_executor(), 4) == 5
 
             worker = daemon.worker()
             assert not [
                 name for name in worker.environ() if name.startswith(("LISTEN_", "NOTIFY_", "WATCHDOG_"))
             ]
-            held = {fd.readlink().name for fd in Path(f"/proc/{worker.pid}/fd").iterdir() if fd.is_symlink()}
+            held = {name for name, _ in open_files(worker.pid)}
             assert f"socket:[{os.fstat(listener.fileno()).st_ino}]" not in held
 
             assert daemon.stop() == 0

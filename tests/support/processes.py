@@ -1,7 +1,12 @@
-"""Stopping processes and seeing them end. A signal is only a request: each thread obeys when it next runs."""
+"""Stopping other processes, and looking at them while they change.
+
+A signal is only a request: each thread obeys when it next runs.
+"""
 
 import contextlib
+import os
 import signal
+from pathlib import Path
 
 import psutil
 
@@ -19,6 +24,22 @@ def freeze(pid):
         return False
 
     wait_until(is_frozen)
+
+
+def cores_of_threads(process):
+    """The cores that each of its threads may use, without the threads that end meanwhile."""
+    masks = []
+    for thread in process.threads():
+        with contextlib.suppress(ProcessLookupError):
+            masks.append(os.sched_getaffinity(thread.id))
+    return masks
+
+
+def open_files(pid):
+    """The name and the `stat` of what each of its descriptors leads to, without those that it closes meanwhile."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield os.fspath(link.readlink()), link.stat()
 
 
 def has_ended(process):

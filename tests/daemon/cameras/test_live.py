@@ -20,8 +20,16 @@ from tensord_shm.errors import PermissionDeniedError
 from tests.support import http_camera, rtsp
 from tests.support.clips import write_clip
 from tests.support.needs import ROOT, program
+from tests.support.ports import reserved_port
 
 sources = pytest.importorskip("tensord_daemon.cameras.sources")
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """So that a busy machine is not taken for a camera that has stalled."""
+    monkeypatch.setattr("tensord_daemon.cameras.sources.reader.SHORTEST_STALL", 60)
+    monkeypatch.setattr("tensord_daemon.cameras.sources.source._HASTY_PATIENCE", 60)
 
 
 @contextlib.contextmanager
@@ -51,15 +59,11 @@ def pictures(items, count):
 
 
 def test_a_camera_that_is_absent_at_first_is_reported_once_and_found_later():
-    with socket.socket() as vacant:
-        vacant.bind(("127.0.0.1", 0))
-        port = vacant.getsockname()[1]
-        with watch(f"http://127.0.0.1:{port}/") as items:
-            outage = next(items)
-            assert "Connection refused" in str(outage.error) and not outage.refused
-            vacant.close()
-            with http_camera.camera(lambda request, _: request.mjpeg(itertools.repeat(90)), port) as _:
-                assert shows(90)(next(items))
+    with reserved_port() as port, watch(f"http://127.0.0.1:{port}/") as items:
+        outage = next(items)
+        assert "Connection refused" in str(outage.error) and not outage.refused
+        with http_camera.camera(lambda request, _: request.mjpeg(itertools.repeat(90)), port):
+            assert shows(90)(next(items))
 
 
 def test_numbers_and_times_go_on_rising_when_a_camera_returns_in_another_size():
@@ -95,6 +99,7 @@ def test_an_rtsp_camera_that_hangs_up_is_called_again():
 def test_a_stalled_camera_and_an_attempt_that_hangs_are_both_given_up_early(monkeypatch):
     """FFmpeg itself would wait for 30 and for 10 seconds."""
     monkeypatch.setattr("tensord_daemon.cameras.sources.reader.SHORTEST_STALL", 0.3)
+    monkeypatch.setattr("tensord_daemon.cameras.sources.source._HASTY_PATIENCE", 0.5)
 
     def answer(request, number):
         if number not in (1, 2):

@@ -10,6 +10,7 @@ import tensord
 from tensord_daemon import cli
 from tensord_daemon.cli import reload
 from tests.support import spots
+from tests.support.waiting import wait_until
 
 CAMERA = '[cameras.yard]\nsource = "program"\nmodel = "spots"\nclasses = ["{}"]\n'
 
@@ -45,7 +46,8 @@ def test_it_waits_for_the_models_and_tells_what_came_of_it(start_daemon, tmp_pat
 
 @pytest.mark.system
 def test_it_tells_of_a_fault_that_shows_only_once_a_camera_has_its_model(start_daemon, tmp_path, command):
-    daemon = start_daemon(spots.served(tmp_path))
+    daemon = start_daemon(spots.served(tmp_path) + CAMERA.format("red"))
+    wait_until(lambda: daemon.status().cameras[0].task)  # The command gives a camera only a few seconds.
     daemon.config_path.write_text(spots.served(tmp_path) + CAMERA.format("purple"))
     status, printed = command(daemon.runtime_dir)
     assert status == 1 and "has no class 'purple'" in printed

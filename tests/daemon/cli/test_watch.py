@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ from tensord_daemon.cli.doctor import cameras as doctor
 from tensord_daemon.cli.status import view
 from tests.support import needs, spots
 from tests.support.daemon import Daemon
+from tests.support.ports import reserved_port
 from tests.support.waiting import wait_until
 
 CAMERAS = """
@@ -42,8 +42,8 @@ WALK = [1, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 6]
 
 @pytest.fixture(scope="module")
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    with reserved_port() as reserved:
+        yield reserved
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,7 @@ def printed(daemon):
         "events text": ["--events", "yard", "--count=5"],
     }
     commands["json"].append(f"--count={3 * len(WALK)}")
+    outputs = {name: [] for name in commands}
     runtime = daemon.connect()
     feed = runtime.feed("yard", 128, 128, "rgb")
     with contextlib.ExitStack() as stack:
@@ -75,13 +76,14 @@ def printed(daemon):
             )
             stack.callback(running[name].kill)
         wait_until(lambda: sum(camera.subscribers for camera in runtime.cameras()) == 6)
-        with runtime.subscribe("yard", "tint", "plain", frames=False) as results:
-            start = time.monotonic()
-            for number, column in enumerate(WALK):
-                feed.put(spots.picture(("red", column, 3)), captured=start + number / 2)
-                assert [results.get(60).sequence for _ in range(3)] == [number] * 3
-        outputs = {name: process.communicate(timeout=60)[0].splitlines() for name, process in running.items()}
-        assert [process.returncode for process in running.values()] == [0] * 4
+        start = time.monotonic()
+        for number, column in enumerate(WALK):
+            feed.put(spots.picture(("red", column, 3)), captured=start + number / 2)
+            for name in ("json", "json", "json", "text"):  # One that fell behind would miss results.
+                outputs[name].append(running[name].stdout.readline().rstrip("\n"))
+        for name, process in running.items():
+            outputs[name] += process.stdout.read().splitlines()
+        assert [process.wait(60) for process in running.values()] == [0] * 4
     with feed:
         yield outputs
 
@@ -91,7 +93,8 @@ def test_watch_prints_each_result(printed):
     yard, tint, plain = (
         [each for each in lines if each["camera"] == name] for name in ("yard", "tint", "plain")
     )
-    assert [each["sequence"] for each in yard] == list(range(len(WALK)))
+    for results in (yard, tint, plain):
+        assert [each["sequence"] for each in results] == list(range(len(WALK)))
     (found,) = yard[2]["detections"]
     assert (found["label"], found["box"], found["zones"]) == ("red", [8, 40, 40, 72], ["porch"])
     assert found["classes"][0]["label"] == tint[2]["classes"][0]["label"] == "red"

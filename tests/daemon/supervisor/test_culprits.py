@@ -1,5 +1,6 @@
 """Real crashes and hangs beside innocent runs: who gets the strike, and who goes on working."""
 
+import contextlib
 import re
 import signal
 
@@ -93,10 +94,11 @@ def test_a_run_that_never_ends_is_struck_while_its_neighbour_keeps_the_other_lan
     daemon = serve("run_timeout = 1")
     runtime = daemon.connect()
     innocent, guilty = (runtime.open(name).create_executor() for name in ("innocent", "guilty"))
-    begin_a_long_run(guilty, 11, journal)
-    with pytest.raises(tensord.WorkerLostError):
-        while True:
+    endless = begin_a_long_run(guilty, 11, journal)
+    while not endless.done():
+        with contextlib.suppress(tensord.WorkerLostError):  # Unless the worker dies between two of these.
             fake.run(innocent, 0, fake.SLEEP, 20)
+    assert isinstance(endless.exception(), tensord.WorkerLostError)
     assert fake.run(innocent, 1) == 1
     assert [name for name, _ in struck(daemon)] == ["guilty"]
     assert daemon.status().workers[0].lanes == 2

@@ -2,11 +2,8 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
-import os
 import random
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +11,7 @@ import pytest
 import tensord
 from tensord_daemon.supervisor.turns import PLACES, FairTurns
 from tests.support import fake
+from tests.support.processes import open_files
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
@@ -88,12 +86,7 @@ def serving(folder, models):
 
 def model_files_held(daemon, name="memfd:tensord-model"):
     """How many different ones the supervisor has open."""
-    inodes = set()
-    for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if name in os.fspath(link.readlink()):
-                inodes.add(link.stat().st_ino)
-    return len(inodes)
+    return len({file.st_ino for path, file in open_files(daemon.process.pid) if name in path})
 
 
 def test_the_configurations_slow_trials_hold_up_nobody_and_their_files_wait_unread(

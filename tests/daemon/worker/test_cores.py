@@ -10,16 +10,10 @@ from tensord_daemon.machine_limits import fast_and_slow_cores
 from tensord_daemon.worker import cores
 from tests.support import fake
 from tests.support.daemon import FAKE_SITE
-from tests.support.waiting import wait_until
+from tests.support.processes import cores_of_threads
 
 RK3588 = [414] * 4 + [1024, 1024, 1002, 1002]
 QCS6490 = [446] * 4 + [889] * 3 + [1024]
-
-
-def masks_of(process):
-    """None if a thread has ended meanwhile."""
-    with contextlib.suppress(ProcessLookupError):
-        return [os.sched_getaffinity(thread.id) for thread in process.threads()]
 
 
 def rate(folder, capacities):
@@ -85,4 +79,4 @@ def test_a_workers_first_run_takes_the_fast_core_and_one_beside_it_a_slow_one(
         for value, kind in [(1, {fast}), (2, set(slow))]:
             pool.submit(executors[value - 1].run)
             journal.await_run(value)
-            assert wait_until(lambda: masks_of(worker)).count(kind) == 1
+            assert cores_of_threads(worker).count(kind) == 1

@@ -21,6 +21,7 @@ from tensord_daemon.cli.demo.parcels.scenes import HEIGHT, WIDTH
 from tests.support import needs
 from tests.support.browser import BOARD_NAME, DESKTOP, PHONE, chromium
 from tests.support.daemon import Daemon
+from tests.support.ports import reserved_port
 from tests.support.waiting import wait_until
 from tests.support.web import WebBridge, parcel_at, parcel_models, saved
 
@@ -101,21 +102,25 @@ def visit(browser):
 
 @contextlib.contextmanager
 def filming(daemon, places, camera="front.door"):
-    """Feeds pictures with a parcel at each of these places in turn, ten a second."""
+    """Feeds pictures with a parcel at each of these places in turn, ten a second, and then lets the camera end."""
     stopping = threading.Event()
 
     def film():
         for x in itertools.takewhile(lambda _: not stopping.wait(0.1), itertools.cycle(places)):
             feed.put(parcel_at(x))
 
-    with tensord.connect(daemon.runtime_dir) as runtime, runtime.feed(camera, WIDTH, HEIGHT, "rgb") as feed:
-        thread = threading.Thread(target=film)
-        thread.start()
-        try:
-            yield
-        finally:
-            stopping.set()
-            thread.join()
+    with tensord.connect(daemon.runtime_dir) as runtime:
+        with runtime.feed(camera, WIDTH, HEIGHT, "rgb") as feed:
+            thread = threading.Thread(target=film)
+            thread.start()
+            try:
+                yield
+            finally:
+                stopping.set()
+                thread.join()
+        wait_until(
+            lambda: all(each.state != "streaming" for each in runtime.cameras() if each.name == camera)
+        )
 
 
 def card(page, name="front.door"):
@@ -370,7 +375,8 @@ def test_a_line_is_drawn_by_keyboard_alone(site, visit, tmp_path):
 def test_it_says_how_to_begin_and_recovers_from_restarts(start_daemon, stack, visit, tmp_path):
     daemon = start_daemon()
     daemon.stop()
-    bridge = stack.enter_context(WebBridge(daemon))
+    port = stack.enter_context(reserved_port())
+    bridge = stack.enter_context(WebBridge(daemon, f"--listen=127.0.0.1:{port}"))
     page = visit(bridge.url, PHONE)
     wait_for_text(page, "tensord serve")
     daemon.start()
