@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import uuid
 
 import pytest
@@ -118,6 +119,14 @@ class Subscriber:
 
     def await_latest(self, expected):
         wait_until(lambda: expected.items() <= self.latest().items())
+
+    def flush(self):
+        """Returns once the broker has read the acknowledgements so far. Mosquitto 2.0 repeats messages if it is
+        stopped with over twenty outstanding."""
+        answered = threading.Event()
+        self._client.on_unsubscribe = lambda *_: answered.set()
+        self._client.unsubscribe("nothing")
+        assert answered.wait(60)
 
     def _on_connect(self, client, _, flags, *__):
         if not flags.session_present:

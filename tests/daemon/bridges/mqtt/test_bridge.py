@@ -156,6 +156,7 @@ def test_the_crossings_of_a_clip_arrive_once_and_in_order_across_a_restart_of_th
                 crossings = [each.kind for each in happened].count("crossed")
                 if crossings and broker.process.poll() is None:
                     wait_until(lambda: len(heard.payloads(f"{YARD}/events")) >= len(happened))
+                    heard.flush()
                     before = crossings
                     broker.stop()
         while happened[-1].kind != "offline":

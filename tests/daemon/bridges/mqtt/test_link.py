@@ -102,6 +102,7 @@ def test_events_wait_for_an_absent_broker_and_arrive_once_and_in_order(tmp_path,
             logged(f"cannot reach the broker at 127.0.0.1:{broker.port}: Connection refused")
             broker.start()
             wait_until(lambda: len(heard.payloads("events")) >= 50)
+            heard.flush()
             broker.stop()
             add_events(outbox, range(50, 100))
             broker.start()
