@@ -1,8 +1,5 @@
 """What the processes that stay import and hold. Every module costs them memory for as long as they live."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import psutil
 import pytest
@@ -12,6 +9,7 @@ from tests.support import spots
 from tests.support.clips import write_clip
 from tests.support.drivers import assert_same
 from tests.support.engine.case import Case
+from tests.support.processes import open_files
 from tests.support.waiting import wait_until
 
 NEEDED_BY_NONE = {
@@ -62,8 +60,7 @@ def wide_layer(channels=1100):
 
 def files_in_ram(*processes):
     """The sizes of the large ones."""
-    links = (link for process in processes for link in Path(f"/proc/{process.pid}/fd").iterdir())
-    files = [link.stat() for link in links if "memfd:tensord" in os.path.realpath(link)]
+    files = [file for each in processes for name, file in open_files(each.pid) if "memfd:tensord" in name]
     return list({file.st_ino: file.st_size for file in files if file.st_size > 1 << 20}.values())
 
 

@@ -122,7 +122,7 @@ def test_a_result_has_its_camera_its_time_its_objects_and_its_frame(runtime):
 def test_another_camera_runs_its_model_on_the_same_memory_on_its_own_account(runtime):
     with runtime.subscribe("tint") as tint:
         first = Show(runtime, "door")(spots.picture(("green", 1, 1)))
-        second = tint.get(PATIENCE)
+        second = next(each for each in tint if each.time == first.time)  # And not an earlier test's last.
     assert (second.camera, second.sequence, second.top_k(1)[0].label) == ("tint", first.sequence, "green")
     assert len({os.fstat(each.frame._memory._file.fileno()).st_ino for each in (first, second)}) == 1
     runs = {client.name: client.activity.runs for client in runtime.status().clients}
@@ -182,7 +182,8 @@ def test_the_newest_results_win_and_the_others_are_counted(runtime):
     show = Show(runtime, "plain")
     for number in range(10):
         show(spots.numbered(number))
-    wait_until(lambda: (lazy.dropped, bare.dropped) == (8, 9))
+        # If their threads fell behind, the camera would drop other results than they do.
+        wait_until(lambda number=number: (lazy.dropped, bare.dropped) == (max(number - 1, 0), number))
     assert [lazy.get(0).sequence, lazy.get(0).sequence, lazy.get(0)] == [8, 9, None]
     with pytest.raises(tensord.InvalidStateError, match="frames=True"):
         _ = bare.get(0).frame
@@ -354,7 +355,8 @@ def test_a_member_of_the_group_may_subscribe(daemon):
         assert int(member.stdout.read()) == len(daemon.status().cameras)
 
 
-def test_a_feed_that_floods_and_closes_at_once_still_delivers_its_last_picture(runtime):
+def test_a_feed_that_floods_and_closes_at_once_still_delivers_its_last_picture(runtime, monkeypatch):
+    monkeypatch.setattr("tensord._cameras.feed._CLOSING_SECONDS", PATIENCE)
     with runtime.subscribe("door") as door:
         with runtime.feed("door", 128, 128, "rgb") as feed:
             for number in range(100):

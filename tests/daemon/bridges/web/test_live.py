@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import itertools
+import time
 from unittest import mock
 
 import numpy as np
@@ -116,8 +117,8 @@ def test_events_come_with_their_snapshots_and_stay_for_the_next_page(bridge, own
     with PageClient(bridge, "door") as page, feed_of(own, "door") as feed:
         page.overview()
         before = len(crossings(page))
-        for x in range(400, 600, 25):
-            feed.put(parcel_at(x, 100))
+        for x, captured in zip(range(400, 600, 25), itertools.count(time.monotonic(), 0.1)):
+            feed.put(parcel_at(x, 100), captured=captured)
             page.picture()
             page.shown("door")
         (event,) = page.read_until(lambda: crossings(page)[before:])
