@@ -25,10 +25,12 @@ endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
-# Builds native/NAME, and installs it with the module that describes its header to cffi.
-function(add_bound_library name header)
+# Builds native/NAME, and installs it with the module that describes its headers to cffi.
+# List each header after those that it includes.
+function(add_bound_library name)
   add_subdirectory(native/${name})
-  set(inputs ${PROJECT_SOURCE_DIR}/native/describe.py ${PROJECT_SOURCE_DIR}/native/${name}/${header})
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/native/${name}/ OUTPUT_VARIABLE headers)
+  set(inputs ${PROJECT_SOURCE_DIR}/native/describe.py ${headers})
   set(module ${PROJECT_BINARY_DIR}/_${name}_header.py)
   add_custom_command(OUTPUT ${module} COMMAND Python::Interpreter ${inputs} ${module} DEPENDS ${inputs} VERBATIM)
   add_custom_target(${name}_header ALL DEPENDS ${module})
@@ -36,7 +38,7 @@ function(add_bound_library name header)
   install(FILES ${module} DESTINATION tensord_native)
 endfunction()
 
-add_bound_library(engine engine.h)
+add_bound_library(engine steps/common.h steps/quantized.h steps/products.h steps/unquantized.h engine.h)
 add_bound_library(frames frames.h)
 add_bound_library(vision include/vision.h)
 

@@ -1,4 +1,4 @@
-"""The binding of the C engine. engine.h describes the steps, and what the engine takes on trust."""
+"""The binding of the C engine. engine.h lists the steps, and says what the engine takes on trust."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""The engine's steps, as typed records. engine.h has a struct for each, and says what its fields mean.
+"""The engine's steps, as typed records. native/engine/steps/ has a struct for each, and says what its fields mean.
 
 A field that names memory is declared `Read` or `Written`. The order of steps, the lifetimes of buffers and the
 removal of unused steps all follow from that.

@@ -1,4 +1,4 @@
-"""The records of the steps for floats, plain integers and indices. engine.h says what their fields mean."""
+"""The records of the steps for floats, plain integers and indices. unquantized.h says what their fields mean."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
