@@ -139,35 +139,6 @@ def test_an_operator_without_a_kernel_for_its_type_is_found(driver):
     assert operations == [("Neg", True), ("Atanh", False), ("Neg", True)]
 
 
-@pytest.mark.parametrize(
-    ("text", "multiply_adds"),
-    [
-        ("(float[2,3,4] a, float[4,5] b) => (float[] y) { y = MatMul(a, b) }", 2 * 3 * 4 * 5),
-        ("(float[4,3] a, float[4,5] b) => (float[] y) { y = Gemm <transA = 1> (a, b) }", 3 * 4 * 5),
-        (
-            '(float[2,3,4] a, float[2,4,5] b) => (float[] y){ y = Einsum <equation = "...ij,...jk"> (a, b) }',
-            120,
-        ),
-        ("(float[1,4,6,6] x, float[8,2,3,3] w) => (float[] y) { y = Conv <group = 2> (x, w) }", 8 * 16 * 18),
-        ("(float[1,4,6,6] x, float[4,2,3,3] w) => (float[] y) { y = ConvTranspose(x, w) }", 4 * 36 * 18),
-        (
-            "(float[7,2,3] x, float[1,20,3] w, float[1,20,5] r) => (float[] y)"
-            "{ y = LSTM <hidden_size = 5> (x, w, r) }",
-            7 * 2 * 20 * (3 + 5),
-        ),
-        (
-            "(bool c, float[3,3] x) => (float[] y) { y = If(c) <"
-            "then_branch = a () => (float[] p) { p = MatMul(x, x) },"
-            "else_branch = b () => (float[] q) { q = Neg(x) } > }",
-            27,
-        ),
-    ],
-)
-def test_it_counts_multiply_adds(compile_text, text, multiply_adds):
-    program = compile_text(text)
-    assert program.cost(0, [port.shape for port in program.signatures[0].inputs]).flops == 2 * multiply_adds
-
-
 def test_a_worker_that_is_handed_an_export_stays_small_quiet_and_private(driver, tmp_path):
     (tmp_path / "model").write_bytes(onnx_dense())
     (tmp_path / "exported").write_bytes(compile_model(driver, onnx_dense()).export())

@@ -8,7 +8,9 @@ from tensord_drivers.formats.tflite.reader import read_model
 from tensord_drivers.model.cost import estimate_cost
 from tensord_drivers.model.description import Model, Operation, Subgraph, Tensor
 from tensord_drivers.model.shapes import infer
+from tests.support.drivers import open_driver, source_of
 from tests.support.needs import corpus, corpus_names
+from tests.support.subjects import onnx_model
 
 
 def read(name):
@@ -134,3 +136,50 @@ OPTIONS = ["axis", "stride_h", "stride_w", "block_size", "keep_dims", "shrink_ax
 def test_nonsense_has_a_cost_too(operations):
     cost = estimate_cost(model_of(Subgraph(tensors=TENSORS, operations=operations)))
     assert cost.flops >= 0 and cost.working_bytes >= 0
+
+
+@pytest.mark.parametrize("device", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    ("text", "multiply_adds"),
+    [
+        ("(float[2,3,4] a, float[4,5] b) => (float[] y) { y = MatMul(a, b) }", 2 * 3 * 4 * 5),
+        ("(float[4,3] a, float[4,5] b) => (float[] y) { y = Gemm <transA = 1> (a, b) }", 3 * 4 * 5),
+        (
+            '(float[2,3,4] a, float[2,4,5] b) => (float[] y){ y = Einsum <equation = "...ij,...jk"> (a, b) }',
+            120,
+        ),
+        ("(float[1,4,6,6] x, float[8,2,3,3] w) => (float[] y) { y = Conv <group = 2> (x, w) }", 8 * 16 * 18),
+        ("(float[1,4,6,6] x, float[4,2,3,3] w) => (float[] y) { y = ConvTranspose(x, w) }", 4 * 36 * 18),
+        (
+            "(float[7,2,3] x, float[1,20,3] w, float[1,20,5] r) => (float[] y)"
+            "{ y = LSTM <hidden_size = 5> (x, w, r) }",
+            7 * 2 * 20 * (3 + 5),
+        ),
+        (
+            "(bool c, float[3,3] x) => (float[] y) { y = If(c) <"
+            "then_branch = a () => (float[] p) { p = MatMul(x, x) },"
+            "else_branch = b () => (float[] q) { q = Neg(x) } > }",
+            27,
+        ),
+        (
+            "(int64 n, bool c, float[3,3] x) => (float[] y) { y = Loop(n, c, x) <body = a (int64 i, bool g,"
+            "float[3,3] v) => (bool h, float[3,3] p) { h = Identity(g) p = MatMul(v, v) } > }",
+            27,
+        ),
+    ],
+)
+def test_runtimes_that_cost_their_own_graph_count_alike(device, text, multiply_adds):
+    assert flops_on(device, onnx_model(text)) == 2 * multiply_adds
+
+
+def test_attention_counts_both_of_its_products():
+    model = onnx_model(
+        "(float[1,2,5,4] q, float[1,2,7,4] k, float[1,2,7,6] v) => (float[] y) { y = Attention(q, k, v) }"
+    )
+    model.opset_import[0].version = 23
+    assert flops_on("onnxruntime", model) == 2 * (2 * 5 * 7) * (4 + 6)
+
+
+def flops_on(device, model):
+    shapes = [tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in model.graph.input]
+    return open_driver(device).estimate_cost(source_of(model.SerializeToString()), 0, shapes, None).flops

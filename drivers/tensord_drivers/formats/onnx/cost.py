@@ -8,6 +8,7 @@ import onnx
 
 from tensord_drivers.adapters import smallest
 from tensord_drivers.formats.onnx.shapes import TensorType, subgraphs, tensor_types
+from tensord_drivers.model import products
 from tensord_drivers.model.liveness import live_bytes
 from tensord_shm.specs import ITEM_SIZES, Cost, Shape
 
@@ -48,21 +49,16 @@ def _multiply_adds(node: onnx.NodeProto, types: Mapping[str, TensorType]) -> int
     output = _shape(types, node.output[0])
     attributes = {attribute.name: attribute for attribute in node.attribute}
     if node.op_type in _CONVOLUTION_WEIGHTS:
-        return math.prod(output) * math.prod(inputs[_CONVOLUTION_WEIGHTS[node.op_type]][1:])
+        return products.convolution(output, inputs[_CONVOLUTION_WEIGHTS[node.op_type]])
     if node.op_type == "ConvTranspose":
-        return math.prod(inputs[0]) * math.prod(inputs[1][1:])
+        return products.convolution(inputs[0], inputs[1])
     if node.op_type in _MATRIX_PRODUCTS:
-        transposed = "transA" in attributes and attributes["transA"].i
-        return math.prod(output) * math.prod(inputs[0][-2:-1] if transposed else inputs[0][-1:])
+        transposed = "transA" in attributes and attributes["transA"].i != 0
+        return products.matrix_product(inputs[0], output, transpose_a=transposed)
     if node.op_type in _RECURRENT:
-        return math.prod(inputs[0][:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
+        return products.recurrence(inputs[0], inputs[1:3])
+    if node.op_type == "Attention" and not node.domain:
+        return products.attention(inputs[0], [inputs[1], *inputs[4:5]], output)
     if node.op_type == "Einsum":
-        terms = attributes["equation"].s.replace(b" ", b"").partition(b"->")[0].split(b",")
-        sizes: dict[int | None, int] = {}
-        for term, shape in zip(terms, inputs, strict=False):
-            head, _, tail = term.partition(b"...")
-            sizes |= zip(head, shape, strict=False)
-            sizes |= zip(reversed(tail), reversed(shape), strict=False)
-            sizes[None] = max(sizes.get(None, 1), math.prod(shape[len(head) : len(shape) - len(tail)]))
-        return math.prod(sizes.values())
+        return products.einsum(attributes["equation"].s.decode(errors="replace"), inputs)
     return 0

@@ -8,6 +8,7 @@ import msgspec
 
 from tensord_drivers.formats.tflite import schema
 from tensord_drivers.model import operators as ops
+from tensord_drivers.model import products
 from tensord_drivers.model.description import Operation, Tensor
 from tensord_drivers.model.refusals import MalformedError, RefusalError, UnsupportedOperationError, require
 from tensord_shm.errors import InvalidArgumentError
@@ -61,10 +62,10 @@ class _Weighted(ops.Opaque, frozen=True):
     """Has no shape rule, but multiplies too much to count as free."""
 
     def multiply_adds(self, op: ops.Operands, result: Shape) -> int:
-        if "CONV" not in self.name.upper():  # It is recurrent, and takes each row through each matrix.
-            return math.prod(op.shapes[0][:-1]) * sum(math.prod(x) for x in op.shapes[1:] if len(x) == 2)
+        if "CONV" not in self.name.upper():
+            return products.recurrence(op.shapes[0], (x for x in op.shapes[1:] if len(x) == 2))
         spread = result if self.name == "CONV_3D" else op.shapes[2 if self.name == "CONV_3D_TRANSPOSE" else 0]
-        return math.prod(spread) * math.prod(op.shapes[1][:-1])
+        return products.convolution(spread, op.shapes[1][::-1])
 
     def shape(self, op: ops.Operands) -> Shape | list[Shape]:
         if self.name == "UNIDIRECTIONAL_SEQUENCE_LSTM":  # Files often leave this shape out.

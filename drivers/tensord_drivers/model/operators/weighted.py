@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from tensord_drivers.model import products
 from tensord_drivers.model.operators.base import UNBOUNDED, Bounds, Operands, Operator
 from tensord_drivers.model.refusals import MalformedError, require
 from tensord_drivers.model.sizes import agree, broadcast, ceil_div, differ, exact_div, of_rank
@@ -68,7 +69,7 @@ class Convolution(Sliding, frozen=True):
         return (*self.windows(x, weights[1:3]), weights[0])
 
     def multiply_adds(self, op: Operands, result: Shape) -> int:
-        return math.prod(result) * math.prod(op.shapes[1][1:])
+        return products.convolution(result, op.shapes[1])
 
 
 class DepthwiseConvolution(Convolution, frozen=True):
@@ -81,7 +82,7 @@ class DepthwiseConvolution(Convolution, frozen=True):
         return (*self.windows(x, weights[1:3]), weights[3])
 
     def multiply_adds(self, op: Operands, result: Shape) -> int:
-        return math.prod(result) * math.prod(op.shapes[1][:-1])
+        return products.convolution(result, op.shapes[1][::-1])
 
 
 class TransposedConvolution(Sliding, frozen=True):
@@ -101,7 +102,7 @@ class TransposedConvolution(Sliding, frozen=True):
         return agree(result, (*result[:3], weights[0]))
 
     def multiply_adds(self, op: Operands, result: Shape) -> int:
-        return math.prod(op.shapes[2]) * math.prod(op.shapes[1][:-1])
+        return products.convolution(op.shapes[2], op.shapes[1][::-1])
 
 
 class Pool(Sliding, frozen=True):
@@ -173,4 +174,4 @@ class MatMul(Operator, frozen=True):
         return (*broadcast(a[:-2], b[:-2]), rows, columns)
 
     def multiply_adds(self, op: Operands, result: Shape) -> int:
-        return math.prod(result) * op.shapes[0][-2 if self.transpose_a else -1]
+        return products.matrix_product(op.shapes[0], result, transpose_a=self.transpose_a)
