@@ -161,7 +161,11 @@ def _probe(session: MnnSession, declared: Mapping[str, Shape], stated: Mapping[s
                 f"MNN lacks one of the model's operators, or cannot work out its shapes from inputs of {starts}; "
                 "if it takes others, give them as shapes="
             )
-        larger = outputs_for(doubling(lambda _, n: n == DYNAMIC)) or [()] * len(defaults)
+        larger = (
+            outputs_for(doubling(lambda _, n: n == DYNAMIC))
+            or outputs_for(doubling(lambda axis, n: axis > 0 and n == DYNAMIC))  # It may take no other batch.
+            or [()] * len(defaults)
+        )
         doubled = outputs_for(doubling(lambda axis, n: axis == 0 and n in (1, DYNAMIC)))
     batches = doubled == [(*(2 * n for n in shape[:1]), *shape[1:]) for shape in defaults]
 
