@@ -1,6 +1,7 @@
 """`tensord status`."""
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -74,7 +75,7 @@ def view(status: Status) -> Group:
         (devices, table(("device", ">busy", "running on"), devices)),
         (models, WideTable(("model", "device", "state", ">memory", *_ACTIVITY), models)),
         (cameras, WideTable(_CAMERA, cameras)),
-        (totals, table(("camera", "zone or line", "event", ">total"), totals)),
+        (totals, table(("camera", "zone or line", "event", ">total", "by class"), totals)),
         (clients, WideTable(("client", ">pid", "models", ">memory", *_ACTIVITY), clients)),
     ):
         if rows:
@@ -131,10 +132,16 @@ def _camera_cells(camera: Camera) -> tuple[object, ...]:
 
 def _total_rows(camera: Camera) -> Iterator[tuple[object, ...]]:
     for zone, count in camera.entries.items():
-        yield camera.name, zone, "entered", count
+        shares = {label: own[zone] for label, own in camera.entries_by_class.items()}
+        yield camera.name, zone, "entered", count, _largest_first(shares)
     for name, counts in camera.crossings.items():
         for direction, count in counts.items():
-            yield camera.name, name, f"crossed going {direction}", count
+            shares = {label: own[name][direction] for label, own in camera.crossings_by_class.items()}
+            yield camera.name, name, f"crossed going {direction}", count, _largest_first(shares)
+
+
+def _largest_first(counts: dict[str, int]) -> str:
+    return ", ".join(f"{label} {count}" for label, count in Counter(counts).most_common() if count)
 
 
 def _amount(resource: str, amount: int) -> str:

@@ -112,6 +112,36 @@ def _cameras(cameras: Sequence[Camera]) -> Iterator[Metric]:
     }
     labels = ["camera", "line", "direction"]
     yield _family(CounterMetricFamily, "camera_crossings", "Of the line.", labels, crossings)
+    # A class that the configuration names begins at 0, or Prometheus would not see its first as an increase.
+    class_entries = {
+        (*key, zone, label): camera.entries_by_class.get(label, {}).get(zone, 0)
+        for key, camera in named.items()
+        for label in (*camera.classes, *camera.entries_by_class)
+        for zone in camera.entries
+    }
+    yield _family(
+        CounterMetricFamily,
+        "camera_class_entries",
+        "Into the zone, by one class.",
+        ["camera", "zone", "class"],
+        class_entries,
+    )
+    class_crossings = {
+        (*key, line, direction, label): camera.crossings_by_class.get(label, {})
+        .get(line, {})
+        .get(direction, 0)
+        for key, camera in named.items()
+        for label in (*camera.classes, *camera.crossings_by_class)
+        for line, by_direction in camera.crossings.items()
+        for direction in by_direction
+    }
+    yield _family(
+        CounterMetricFamily,
+        "camera_class_crossings",
+        "Of the line, by one class.",
+        [*labels, "class"],
+        class_crossings,
+    )
 
 
 def _budgets(budgets: Mapping[str, Usage]) -> Iterator[Metric]:

@@ -143,6 +143,10 @@ class Camera(_StatusRecord, frozen=True):
     """How often an object has entered each zone."""
     crossings: dict[str, dict[str, int]] = {}
     """How often an object has crossed each line, in each of the line's two directions."""
+    entries_by_class: dict[str, dict[str, int]] = {}
+    """The `entries` of each class that has had any."""
+    crossings_by_class: dict[str, dict[str, dict[str, int]]] = {}
+    """The `crossings` of each class that has had any."""
     outages: int = 0
     rate: float = 0.0
     """Results per second, lately."""

@@ -117,9 +117,13 @@ def test_the_status_totals_the_entries_and_the_crossings(daemon, printed):
     status = daemon.status()
     (yard,) = (camera for camera in status.cameras if camera.name == "yard")
     assert (yard.entries, yard.crossings) == ({"porch": 1}, {"gate": {"left": 0, "right": 1}})
+    assert (yard.entries_by_class, yard.crossings_by_class) == (
+        {"red": yard.entries},
+        {"red": yard.crossings},
+    )
     console = Console(file=io.StringIO(), width=200)
     console.print(view(status))
-    assert re.search(r"^yard +gate +crossed going right +1$", console.file.getvalue(), re.MULTILINE)
+    assert re.search(r"^yard +gate +crossed going right +1 +red 1 *$", console.file.getvalue(), re.MULTILINE)
 
 
 @pytest.mark.system
@@ -192,6 +196,8 @@ def test_the_metrics_count_each_camera_and_prometheus_finds_no_fault(printed, po
     assert (values["results_total", "yard"], values["events_total", "yard"]) == (len(WALK), 4)
     assert 'tensord_camera_entries_total{camera="yard",zone="porch"} 1.0' in text
     assert 'tensord_camera_crossings_total{camera="yard",direction="right",line="gate"} 1.0' in text
+    assert 'class_entries_total{camera="yard",class="red",zone="porch"} 1.0' in text
+    assert 'class_crossings_total{camera="yard",class="red",direction="right",line="gate"} 1.0' in text
     assert "hunter2" not in text
     checked = subprocess.run(
         [needs.program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True

@@ -96,10 +96,13 @@ class PublishedCamera:
     def _retain_totals(self, camera: tensord.Camera) -> None:
         """They are the daemon's own, so they include the events that no bridge has heard."""
         assert self._info is not None
-        for zone in self._info.entered:
-            self._outbox.retain(self._topics.entries(zone), b"%d" % camera.entries.get(zone, 0))
-        for line, way in self._info.crossed:
-            self._outbox.retain(self._topics.crossings(line, way), b"%d" % camera.crossings[line][way])
+        retain, topics = self._outbox.retain, self._topics
+        for zone, label in self._info.entered:
+            entries = camera.entries if label is None else camera.entries_by_class.get(label, {})
+            retain(topics.entries(zone, label), b"%d" % entries.get(zone, 0))
+        for line, way, label in self._info.crossed:
+            crossings = camera.crossings if label is None else camera.crossings_by_class.get(label, {})
+            retain(topics.crossings(line, way, label), b"%d" % crossings.get(line, {}).get(way, 0))
 
     def _describe(self, camera: tensord.Camera, earlier: CameraInfo | None) -> CameraInfo:
         known = [info for info in (self._info, earlier) if info and info.task]
@@ -112,7 +115,9 @@ class PublishedCamera:
             lines = {name: tuple(counts) for name, counts in camera.crossings.items()}
             task = "classify" if camera.decoder == "class_map" else camera.task
             seen = self._census.labels.union(*(info.classes for info in known if info.model == model))
-            classes = camera.classes or tuple(sorted(seen))
+            classes = camera.classes or tuple(
+                sorted(seen.union(camera.entries_by_class, camera.crossings_by_class))
+            )
         return CameraInfo(
             camera=camera.name,
             model=model,
@@ -146,7 +151,7 @@ class PublishedCamera:
         return [
             *discovery(topics, info),
             *(topics.count(*counted) for counted in info.counted),
-            *map(topics.entries, info.entered),
+            *(topics.entries(*entered) for entered in info.entered),
             *(topics.crossings(*crossed) for crossed in info.crossed),
             *([topics.snapshot] if info.has_snapshot else []),
             *([topics.best_class] if info.is_classifier else []),

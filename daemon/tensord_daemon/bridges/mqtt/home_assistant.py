@@ -77,13 +77,18 @@ def _entities(topics: CameraTopics, info: CameraInfo) -> Iterator[_Entity]:
     if info.has_snapshot:
         yield _Entity("image", "Snapshot", topics.snapshot, {"content_type": "image/jpeg"})
     for zone, label in info.counted:
-        subject = "Object" if label is None else label[:1].upper() + label[1:]
-        name = f"{subject} count" if zone is None else f"{subject} count in {zone}"
+        name = _named("object" if label is None else label, "count" if zone is None else f"count in {zone}")
         counter = {"state_class": "measurement", "icon": "mdi:counter"}
         yield _Entity("sensor", name, topics.count(zone, label), counter, needs_the_camera=True)
     # Home Assistant takes a fall of such a sensor for a new start, as when the daemon restarts, and goes on adding.
     total = {"state_class": "total_increasing", "icon": "mdi:sigma"}
-    for zone in info.entered:
-        yield _Entity("sensor", f"Entries into {zone}", topics.entries(zone), total)
-    for line, way in info.crossed:
-        yield _Entity("sensor", f"Crossings of {line} going {way}", topics.crossings(line, way), total)
+    for zone, label in info.entered:
+        yield _Entity("sensor", _named(label, f"entries into {zone}"), topics.entries(zone, label), total)
+    for line, way, label in info.crossed:
+        name = _named(label, f"crossings of {line} going {way}")
+        yield _Entity("sensor", name, topics.crossings(line, way, label), total)
+
+
+def _named(label: str | None, quantity: str) -> str:
+    name = quantity if label is None else f"{label} {quantity}"
+    return name[:1].upper() + name[1:]

@@ -36,14 +36,15 @@ class CameraInfo(msgspec.Struct, frozen=True, kw_only=True):
         return self.is_detector and self.snapshots
 
     @property
-    def entered(self) -> tuple[str, ...]:
-        """The zones that have a total of entries."""
-        return self.zones if self.is_detector else ()
+    def entered(self) -> list[tuple[str, str | None]]:
+        """Each zone and class, or None for all, that has a total of entries."""
+        return list(product(self.zones, (None, *self.classes))) if self.is_detector else []
 
     @property
-    def crossed(self) -> list[tuple[str, str]]:
-        """Each line and direction that has a total of crossings."""
-        return [(line, way) for line, ways in self.lines.items() for way in ways] if self.is_detector else []
+    def crossed(self) -> list[tuple[str, str, str | None]]:
+        """Each line, direction and class, or None for all, that has a total of crossings."""
+        labels = (None, *self.classes) if self.is_detector else ()
+        return [(line, way, label) for line, ways in self.lines.items() for way in ways for label in labels]
 
     @property
     def counted(self) -> list[Counted]:

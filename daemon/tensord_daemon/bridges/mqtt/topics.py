@@ -90,13 +90,17 @@ class CameraTopics:
         self.snapshot = f"{self.root}/snapshot"
         self.best_class = f"{self.root}/class"
 
-    def entries(self, zone: str) -> str:
-        return f"{self.root}/zones/{level(zone)}/entries"
+    def entries(self, zone: str, label: str | None) -> str:
+        return _of_class(f"{self.root}/zones/{level(zone)}/entries", label)
 
-    def crossings(self, line: str, direction: str) -> str:
-        return f"{self.root}/lines/{level(line)}/crossings/{level(direction)}"
+    def crossings(self, line: str, direction: str, label: str | None) -> str:
+        return _of_class(f"{self.root}/lines/{level(line)}/crossings/{level(direction)}", label)
 
     def count(self, zone: str | None, label: str | None) -> str:
         """None stands for the whole picture, and for all classes."""
         place = self.root if zone is None else f"{self.root}/zones/{level(zone)}"
-        return f"{place}/count" if label is None else f"{place}/count/{level(label)}"
+        return _of_class(f"{place}/count", label)
+
+
+def _of_class(topic: str, label: str | None) -> str:
+    return topic if label is None else f"{topic}/{level(label)}"

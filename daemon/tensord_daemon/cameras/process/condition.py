@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from typing import Any
 
 import msgspec
 
@@ -23,10 +24,9 @@ class Condition:
     def __init__(self, status: Camera) -> None:
         self._status = status
         ways = {name: directions((start, end)) for name, (start, end) in status.lines.items()}
-        self.update(
-            entries=dict.fromkeys(status.zones, 0),
-            crossings={name: dict.fromkeys(both, 0) for name, both in ways.items()},
-        )
+        self._no_entries = dict.fromkeys(status.zones, 0)
+        self._no_crossings = {name: dict.fromkeys(both, 0) for name, both in ways.items()}
+        self.update(entries=self._no_entries, crossings=self._no_crossings)
         self._failure: Failure | None = None
         self._started = time.monotonic()
         self._result_times: deque[float] = deque()
@@ -77,12 +77,20 @@ class Condition:
 
     def count_event(self, event: cameras.Event) -> None:
         self.count("events")
-        status, name = self._status, event.name
+        status, name, label = self._status, event.name, event.detection.label
         if name and event.kind == "entered":
-            self.update(entries=_with_one_more(status.entries, name))
-        elif name and event.direction:
-            crossed = _with_one_more(status.crossings[name], event.direction)
-            self.update(crossings=status.crossings | {name: crossed})
+            self.update(
+                entries=_with_one_more(status.entries, name),
+                entries_by_class=_with_one_more(
+                    {label: self._no_entries} | status.entries_by_class, label, name
+                ),
+            )
+        elif name and (way := event.direction):
+            by_class = {label: self._no_crossings} | status.crossings_by_class
+            self.update(
+                crossings=_with_one_more(status.crossings, name, way),
+                crossings_by_class=_with_one_more(by_class, label, name, way),
+            )
 
     def count(self, field: str, amount: int = 1) -> None:
         self.update(**{field: getattr(self._status, field) + amount})
@@ -95,5 +103,5 @@ class Condition:
             self._result_times.popleft()
 
 
-def _with_one_more(counts: dict[str, int], key: str) -> dict[str, int]:
-    return counts | {key: counts[key] + 1}
+def _with_one_more(counts: dict[str, Any], key: str, *inner_keys: str) -> dict[str, Any]:
+    return counts | {key: _with_one_more(counts[key], *inner_keys) if inner_keys else counts[key] + 1}

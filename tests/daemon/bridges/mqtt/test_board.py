@@ -128,8 +128,19 @@ def test_a_new_bridge_finds_what_stands_there_without_a_dip_and_resets_what_has_
 
 def test_totals_are_the_daemons_and_outlast_a_fault_but_not_their_line(bench):
     gate = f"{DOOR}/lines/a%2Fb/crossings"
-    bench.listing(door(zones={"porch": ()}, entries={"porch": 7}, crossings={"a/b": {"up": 3, "down": 0}}))
-    totals = {f"{DOOR}/zones/porch/entries": b"7", f"{gate}/up": b"3", f"{gate}/down": b"0"}
+    porch = f"{DOOR}/zones/porch/entries"
+    bench.listing(
+        door(
+            zones={"porch": ()},
+            entries={"porch": 7},
+            entries_by_class={"dog": {"porch": 7}},
+            crossings={"a/b": {"up": 3, "down": 0}},
+            crossings_by_class={"dog": {"a/b": {"up": 1, "down": 0}}, "car": {"a/b": {"up": 2, "down": 0}}},
+        )
+    )
+    totals = {porch: b"7", f"{porch}/dog": b"7", f"{porch}/car": b"0"}
+    totals |= {f"{gate}/up": b"3", f"{gate}/up/dog": b"1", f"{gate}/up/car": b"2"}
+    totals |= dict.fromkeys([f"{gate}/down", f"{gate}/down/dog", f"{gate}/down/car"], b"0")
     sensors = [each for each in bench.entities().values() if each.get("state_class") == "total_increasing"]
     assert {each["state_topic"]: bench.retained[each["state_topic"]] for each in sensors} == totals
     assert totals.items() <= bench.listing(door(state="ended", model="", task="")).items()
@@ -193,7 +204,7 @@ def test_names_that_look_alike_get_entities_of_their_own_and_stay_out_of_templat
     bench.listing(door(classes=names, zones=dict.fromkeys(names, ())))
     sensors = {topic: each for topic, each in bench.entities().items() if "/sensor/" in topic}
     topics = {each["state_topic"] for each in sensors.values()}
-    assert len(sensors) == len(topics) == (len(names) + 1) ** 2 + len(names)
+    assert len(sensors) == len(topics) == (len(names) + 1) * (2 * len(names) + 1)
     assert all(re.fullmatch(r"homeassistant/sensor/[a-zA-Z0-9_-]+/config", topic) for topic in sensors)
     assert all(bench.retained[each["state_topic"]] == b"0" for each in sensors.values())
     assert not any("{{ 1 }}" in each.get("value_template", "") for each in bench.entities().values())

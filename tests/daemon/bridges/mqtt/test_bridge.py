@@ -71,6 +71,7 @@ def test_a_walk_gives_events_counts_a_snapshot_and_entities(start_daemon, tmp_pa
 
         gate = f"{YARD}/lines/gate/crossings"
         heard.await_latest({f"{gate}/right": b"1", f"{gate}/left": b"0"})
+        heard.await_latest({f"{gate}/right/red": b"1", f"{gate}/right/green": b"0"})
 
         told = heard.events(f"{YARD}/events")
         assert [each["kind"] for each in told] == ["online", "appeared", "entered", "crossed", "exited"]
@@ -80,7 +81,7 @@ def test_a_walk_gives_events_counts_a_snapshot_and_entities(start_daemon, tmp_pa
         snapshot = np.array(Image.open(io.BytesIO(heard.latest()[f"{YARD}/snapshot"])))
         assert spots.painted(snapshot) == spots.found([crossing.detection])
         entities = [json.loads(each) for topic, each in heard.latest().items() if topic.endswith("/config")]
-        assert len(entities) == 14
+        assert len(entities) == 20
         assert all((each.get("state_topic") or each["image_topic"]) in heard.latest() for each in entities)
 
         bridge.stop(signal.SIGKILL)
