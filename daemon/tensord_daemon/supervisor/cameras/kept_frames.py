@@ -23,14 +23,14 @@ Withhold = Callable[[BudgetExceededError | None], object]
 
 
 @dataclass
-class _Subscriber:
+class _Borrower:
     owner: Owner
     withhold: Withhold
     is_withheld: bool = False
 
 
 @dataclass
-class _Frame:
+class _KeptFrame:
     file: Descriptor
     charge: Charge
     """For `file`, if the daemon's budget does not count the frame already."""
@@ -43,8 +43,8 @@ class KeptFrames:
     def __init__(self, budgets: Budgets, lifetimes: FileLifetimes) -> None:
         self._budgets = budgets
         self._lifetimes = lifetimes
-        self._subscribers: dict[int, _Subscriber] = {}
-        self._frames: dict[int, _Frame] = {}
+        self._subscribers: dict[int, _Borrower] = {}
+        self._frames: dict[int, _KeptFrame] = {}
         """By inode, those that subscribers keep."""
         self._timer: asyncio.TimerHandle | None = None
 
@@ -53,7 +53,7 @@ class KeptFrames:
         self._review()
         if error := _overdraft(owner):
             raise error
-        self._subscribers[subscriber] = _Subscriber(owner, withhold)
+        self._subscribers[subscriber] = _Borrower(owner, withhold)
 
     def forget(self, subscriber: int) -> None:
         self._subscribers.pop(subscriber, None)
@@ -70,7 +70,7 @@ class KeptFrames:
             return
         # A feed may send the same memory again, and its camera give it up again.
         if not (frame := self._frames.get(inode := os.fstat(file.fileno()).st_ino)):
-            frame = self._frames[inode] = _Frame(file, Charge([self._budgets.overall]))
+            frame = self._frames[inode] = _KeptFrame(file, Charge([self._budgets.overall]))
             frame.charge.overdraw({"buffers": int(is_fed)})
         frame.keepers |= keepers
         for owner in set(keepers.values()) - frame.charges.keys():
