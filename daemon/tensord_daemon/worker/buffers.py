@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tensord_daemon.worker.mapping import Mapping, zeroed_region
-from tensord_daemon.worker.regions import Region
+from tensord_daemon.worker.regions import MappedRegion
 from tensord_shm.errors import (
     BudgetExceededError,
     BufferTooSmallError,
@@ -18,15 +18,15 @@ from tensord_shm.specs import ALIGNMENT, PortSpec, Shape, Signature
 
 @dataclass(eq=False, slots=True)
 class RunBuffers:
-    inputs: list[Region]
-    outputs: list[Region]
+    inputs: list[MappedRegion]
+    outputs: list[MappedRegion]
     """Flat bytes."""
     mappings: tuple[Mapping, ...] = ()
     """Of each input, then of each output, then of each optional input that is given."""
     dma_bufs: tuple[Mapping, ...] = ()
     batch_key: Hashable = None
     """Runs of one model can be merged if their buffers have the same key, unless that is None."""
-    optional_inputs: dict[str, Region] = field(default_factory=dict)
+    optional_inputs: dict[str, MappedRegion] = field(default_factory=dict)
     """Those that the run gives."""
     input_bytes: int = field(init=False)
 
@@ -96,13 +96,13 @@ def default_buffers(signature: Signature) -> RunBuffers:
     return private_buffers(signature, [spec.default_shape for spec in signature.inputs])
 
 
-def _input(spec: PortSpec, entry: runs.PortEntry, window: Region) -> Region:
+def _input(spec: PortSpec, entry: runs.PortEntry, window: MappedRegion) -> MappedRegion:
     spec.check_shape(entry.shape)
     _check_room("input", spec, entry.shape, window)
     return window.tensor(spec, entry.shape)
 
 
-def _window(entry: runs.PortEntry, mapping: Mapping) -> Region:
+def _window(entry: runs.PortEntry, mapping: Mapping) -> MappedRegion:
     if entry.offset + entry.nbytes > mapping.nbytes:
         raise BufferTooSmallError(
             f"memory {entry.memory} has {mapping.nbytes} bytes, too few for {entry.nbytes} at offset {entry.offset}"
@@ -114,7 +114,7 @@ def _window(entry: runs.PortEntry, mapping: Mapping) -> Region:
     return mapping.region.part(entry.offset, entry.nbytes)
 
 
-def _check_room(side: str, spec: PortSpec, shape: Shape, window: Region) -> None:
+def _check_room(side: str, spec: PortSpec, shape: Shape, window: MappedRegion) -> None:
     if (needed := spec.nbytes(shape)) > window.nbytes:
         raise BufferTooSmallError(
             f"{side} {spec.name!r} needs {needed} bytes, but its memory has {window.nbytes}"

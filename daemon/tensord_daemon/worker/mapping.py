@@ -8,7 +8,7 @@ import resource
 import struct
 import weakref
 
-from tensord_daemon.worker.regions import Pages, Region
+from tensord_daemon.worker.regions import MappedRegion, Pages
 from tensord_shm import memory
 from tensord_shm.errors import BudgetExceededError
 from tensord_shm.memory import Descriptor
@@ -66,7 +66,7 @@ class Mapping:
         # A private mapping that is never written follows the file, and old kernels allow no other once sealed.
         sharing = mmap.MAP_SHARED if self.writable or self.dma_buf else mmap.MAP_PRIVATE
         _map(pages.address, length, protection, sharing | _MAP_FIXED, file.fileno(), offset - lead)
-        self.region = Region(pages, self.address, nbytes)
+        self.region = MappedRegion(pages, self.address, nbytes)
 
     def pin(self) -> None:
         if not self._pinned and _libc.mlock(self.address, self.nbytes):
@@ -84,7 +84,7 @@ class Mapping:
         fcntl.ioctl(self.dma_buf, _DMA_BUF_IOCTL_SYNC, struct.pack("Q", access | (_DMA_BUF_SYNC_END * end)))
 
 
-def zeroed_region(nbytes: int) -> Region:
+def zeroed_region(nbytes: int) -> MappedRegion:
     """Memory of the worker's own, with the alignment and the slack that drivers are promised."""
     pages = _zeroed_pages(nbytes + mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
-    return Region(pages, pages.address, nbytes)
+    return MappedRegion(pages, pages.address, nbytes)

@@ -27,7 +27,7 @@ class Pages:
         }
 
 
-class Region:
+class MappedRegion:
     """Flat bytes, unless it has a dtype and a shape."""
 
     def __init__(
@@ -39,16 +39,16 @@ class Region:
         self._pages = pages
         self._dtype = dtype
 
-    def part(self, offset: int, nbytes: int) -> Region:
+    def part(self, offset: int, nbytes: int) -> MappedRegion:
         assert offset + nbytes <= self.nbytes
-        return Region(self._pages, self.address + offset, nbytes)
+        return MappedRegion(self._pages, self.address + offset, nbytes)
 
-    def tensor(self, spec: PortSpec, shape: Shape) -> Region:
+    def tensor(self, spec: PortSpec, shape: Shape) -> MappedRegion:
         """At the start of this region."""
         assert spec.nbytes(shape) <= self.nbytes
-        return Region(self._pages, self.address, spec.nbytes(shape), spec.dtype, shape)
+        return MappedRegion(self._pages, self.address, spec.nbytes(shape), spec.dtype, shape)
 
-    def overlaps(self, other: Region) -> bool:
+    def overlaps(self, other: MappedRegion) -> bool:
         return max(self.address, other.address) < min(
             self.address + self.nbytes, other.address + other.nbytes
         )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from tensord_daemon.worker.mapping import zeroed_region
-from tensord_daemon.worker.regions import Region
+from tensord_daemon.worker.regions import MappedRegion
 from tensord_drivers import Binding, Instance, Program
 from tensord_shm.errors import BudgetExceededError, InvalidArgumentError, RunFailedError
 from tensord_shm.specs import Cost, PortSpec, Shape, Signature
@@ -177,7 +177,7 @@ class _Side:
     """The driver's binding for one way in which the state can lie."""
 
     binding: Binding
-    memory: list[Region]
+    memory: list[MappedRegion]
     """Of the slots. Holding it keeps the identities in this side's key from being given to other regions."""
     in_place: Sequence[NDArray[Any]] | None = None
     """The results of a run that wrote all the state in place, and changed none of its shapes."""
