@@ -5,7 +5,7 @@ import functools
 import io
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -37,7 +37,7 @@ from tensord_shm.model_files import ModelFiles
 from tensord_shm.protocol.control import Done, Measured, NeedFiles, Operations
 from tensord_shm.protocol.framing import Message
 from tensord_shm.protocol.metadata import Statement
-from tensord_shm.specs import Cost, Signature
+from tensord_shm.specs import Cost, Shape, Signature
 
 _TIMING_SECONDS = 0.3
 
@@ -187,17 +187,9 @@ def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[
 def _time(program: Program, command: worker_protocol.TimeModel, rival: ModelSource | None) -> Response:
     """`rival` has the outputs that another device gave for the same inputs."""
     signature = program.signatures[0]
-    candidates = (
-        [command.shapes]
-        if command.shapes
-        else samples.shapes_to_time(signature, command.recipe.options.shapes)
-    )
     with contextlib.closing(ManagedInstance(program, 0, shared=False)) as instance:
-        for shapes in candidates:
-            inputs = samples.make_inputs(signature, shapes, samples.PLAIN)
-            if shapes == candidates[-1] or samples.answer(instance, inputs):
-                break
-        buffers = samples.buffers_holding(signature, inputs)
+        shapes = command.shapes or _shapes_taken(program, instance, command.recipe.options.shapes)
+        buffers = samples.buffers_holding(signature, samples.make_inputs(signature, shapes, samples.PLAIN))
         with instance.results(buffers) as results:
             outputs = [np.array(result) for result in results]
         durations: list[float] = []
@@ -216,3 +208,13 @@ def _time(program: Program, command: worker_protocol.TimeModel, rival: ModelSour
     np.savez(saved, *outputs)
     timing = worker_protocol.Timing(shapes=shapes, seconds=statistics.median(durations), deviation=deviation)
     return timing, [memory.immutable([saved.getbuffer()])]
+
+
+def _shapes_taken(
+    program: Program, instance: ManagedInstance, stated: Mapping[str, Shape]
+) -> tuple[Shape, ...]:
+    """The default shapes are the last resort, since they may be a single pixel."""
+    for shapes in samples.shapes_to_time(program, stated):
+        if samples.answer(instance, samples.make_inputs(instance.signature, shapes, samples.PLAIN)):
+            return shapes
+    return tuple(port.default_shape for port in instance.signature.inputs)

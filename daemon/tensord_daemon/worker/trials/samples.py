@@ -1,7 +1,7 @@
 """Seeded inputs for a model of which only the ports are known, and how far apart two answers are."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensord_daemon.worker.buffers import RunBuffers, private_buffers
 from tensord_daemon.worker.instances import ManagedInstance
+from tensord_drivers import Program
 from tensord_drivers.adapters import TYPICAL_SIZE, enlarged
 from tensord_shm.errors import DeviceUnavailableError
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape, Signature
@@ -17,8 +18,11 @@ Arrays = list[NDArray[Any]]
 
 _SIZES_TO_TRY = (64, None, 1024)
 """For dynamic dimensions. None stands for the default, which is often 1 and then hides most faults."""
-_SIZES_TO_TIME = (TYPICAL_SIZE, 64, 1024)
+_SIZES_TO_TIME = (TYPICAL_SIZE, 64, 1024, 16)
 _MOST_ELEMENTS = 1 << 22
+_MOST_FLOPS = 20 * 10**9
+"""A second or two on a small board."""
+_MOST_ADDED_BYTES = 64 << 20
 
 
 class Values(NamedTuple):
@@ -78,14 +82,25 @@ def shapes_to_try(signature: Signature) -> list[tuple[Shape, ...]]:
     return found
 
 
-def shapes_to_time(signature: Signature, stated: Mapping[str, Shape]) -> list[tuple[Shape, ...]]:
-    """Input shapes, the most like real use first. The last are the default ones, which may be a single pixel."""
-    larger = (tuple(enlarged(port, stated, size) for port in signature.inputs) for size in _SIZES_TO_TIME)
-    defaults = tuple(port.default_shape for port in signature.inputs)
-    return [
-        *(each for each in larger if each != defaults and sum(map(math.prod, each)) <= _MOST_ELEMENTS),
-        defaults,
-    ]
+def shapes_to_time(program: Program, stated: Mapping[str, Shape]) -> Iterator[tuple[Shape, ...]]:
+    """For the first signature, the most like real use first. The default shapes are not among them."""
+    ports = program.signatures[0].inputs
+    defaults = tuple(port.default_shape for port in ports)
+    for size in _SIZES_TO_TIME:
+        shapes = tuple(enlarged(port, stated, size) for port in ports)
+        if shapes != defaults and _is_affordable(program, shapes, defaults):
+            yield shapes
+
+
+def _is_affordable(program: Program, shapes: Sequence[Shape], defaults: Sequence[Shape]) -> bool:
+    """Nobody has asked for these shapes, and at 256 by 256 pixels a model with attention would take 34 GB."""
+    if sum(map(math.prod, shapes)) > _MOST_ELEMENTS:
+        return False
+    try:
+        cost, usual = program.cost(0, shapes), program.cost(0, defaults)
+    except Exception:  # As in `answer`, that is how a driver refuses them.
+        return False
+    return cost.flops <= _MOST_FLOPS and cost.working_bytes - usual.working_bytes <= _MOST_ADDED_BYTES
 
 
 def buffers_holding(signature: Signature, inputs: Arrays) -> RunBuffers:
