@@ -112,7 +112,7 @@ def test_check_gives_each_fault_a_line_of_its_own(tmp_path, capsys):
     assert cli.main(["service", "check", str(path)]) == 1
     labels, door = capsys.readouterr().err.splitlines()
     assert "models.bad.labels" in labels and "empty" in labels
-    assert door.startswith("  camera door: rstp://127.0.0.1/1 has an unknown scheme")
+    assert door.startswith("  camera door: a URL has the unknown scheme 'rstp'")
 
 
 def test_check_warns_of_each_file_that_is_not_there(tmp_path):

@@ -17,54 +17,12 @@ OTHER_CAMERA = "camera:"
 """The two sources that have no address: a program's feed, and the start of `camera:NAME`."""
 
 _USUAL_SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps")
-_SCHEMES = frozenset(
-    (
-        *_USUAL_SCHEMES,
-        *(
-            "amqp",
-            "async",
-            "bluray",
-            "cache",
-            "concat",
-            "concatf",
-            "crypto",
-            "data",
-            "dtls",
-            "fd",
-            "ffrtmpcrypt",
-        ),
-        *(
-            "ffrtmphttp",
-            "file",
-            "ftp",
-            "gopher",
-            "gophers",
-            "hls",
-            "httpproxy",
-            "ipfs",
-            "ipns",
-            "mmsh",
-            "mmst",
-            "pipe",
-        ),
-        *(
-            "rist",
-            "rtmfp",
-            "rtmpe",
-            "rtmpt",
-            "rtmpte",
-            "rtmpts",
-            "rtp",
-            "sap",
-            "satip",
-            "sctp",
-            "sftp",
-            "smb",
-            "srt",
-        ),
-        *("srtp", "subfile", "tcp", "tls", "udp", "udplite", "unix", "zmq"),
-    )
-)
+_SCHEMES = frozenset((
+    *_USUAL_SCHEMES, "amqp", "async", "bluray", "cache", "concat", "concatf", "crypto", "data", "dtls", "fd",
+    "ffrtmpcrypt", "ffrtmphttp", "file", "ftp", "gopher", "gophers", "hls", "httpproxy", "ipfs", "ipns", "mmsh",
+    "mmst", "pipe", "rist", "rtmfp", "rtmpe", "rtmpt", "rtmpte", "rtmpts", "rtp", "sap", "satip", "sctp", "sftp",
+    "smb", "srt", "srtp", "subfile", "tcp", "tls", "udp", "udplite", "unix", "zmq",
+))  # fmt: skip
 """All that some build of FFmpeg reads. They are listed here because the supervisor does not load FFmpeg."""
 
 _URL = re.compile(
@@ -72,11 +30,14 @@ _URL = re.compile(
 )
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+]*://[^\s'\"]\S*?(?=['\"]?(\s|$))", re.IGNORECASE)
 _HOST = re.compile(r"(?P<name>\[[^\]]*\]|[^:]*)(:(?P<port>[0-9]*))?")
+_USUAL_SCHEME = "|".join(_USUAL_SCHEMES)
 _BROKEN_URL = re.compile(
-    rf"[^/]*:(//|\\\\)|({'|'.join(_USUAL_SCHEMES)}) *(:|;|//)|[0-9]+(\.[0-9]+){{3}}:[0-9]", re.IGNORECASE
+    rf"[^/]*:(//|\\\\)|({_USUAL_SCHEME}) *(:|;|//)|[0-9]+(\.[0-9]+){{3}}:[0-9]", re.IGNORECASE
 )
 """A slip in or before the `://`, or an IP address and a port with no scheme."""
-_LOGIN = re.compile(r"^([^/]+//)?[^/]*:.*@|/.*(pass(word|wd)?|pwd)=", re.IGNORECASE | re.DOTALL)
+_LOGIN = re.compile(
+    rf"^([^/]*//|({_USUAL_SCHEME})/)?[^/]*:.*@|/.*(pass(word|wd)?|pwd)=", re.IGNORECASE | re.DOTALL
+)
 _PLAIN_SEGMENT = re.compile(r"[\w.-]*")
 _HINT_OF_SECRET = re.compile(
     r"pass|pwd|secret|token|key|auth|login|user|admin|^(?=.*[0-9])(?=.*[a-z])[0-9a-z]{16,}", re.IGNORECASE
@@ -146,12 +107,15 @@ def _is_meant_as_url(text: str) -> bool:
 
 
 def _check_can_open(url: re.Match[str]) -> None:
-    name, scheme = _name_of(url), url["scheme"].lower().removesuffix("://")
+    scheme = url["scheme"].lower().removesuffix("://")
     if not _SCHEMES.issuperset(scheme.split("+")):  # As in crypto+https://, one may wrap another.
-        raise InvalidArgumentError(f"{name} has an unknown scheme; {choices(scheme, _USUAL_SCHEMES)}")
+        # The rest is not quoted: in me://secret?@host, which has no scheme, it is a password.
+        raise InvalidArgumentError(
+            f"a URL has the unknown scheme {scheme!r}; {choices(scheme, _USUAL_SCHEMES)}"
+        )
     # FFmpeg would take the start of such a password for a host or a port, and go there.
     if not (host := _HOST.fullmatch(_host(url))) or "@" in url["rest"].partition("#")[2]:
-        raise InvalidArgumentError(f"{name} has no valid host and port; {_ENCODING_ADVICE}")
+        raise InvalidArgumentError(f"{_name_of(url)} has no valid host and port; {_ENCODING_ADVICE}")
     if scheme in _USUAL_SCHEMES and not host["name"]:
         raise InvalidArgumentError(f"a URL has no host; write it as {scheme}://HOST/PATH")
     if float(host["port"] or 0) > 65535:  # It is not quoted: in rtsp://me:123456, it is a password.

@@ -2,7 +2,7 @@ import ctypes
 
 import psutil
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tensord_daemon.cameras.address import Medium, SourceAddress, hide_passwords
@@ -35,6 +35,7 @@ def test_a_name_keeps_only_what_cannot_be_a_password(url, name):
 
 
 @given(st.text("a1#/?@:&=%[ ", max_size=4), st.text("a1#/?@:&=%[ ", max_size=4))
+@example("//", "?")
 def test_no_password_shows_whatever_it_holds(before, after):
     for form in (
         "rtsp://me:{}@cam/1",
@@ -44,6 +45,8 @@ def test_no_password_shows_whatever_it_holds(before, after):
         "rstp://me:{}@cam/1",
         "rtsp:/me:{}@cam/1",
         "rtsp//me:{}@cam/1",
+        "rtsp/me:{}@cam/1",
+        "//me:{}@cam/1",
     ):
         try:
             shown = SourceAddress.parse(form.format(f"{before}7777{after}")).name

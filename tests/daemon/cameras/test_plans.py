@@ -41,7 +41,7 @@ def plans(folder, door):
         (MODEL + "ignore = [[[0, 0], [0.3, 0.3], [1, 1], [0.6, 0], [0, 0.6]]]", "1 of ignore crosses itself"),
         (
             'source = "rstp://me:hunter2@camera/1"',
-            "rstp://camera/1 has an unknown scheme; did you mean 'rtsp'?",
+            "unknown scheme 'rstp'; did you mean 'rtsp'?",
         ),
         ('source = "htps://camera/1?pwd=hunter2"', "did you mean 'https'?"),
         ('source = "rtsp:/camera/1"', "begin it with rtsp://"),
