@@ -7,6 +7,7 @@ import msgspec
 from tensord_shm.specs import DYNAMIC, Cost, Shape, Signature
 
 _MAX_FIGURE = 2**63 - 1
+_NEARLY = 0.95
 
 
 class BatchCost(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,9 +19,18 @@ class BatchCost(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def measure(
-        cls, signature: Signature, default: Cost, cost_at: Callable[[Sequence[Shape]], Cost]
+        cls,
+        signature: Signature,
+        default: Cost,
+        cost_at: Callable[[Sequence[Shape]], Cost],
+        *,
+        counts_weights: bool,
     ) -> "BatchCost | None":
-        """None if there is no batch, or if its rows are not equal work, as in attention along the first axis."""
+        """None if there is no batch, or if its rows are not equal work, as in attention along the first axis.
+
+        `counts_weights` says that the working memory includes the weights. Otherwise, memory that does not grow with
+        the batch is a passing peak, such as a normalised copy of a weight, which hides how fast the rest grows.
+        """
         rows = _rows(signature, [port.default_shape for port in signature.inputs])
         if not rows or not default.flops:
             return None
@@ -29,6 +39,8 @@ class BatchCost(msgspec.Struct, frozen=True, kw_only=True):
         else:
             one, many, rows = default, cost_at(_with_rows(signature, 2)), 2
         if abs(many.flops - rows * one.flops) > rows:  # A runtime may round its figures.
+            return None
+        if not counts_weights and many.working_bytes < _NEARLY * rows * one.working_bytes:
             return None
         return cls(one_row=one, bytes_per_row=max(many.working_bytes - one.working_bytes, 0) // (rows - 1))
 

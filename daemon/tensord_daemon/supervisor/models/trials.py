@@ -39,7 +39,7 @@ from tensord_shm.specs import CompileOptions, Shape
 MAX_DEVIATION = 0.15
 """`max_autotune` discards a device whose outputs stray further than this share of the reference's range."""
 
-_REVISION = 6
+_REVISION = 7
 """Raise it when trials check or report something new, so that the outcomes of earlier ones are not believed."""
 _LENGTH = struct.Struct("<I")
 _CIRCUMSTANTIAL = (BudgetExceededError, ModelSetAsideError)

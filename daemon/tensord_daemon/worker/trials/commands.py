@@ -155,8 +155,9 @@ def _try(driver: Driver, program: Program, source: ModelSource, whole: Sequence[
             instance.warm_up()
         costs.append(program.cost(index, [port.default_shape for port in signature.inputs]))
         if driver.estimate_loads_model:
+            cost_at = functools.partial(program.cost, index)
             batch_costs.append(
-                BatchCost.measure(signature, costs[-1], functools.partial(program.cost, index))
+                BatchCost.measure(signature, costs[-1], cost_at, counts_weights=not program.weight_bytes)
             )
     with contextlib.closing(ManagedInstance(program, 0, shared=False)) as instance:
         facts = study(program, source, functools.partial(samples.answer, instance))

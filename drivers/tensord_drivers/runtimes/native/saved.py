@@ -51,9 +51,8 @@ class SavedPlans(msgspec.Struct, frozen=True, kw_only=True):
 
     def pack(self) -> bytes:
         parts: list[bytes | memoryview] = []
-        spans: dict[
-            tuple[int, int], tuple[int, int]
-        ] = {}  # By address and size, since plans share their weights.
+        # By address and size, since plans share their weights.
+        spans: dict[tuple[int, int], tuple[int, int]] = {}
         end = 0
 
         def append(block: Block) -> tuple[int, int]:
