@@ -1,4 +1,6 @@
 import io
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -131,3 +133,48 @@ def test_torch_compile_really_builds_and_runs(driver, tmp_path, monkeypatch):
     assert not program.warnings and list(tmp_path.rglob("*.so"))
     x = sample(0, "float32", 2)
     assert_same(run_once(program, x), [dense(x)])
+
+
+def test_programs_load_at_the_same_time(driver):
+    model = torch_file(Doubler(), torch.zeros(2))
+    with ThreadPoolExecutor(4) as pool:
+        programs = list(pool.map(lambda _: compile_model(driver, model), range(4)))
+    assert_same([run_once(program, X)[0] for program in programs], [2 * X + 1] * 4)
+
+
+def with_text_replaced(model, old, new):
+    """The exported program, with a name in its graph changed."""
+    source, file = zipfile.ZipFile(io.BytesIO(model)), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in source.namelist():
+            data = source.read(name)
+            archive.writestr(name, data.replace(old, new) if name.endswith(".json") else data)
+    return file.getvalue()
+
+
+def test_outputs_may_come_in_a_class_of_a_library_that_is_not_installed(driver):
+    model = with_text_replaced(torch_file(Listed(), torch.zeros(2)), b"builtins.list", b"absent.ModelOutput")
+    assert_same(run_once(compile_model(driver, model), X), [X + 1, X + 2])
+
+
+def test_an_operator_of_a_library_that_is_not_installed_is_named(driver):
+    model = with_text_replaced(torch_file(Ranker(), torch.zeros(2)), b"aten.argmax", b"absent.nms")
+    with pytest.raises(UnsupportedModelError, match=r"absent\.nms"):
+        compile_model(driver, model)
+
+
+class Fused(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(8, 16, batch_first=True)
+
+    def forward(self, x):
+        heads = self.lstm(x)[0].unsqueeze(0)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes self.lstm")
+def test_fused_kernels_count_like_the_products_in_them(driver):
+    program = compile_model(driver, torch_file(Fused(), torch.zeros(1, 5, 8)))
+    recurrence, attention = 5 * 4 * 16 * (8 + 16), 2 * 5 * 5 * 16
+    assert program.cost(0, [(1, 5, 8)]).flops == 2 * (recurrence + attention)

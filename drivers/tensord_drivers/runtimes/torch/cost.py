@@ -10,8 +10,24 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from tensord_drivers.model import products
 from tensord_drivers.runtimes.torch.loading import LoadedModule
 from tensord_shm.specs import Cost, Shape
+
+
+def _attention_flops(queries: Shape, keys: Shape, *_: Any, out_shape: Sequence[Shape], **__: Any) -> int:
+    return 2 * products.attention(queries, [keys], out_shape[0])
+
+
+def _recurrence_flops(x: Shape, of_input: Shape, of_state: Shape, *_: Any, **__: Any) -> int:
+    return 2 * products.recurrence(x, [of_input, of_state])
+
+
+_CPU_KERNELS = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+    torch.ops.aten.mkldnn_rnn_layer: _recurrence_flops,
+}
+"""The fused kernels that PyTorch's counter has no formula for. A formula gets shapes in the place of tensors."""
 
 
 def counted_run(loaded: LoadedModule, module: Any, shapes: Sequence[Shape], device: str) -> Cost:
@@ -20,7 +36,7 @@ def counted_run(loaded: LoadedModule, module: Any, shapes: Sequence[Shape], devi
         torch.zeros(shape, dtype=getattr(torch, port.dtype), device=device)
         for port, shape in zip(loaded.inputs, shapes, strict=True)
     ]
-    flops, memory = FlopCounterMode(display=False), _PeakMemory()
+    flops, memory = FlopCounterMode(display=False, custom_mapping=_CPU_KERNELS), _PeakMemory()
     # A model may refuse zeros or these shapes. What it did until then is the best figure there is.
     with suppress(Exception), torch.no_grad(), torch.jit.optimized_execution(False), flops, memory:
         loaded.call(module, inputs)

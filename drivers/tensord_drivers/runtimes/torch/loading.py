@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from tensord_drivers.adapters import reason
 from tensord_drivers.interface import ModelSource
+from tensord_drivers.runtimes.torch.archive import open_program
 from tensord_shm.errors import InvalidModelError, UnsupportedModelError
 from tensord_shm.specs import DYNAMIC, PortSpec, Shape
 
@@ -72,7 +73,7 @@ def _sizes(tensor: torch.Tensor) -> Shape:
 
 
 def _load_export(file: io.BytesIO, device: str) -> LoadedModule:
-    program = move_to_device_pass(torch.export.load(file), device)
+    program = move_to_device_pass(open_program(file), device)
     if program.example_inputs is None:
         raise UnsupportedModelError("the exported program has no example inputs; export it again with them")
     layout = program.call_spec.in_spec
