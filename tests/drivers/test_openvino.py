@@ -218,6 +218,19 @@ def test_a_blob_that_computes_something_else_is_not_exported(driver):
     assert_same(run_once(restored, *inputs), run_once(program, *inputs))
 
 
+def test_neither_a_run_nor_an_export_writes_into_the_inputs_of_an_earlier_run(driver):
+    """All requests of a compiled model share its graphs, which still point at the last inputs."""
+    model = onnx_model("(float[1, T] x) => (float[1, T] y) { y = Relu(x) }").SerializeToString()
+    cores = len(os.sched_getaffinity(0))
+    program, runs = compile_model(driver, model, threads=cores), []  # One stream, and so one graph.
+    for size in (64, 8, 32):
+        instance = program.instantiate(0)
+        runs.append(Bound(instance, program.signatures[0], [np.full((1, size), size, np.float32)]))
+        runs[-1].run()
+    assert program.export()
+    assert [set(run.inputs[0].flat) for run in runs] == [{64}, {8}, {32}]
+
+
 ONNX_FAULTS = {
     "peepholes": """(float[3, 1, 2] x, float[1, 8, 2] w, float[1, 8, 2] r, float[1, 6] p) => (float[3, 1, 1, 2] y)
         { y = LSTM <hidden_size = 2> (x, w, r, , , , , p) }""",

@@ -162,12 +162,17 @@ def _agree(compiled: Any, restored: Any, signature: Signature) -> bool:
         sizes = zip(port.shape, port.default_shape, strict=True)
         shape = [max(default, 2) if size == DYNAMIC else size for size, default in sizes]
         inputs.append(rng.uniform(0, 128 if port.dtype.endswith("int8") else 2, shape).astype(port.dtype))
+
+    def answer(model: Any) -> Any:
+        # Unless it shares them, OpenVINO copies dynamic inputs into the last run's buffers, which are gone.
+        return model.create_infer_request().infer(inputs, share_inputs=True).to_tuple()
+
     try:
-        expected = compiled.create_infer_request().infer(inputs).to_tuple()
+        expected = answer(compiled)
     except RuntimeError:
         return True  # The model refuses the sample.
     try:
-        actual = restored.create_infer_request().infer(inputs).to_tuple()
+        actual = answer(restored)
     except RuntimeError:
         return False
     return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(actual, expected, strict=True))
