@@ -180,6 +180,27 @@ def test_attention_counts_both_of_its_products():
     assert flops_on("onnxruntime", model) == 2 * (2 * 5 * 7) * (4 + 6)
 
 
+@pytest.mark.parametrize(
+    ("text", "multiply_adds"),
+    [
+        (
+            "(float[1,5,8] x, float[8,24] w, float[24] b) => (float[] y) "
+            "{ y = com.microsoft.Attention<num_heads = 2>(x, w, b) }",
+            5 * 8 * 24 + 2 * 5 * 5 * 8,
+        ),
+        (
+            "(float[1,5,8] q, float[1,7,8] k, float[1,7,8] v) => (float[] y) "
+            "{ y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v) }",
+            2 * 5 * 7 * 8,
+        ),
+    ],
+)
+def test_attention_that_onnxruntimes_optimiser_has_fused_counts(text, multiply_adds):
+    model = onnx_model(text)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert flops_on("onnxruntime", model) == 2 * multiply_adds
+
+
 def flops_on(device, model):
     shapes = [tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in model.graph.input]
     return open_driver(device).estimate_cost(source_of(model.SerializeToString()), 0, shapes, None).flops

@@ -18,6 +18,8 @@ _MATRIX_PRODUCTS = {
     *("MatMulIntegerToFloat", "MatMulNBits", "QGemm", "QLinearMatMul"),
 }
 _RECURRENT = {"DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"}
+_FUSED_ATTENTION_PAST = {"Attention": 4, "QAttention": 8, "MultiHeadAttention": 6, "GroupQueryAttention": 3}
+"""What ONNX Runtime's optimiser makes of a transformer, and which input of each has the earlier keys."""
 
 
 def cost(graph: onnx.GraphProto, outer: Mapping[str, TensorType] | None = None) -> Cost:
@@ -59,6 +61,12 @@ def _multiply_adds(node: onnx.NodeProto, types: Mapping[str, TensorType]) -> int
         return products.recurrence(inputs[0], inputs[1:3])
     if node.op_type == "Attention" and not node.domain:
         return products.attention(inputs[0], [inputs[1], *inputs[4:5]], output)
+    if node.op_type in _FUSED_ATTENTION_PAST:
+        past = inputs[_FUSED_ATTENTION_PAST[node.op_type] :][:1]
+        if node.op_type in ("Attention", "QAttention"):  # These also project their input, by one matrix.
+            projection = math.prod(inputs[0]) * math.prod(inputs[1][1:])
+            return projection + products.attention(output, [inputs[0], *past], output)
+        return products.attention(output, [inputs[1] or inputs[0], *past], output)
     if node.op_type == "Einsum":
         return products.einsum(attributes["equation"].s.decode(errors="replace"), inputs)
     return 0
