@@ -2,6 +2,7 @@
 
 import pytest
 
+from tensord_daemon.worker.trials import commands
 from tensord_daemon.worker.trials.agreement import check_agreement
 from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
 from tensord_drivers import DeviceSettings, UnsupportedModelError
@@ -29,6 +30,16 @@ def test_other_answers_are_a_refusal_that_names_the_right_device(reference, file
     check(file(), file())
     with pytest.raises(UnsupportedModelError, match=f"output 'y' is off by .*; use {reference}"):
         check(file(), really_runs())
+
+
+def test_a_model_that_would_be_refused_is_not_reported_as_supported(monkeypatch):
+    open_driver("onnxruntime")
+    driver = open_driver("openvino")
+    miscompiled = compile_model(driver, onnx_dense(last="Abs"))
+    monkeypatch.setattr(driver, "operations", lambda source: [("Gemm", True)])
+    monkeypatch.setattr(driver, "compile", lambda *arguments: miscompiled)
+    with pytest.raises(UnsupportedModelError, match="is off by"):
+        commands._check_operations(driver, source_of(onnx_dense()), RECIPE)
 
 
 @pytest.mark.parametrize("name", ["mlperf_resnet8_cifar10_int8", "mobilenet_v1_0.25_128_uint8"])

@@ -74,10 +74,7 @@ def run_trial(command: worker_protocol.TrialCommand, descriptors: list[Descripto
     if not set(names := tuple(dict.fromkeys(driver.companions(source)))) <= source.companions.keys():
         return NeedFiles(names=names), ()
     if isinstance(command, worker_protocol.CheckOperations):
-        found = driver.operations(source)
-        return Operations(
-            names=tuple(name for name, _ in found), supported=tuple(able for _, able in found)
-        ), ()
+        return _check_operations(driver, source, recipe), ()
 
     exported = second if isinstance(command, worker_protocol.CheckMerging) else None
     with contextlib.closing(_compile(driver, source, recipe, exported)) as compiled:
@@ -127,6 +124,16 @@ def _measure(command: worker_protocol.MeasureCost, source: ModelSource) -> Messa
         )
         cost = driver_class(recipe.device.driver).estimate_cost(source, command.signature, shapes, usual)
     return Done() if cost is None else Measured(cost=carried.added_to(cost))
+
+
+def _check_operations(driver: Driver, source: ModelSource, recipe: worker_protocol.Recipe) -> Operations:
+    """Raises for a model whose operations the device has, but which it would refuse for computing it wrongly."""
+    found = driver.operations(source)
+    supported = tuple(able for _, able in found)
+    if driver.checked_against and all(supported):
+        with contextlib.closing(driver.compile(source, recipe.options, None)) as program:
+            check_agreement(driver, program, source, recipe)
+    return Operations(names=tuple(name for name, _ in found), supported=supported)
 
 
 def _check_graph_operations(recipe: worker_protocol.Recipe, graph: ModelSource) -> Operations:
