@@ -64,7 +64,9 @@ def name_classes(head: Head, labels: Labels | None) -> tuple[Head, tuple[str, ..
     head = replace(head, label_fault="")
     if labels is None:
         return head, ()
-    if head.class_count or head.background is not None:
+    # A decoder that refuses the outputs may have miscounted them, and the labels are not what is wrong.
+    is_refused = head.decoder and head.refusal
+    if not is_refused and (head.class_count or head.background is not None):
         try:
             return head, fit_labels(labels, head.class_count or None, background=bool(head.background))
         except InvalidArgumentError as fault:

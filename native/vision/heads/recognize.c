@@ -9,7 +9,8 @@
 // A coordinate that is a fraction of the input can overshoot it, but not by this much.
 #define LARGEST_FRACTION 2.5f
 
-enum { FEWEST_QUERIES = 100 };
+// Table Transformer has 15.
+enum { FEWEST_QUERIES = 10 };
 
 static const struct {
   const char *name;
@@ -159,11 +160,14 @@ static bool observe_units(vision_head *head, const Layout *layout, vision_error 
   return true;
 }
 
-// The first DETR ends each row in a class for "no object", which wins most of them.
-static bool ends_in_no_object(const Table *logits) {
+// The first DETR ends each row in a class for "no object", which wins most of them. It has no label, so
+// this looks at the whole output, and not only at the columns that were laid out as classes.
+static bool ends_in_no_object(const vision_tensor *output) {
+  Table logits = table_of(output);
+  if (logits.columns < 2 || logits.rows < FEWEST_QUERIES) return false;
   size_t empty = 0;
-  for (size_t row = 0; row < logits->rows; row++) empty += cell(logits, row, logits->columns - 1) > 0;
-  return logits->columns > 1 && 2 * empty > logits->rows && logits->rows >= FEWEST_QUERIES;
+  for (size_t row = 0; row < logits.rows; row++) empty += cell(&logits, row, logits.columns - 1) > 0;
+  return 2 * empty > logits.rows;
 }
 
 // Answers open questions from the values. The daemon does this once, on a blank picture, and what that
@@ -176,7 +180,8 @@ static bool observe(vision_head *head, const vision_run *run, Layout *layout, vi
     if (range.low < range.high || range.low < 0)
       head->logits = answer_of(!holds_probabilities(&part->scores));
   }
-  if (head->logits == VISION_YES && layout->form == CENTRE_AND_SIZE && ends_in_no_object(&part->scores)) {
+  if (head->logits == VISION_YES && layout->form == CENTRE_AND_SIZE &&
+      ends_in_no_object(part->scores.tensor)) {
     return UNSUPPORTED(
         error,
         "output '%.80s' is meant for a softmax whose last class is 'no object', as in the first "

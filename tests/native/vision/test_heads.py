@@ -274,11 +274,14 @@ def test_a_failure_never_looks_like_an_empty_scene(outputs, error, words):
         detect(outputs)
 
 
-def test_a_softmax_over_the_queries_classes_is_not_read_as_sigmoids():
-    outputs = heads.rtdetr_of_transformers(PREDICTIONS, classes=4)
+@pytest.mark.parametrize("queries", [15, 100])
+@pytest.mark.parametrize("said", [{}, {"labels": LABELS}, {"labels": LABELS, "decoder": "rtdetr"}])
+def test_a_softmax_over_the_queries_classes_is_not_read_as_sigmoids(queries, said):
+    outputs = heads.rtdetr_of_transformers(PREDICTIONS, classes=len(LABELS) + 1)
+    outputs = {name: output[:, :queries] for name, output in outputs.items()}
     outputs["logits"][0, len(PREDICTIONS) :, -1] = 8  # The first DETR's "no object".
     with pytest.raises(UnsupportedModelError, match="softmax"):
-        detect(outputs)
+        Model(outputs, outputs, **said).detect(outputs)
 
 
 @pytest.mark.parametrize(("head", "step"), [(heads.yolov8, 2.5), (heads.yolov10, 0.3)])
