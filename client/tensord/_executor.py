@@ -295,6 +295,15 @@ class Executor(Closeable, Answers):
             raise InvalidArgumentError(f"this {kind.__name__} belongs to another Runtime")
 
 
+def check_frame_is_enough(executor: Executor) -> None:
+    """For whatever feeds a model nothing but frames. A further input, such as a mask, would stay all zeros."""
+    names = [port.name for port in executor.inputs]
+    if len(names) > 1 and executor._meaning.head.size_input is None:
+        raise InvalidArgumentError(
+            f"the model takes the inputs {', '.join(map(repr, names))}, and a frame fills only one of them"
+        )
+
+
 def share_state(executor: Executor, model: ModelHandle) -> ModelState:
     """For `state_of`: the executor's state, for another executor of this model."""
     if not isinstance(executor, Executor):
@@ -320,7 +329,16 @@ def report_dropped(executor: Executor, frames: int) -> None:
 def _frame_shape(buffer: PortBuffer, customary: Shape | None) -> Shape:
     """An input that nobody has resized takes the shape that the model was made for."""
     untouched = buffer.spec.dynamic and buffer.shape == buffer.spec.default_shape
-    return customary if untouched and customary and DYNAMIC not in customary else buffer.shape
+    if not (untouched and customary):
+        return buffer.shape
+    if DYNAMIC not in customary:
+        return customary
+    if len(buffer.shape) == len(customary) and 1 in image_sides(buffer.shape):
+        raise InvalidArgumentError(
+            f"input {buffer.spec.name!r} takes pictures of any size, as {customary}; choose one with the keyword "
+            f"shape, or with shapes in compile or in the model's configuration"
+        )
+    return buffer.shape
 
 
 def _as_shape(shape: Sequence[int]) -> Shape:

@@ -14,8 +14,10 @@ SIDE = 8
 
 
 @pytest.fixture
-def stream_of(runtime, journal):
+def stream_of(runtime, journal, monkeypatch):
     """Streams of gray frames into a model that echoes them. GATE is for the executor that is current."""
+    # The model's second input takes the test's commands.
+    monkeypatch.setattr("tensord._stream.check_frame_is_enough", lambda executor: None)
 
     def create(*, timeout=60, **model):
         source = fake.model(shape=(1, SIDE, SIDE, 1), dtype="uint8", journal=journal, **model)
@@ -172,7 +174,7 @@ STREAM_AND_CALL = """
 import sys, numpy as np, tensord
 from tests.support import fake
 
-model = tensord.connect().compile(fake.model(shape=(1, 8, 8, 1), dtype="uint8"))
+model = tensord.connect().compile(fake.model(shape=(1, 8, 8, 1), dtype="uint8", commands=False))
 stream = model.create_stream(16, 16, "gray")
 stream.put(np.zeros((16, 16), np.uint8))
 assert stream.get().sequence == 0

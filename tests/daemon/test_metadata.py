@@ -181,6 +181,13 @@ def test_an_input_of_any_size_takes_the_one_that_its_file_gives(runtime):
     assert_scene(run_on_frame(runtime, model).detections())
 
 
+def test_an_input_of_any_size_that_nobody_has_sized_says_so(runtime):
+    text = "(float[1, 3, h, w] x) => (float[1, 3, 1, 1] y) {y = GlobalAveragePool(x)}"
+    model = runtime.compile(subjects.onnx_model(text).SerializeToString(), scale=1)
+    with pytest.raises(tensord.InvalidArgumentError, match="'x' takes pictures of any size"):
+        run_on_frame(runtime, model)
+
+
 def test_an_8_bit_input_keeps_its_pixels_whatever_the_family_does_with_floats(runtime):
     model = runtime.compile(constant_onnx(heads.yolov8(SCENE), dtype="uint8"))
     assert (model.metadata.fit, model.metadata.scale) == ("letterbox", None)
@@ -190,6 +197,21 @@ def test_a_second_input_gets_the_pictures_size(runtime):
     model = runtime.compile(constant_onnx(heads.dfine(PREDICTIONS), takes_size=True))
     executor = run_on_frame(runtime, model, 100, 100)
     assert (model.metadata.decoder, executor.get_input(1).tolist()) == ("rtdetr", [[WIDTH, HEIGHT]])
+
+
+MASKED = """(float[1, 3, 8, 8] pixels, float[1, 3, 8, 8] mask) => (float[1, 3] y) {
+    seen = Mul(pixels, mask)
+    means = GlobalAveragePool(seen)
+    y = Flatten(means)
+}"""
+
+
+def test_a_stream_refuses_a_model_whose_other_input_would_stay_zero(runtime):
+    model = runtime.compile(subjects.onnx_model(MASKED).SerializeToString(), scale=1)
+    with pytest.raises(tensord.InvalidArgumentError, match="'pixels', 'mask', and a frame fills only one"):
+        model.create_stream(8, 8, "rgb")
+    sized = runtime.compile(constant_onnx(heads.dfine(PREDICTIONS), takes_size=True))
+    sized.create_stream(8, 8, "rgb").close()
 
 
 def test_a_weighted_sum_is_a_logit_in_every_run(runtime):

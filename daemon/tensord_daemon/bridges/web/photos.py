@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import tensord
+from tensord._executor import check_frame_is_enough
 from tensord_daemon.bridges.web import pictures
 from tensord_daemon.bridges.web.messages import Found, PagePicture
 from tensord_daemon.media.photos import read_photo, usual_filter
@@ -29,6 +30,7 @@ def answer(runtime: tensord.Runtime, name: str, file: bytes) -> bytes:
         metadata = model.metadata
         if not metadata.input_shape:
             raise tensord.UnsupportedModelError(f"the model {name} takes no picture")
+        check_frame_is_enough(executor)
         if DYNAMIC in image_sides(metadata.input_shape):
             raise tensord.UnsupportedModelError(
                 f"the model {name} takes pictures of any size; choose one with shapes in its configuration"
