@@ -21,7 +21,7 @@ _SCHEMES = frozenset((
     *_USUAL_SCHEMES, "amqp", "async", "bluray", "cache", "concat", "concatf", "crypto", "data", "dtls", "fd",
     "ffrtmpcrypt", "ffrtmphttp", "file", "ftp", "gopher", "gophers", "hls", "httpproxy", "ipfs", "ipns", "mmsh",
     "mmst", "pipe", "rist", "rtmfp", "rtmpe", "rtmpt", "rtmpte", "rtmpts", "rtp", "sap", "satip", "sctp", "sftp",
-    "smb", "srt", "srtp", "subfile", "tcp", "tls", "udp", "udplite", "unix", "zmq",
+    "shared", "smb", "srt", "srtp", "subfile", "tcp", "tls", "udp", "udplite", "unix", "zmq",
 ))  # fmt: skip
 """All that some build of FFmpeg reads. They are listed here because the supervisor does not load FFmpeg."""
 
