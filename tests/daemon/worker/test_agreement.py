@@ -1,5 +1,6 @@
 """The trial compares a runtime that reads others' formats with their own runtimes."""
 
+import numpy as np
 import pytest
 
 from tensord_daemon.worker.trials import commands
@@ -8,7 +9,7 @@ from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
 from tensord_drivers import DeviceSettings, UnsupportedModelError
 from tests.support.drivers import compile_model, open_driver, source_of
 from tests.support.needs import corpus
-from tests.support.subjects import onnx_dense, tflite_dense
+from tests.support.subjects import onnx_dense, onnx_model, tflite_dense
 
 RECIPE = Recipe(device=DeviceRecipe("openvino", "openvino", DeviceSettings()), parts=())
 
@@ -30,6 +31,22 @@ def test_other_answers_are_a_refusal_that_names_the_right_device(reference, file
     check(file(), file())
     with pytest.raises(UnsupportedModelError, match=f"output 'y' is off by .*; use {reference}"):
         check(file(), really_runs())
+
+
+def test_large_values_are_tried_as_pixels_and_never_as_settings():
+    def model(*, most_x=1e9, most_pace=1e9):
+        text = """(float[1, 64] x, float[1] pace) => (float[1, 64] y) {
+            a = Min(x, most_x)
+            b = Min(pace, most_pace)
+            y = Mul(a, b)
+        }"""
+        limits = {"most_x": np.float32([most_x]), "most_pace": np.float32([most_pace])}
+        return onnx_model(text, **limits).SerializeToString()
+
+    open_driver("onnxruntime")
+    check(model(), model(most_pace=2))
+    with pytest.raises(UnsupportedModelError, match="is off by"):
+        check(model(), model(most_x=2))
 
 
 def test_a_model_that_would_be_refused_is_not_reported_as_supported(monkeypatch):

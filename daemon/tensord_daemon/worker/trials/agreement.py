@@ -1,5 +1,6 @@
 """Compares a runtime that is known to get some models wrong with the runtime of the model's own format."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from tensord_daemon.worker.trials.samples import Arrays, answer, deviation
 from tensord_daemon.worker_protocol import DeviceRecipe, Recipe
 from tensord_drivers import CompileOptions, DeviceSettings, Driver, ModelSource, Program
 from tensord_shm.errors import DeviceUnavailableError, InvalidModelError, UnsupportedModelError
-from tensord_shm.specs import PortSpec
+from tensord_shm.specs import PortSpec, Shape, Signature
 
 _FULL_PRECISION, _REDUCED_PRECISION = 0.01, 0.1
 """The share of an output's range by which it may always differ."""
@@ -24,6 +25,7 @@ _SENSITIVITY_FACTOR = 3
 Rounding is amplified just as much, in a quantized network or by a choice among nearly equal scores."""
 _QUANTIZATION_STEPS = 2
 """And by this many steps, if it is quantized."""
+_MOST_SETTINGS = 4
 _REFERENCE_OPTIONS = (CompileOptions(), CompileOptions(optimization_level=0))
 """A reference's fast kernels take short cuts too, so its slow and plain ones have the last word."""
 
@@ -74,8 +76,7 @@ def _difference(program: Program, reference: Program, tolerance: float) -> str:
     ):
         compared: list[_Comparison] = []
         for shapes in samples.shapes_to_try(signature):
-            for values in (samples.FRACTIONS, samples.SIGNED, samples.PIXELS):
-                inputs = samples.make_inputs(signature, shapes, values)
+            for inputs in _sample_inputs(signature, shapes):
                 if (expected := answer(theirs, inputs)) and (actual := answer(ours, inputs)):
                     if len(actual) != len(expected):
                         return f"it has {len(actual)} outputs, not {len(expected)}"
@@ -99,6 +100,19 @@ def _difference(program: Program, reference: Program, tolerance: float) -> str:
                 if worst > _SENSITIVITY_FACTOR * sensitivity:
                     return f"on a sample, output {port.name!r} is off by {worst:.0%} of its range"
     return ""
+
+
+def _sample_inputs(signature: Signature, shapes: Sequence[Shape]) -> list[Arrays]:
+    """A few floats are settings, and not pixels. A voice's pace of 200 would ask for gigabytes of speech."""
+    fractions, signed, pixels = (
+        samples.make_inputs(signature, shapes, values)
+        for values in (samples.FRACTIONS, samples.SIGNED, samples.PIXELS)
+    )
+    large = [
+        small if small.dtype.kind == "f" and small.size <= _MOST_SETTINGS else big
+        for small, big in zip(fractions, pixels, strict=True)
+    ]
+    return [fractions, signed, large]
 
 
 def _within_steps(port: PortSpec, output: NDArray[Any], reference: NDArray[Any]) -> bool:
