@@ -50,9 +50,9 @@ def _result_classes(file: io.BytesIO) -> set[str]:
             for call in json.loads(archive.read(member))["graph_module"]["module_call_graph"]:
                 if call["signature"]:
                     json.loads(
-                        call["signature"]["out_spec"], object_hook=lambda node: names.add(node["type"])
+                        call["signature"]["out_spec"], object_hook=lambda node: names.add(node.get("type"))
                     )
-    return names - {None}
+    return {name for name in names if name}
 
 
 def _register_stand_in(name: str) -> None:
