@@ -295,15 +295,6 @@ class Executor(Closeable, Answers):
             raise InvalidArgumentError(f"this {kind.__name__} belongs to another Runtime")
 
 
-def check_frame_is_enough(executor: Executor) -> None:
-    """For whatever feeds a model nothing but frames. A further input, such as a mask, would stay all zeros."""
-    names = [port.name for port in executor.inputs]
-    if len(names) > 1 and executor._meaning.head.size_input is None:
-        raise InvalidArgumentError(
-            f"the model takes the inputs {', '.join(map(repr, names))}, and a frame fills only one of them"
-        )
-
-
 def share_state(executor: Executor, model: ModelHandle) -> ModelState:
     """For `state_of`: the executor's state, for another executor of this model."""
     if not isinstance(executor, Executor):

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
+from tensord._answers.heads import check_frame_is_enough
 from tensord._calls import Call, Monitor
-from tensord._executor import Executor, check_frame_is_enough, report_dropped, run_in_background
+from tensord._executor import Executor, report_dropped, run_in_background
 from tensord._frame_result import Result
 from tensord._link.control_thread import start_thread
 from tensord._link.model_handle import ModelHandle
@@ -91,7 +92,7 @@ class Stream(Closeable):
         self._lent: weakref.WeakKeyDictionary[Frame, Frame] = weakref.WeakKeyDictionary()
         """From the caller's frame to the pool's on the same memory. The caller may close or forget its own."""
         self._executor = self._new_executor(model)
-        check_frame_is_enough(self._executor)
+        check_frame_is_enough(model.meanings[0].head, self._executor.inputs)
         try:
             self._executor.set_input_frame(self._free[0], **conversion)
         except TypeError as error:

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import tensord
+from tensord_daemon.bridges.web import photos
+from tensord_daemon.cameras.process.models import CameraModel
+from tensord_daemon.config import CameraTable
 from tensord_drivers.formats.metadata.files import with_metadata
 from tests.support import heads, subjects
 from tests.support.constant_models import constant_onnx
@@ -204,6 +207,15 @@ MASKED = """(float[1, 3, 8, 8] pixels, float[1, 3, 8, 8] mask) => (float[1, 3] y
     means = GlobalAveragePool(seen)
     y = Flatten(means)
 }"""
+
+
+def test_a_camera_and_the_page_refuse_a_model_whose_other_input_would_stay_zero(runtime, monkeypatch):
+    source = subjects.onnx_model(MASKED).SerializeToString()
+    monkeypatch.setattr(tensord.Runtime, "open", lambda self, name: self.compile(source, scale=1))
+    with pytest.raises(tensord.Error, match=r"\[models.masked\] cannot serve it: .* a frame fills only one"):
+        CameraModel(runtime, "masked", CameraTable(source="program"))
+    with pytest.raises(tensord.InvalidArgumentError, match="a frame fills only one"):
+        photos.answer(runtime, "masked", b"")
 
 
 def test_a_stream_refuses_a_model_whose_other_input_would_stay_zero(runtime):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensord._answers import ImageLayout
 from tensord._answers.structs import FIT_NAMES, VisionTensors, exception_of, head_from_c, head_to_c
+from tensord._ports import Port
 from tensord_native.vision import ffi, library
 from tensord_shm.errors import InvalidArgumentError, UnsupportedModelError
 from tensord_shm.labels import Labels, fit_labels
@@ -57,6 +58,13 @@ def overrule(head: Head, shapes: Shapes, decoder: str | None, labels: Labels | N
         if plain.decoder == "yolov8" and plain.class_count == len(labels.readings[0]) != head.class_count:
             return plain if head.decoder != "rotated" else head
     return head if head.refusal else recognize(head, shapes, labels)
+
+
+def check_frame_is_enough(head: Head, inputs: Sequence[Port]) -> None:
+    """For whatever feeds a model nothing but frames. A further input, such as a mask, would stay all zeros."""
+    if len(inputs) > 1 and head.size_input is None:
+        names = ", ".join(repr(port.name) for port in inputs)
+        raise InvalidArgumentError(f"the model takes the inputs {names}, and a frame fills only one of them")
 
 
 def name_classes(head: Head, labels: Labels | None) -> tuple[Head, tuple[str, ...]]:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import tensord
-from tensord._executor import check_frame_is_enough
+from tensord._answers.heads import check_frame_is_enough
+from tensord._model import meaning_of
 from tensord_daemon.bridges.web import pictures
 from tensord_daemon.bridges.web.messages import Found, PagePicture
 from tensord_daemon.media.photos import read_photo, usual_filter
@@ -30,7 +31,7 @@ def answer(runtime: tensord.Runtime, name: str, file: bytes) -> bytes:
         metadata = model.metadata
         if not metadata.input_shape:
             raise tensord.UnsupportedModelError(f"the model {name} takes no picture")
-        check_frame_is_enough(executor)
+        check_frame_is_enough(meaning_of(model).head, executor.inputs)
         if DYNAMIC in image_sides(metadata.input_shape):
             raise tensord.UnsupportedModelError(
                 f"the model {name} takes pictures of any size; choose one with shapes in its configuration"

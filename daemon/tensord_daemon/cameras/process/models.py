@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 import tensord
-from tensord._executor import check_frame_is_enough
+from tensord._answers.heads import check_frame_is_enough
 from tensord._model import meaning_of
 from tensord_daemon.config import CameraTable
 from tensord_shm.errors import ConfigError, InvalidArgumentError, UnsupportedModelError
@@ -90,7 +90,7 @@ class CameraModel:
 
     def _check_suits_a_camera(self, runtime: tensord.Runtime, head: Head) -> None:
         """Find now what would make every picture fail."""
-        check_frame_is_enough(self._executor)
+        check_frame_is_enough(head, self._executor.inputs)
         with runtime.allocate_frame(64, 64, "gray") as frame:
             self._executor.set_input_frame(frame)
         if fault := head.label_fault or (head.refusal if self.is_detector else ""):
