@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensord import _memory
-from tensord._answers.heads import check_frame_is_enough
 from tensord._calls import Call, Monitor
 from tensord._executor import Executor, report_dropped, run_in_background
 from tensord._frame_result import Result
@@ -74,6 +73,8 @@ class Stream(Closeable):
         keep_frames: bool,
         conversion: dict[str, Any],
     ) -> None:
+        from tensord._answers.heads import check_frame_is_enough
+
         Call(timeout)  # Refuses a bad one now, and not at each run.
         self.submitted = 0
         self.done = 0

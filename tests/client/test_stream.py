@@ -17,7 +17,7 @@ SIDE = 8
 def stream_of(runtime, journal, monkeypatch):
     """Streams of gray frames into a model that echoes them. GATE is for the executor that is current."""
     # The model's second input takes the test's commands.
-    monkeypatch.setattr("tensord._stream.check_frame_is_enough", lambda head, inputs: None)
+    monkeypatch.setattr("tensord._answers.heads.check_frame_is_enough", lambda head, inputs: None)
 
     def create(*, timeout=60, **model):
         source = fake.model(shape=(1, SIDE, SIDE, 1), dtype="uint8", journal=journal, **model)
