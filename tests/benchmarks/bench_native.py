@@ -1,6 +1,6 @@
 """The native engine beside XNNPACK, ONNX Runtime and OpenVINO: python -m tests.benchmarks.bench_native
 
-Name tables (detectors, speed, avx2, threads, compile) to print only those.
+Name tables (detectors, speed, avxvnni, avx2, threads, compile) to print only those.
 """
 
 import contextlib
@@ -95,7 +95,8 @@ def multiply_peak():
     """Multiply-adds a second, in a bare loop of the instructions that the engine multiplies with."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("multiply_peak.c"), f"{folder}/multiply_peak"
-        subprocess.run(["cc", "-O2", source, "-o", program], check=True)
+        # The compiler has a handler of its own for the faults with which older_cpu.c hides instructions.
+        subprocess.run(["cc", "-O2", source, "-o", program], env=os.environ | {"LD_PRELOAD": ""}, check=True)
         return int(subprocess.check_output([program, VECTOR_SETS[0]]))
 
 
@@ -132,7 +133,7 @@ def detectors():
             executor.set_input(0, noise(port.dtype, port.shape))
             return executor.flops / 2, executor.run
 
-        return compare("through the daemon", DETECTORS, served, rounds=4, calls=2)
+        return compare("through the daemon", DETECTORS, served, rounds=16, calls=2)
 
 
 def speed():
@@ -143,15 +144,16 @@ def speed():
     return compare("in one process", MODELS, in_process, rounds=8, calls=6)
 
 
-def speed_with_avx2_only():
-    """The same tables from processes that see nothing newer, so that the peers too are held to AVX2."""
-    if "avx2" not in VECTOR_SETS[1:]:
+def held_to(instruction_set):
+    """The same tables from processes that see nothing newer, so that the peers too are held to it."""
+    if instruction_set not in VECTOR_SETS[1:]:
         return ""
     if "cpuid_fault" not in Path("/proc/cpuinfo").read_text().split():
-        return "This CPU cannot hide its newer instructions from the peers."
+        return f"This CPU cannot hold the peers to {instruction_set}."
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("avx2_only.c"), f"{folder}/avx2_only.so"
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        source, library = Path(__file__).with_name("older_cpu.c"), f"{folder}/older_cpu.so"
+        keep = f"-DKEEP_VNNI={instruction_set == 'avxvnni':d}"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", keep, source, "-o", library, "-ldl"], check=True)
         command = [sys.executable, "-m", __spec__.name, "detectors", "speed"]
         return subprocess.check_output(command, env=os.environ | {"LD_PRELOAD": library}, text=True).strip()
 
@@ -192,7 +194,8 @@ if __name__ == "__main__":
     tables = {
         "detectors": detectors,
         "speed": speed,
-        "avx2": speed_with_avx2_only,
+        "avxvnni": functools.partial(held_to, "avxvnni"),
+        "avx2": functools.partial(held_to, "avx2"),
         "threads": threads,
         "compile": compile_cost,
     }
