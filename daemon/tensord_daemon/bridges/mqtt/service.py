@@ -10,11 +10,11 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import tensord
-from tensord_daemon.bridges.mqtt.board import PublishedBoard
 from tensord_daemon.bridges.mqtt.broker import Broker
 from tensord_daemon.bridges.mqtt.camera import PublishingOptions
 from tensord_daemon.bridges.mqtt.link import BrokerLink
 from tensord_daemon.bridges.mqtt.outbox import BrokerOutbox
+from tensord_daemon.bridges.mqtt.published_board import PublishedBoard
 from tensord_daemon.bridges.mqtt.topics import BoardTopics
 from tensord_daemon.bridges.mqtt.trouble import LastingTrouble
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import tensord
-from tensord_daemon.bridges.mqtt.board import PublishedBoard
 from tensord_daemon.bridges.mqtt.camera import PublishingOptions
 from tensord_daemon.bridges.mqtt.outbox import BrokerOutbox
+from tensord_daemon.bridges.mqtt.published_board import PublishedBoard
 from tensord_daemon.bridges.mqtt.topics import BoardTopics
 from tensord_daemon.cli.watch import _print_event
 
